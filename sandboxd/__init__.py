@@ -1,0 +1,1 @@
+"""Runs each MCP tool call in a fresh Linux sandbox."""

@@ -1,0 +1,1 @@
+"""The gRPC service, the path of one call, start and stop."""

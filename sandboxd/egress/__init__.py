@@ -1,0 +1,1 @@
+"""The gateway: a sandbox's only way out."""

@@ -1,0 +1,33 @@
+"""Errors, sorted by whose fault they are. Each message says what to do about it."""
+
+
+class SandboxdError(Exception):
+    """The base of every error that is shown to a person as it is."""
+
+
+class RequestError(SandboxdError):
+    """The caller asked for something malformed or too large."""
+
+
+class UnknownToolError(RequestError):
+    """The caller named a tool that it is not offered."""
+
+
+class ConfigError(SandboxdError):
+    """The config is wrong."""
+
+
+class DeniedError(SandboxdError):
+    """Policy refuses the caller or the call."""
+
+
+class HostError(SandboxdError):
+    """This machine could not do its part, such as building a sandbox."""
+
+
+class BusyError(HostError):
+    """The daemon's queue is full. Nothing ran; try again later."""
+
+
+class UnavailableError(HostError):
+    """The daemon cannot be reached, or went away during the call."""

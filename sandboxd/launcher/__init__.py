@@ -1,0 +1,1 @@
+"""Confines. Runs in an interpreter of its own, on the standard library alone."""

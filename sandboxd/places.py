@@ -1,0 +1,79 @@
+"""Where the config, the state and the socket are."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandboxd.errors import HostError
+
+_MAX_SOCKET_PATH = 107
+
+
+@dataclass(frozen=True)
+class Places:
+    config_dir: Path
+    state: Path
+    runtime: Path
+
+    @classmethod
+    def find(cls) -> "Places":
+        if home := os.environ.get("SANDBOXD_HOME"):
+            root = Path(home).expanduser().absolute()
+            return cls(root, root / "state", root / "run")
+        return cls.standard()
+
+    @classmethod
+    def standard(cls) -> "Places":
+        """The XDG directories."""
+        config = _xdg("XDG_CONFIG_HOME", Path.home() / ".config") / "sandboxd"
+        state = _xdg("XDG_STATE_HOME", Path.home() / ".local/state") / "sandboxd"
+        # Some MCP hosts drop XDG_RUNTIME_DIR, so look where it would have pointed.
+        session = _xdg("XDG_RUNTIME_DIR", Path(f"/run/user/{os.geteuid()}"))
+        usable = os.access(session, os.W_OK) and session.stat().st_uid == os.geteuid()
+        return cls(config, state, session / "sandboxd" if usable else state / "run")
+
+    @property
+    def config(self) -> Path:
+        return self.config_dir / "sandboxd.toml"
+
+    @property
+    def database(self) -> Path:
+        return self.state / "sandboxd.db"
+
+    @property
+    def log(self) -> Path:
+        """Where a daemon that was started on demand writes its log."""
+        return self.state / "daemon.log"
+
+    @property
+    def socket(self) -> Path:
+        return self.runtime / "sandboxd.sock"
+
+    @property
+    def lock(self) -> Path:
+        """The running daemon holds an exclusive flock on this file."""
+        return self.runtime / "daemon.lock"
+
+    def create(self) -> None:
+        """Makes the private directories. grpcio has no peer credentials: their mode is the guard."""
+        for directory in (self.state, self.runtime):
+            try:
+                directory.mkdir(0o700, parents=True, exist_ok=True)
+                if directory.stat().st_uid != os.geteuid():
+                    raise HostError(f"{directory} belongs to another user; set SANDBOXD_HOME")
+                directory.chmod(0o700)
+            except OSError as error:
+                raise HostError(f"cannot use {directory}: {error.strerror}") from error
+
+    def address(self) -> str:
+        """The socket as a gRPC target. Call `create` first."""
+        path = str(self.socket)
+        if len(path) > _MAX_SOCKET_PATH or not path.isascii() or set(path) & set("%?# "):
+            # A descriptor gives any directory a short, plain name. It stays open for reconnects.
+            path = f"/proc/self/fd/{os.open(self.runtime, os.O_PATH)}/{self.socket.name}"
+        return f"unix:{path}"
+
+
+def _xdg(variable: str, default: Path) -> Path:
+    value = os.environ.get(variable, "")
+    return Path(value) if value.startswith("/") else default

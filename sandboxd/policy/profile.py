@@ -1,0 +1,40 @@
+"""A profile as it is enforced: inheritance applied, `~` and `{project}` filled in."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sandboxd.policy.network import NetworkPolicy
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Times are in seconds and sizes in bytes."""
+
+    time: float
+    cpu_time: float
+    memory: int
+    processes: int
+    scratch: int
+    output: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Hashable: equal profiles share a pool. Paths are absolute, with links not yet followed."""
+
+    name: str
+    limits: Limits
+    backend: Literal["process", "container"] = "process"
+    image: str | None = None
+    project: str | None = None  # set only if the profile depends on it
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    deny_paths: tuple[str, ...] = ()
+    workdir: str = "/scratch"
+    env: tuple[tuple[str, str], ...] = ()
+    network: NetworkPolicy = field(default_factory=NetworkPolicy)
+    allow_syscalls: frozenset[str] = frozenset()
+    deny_syscalls: frozenset[str] = frozenset()
+    toolchains: bool = False  # what the caller's PATH leads to is readable
+    git_identity: bool = False  # the user's git name and address are passed in
+    cache: bool = False  # a private cache directory lasts between calls

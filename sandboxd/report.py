@@ -1,0 +1,103 @@
+"""The report that comes with every result."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from sandboxd.text import printable
+
+META_KEY = "sandboxd/report"
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    FAILED = "failed"
+    TIMEOUT = "timeout"
+    CPU_LIMIT = "cpu_limit"
+    OUT_OF_MEMORY = "out_of_memory"
+    CANCELLED = "cancelled"
+    DENIED = "denied"
+    APPROVAL_REQUIRED = "approval_required"
+    SANDBOX_ERROR = "sandbox_error"
+
+
+class DenialKind(StrEnum):
+    NETWORK = "network"
+    SYSCALL = "syscall"
+    FILE = "file"
+    LIMIT = "limit"
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A figure that could not be measured is None."""
+
+    wall_ms: float | None = None
+    cpu_ms: float | None = None
+    queue_ms: float | None = None
+    setup_ms: float | None = None
+    startup_ms: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_processes: int | None = None
+    scratch_bytes: int | None = None
+    net_sent_bytes: int | None = None
+    net_received_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Denial:
+    kind: DenialKind
+    target: str
+    count: int
+    hint: str
+
+
+@dataclass(frozen=True)
+class Enforced:
+    backend: str
+    profile: str
+    layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    call_id: str
+    outcome: Outcome
+    exit_code: int | None = None
+    usage: Usage = field(default_factory=Usage)
+    denials: tuple[Denial, ...] = ()
+    enforced: Enforced | None = None
+    reason: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self, dict_factory=lambda items: {k: v for k, v in items if v is not None})
+
+    def notes(self) -> list[str]:
+        """What a model or a person must be told, a line each."""
+        lines = [self.reason] if self.reason else []
+        for denial in self.denials:
+            what = "limit reached:" if denial.kind is DenialKind.LIMIT else f"refused {denial.kind}"
+            lines.append(f"{what} {printable(denial.target)}; {printable(denial.hint)}")
+        return lines
+
+
+class Denials:
+    """Counts refusals as they happen. A tool chooses the targets, so they are bounded."""
+
+    MAX_TARGETS = 64
+    MAX_TARGET_LENGTH = 512
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[DenialKind, str, str]] = Counter()
+
+    def add(self, kind: DenialKind, target: str, hint: str) -> None:
+        key = (kind, printable(target[: self.MAX_TARGET_LENGTH]), printable(hint))
+        crowded = len(self._counts) >= self.MAX_TARGETS and kind is not DenialKind.LIMIT
+        if crowded and key not in self._counts:
+            key = (kind, "(others)", f"only the first {self.MAX_TARGETS} targets are named")
+        self._counts[key] += 1
+
+    def drain(self) -> tuple[Denial, ...]:
+        counts, self._counts = self._counts, Counter()
+        return tuple(Denial(kind, target, n, hint) for (kind, target, hint), n in counts.items())

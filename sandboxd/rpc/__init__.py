@@ -1,0 +1,1 @@
+"""The wire: generated code, and conversion to and from it."""

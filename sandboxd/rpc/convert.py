@@ -1,0 +1,73 @@
+"""Reports and errors, to and from their form on the wire."""
+
+import grpc
+
+from sandboxd import errors
+from sandboxd.report import Denial, DenialKind, Enforced, Outcome, Report, Usage
+from sandboxd.rpc.v1 import report_pb2
+
+MAX_MESSAGE_BYTES = 64 << 20
+
+_STATUS: dict[type[errors.SandboxdError], grpc.StatusCode] = {
+    errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.UnknownToolError: grpc.StatusCode.NOT_FOUND,
+    errors.ConfigError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.DeniedError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.HostError: grpc.StatusCode.INTERNAL,
+    errors.BusyError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+}
+_ERROR = {status: kind for kind, status in _STATUS.items()}
+_OUTCOME = {report_pb2.Outcome.Value(f"OUTCOME_{o.name}"): o for o in Outcome}
+_KIND = {report_pb2.DenialKind.Value(f"DENIAL_KIND_{k.name}"): k for k in DenialKind}
+_OUTCOME_NUMBER = {outcome: number for number, outcome in _OUTCOME.items()}
+_KIND_NUMBER = {kind: number for number, kind in _KIND.items()}
+
+
+def status_of(error: errors.SandboxdError) -> grpc.StatusCode:
+    return next((_STATUS[k] for k in type(error).__mro__ if k in _STATUS), grpc.StatusCode.INTERNAL)
+
+
+def error_of(status: grpc.StatusCode, message: str) -> errors.SandboxdError:
+    return _ERROR.get(status, errors.HostError)(message)
+
+
+def wire_text(text: str) -> str:
+    """Proto strings must be UTF-8, and a path in a message need not be."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def report_to_wire(report: Report) -> report_pb2.Report:
+    return report_pb2.Report(
+        call_id=report.call_id,
+        outcome=_OUTCOME_NUMBER[report.outcome],
+        exit_code=report.exit_code,
+        usage=report_pb2.Usage(**vars(report.usage)),
+        denials=[
+            report_pb2.Denial(
+                kind=_KIND_NUMBER[d.kind], target=d.target, count=d.count, hint=d.hint
+            )
+            for d in report.denials
+        ],
+        enforced=report_pb2.Enforced(**vars(report.enforced)) if report.enforced else None,
+        reason=wire_text(report.reason or ""),
+    )
+
+
+def report_from_wire(report: report_pb2.Report) -> Report:
+    """A newer daemon's unknown outcome reads as `failed`, and its unknown denial as a limit."""
+    enforced = report.enforced
+    return Report(
+        call_id=report.call_id,
+        outcome=_OUTCOME.get(report.outcome, Outcome.FAILED),
+        exit_code=report.exit_code if report.HasField("exit_code") else None,
+        usage=Usage(**{field.name: value for field, value in report.usage.ListFields()}),
+        denials=tuple(
+            Denial(_KIND.get(d.kind, DenialKind.LIMIT), d.target, d.count, d.hint)
+            for d in report.denials
+        ),
+        enforced=Enforced(enforced.backend, enforced.profile, tuple(enforced.layers))
+        if report.HasField("enforced")
+        else None,
+        reason=report.reason or None,
+    )

@@ -1,0 +1,1 @@
+"""Disposable sandboxes behind one interface."""

@@ -1,0 +1,1 @@
+"""The MCP server that hosts talk to. It knows only the wire."""

@@ -1,0 +1,1 @@
+"""What can be called, and how each kind of tool is run."""
