@@ -1,0 +1,70 @@
+"""Printing for people and for programs. Data is escaped, and never read as markup."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated
+
+import typer
+
+from sandboxd.text import printable
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def print_json(value: object) -> None:
+    """One line of ASCII, which is safe on a terminal too."""
+    print(json.dumps(value))
+
+
+def printable_lines(text: str) -> str:
+    """Like `printable`, but newlines and tabs stay."""
+    lines = text.replace("\r\n", "\n").split("\n")
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in lines)
+
+
+def warn(message: str) -> None:
+    print(f"sandboxd: {printable_lines(message)}", file=sys.stderr)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns. On a terminal, the last is cut to fit."""
+    cells = [[_cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    columns = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+    room = max(columns, sum(widths[:-1]) + 2 * len(widths) + 20)
+    for number, row in enumerate(cells):
+        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        if columns and len(line) > room:
+            line = line[: room - 3] + "..."
+        typer.secho(line, bold=number == 0 or None)
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """One name and value a line. A value of None is left out."""
+    shown = {printable(name): _cell(value) for name, value in fields.items() if value is not None}
+    width = max(map(len, shown), default=0)
+    for name, value in shown.items():
+        print(f"{name:{width}}  {value}")
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.1f} ms"
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else printable(str(value))

@@ -1,0 +1,18 @@
+"""`sandboxd serve`."""
+
+import typer
+
+from sandboxd.places import Places
+
+app = typer.Typer()
+
+
+@app.command()
+def serve() -> None:
+    """Run the daemon in the foreground.
+
+    Other commands start it in the background when they need it.
+    """
+    from sandboxd.daemon import server
+
+    server.serve(Places.find())
