@@ -1,0 +1,99 @@
+"""Seals the network, and provides the daemon fixtures and the rules for skipping."""
+
+import os
+import shlex
+import sys
+
+import hypothesis
+import pytest
+
+from tests.support import sealed
+
+# First of all, while there is one thread. An xdist worker has two, so it is started sealed.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    try:
+        sealed.seal()
+    except OSError as error:
+        raise pytest.UsageError(f"the tests need a network namespace: {error}") from None
+
+from tests.support.daemon import Daemon
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    for spec in specs:
+        spec.python = shlex.join([sys.executable, "-I", sealed.__file__, sys.executable])
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselects the tests that are for the other kind of user: they are not skips."""
+    other = "root" if os.geteuid() else "unprivileged"
+    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(other)])
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_skip_in_ci((yield))
+
+
+def _fail_skip_in_ci(report):
+    if report.skipped and os.environ.get("CI") == "true" and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"CI must run every test. {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_users_daemon(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SANDBOXD_HOME", str(tmp_path_factory.mktemp("sandboxd")))
+        for variable in list(os.environ):
+            if variable.lower().endswith("_proxy") or variable == "CLAUDE_PROJECT_DIR":
+                patch.delenv(variable)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _shared_daemon():
+    with Daemon() as shared:
+        yield shared
+
+
+@pytest.fixture
+def daemon(_shared_daemon, monkeypatch):
+    """A running daemon with an empty config, shared by the tests of one worker."""
+    _shared_daemon.configure("")
+    if not _shared_daemon.pid:
+        _shared_daemon.start()
+    monkeypatch.setenv("SANDBOXD_HOME", _shared_daemon.env["SANDBOXD_HOME"])
+    yield _shared_daemon
+    _shared_daemon.close_clients()
+    _shared_daemon.check_log()
+
+
+@pytest.fixture
+def own_daemon(monkeypatch):
+    """A new daemon, not yet started, for a test that stops, kills or counts."""
+    with Daemon() as own:
+        monkeypatch.setenv("SANDBOXD_HOME", own.env["SANDBOXD_HOME"])
+        yield own
