@@ -1,11 +1,210 @@
-"""What a profile lets a sandbox reach."""
+"""What a profile lets a sandbox reach, and the decisions that follow from it."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from sandboxd.policy.addresses import Address, forms, is_internal, is_link_local, parse_address
+from sandboxd.policy.hosts import (
+    LOCALHOST,
+    LOOPBACK,
+    WEB_PORTS,
+    HostRule,
+    canonical_host,
+    endpoint,
+)
+from sandboxd.policy.requests import RequestLimit, RequestRule
+from sandboxd.policy.secrets import HostFile, HostPattern, Secret, SecretSettings, VariableName
+
+# Each is a listener in every sandbox, and they all cross to the daemon in one message.
+MAX_PORTS = 64
+
+
+def _name(text: str) -> str:
+    name = canonical_host(text.strip())
+    if name == LOCALHOST or parse_address(name) is not None:
+        raise ValueError(f"{text!r} already stands for an address; only a name can be given one")
+    return name
+
+
+def _address(text: str) -> str:
+    address = parse_address(text.strip().removeprefix("[").removesuffix("]"))
+    if address is None:
+        raise ValueError(f"{text!r} must be an address with no port, such as 127.0.0.1 or ::1")
+    return str(address)
+
+
+def _internal_name(text: str) -> str:
+    rule = HostRule.parse(text)
+    if rule.pattern == "*" or rule.ranges:
+        raise ValueError(f"{text!r} is not a name; list an address or a range under `network`")
+    return text
+
+
+def _few_ports(hosts: list[str]) -> list[str]:
+    if len(_ports(HostRule.parse(host) for host in hosts)) > MAX_PORTS:
+        raise ValueError(f"at most {MAX_PORTS} different ports can be allowed")
+    return hosts
+
+
+def _ports(rules: Iterable[HostRule]) -> tuple[int, ...]:
+    return tuple(sorted({*WEB_PORTS, *(port for rule in rules for port in rule.ports or ())}))
+
+
+_Name = Annotated[str, AfterValidator(_name)]
+_Hosts = Annotated[str, AfterValidator(lambda text: str(HostRule.parse(text)))]
+_Request = Annotated[str, AfterValidator(lambda text: str(RequestRule.parse(text)))]
+
+
+class NetworkSettings(BaseModel):
+    """The network keys of a profile."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    network: Annotated[list[HostPattern], AfterValidator(_few_ports)] = Field(
+        [],
+        description="Hosts that may be reached: a name, `*.suffix`, an address, a range, "
+        "`localhost`, or `*` for any public host. Each takes `:port`; without one, 80 and 443.",
+    )
+    deny_network: list[HostPattern] = Field(
+        [], description="Hosts refused whatever `network` says. Without `:port`, on every port."
+    )
+    resolve: dict[_Name, Annotated[str, AfterValidator(_address)]] = Field(
+        {}, description="Fixed addresses for names. `network` must still allow the name."
+    )
+    internal_hosts: list[Annotated[str, AfterValidator(_internal_name)]] = Field(
+        [], description="Allowed names that may resolve to a private or loopback address."
+    )
+    requests: dict[_Hosts, list[_Request]] = Field(
+        {}, description="Limits a host to some requests, such as `GET /repos/acme/**`."
+    )
+    secrets: dict[VariableName, SecretSettings] = Field(
+        {}, description="Credentials that the tool uses through a placeholder in a variable."
+    )
+    authorities: list[HostFile] = Field(
+        [], description="PEM files of private certificate authorities to trust as well."
+    )
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`reason` also says what would allow a refusal. `rule` is the config line that decided."""
+
+    allowed: bool
+    reason: str
+    rule: str | None = None
 
 
 @dataclass(frozen=True)
 class NetworkPolicy:
-    @property
+    """Every `host` here is canonical. A `port` of None asks about any port."""
+
+    allow: tuple[HostRule, ...] = ()
+    deny: tuple[HostRule, ...] = ()
+    resolve: tuple[tuple[str, Address], ...] = ()
+    internal: tuple[HostRule, ...] = ()
+    requests: tuple[RequestLimit, ...] = ()
+    secrets: tuple[Secret, ...] = ()
+    authorities: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, settings: NetworkSettings) -> "NetworkPolicy":
+        return cls(
+            allow=tuple(HostRule.parse(text, WEB_PORTS) for text in settings.network),
+            deny=tuple(map(HostRule.parse, settings.deny_network)),
+            resolve=tuple(
+                (name, address)
+                for name, text in settings.resolve.items()
+                if (address := parse_address(text)) is not None
+            ),
+            internal=tuple(map(HostRule.parse, settings.internal_hosts)),
+            requests=tuple(
+                RequestLimit(HostRule.parse(hosts), tuple(map(RequestRule.parse, rules)))
+                for hosts, rules in settings.requests.items()
+            ),
+            secrets=tuple(Secret.of(name, secret) for name, secret in settings.secrets.items()),
+            authorities=tuple(settings.authorities),
+        )
+
+    @cached_property
     def ports(self) -> tuple[int, ...]:
         """The TCP ports to listen on. 80 and 443 always, so that refusals there are seen."""
-        return (80, 443)
+        return _ports(self.allow)
+
+    @property
+    def opens_tls(self) -> bool:
+        return bool(self.requests) or any(secret.hosts for secret in self.secrets)
+
+    def decide(self, host: str, port: int | None = None) -> Verdict:
+        """Whether a name, or an address dialled as such, may be reached. It comes before DNS."""
+        address = parse_address(host)
+        if denied := self._denial(map(str, forms(address)) if address else [host], port):
+            return denied
+        internal = host == LOCALHOST or (address is not None and is_internal(address))
+        for rule in sorted(self.allow, key=lambda rule: rule.precision, reverse=True):
+            reaches = not (internal and rule.pattern == "*")
+            if reaches and rule.matches(host, port):
+                return Verdict(True, "`network` lists it", f'network = ["{rule}"]')
+        wanted = endpoint(host, None if port in WEB_PORTS else port)
+        return Verdict(False, f'to allow it, add "{wanted}" to the profile\'s `network`')
+
+    def decide_address(
+        self, host: str, port: int | None, address: Address, own: Collection[Address] = ()
+    ) -> Verdict:
+        """Whether `host` may be reached at an address that it resolved to."""
+        verdict = self.decide(host, port)
+        if not verdict.allowed:
+            return verdict
+        if denied := self._denial(map(str, forms(address)), port):
+            return denied
+        if not is_internal(address, own) or (host, address) in self.resolve:
+            return verdict
+        if any(rule.ranges and rule.matches(str(address), port) for rule in self.allow):
+            return verdict
+        if is_link_local(address) or parse_address(host) is not None:
+            fix = f'add "{endpoint(str(address), port)}" to the profile\'s `network`'
+        elif any(rule.matches(host, port) for rule in self.internal):
+            return verdict
+        else:
+            fix = f'add "{host}" to the profile\'s `internal_hosts`'
+        return Verdict(False, f"it is at an internal address; to allow that, {fix}")
+
+    def decide_request(self, host: str, port: int, method: str, path: str) -> Verdict:
+        """Whether an allowed host may be sent a request. `path` is normalised."""
+        limit = self.request_limit(host, port)
+        if limit is None:
+            return Verdict(True, "no request rule limits the host")
+        for rule in limit.rules:
+            if rule.matches(method, path):
+                return Verdict(True, "a rule matches", str(RequestLimit(limit.hosts, (rule,))))
+        return Verdict(False, f"the profile allows only {limit}", str(limit))
+
+    def request_limit(self, host: str, port: int) -> RequestLimit | None:
+        """The most exact entry of `requests` for the host."""
+        matching = [limit for limit in self.requests if limit.hosts.matches(host, port)]
+        return max(matching, key=lambda limit: limit.hosts.precision, default=None)
+
+    def secrets_for(self, host: str, port: int) -> list[Secret]:
+        return [secret for secret in self.secrets if secret.is_for(host, port)]
+
+    def inspects(self, host: str, port: int) -> bool:
+        return bool(self.request_limit(host, port) or self.secrets_for(host, port))
+
+    def fixed_addresses(self, host: str) -> tuple[Address, ...]:
+        """The addresses of a host that needs no resolver."""
+        if host == LOCALHOST:
+            return LOOPBACK
+        address = parse_address(host) or dict(self.resolve).get(host)
+        return (address,) if address else ()
+
+    def _denial(self, hosts: Iterable[str], port: int | None) -> Verdict | None:
+        for host in hosts:
+            for rule in self.deny:
+                # A name that is denied on one port must still resolve, for its other ports.
+                if rule.matches(host, port) and (port is not None or rule.ports is None):
+                    line = f'deny_network = ["{rule}"]'
+                    return Verdict(False, f"the profile has {line}", line)
+        return None
