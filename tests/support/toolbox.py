@@ -1,0 +1,89 @@
+"""Other people's programs that the tests and benchmarks drive, as listed in tests/toolbox/.
+
+`python -m tests.support.toolbox` installs them. They live outside the checkout, under the hash of
+their list, so that every checkout shares one copy and every user can run the copy that root made.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+SYSTEM_CACHE = Path("/var/cache/sandboxd-tests")
+USER_CACHE = Path.home() / ".cache/sandboxd-tests"
+# Root's own Python may lie in its home directory, where no other user could run it.
+PYTHON = "/usr/bin/python3" if os.geteuid() == 0 else sys.executable
+
+# For each kit: where its programs end up, and the commands that install it from its list.
+KITS = {
+    "conda": ("env/bin", ["micromamba create -qy -p ./env -c conda-forge --file packages.txt"]),
+    "npm": ("node_modules/.bin", ["npm ci --ignore-scripts --no-audit --no-fund --loglevel=error"]),
+    "pypi": ("venv/bin", [f"{PYTHON} -m venv venv", "venv/bin/pip install -qr requirements.txt"]),
+}
+
+
+def tool(name):
+    """The path of one of the programs. Skips the test if it is not installed."""
+    return find(name) or pytest.skip(f"{name} is not installed; `make tools` installs it")
+
+
+def node_tool(name):
+    """The command line of a program from npm under Node 22, which some of them need."""
+    return [tool("node"), tool(name)]
+
+
+def find(name):
+    for kit, (programs, _) in KITS.items():
+        if (directory := installed(kit)) and (directory / programs / name).exists():
+            return str(directory / programs / name)
+    return None
+
+
+def installed(kit):
+    """The directory of a kit, or None."""
+    candidates = (cache / _versioned(kit) for cache in (SYSTEM_CACHE, USER_CACHE))
+    return next((path for path in candidates if os.path.exists(path / "complete")), None)
+
+
+def _versioned(kit):
+    files = sorted(path for path in (ROOT / "tests/toolbox" / kit).iterdir() if path.is_file())
+    return f"{kit}-{hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()[:12]}"
+
+
+def _install(kit, cache):
+    _, commands = KITS[kit]
+    if not shutil.which(installer := commands[0].split()[0]):
+        print(f"No {installer} here: tests that need tests/toolbox/{kit} will be skipped.")
+        return
+    directory = cache / _versioned(kit)
+    print(f"Installing tests/toolbox/{kit} in {directory}", flush=True)
+    shutil.rmtree(directory, ignore_errors=True)
+    shutil.copytree(ROOT / "tests/toolbox" / kit, directory)
+    for command in commands:
+        subprocess.run(command.split(), cwd=directory, check=True)
+    subprocess.run(["chmod", "-R", "a+rX", directory], check=True)
+    (directory / "complete").touch()
+
+
+def main():
+    if all(map(installed, KITS)):
+        return
+    os.umask(0o022)
+    cache = USER_CACHE if os.geteuid() else SYSTEM_CACHE
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for kit in KITS:
+            if not installed(kit):
+                _install(kit, cache)
+
+
+if __name__ == "__main__":
+    main()
