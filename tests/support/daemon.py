@@ -125,7 +125,9 @@ class Daemon:
 
     def client(self, **options):
         """A `sandboxd.Client` of this daemon, closed after the test."""
-        client = sandboxd.Client(**{"home": self.sandboxd_home, "project": self.project} | options)
+        options = {"home": self.sandboxd_home, "project": self.project} | options
+        with mock.patch.dict(os.environ, PATH=self.env["PATH"]):
+            client = sandboxd.Client(**options)
         self._clients.append(client)
         return client
 
