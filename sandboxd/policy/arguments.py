@@ -1,0 +1,125 @@
+"""A call's arguments: reading their JSON within bounds, and checking them against a schema."""
+
+import json
+import math
+import re
+from array import array
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import accumulate, islice
+from typing import TYPE_CHECKING, Any
+
+from sandboxd.errors import RequestError
+from sandboxd.policy.settings import shorten, suggest
+from sandboxd.text import printable
+
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
+    from jsonschema.protocols import Validator
+
+MAX_BYTES = 8 * 1024**2
+MAX_DEPTH = 128
+_MAX_FAULTS = 5
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+class ArgumentError(RequestError):
+    """The arguments don't suit the tool. The text tells a model what to change."""
+
+
+def parse_object(data: bytes) -> dict[str, Any]:
+    """What this returns can always be written again as strict JSON in UTF-8."""
+    if len(data) > MAX_BYTES:
+        raise RequestError(f"the arguments are {len(data)} bytes; the limit is 8 MiB")
+    if _too_deep(data):
+        raise RequestError(f"the arguments are nested more than {MAX_DEPTH} deep")
+    if not data.strip():
+        return {}
+    try:
+        value = json.loads(data.decode("utf-8-sig"), parse_constant=_finite, parse_float=_finite)
+        if _SURROGATE.search(data):
+            json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"the arguments are not UTF-8 at byte {error.start}") from None
+    except UnicodeEncodeError:
+        raise ArgumentError(
+            "the arguments hold half of a surrogate pair (\\ud800 to \\udfff); "
+            "send whole characters"
+        ) from None
+    except json.JSONDecodeError as error:
+        raise ArgumentError(f"the arguments are not valid JSON: {error}") from None
+    except ValueError:
+        raise ArgumentError(
+            "the arguments hold an integer with too many digits; send it as a string"
+        ) from None
+    if not isinstance(value, dict):
+        raise ArgumentError('the arguments must be a JSON object, such as {"name": "value"}')
+    return value
+
+
+def _too_deep(data: bytes) -> bool:
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return False
+    # With escapes gone, every second piece between quotes lies outside the strings.
+    pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
+    steps = array("b", b"".join(pieces[::2]).translate(_STEPS, _NOT_BRACKETS))
+    return MAX_DEPTH + 1 in accumulate(steps)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ArgumentError(f"the arguments hold {shorten(text, 40)}, which is not a finite number")
+    return number
+
+
+class Schema:
+    """A JSON Schema, of 2020-12 unless `$schema` says otherwise. No `$ref` is ever fetched.
+
+    Making one is free. To learn beforehand that it is sound, see `schemas.verify`.
+    """
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self.schema = schema
+
+    @cached_property
+    def validator(self) -> "Validator":
+        # Imported on first use, to keep it out of the daemon's start.
+        from jsonschema import Draft202012Validator, validators
+        from referencing import Registry
+
+        dialect = validators.validator_for(self.schema, default=Draft202012Validator)
+        return dialect(self.schema, registry=Registry())
+
+    def check(self, value: object, subject: str = "arguments") -> None:
+        if faults := self.faults(value):
+            raise ArgumentError(f"invalid {subject}: " + "; ".join(faults))
+
+    def faults(self, value: Any) -> list[str]:
+        """The first few things that are wrong with the value."""
+        try:
+            errors = self.validator.iter_errors(value)
+            faults = list(islice((f for error in errors for f in _describe(error)), _MAX_FAULTS))
+        except Exception as error:
+            # A schema may be a stranger's, and jsonschema raises anything on an unsound one.
+            faults = [f"the schema cannot be applied: {type(error).__name__}: {error}"]
+        return [printable(shorten(fault, 400)) for fault in faults]
+
+
+def _describe(error: "ValidationError") -> Iterator[str]:
+    from jsonschema.exceptions import best_match
+
+    error = best_match([error])
+    where = error.json_path.removeprefix("$").removeprefix(".")
+    prefix = f"{shorten(where, 100)}: " if where else ""
+    schema = error.schema if isinstance(error.schema, Mapping) else {}
+    instance: Any = error.instance
+    if error.validator == "additionalProperties" and "patternProperties" not in schema:
+        known = schema.get("properties", {})
+        for name in instance:
+            if name not in known:
+                yield f"{prefix}{name!r} is not accepted{suggest(name, known) or '; leave it out'}"
+    else:
+        yield prefix + error.message

@@ -1,0 +1,38 @@
+"""The `[daemon]` section."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from sandboxd.policy.settings import WHOLE, Settings
+from sandboxd.policy.units import Duration, Size, at_least
+
+
+class DaemonSettings(Settings):
+    max_calls: Annotated[int, Field(ge=1, le=65536), WHOLE] = Field(
+        default=256, description="How many calls run at once."
+    )
+    max_queue: Annotated[int, Field(ge=0, le=65536), WHOLE] = Field(
+        default=256,
+        description="How many more calls may wait for their turn. Any beyond are refused.",
+    )
+    parked: Annotated[int, Field(ge=0, le=256), WHOLE] = Field(
+        default=2, description="How many sandboxes are kept ready for each recently used profile."
+    )
+    cgroups: Literal["auto", "required", "off"] = Field(
+        default="auto",
+        description="`auto` enforces limits with a cgroup where one can be made, and otherwise "
+        "with rlimits and a watchdog. `required` refuses to run without a cgroup. "
+        "`off` never makes one.",
+    )
+    max_landlock_abi: Annotated[int, Field(ge=1, le=1000), WHOLE] | None = Field(
+        default=None,
+        description="Use no Landlock feature newer than this ABI, as on an older kernel.",
+    )
+    audit_max_age: Duration = Field(
+        default=90 * 86400.0, description="Audit records older than this are removed."
+    )
+    audit_max_size: Annotated[Size, at_least(1024**2)] = Field(
+        default=1024**3,
+        description="The oldest audit records are removed once the store is this large.",
+    )

@@ -1,0 +1,105 @@
+"""A config's TOML text: reading it, and pointing at the line of a mistake."""
+
+import re
+import tomllib
+import unicodedata
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from sandboxd.errors import ConfigError
+from sandboxd.policy.mistakes import spell
+from sandboxd.policy.settings import Key, Mistake, shorten
+from sandboxd.text import printable
+
+MAX_DEPTH = 32
+_MAX_SHOWN = 10
+
+_PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
+_STATEMENT = re.compile(rf"\s*+(\[*+)\s*+({_PART}(?:\s*+\.\s*+{_PART})*+)\s*+[=\]]")
+_LONG_STRING = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'', re.DOTALL)
+
+
+class Document:
+    def __init__(self, text: str, source: str) -> None:
+        self.source = source
+        self._text = text.removeprefix("\ufeff")
+        too_deep = ConfigError(f"{source}: nested more than {MAX_DEPTH} deep")
+        # tomllib takes quadratic time over a dotted key, so a long one is refused beforehand.
+        for line in self._text.split("\n"):
+            if line.count(".") > 1000 and re.match(rf"[\s\[]*+(?:{_PART}\s*+\.\s*+){{1000}}", line):
+                raise too_deep
+        try:
+            self.data = tomllib.loads(self._text)
+        except RecursionError:
+            raise too_deep from None
+        except ValueError as error:
+            raise ConfigError(printable(self._syntax(str(error)))) from None
+        if _deeper_than(MAX_DEPTH, self.data):
+            raise too_deep
+
+    def error(self, mistakes: Sequence[Mistake]) -> ConfigError:
+        lines = [f"{self.where(m.key)}: {spell(m)}" for m in mistakes[:_MAX_SHOWN]]
+        if len(mistakes) > _MAX_SHOWN:
+            lines.append("and more mistakes after these")
+        return ConfigError("\n".join(lines))
+
+    def where(self, key: Key) -> str:
+        """`file:line` of the statement that sets the key, or that comes nearest to it."""
+        shared, line = 0, None
+        for path, number in self._statements:
+            length = min(len(path), len(key))
+            if length > shared and path[:length] == key[:length]:
+                shared, line = length, number
+        return f"{self.source}:{line}" if line else self.source
+
+    @cached_property
+    def _statements(self) -> list[tuple[Key, int]]:
+        return list(_statements(self._text))
+
+    def _syntax(self, message: str) -> str:
+        found = re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", message, re.DOTALL)
+        if not found:
+            return f"{self.source}: not valid TOML: {shorten(message, 200)}"
+        line = self._text.split("\n")[int(found[2]) - 1]
+        cause = _syntax_cause(found[1], line, int(found[3]) - 1)
+        return f"{self.source}:{found[2]}: not valid TOML: {cause}: {shorten(line.strip(), 120)}"
+
+
+def _syntax_cause(message: str, line: str, column: int) -> str:
+    character = line[column : column + 1]
+    if re.search("[\u2018-\u201f\xab\xbb]", character or line):
+        return 'replace the curly (smart) quotes with straight ones (")'
+    if not character.isascii():
+        name = unicodedata.name(character, "character").lower()
+        return f"unexpected {name} (U+{ord(character):04X}) in column {column + 1}"
+    if message.startswith("Cannot"):
+        return "this is set twice, here and further up"
+    if "\\" in message:
+        return "a backslash must be doubled, or the string put in 'single quotes'"
+    if line.lstrip().startswith(("{", "//", ";")):
+        return "write [tables], key = value, and # before a comment"
+    if message == "Invalid value" or message.startswith("Expected newline"):
+        return f"cannot read column {column + 1}; text needs quotes, and booleans are true or false"
+    return f"{message[0].lower()}{shorten(message[1:], 200)} in column {column + 1}"
+
+
+def _statements(text: str) -> Iterator[tuple[Key, int]]:
+    """The full key of each header and assignment. tomllib keeps no positions."""
+    table: Key = ()
+    text = _LONG_STRING.sub(lambda string: "\n" * string[0].count("\n"), text)
+    for number, line in enumerate(text.split("\n"), start=1):
+        if found := _STATEMENT.match(line):
+            key = tuple(part.strip("\"'") for part in re.findall(_PART, found[2]))
+            if found[1]:
+                table = key
+                yield table, number
+            elif found[0].endswith("="):
+                yield table + key, number
+
+
+def _deeper_than(depth: int, value: Any) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_deeper_than(depth - 1, child) for child in children)

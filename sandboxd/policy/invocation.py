@@ -1,0 +1,79 @@
+"""Puts a call's arguments into a command, so that they stay data."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sandboxd.policy.arguments import ArgumentError
+from sandboxd.policy.paths import Anchors
+from sandboxd.policy.template import Template
+
+_MAX_WORD = 128 * 1024 - 1  # the kernel's MAX_ARG_STRLEN, less the closing NUL
+_MAX_ARGV = 1024**2  # half of the usual ARG_MAX, which the environment shares
+_WORD_OVERHEAD = 9  # a NUL and a pointer
+
+
+@dataclass(frozen=True)
+class Invocation:
+    argv: list[str]
+    stdin: bytes
+
+
+def build_argv(
+    command: Sequence[str],
+    values: Mapping[str, Any],
+    allow_options: Collection[str],
+    anchors: Anchors,
+) -> list[str]:
+    argv = [anchors.expand(command[0])]
+    size = 0
+    options_ended = False
+    for template in map(Template, command[1:]):
+        # `{project}` starts with a slash, so whatever follows it is no option.
+        leading = [] if options_ended or template.leading[:1] == ["project"] else template.leading
+        guarded = [name for name in leading if name not in (*allow_options, "project")]
+        for word in _words(template, values, anchors):
+            if guarded and word.startswith("-"):
+                raise ArgumentError(
+                    f"{guarded[0]}: must not start with '-', which the program would take for an "
+                    "option; for a file, write ./ before its name"
+                )
+            size += _measure(word, template) + _WORD_OVERHEAD
+            if size > _MAX_ARGV:
+                raise ArgumentError("the command line would be over 1 MiB; send less in one call")
+            argv.append(word)
+        options_ended |= template.text == "--"
+    return argv
+
+
+def build_stdin(text: str, values: Mapping[str, Any], anchors: Anchors) -> bytes:
+    return _fill(Template(text), values, anchors).encode(errors="surrogateescape")
+
+
+def _words(template: Template, values: Mapping[str, Any], anchors: Anchors) -> list[str]:
+    if isinstance(items := values.get(template.whole or ""), list):
+        return [_text(item) for item in items]
+    return [_fill(template, values, anchors)]
+
+
+def _fill(template: Template, values: Mapping[str, Any], anchors: Anchors) -> str:
+    return template.fill(lambda n: anchors.use_project() if n == "project" else _text(values[n]))
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _measure(word: str, template: Template) -> int:
+    size = len(word.encode(errors="surrogateescape"))
+    if "\0" in word:
+        cause = "must not contain a NUL character"
+    elif size > _MAX_WORD:
+        cause = (
+            f"{size} bytes is more than the 128 KiB that one word of a command line can hold; "
+            "send less, or use a tool that takes it on standard input"
+        )
+    else:
+        return size
+    raise ArgumentError(f"{', '.join(template.names) or 'command'}: {cause}")

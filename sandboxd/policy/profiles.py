@@ -1,0 +1,109 @@
+"""The `[profiles.NAME]` section, and the effective profile that follows from it."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from sandboxd.policy import environment
+from sandboxd.policy.environment import Environment
+from sandboxd.policy.limits import LimitSettings
+from sandboxd.policy.network import NetworkPolicy, NetworkSettings
+from sandboxd.policy.paths import Anchors, HostPath
+from sandboxd.policy.profile import Limits, Profile
+from sandboxd.policy.settings import Settings, suggest
+from sandboxd.policy.syscalls import ESSENTIAL, SYSCALL_NAMES
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise ValueError("a profile's name is up to 64 letters, digits, '_', '.' and '-'")
+    return name
+
+
+def _check_syscall(name: str) -> str:
+    if name not in SYSCALL_NAMES:
+        raise ValueError(f"unknown syscall {name!r}{suggest(name, SYSCALL_NAMES)}")
+    return name
+
+
+def _check_deniable(name: str) -> str:
+    if name in ESSENTIAL:
+        raise ValueError(f"{name!r} cannot be denied: no sandbox can start without it")
+    return name
+
+
+ProfileName = Annotated[str, AfterValidator(_check_name)]
+_Syscall = Annotated[str, AfterValidator(_check_syscall)]
+
+
+class SyscallSettings(Settings):
+    allow: list[_Syscall] = Field(
+        default=[], description="Syscalls to allow besides the standard list."
+    )
+    deny: list[Annotated[_Syscall, AfterValidator(_check_deniable)]] = Field(
+        default=[], description="Syscalls to refuse. This wins over `allow`."
+    )
+
+
+class ProfileSettings(NetworkSettings, Settings):
+    """One layer of a profile, or all of them merged."""
+
+    extends: str = Field(default="default", description="The profile that this one starts from.")
+    backend: Literal["process"] = Field(
+        default="process", description="What kind of sandbox is built."
+    )
+    read: list[HostPath] = Field(
+        default=[], description="Host files and directories that can be read."
+    )
+    write: list[HostPath] = Field(
+        default=[], description="Host files and directories that can be read and changed."
+    )
+    deny_paths: list[HostPath] = Field(
+        default=[], description="Paths that stay hidden, whatever is granted."
+    )
+    workdir: HostPath = Field(
+        default="/scratch", description="The working directory. Naming it does not grant it."
+    )
+    env: Environment = Field(
+        default={}, description="Environment variables. In a value, only `{project}` is filled in."
+    )
+    toolchains: bool = Field(
+        default=False,
+        description="Make the programs on the caller's `PATH` and their runtimes readable.",
+    )
+    git_identity: bool = Field(
+        default=False, description="Pass in the user's git name and email address."
+    )
+    cache: bool = Field(
+        default=False, description="Provide a private cache directory that lasts between calls."
+    )
+    syscalls: SyscallSettings = Field(
+        default_factory=SyscallSettings, description="Changes to the syscall filter."
+    )
+    limits: LimitSettings = Field(
+        default_factory=LimitSettings, description="What one call may use."
+    )
+
+    def effective(self, name: str, anchors: Anchors) -> Profile:
+        def paths(texts: list[str]) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(map(anchors.path, texts)))
+
+        return Profile(
+            name=name,
+            limits=Limits(**dict(self.limits)),
+            backend=self.backend,
+            read=paths(self.read),
+            write=paths(self.write),
+            deny_paths=paths(self.deny_paths),
+            workdir=anchors.path(self.workdir),
+            env=environment.fill(self.env, anchors),
+            network=NetworkPolicy.of(self),
+            allow_syscalls=frozenset(self.syscalls.allow) - frozenset(self.syscalls.deny),
+            deny_syscalls=frozenset(self.syscalls.deny),
+            toolchains=self.toolchains,
+            git_identity=self.git_identity,
+            cache=self.cache,
+            # Last, because only now is it known whether anything above asked for the project.
+            project=anchors.use_project() if anchors.used_project else None,
+        )

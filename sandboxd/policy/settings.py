@@ -1,0 +1,61 @@
+"""What the models of all config sections share."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+Key = tuple[str | int, ...]
+
+
+class Settings(BaseModel):
+    """A table of the config. The descriptions of its fields are the reference."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Mistake(ValueError):
+    """Lets a validator of a whole table blame one key beneath it."""
+
+    def __init__(self, key: Key, cause: str) -> None:
+        super().__init__(cause)
+        self.key = key
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_folded = {choice.lower(): choice for choice in sorted(choices)}
+    matches = difflib.get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about a wrong word: the nearest right one, or else a short list."""
+    known = sorted(choices)
+    if match := nearest(word, known):
+        return f"; did you mean {match!r}?"
+    return f"; choose from {', '.join(known)}" if 0 < len(known) <= 24 else ""
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cuts from the middle, since a message about a long value has its point at the end."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not contain a NUL character")
+    return text
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a whole number")
+    return value
+
+
+Text = Annotated[str, AfterValidator(_without_nul)]
+# For `Annotated[int, Field(ge=1), WHOLE]`: pydantic alone would read `true` as 1.
+WHOLE = BeforeValidator(_not_boolean)

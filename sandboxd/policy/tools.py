@@ -1,0 +1,156 @@
+"""The `[tools.NAME]` section: a command offered as an MCP tool."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+
+from sandboxd.policy import schemas
+from sandboxd.policy.arguments import Schema
+from sandboxd.policy.environment import Environment
+from sandboxd.policy.invocation import Invocation, build_argv, build_stdin
+from sandboxd.policy.paths import Anchors, refuse_variables
+from sandboxd.policy.secrets import SecretSettings, VariableName
+from sandboxd.policy.settings import Key, Mistake, Settings, Text, suggest
+from sandboxd.policy.template import NAME, Template
+
+# Hosts put their own prefix before a name, and some drop the tool if the whole is over 60.
+MAX_NAME = 45
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", name):
+        raise ValueError(
+            f"to suit MCP hosts, a tool's name is up to {MAX_NAME} of A-Z, a-z, 0-9, '_' and '-'"
+        )
+    return name
+
+
+def _check_argument_name(name: str) -> str:
+    if name == "project":
+        raise ValueError("{project} is the caller's project; give the argument another name")
+    if not re.fullmatch(NAME, name) or len(name) > 64:
+        raise ValueError("an argument's name is a letter, then up to 63 of A-Z, a-z, 0-9, _ and -")
+    return name
+
+
+def _check_argument(schema: dict[str, Any]) -> dict[str, Any]:
+    schemas.verify(schema)
+    if "default" in schema and (faults := Schema(schema).faults(schema["default"])):
+        raise Mistake(("default",), faults[0])
+    return schema
+
+
+def _check_output(schema: dict[str, Any]) -> dict[str, Any]:
+    schemas.verify(schema)
+    if schema.get("type") != "object":
+        raise ValueError('must have type = "object", the only kind that every MCP host accepts')
+    return schema
+
+
+def _not_one_string(command: object) -> object:
+    if isinstance(command, str):
+        raise ValueError('no shell splits it, so write a list of words, as in ["wc", "-l"]')
+    return command
+
+
+ToolName = Annotated[str, AfterValidator(_check_name)]
+
+
+class ToolSettings(Settings):
+    description: str = Field(default="", description="What the model is told about the tool.")
+    command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_not_one_string)] = Field(
+        description="The program and its arguments, with `{name}` for a call's argument and "
+        "`{project}` for the project. No shell is involved."
+    )
+    stdin: str = Field(
+        default="", description="The program's standard input, with the same placeholders."
+    )
+    arguments: dict[
+        Annotated[str, AfterValidator(_check_argument_name)],
+        Annotated[dict[str, JsonValue], AfterValidator(_check_argument)],
+    ] = Field(
+        default={}, description="A JSON Schema for each argument. One with a `default` is optional."
+    )
+    allow_options: list[str] = Field(
+        default=[],
+        description='Arguments that may start with `-` although no `"--"` comes before them.',
+    )
+    output_schema: Annotated[dict[str, JsonValue], AfterValidator(_check_output)] | None = Field(
+        default=None,
+        description="A JSON Schema for an object. The program must print such an object, "
+        "which becomes the result's `structuredContent`.",
+    )
+    profile: str = Field(default="default", description="The profile that the tool runs under.")
+    env: Environment = Field(default={}, description="Environment variables for this tool alone.")
+    secrets: dict[VariableName, SecretSettings] = Field(
+        default={}, description="Credentials for this tool alone, written as in a profile."
+    )
+    enabled: bool = Field(default=True, description="Whether the tool is offered.")
+
+    @model_validator(mode="after")
+    def _check_placeholders(self) -> Self:
+        for key, template in self._templates().items():
+            try:
+                if key == ("command", 0):
+                    refuse_variables(template.text)
+                template.check([*self.arguments, "project"])
+            except ValueError as error:
+                raise Mistake(key, str(error)) from None
+        if not self.command[0] or set(Template(self.command[0]).names) - {"project"}:
+            raise Mistake(("command", 0), "must name the program, which no argument may choose")
+        for name in self.allow_options:
+            if name not in self.arguments:
+                hint = suggest(name, self.arguments)
+                raise Mistake(("allow_options",), f"unknown argument {name!r}{hint}")
+        return self
+
+    def _templates(self) -> dict[Key, Template]:
+        words: dict[Key, Template] = {
+            ("command", index): Template(word) for index, word in enumerate(self.command)
+        }
+        return words | {("stdin",): Template(self.stdin)}
+
+    @property
+    def placeholders(self) -> set[str]:
+        return {name for template in self._templates().values() for name in template.names}
+
+    @cached_property
+    def input_schema(self) -> dict[str, Any]:
+        return {
+            "type": "object",
+            "properties": {name: _embedded(name, one) for name, one in self.arguments.items()},
+            "required": [name for name, one in self.arguments.items() if "default" not in one],
+            "additionalProperties": False,
+        }
+
+    @cached_property
+    def _schema(self) -> Schema:
+        return Schema(self.input_schema)
+
+    @cached_property
+    def layer(self) -> Mapping[str, Any]:
+        """What this tool adds to its profile, as the `extra` of `Config.profile`."""
+        return self.model_dump(include={"env", "secrets"}, exclude_unset=True)
+
+    def render(self, arguments: Mapping[str, Any], *, home: str, project: str | None) -> Invocation:
+        """Checks the arguments against their schemas, and fills them and the defaults in."""
+        self._schema.check(dict(arguments))
+        values = {}
+        for name, schema in self.arguments.items():
+            value: Any = arguments[name] if name in arguments else schema["default"]
+            # JSON Schema counts 5.0 as an integer, and most programs do not.
+            values[name] = int(value) if schema.get("type") == "integer" else value
+        anchors = Anchors(home, project)
+        return Invocation(
+            build_argv(self.command, values, self.allow_options, anchors),
+            build_stdin(self.stdin, values, anchors),
+        )
+
+
+def _embedded(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """An `$id` keeps `#` in an argument's references meaning that argument's own schema."""
+    return {"$id": f"urn:argument:{name}", **schema} if '"$ref"' in json.dumps(schema) else schema
