@@ -18,9 +18,13 @@ class Places:
     @classmethod
     def find(cls) -> "Places":
         if home := os.environ.get("SANDBOXD_HOME"):
-            root = Path(home).expanduser().absolute()
-            return cls(root, root / "state", root / "run")
+            return cls.under(home)
         return cls.standard()
+
+    @classmethod
+    def under(cls, home: str | os.PathLike[str]) -> "Places":
+        root = Path(home).expanduser().absolute()
+        return cls(root, root / "state", root / "run")
 
     @classmethod
     def standard(cls) -> "Places":

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from sandboxd.errors import RequestError
+from sandboxd.policy.clients import ClientName, ClientSettings, TrustSettings
 from sandboxd.policy.daemon import DaemonSettings
 from sandboxd.policy.document import Document
 from sandboxd.policy.layers import Layer, merge
@@ -18,6 +19,7 @@ from sandboxd.policy.mistakes import explain, spell
 from sandboxd.policy.paths import Anchors
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.profiles import ProfileName, ProfileSettings
+from sandboxd.policy.servers import ServerName, ServerSettings
 from sandboxd.policy.settings import Mistake, Settings, shorten, suggest
 from sandboxd.policy.tools import ToolName, ToolSettings
 
@@ -37,6 +39,13 @@ class ConfigSettings(Settings):
     )
     tools: dict[ToolName, ToolSettings] = Field(
         default={}, description="Commands offered as MCP tools."
+    )
+    servers: dict[ServerName, ServerSettings] = Field(
+        default={}, description="MCP servers that run in a sandbox."
+    )
+    clients: dict[ClientName, ClientSettings] = Field(default={}, description="Who may call what.")
+    trust: TrustSettings = Field(
+        default_factory=TrustSettings, description="How calls are governed, whoever makes them."
     )
 
 
@@ -158,6 +167,10 @@ class Config:
         for name, tool in self.settings.tools.items():
             if tool.profile not in self._layers:
                 yield Mistake(("tools", name, "profile"), self._unknown_profile(tool.profile))
+        for name, server in self.settings.servers.items():
+            for key, profile in server.profile_references():
+                if profile not in self._layers:
+                    yield Mistake(("servers", name, *key), self._unknown_profile(profile))
 
 
 def _validate(values: dict[str, Any]) -> ProfileSettings:

@@ -29,6 +29,7 @@ class Profile:
     project: str | None = None  # set only if the profile depends on it
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
+    overlay: tuple[str, ...] = ()
     deny_paths: tuple[str, ...] = ()
     workdir: str = "/scratch"
     env: tuple[tuple[str, str], ...] = ()

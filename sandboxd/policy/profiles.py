@@ -11,7 +11,7 @@ from sandboxd.policy.limits import LimitSettings
 from sandboxd.policy.network import NetworkPolicy, NetworkSettings
 from sandboxd.policy.paths import Anchors, HostPath
 from sandboxd.policy.profile import Limits, Profile
-from sandboxd.policy.settings import Settings, suggest
+from sandboxd.policy.settings import Settings, Text, suggest
 from sandboxd.policy.syscalls import ESSENTIAL, SYSCALL_NAMES
 
 
@@ -50,14 +50,19 @@ class ProfileSettings(NetworkSettings, Settings):
     """One layer of a profile, or all of them merged."""
 
     extends: str = Field(default="default", description="The profile that this one starts from.")
-    backend: Literal["process"] = Field(
+    backend: Literal["process", "container"] = Field(
         default="process", description="What kind of sandbox is built."
     )
+    image: Text | None = Field(default=None, description="The container back end's image.")
     read: list[HostPath] = Field(
         default=[], description="Host files and directories that can be read."
     )
     write: list[HostPath] = Field(
         default=[], description="Host files and directories that can be read and changed."
+    )
+    overlay: list[HostPath] = Field(
+        default=[],
+        description="Host directories that look writable. Writes are held back as a change set.",
     )
     deny_paths: list[HostPath] = Field(
         default=[], description="Paths that stay hidden, whatever is granted."
@@ -93,8 +98,10 @@ class ProfileSettings(NetworkSettings, Settings):
             name=name,
             limits=Limits(**dict(self.limits)),
             backend=self.backend,
+            image=self.image,
             read=paths(self.read),
             write=paths(self.write),
+            overlay=paths(self.overlay),
             deny_paths=paths(self.deny_paths),
             workdir=anchors.path(self.workdir),
             env=environment.fill(self.env, anchors),

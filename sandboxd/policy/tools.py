@@ -11,10 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_va
 from sandboxd.policy import schemas
 from sandboxd.policy.arguments import Schema
 from sandboxd.policy.environment import Environment
+from sandboxd.policy.governed import Governed
 from sandboxd.policy.invocation import Invocation, build_argv, build_stdin
 from sandboxd.policy.paths import Anchors, refuse_variables
 from sandboxd.policy.secrets import SecretSettings, VariableName
-from sandboxd.policy.settings import Key, Mistake, Settings, Text, suggest
+from sandboxd.policy.settings import Key, Mistake, Text, suggest
 from sandboxd.policy.template import NAME, Template
 
 # Hosts put their own prefix before a name, and some drop the tool if the whole is over 60.
@@ -60,7 +61,7 @@ def _not_one_string(command: object) -> object:
 ToolName = Annotated[str, AfterValidator(_check_name)]
 
 
-class ToolSettings(Settings):
+class ToolSettings(Governed):
     description: str = Field(default="", description="What the model is told about the tool.")
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_not_one_string)] = Field(
         description="The program and its arguments, with `{name}` for a call's argument and "
