@@ -1,0 +1,96 @@
+"""Who is asking, and the connection that an MCP host holds open."""
+
+import secrets
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+Json = dict[str, Any]
+
+
+class NoAnswerError(Exception):
+    """The host answered a question with an error, or cannot be asked."""
+
+    def __init__(self, error: Json) -> None:
+        super().__init__(error.get("message"))
+        self.error = error  # a JSON-RPC error object
+
+    @classmethod
+    def because(cls, message: str) -> "NoAnswerError":
+        return cls({"code": -32603, "message": message})
+
+
+@dataclass(frozen=True)
+class Message:
+    """For the host: a notification, or a question if it has an id."""
+
+    method: str
+    params: Json
+    question_id: str = ""
+    tag: str = ""
+
+
+@dataclass
+class _Question:
+    settled: anyio.Event = field(default_factory=anyio.Event)
+    answer: Json | NoAnswerError | None = None
+
+
+class Connection:
+    """`state` is dropped and `tasks` are cancelled when the host goes away, however it goes."""
+
+    def __init__(self, tasks: TaskGroup, send: Callable[[Message], None]) -> None:
+        self.id = secrets.token_hex(16)
+        self.tasks = tasks
+        self.state: dict[Hashable, Any] = {}
+        self.closed = False
+        self._send = send
+        self._questions: dict[str, _Question] = {}
+
+    def notify(self, method: str, params: Json | None = None) -> None:
+        """Never waits. A host that has stopped reading loses its connection."""
+        self._send(Message(method, params or {}))
+
+    async def ask(self, tag: str, method: str, params: Json) -> Json:
+        """The host's result. There is no time limit: set one. Raises NoAnswerError."""
+        question_id = secrets.token_hex(16)
+        question = self._questions[question_id] = _Question()
+        try:
+            if not self.closed:
+                self._send(Message(method, params, question_id, tag))
+                await question.settled.wait()
+        finally:
+            del self._questions[question_id]
+        if isinstance(question.answer, dict):
+            return question.answer
+        raise question.answer or NoAnswerError.because("the host went away without answering")
+
+    def answer(self, question_id: str, answer: Json | NoAnswerError) -> None:
+        """Only the first answer to an open question counts."""
+        if (question := self._questions.get(question_id)) and not question.settled.is_set():
+            question.answer = answer
+            question.settled.set()
+
+    def close(self) -> None:
+        self.closed = True
+        self.state.clear()
+        self.tasks.cancel_scope.cancel()
+        for question in self._questions.values():
+            question.settled.set()
+
+
+@dataclass(frozen=True)
+class Caller:
+    """As in caller.proto, with links in `home` and `project` resolved."""
+
+    home: str
+    client: str = ""
+    project: str | None = None
+    search_path: str = ""
+    only_server: str = ""
+    host_process: str = ""
+    capabilities: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    connection: Connection | None = None
