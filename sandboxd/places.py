@@ -59,7 +59,7 @@ class Places:
         return self.runtime / "daemon.lock"
 
     def create(self) -> None:
-        """Makes the private directories. grpcio has no peer credentials: their mode is the guard."""
+        """Makes the private directories. Their mode is the guard: grpcio can't identify peers."""
         for directory in (self.state, self.runtime):
             try:
                 directory.mkdir(0o700, parents=True, exist_ok=True)

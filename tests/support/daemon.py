@@ -85,9 +85,8 @@ class Daemon:
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(str(self.places.socket)):
                 return None
-            return struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[
-                0
-            ]
+            credentials = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            return struct.unpack("3i", credentials)[0]
 
     def stop(self):
         self._end(signal.SIGTERM)
