@@ -1,19 +1,165 @@
 """The `[servers.NAME]` section: an unmodified stdio MCP server."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from sandboxd.policy.environment import Environment
 from sandboxd.policy.governed import Governed
-from sandboxd.policy.settings import Key, Text
+from sandboxd.policy.paths import Anchors
+from sandboxd.policy.secrets import HostFile, HostPattern, SecretSettings, VariableName
+from sandboxd.policy.settings import Key, Mistake, Text
+from sandboxd.policy.units import Duration
 
-ServerName = str
+# Where a server with `state = true` finds its directory.
+STATE_DIRECTORY = "/state"
+_MAX_PREFIX = 24
+
+Revision = Literal["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"]
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
+        raise ValueError("a server's name is up to 64 of A-Z, a-z, 0-9, '_', '.' and '-'")
+    return name
+
+
+def _check_prefix(prefix: str) -> str:
+    if not re.fullmatch(rf"[A-Za-z0-9_-]{{0,{_MAX_PREFIX}}}", prefix):
+        raise ValueError(
+            f"to suit MCP hosts, a prefix is up to {_MAX_PREFIX} of A-Z, a-z, 0-9, '_' and '-'"
+        )
+    return prefix
+
+
+def _check_registry(address: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+(/\S*)?", address):
+        raise ValueError("must be an address that starts with https:// or http://")
+    return address
+
+
+def _not_one_string(words: object) -> object:
+    if isinstance(words, str):
+        raise ValueError('no shell splits it, so write a list of words, as in ["uvx", "a-server"]')
+    return words
+
+
+ServerName = Annotated[str, AfterValidator(_check_name)]
+_Words = Annotated[list[Text], BeforeValidator(_not_one_string)]
 
 
 class ServerSettings(Governed):
-    command: list[Text] = Field(description="The program and its arguments.")
+    command: _Words = Field(
+        default=[],
+        description="The program and its arguments. Only `{project}` and a leading `~/` are filled "
+        "in. Under a container profile it may be left out, to run the image's entry point.",
+    )
+    args: _Words = Field(
+        default=[], description="More arguments, for `command` or for the image's entry point."
+    )
     profile: str = Field(default="default", description="The profile that the server runs under.")
+    tool_profiles: dict[str, str] = Field(
+        default={},
+        description="Other profiles for some tools, by the server's own name for the tool or a "
+        "pattern with `*`. A name wins over a pattern, and an earlier pattern over a later one.",
+    )
+    lifetime: Literal["call", "connection"] = Field(
+        default="call",
+        description="How long one sandbox lasts. `connection` is for a server that keeps state "
+        "in memory.",
+    )
+    prefix: Annotated[str, AfterValidator(_check_prefix)] | None = Field(
+        default=None,
+        description="What the names of its tools and prompts start with. By default the server's "
+        'name and `_`; `""` keeps the names as they are.',
+    )
+    env: Environment = Field(default={}, description="Environment variables for this server alone.")
+    secrets: dict[VariableName, SecretSettings] = Field(
+        default={}, description="Credentials for this server alone, written as in a profile."
+    )
+    state: bool = Field(
+        default=False,
+        description=f"Provide `{STATE_DIRECTORY}`, a private directory that lasts between calls.",
+    )
+    parallel: bool = Field(
+        default=False,
+        description="Let calls overlap even if they can write to the same files.",
+    )
+    sampling: bool = Field(
+        default=False, description="Let the server put prompts to the host's model."
+    )
+    projects: list[HostFile] = Field(
+        default=[],
+        description="Offer the server only to callers whose project is in one of these "
+        "directories. By default it is offered everywhere.",
+    )
+    revision: Revision | None = Field(
+        default=None,
+        description="The MCP revision to open with. By default 2025-11-25, and 2026-07-28 if the "
+        "server refuses that.",
+    )
+    startup_time: Duration = Field(
+        default=30.0, description="How long the server may take to start and list what it offers."
+    )
+    parked_time: Duration = Field(
+        default=600.0, description="How long an instance that was started ahead waits for a call."
+    )
+    registry: Annotated[str, AfterValidator(_check_registry)] | None = Field(
+        default=None,
+        description="Where `npx` or `uvx` downloads from. By default, what your npm, uv or pip "
+        "configuration says.",
+    )
+    download_network: list[HostPattern] = Field(
+        default=["*"], description="Hosts that the download may reach besides that registry."
+    )
+    enabled: bool = Field(default=True, description="Whether the server is offered.")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.command[:1] == [""]:
+            raise Mistake(("command", 0), "must name the program")
+        if self.tool_profiles and self.lifetime == "connection":
+            raise Mistake(
+                ("tool_profiles",),
+                'cannot hold under lifetime = "connection", where all tools share one sandbox',
+            )
+        return self
 
     def profile_references(self) -> Iterator[tuple[Key, str]]:
         """Each profile that is named here, with the key that names it."""
         yield ("profile",), self.profile
+        for pattern, profile in self.tool_profiles.items():
+            yield ("tool_profiles", pattern), profile
+
+    def profile_for(self, tool: str) -> str:
+        """`tool` is the server's own name for it."""
+        matching = (p for pattern, p in self.tool_profiles.items() if fnmatchcase(tool, pattern))
+        return self.tool_profiles.get(tool) or next(matching, self.profile)
+
+    def prefix_for(self, name: str) -> str:
+        if self.prefix is not None:
+            return self.prefix
+        return re.sub(r"\W", "_", name)[: _MAX_PREFIX - 1] + "_"
+
+    @cached_property
+    def layer(self) -> Mapping[str, Any]:
+        """What this server adds to its profiles, as the `extra` of `Config.profile`."""
+        return self.model_dump(include={"env", "secrets"}, exclude_unset=True)
+
+    def command_line(self, anchors: Anchors) -> tuple[str, list[str]]:
+        """The program, which is "" for an image's entry point, and its arguments."""
+        words = [_fill(word, anchors) for word in (*self.command, *self.args)]
+        if self.command and not self.command[0].startswith("-"):
+            return words[0], words[1:]
+        return "", words
+
+
+def _fill(word: str, anchors: Anchors) -> str:
+    """Other braces stay as they are, since a server's arguments are often JSON."""
+    if "{project}" in word:
+        word = word.replace("{project}", anchors.use_project())
+    return anchors.home + word[1:] if word.startswith("~/") else word
