@@ -52,6 +52,12 @@ ServerName = Annotated[str, AfterValidator(_check_name)]
 _Words = Annotated[list[Text], BeforeValidator(_not_one_string)]
 
 
+class ServerToolSettings(Governed):
+    profile: str | None = Field(
+        default=None, description="The profile for this tool, in place of the server's."
+    )
+
+
 class ServerSettings(Governed):
     command: _Words = Field(
         default=[],
@@ -62,10 +68,10 @@ class ServerSettings(Governed):
         default=[], description="More arguments, for `command` or for the image's entry point."
     )
     profile: str = Field(default="default", description="The profile that the server runs under.")
-    tool_profiles: dict[str, str] = Field(
+    tools: dict[str, ServerToolSettings] = Field(
         default={},
-        description="Other profiles for some tools, by the server's own name for the tool or a "
-        "pattern with `*`. A name wins over a pattern, and an earlier pattern over a later one.",
+        description="Settings for some tools, by the server's own name for the tool or a pattern "
+        "with `*`. One entry applies: the name's, or else the first pattern's that matches.",
     )
     lifetime: Literal["call", "connection"] = Field(
         default="call",
@@ -120,25 +126,25 @@ class ServerSettings(Governed):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.command[:1] == [""]:
-            raise Mistake(("command", 0), "must name the program")
-        if self.tool_profiles and self.lifetime == "connection":
-            raise Mistake(
-                ("tool_profiles",),
-                'cannot hold under lifetime = "connection", where all tools share one sandbox',
-            )
+        for pattern, tool in self.tools.items():
+            if tool.profile is not None and self.lifetime == "connection":
+                raise Mistake(
+                    ("tools", pattern, "profile"),
+                    'cannot hold under lifetime = "connection", where all tools share one sandbox',
+                )
         return self
 
     def profile_references(self) -> Iterator[tuple[Key, str]]:
         """Each profile that is named here, with the key that names it."""
         yield ("profile",), self.profile
-        for pattern, profile in self.tool_profiles.items():
-            yield ("tool_profiles", pattern), profile
+        for pattern, tool in self.tools.items():
+            if tool.profile is not None:
+                yield ("tools", pattern, "profile"), tool.profile
 
-    def profile_for(self, tool: str) -> str:
-        """`tool` is the server's own name for it."""
-        matching = (p for pattern, p in self.tool_profiles.items() if fnmatchcase(tool, pattern))
-        return self.tool_profiles.get(tool) or next(matching, self.profile)
+    def for_tool(self, name: str) -> ServerToolSettings | None:
+        """`name` is the server's own name for it."""
+        matching = (tool for pattern, tool in self.tools.items() if fnmatchcase(name, pattern))
+        return self.tools.get(name) or next(matching, None)
 
     def prefix_for(self, name: str) -> str:
         if self.prefix is not None:
@@ -150,12 +156,10 @@ class ServerSettings(Governed):
         """What this server adds to its profiles, as the `extra` of `Config.profile`."""
         return self.model_dump(include={"env", "secrets"}, exclude_unset=True)
 
-    def command_line(self, anchors: Anchors) -> tuple[str, list[str]]:
-        """The program, which is "" for an image's entry point, and its arguments."""
-        words = [_fill(word, anchors) for word in (*self.command, *self.args)]
-        if self.command and not self.command[0].startswith("-"):
-            return words[0], words[1:]
-        return "", words
+    def argv(self, anchors: Anchors) -> list[str]:
+        """Its first word is "" for an image's entry point."""
+        named = self.command and not self.command[0].startswith("-")
+        return [_fill(word, anchors) for word in ([] if named else [""]) + self.command + self.args]
 
 
 def _fill(word: str, anchors: Anchors) -> str:

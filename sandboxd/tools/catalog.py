@@ -49,6 +49,13 @@ class Catalog:
         """Tools that were already found keep their old config."""
         self._commands = {name: CommandTool(name, config, self._sandboxes) for name in config.tools}
 
+    @property
+    def parked(self) -> int:
+        return 0
+
+    def wrote(self, paths: Sequence[str]) -> None:
+        """A call that could write to these host paths has ended."""
+
     async def listing(self, caller: Caller, method: str = LIST_TOOLS) -> Listing:
         """`method` is one of LISTS."""
         if method != LIST_TOOLS or caller.only_server:
