@@ -49,7 +49,7 @@ def settings_of(clients: Clients, client: str) -> ClientSettings:
 def decide(
     clients: Clients, client: str, subject: Subject, arguments: Mapping[str, Any] | None
 ) -> Verdict:
-    """`client` is empty for a caller without a name. With no `arguments`, conditions are left out."""
+    """`client` is empty for a caller without a name. A listing gives no `arguments`."""
     if not clients and not client:
         return UNGOVERNED
     settings, table = settings_of(clients, client), f"clients.{client or DEFAULT}"

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, model_validator
 
 from sandboxd.policy.settings import Settings, suggest
 
@@ -30,6 +30,14 @@ class Subject:
     read_only: bool = False
     destructive: bool = False
     parameters: Mapping[str, Any] = field(default_factory=dict)  # a JSON Schema for each
+
+    def with_defaults(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = {
+            name: schema["default"]
+            for name, schema in self.parameters.items()
+            if isinstance(schema, Mapping) and "default" in schema
+        }
+        return {**defaults, **arguments}
 
 
 def _check_pattern(pattern: str) -> str:
@@ -69,8 +77,8 @@ class RuleSettings(Settings):
     argument: str | None = Field(
         default=None, description="The argument that decides; `a.b` is `b` within `a`."
     )
-    above: int | float | None = Field(default=None, description="Holds for a greater number.")
-    below: int | float | None = Field(default=None, description="Holds for a smaller number.")
+    above: FiniteFloat | None = Field(default=None, description="Holds for a greater number.")
+    below: FiniteFloat | None = Field(default=None, description="Holds for a smaller number.")
     matches: list[str] = Field(default=[], description="Holds for a value that fits one of these.")
     unless: list[str] = Field(default=[], description="Holds for a value that fits none of these.")
 
@@ -84,7 +92,8 @@ class RuleSettings(Settings):
         if not self.argument:
             return json.dumps(self.tool)
         keys = {"tool": self.tool, "argument": self.argument} | self._conditions()
-        return "{ " + ", ".join(f"{key} = {json.dumps(v)}" for key, v in keys.items()) + " }"
+        pairs = (f"{key} = {json.dumps(value)}".removesuffix(".0") for key, value in keys.items())
+        return f"{{ {', '.join(pairs)} }}"
 
     def holds(self, subject: Subject, arguments: Mapping[str, Any] | None) -> bool:
         """With `arguments` of None: whether it holds for every call."""
@@ -94,12 +103,7 @@ class RuleSettings(Settings):
             return True
         if arguments is None:
             return False
-        defaults = {
-            name: schema["default"]
-            for name, schema in subject.parameters.items()
-            if isinstance(schema, Mapping) and "default" in schema
-        }
-        values = _values({**defaults, **arguments}, self.argument.split("."))
+        values = _values(subject.with_defaults(arguments), self.argument.split("."))
         return any(map(self._holds_for, values))
 
     def _holds_for(self, value: Any) -> bool:
