@@ -78,6 +78,12 @@ class Places:
         return f"unix:{path}"
 
 
+def shipped(name: str) -> Path:
+    """A directory that a wheel holds inside the package, and a checkout beside it."""
+    package = Path(__file__).parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
 def _xdg(variable: str, default: Path) -> Path:
     value = os.environ.get(variable, "")
     return Path(value) if value.startswith("/") else default

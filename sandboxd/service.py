@@ -1,0 +1,76 @@
+"""Talks to the user's systemd about the installed service."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from sandboxd.errors import HostError, UnavailableError
+from sandboxd.places import Places
+
+UNIT = "sandboxd.service"
+
+
+def start_installed(places: Places) -> bool:
+    """Starts the service that serves `places` and waits until it listens. False if none does."""
+    if not serves(places) or describe().get("LoadState") != "loaded":
+        return False
+    try:
+        systemctl("--user", "start", UNIT)
+    except HostError:
+        raise UnavailableError(failure()) from None
+    # Starting succeeds, and does nothing, for a user whom the unit's conditions leave out.
+    return describe().get("ActiveState") == "active"
+
+
+def serves(places: Places) -> bool:
+    """Whether this user has a systemd, whose service would listen where `places` says."""
+    return (
+        places.runtime == _session() / "sandboxd"
+        and (_session() / "systemd/private").exists()
+        and _find("systemctl") is not None
+    )
+
+
+def describe() -> dict[str, str]:
+    """The unit's properties. Empty if systemd does not answer."""
+    wanted = "LoadState,ActiveState,FragmentPath,MainPID"
+    shown = _run("systemctl", "--user", "show", f"--property={wanted}", UNIT).stdout
+    return dict(line.split("=", 1) for line in shown.splitlines())
+
+
+def failure() -> str:
+    """Why the service did not start, as far as the journal knows."""
+    log = _run("journalctl", "--user", "--quiet", "--output=cat", "--lines=6", "--unit", UNIT)
+    return (
+        f"the sandboxd service did not start.\n{log.stdout}"
+        "See `journalctl --user -u sandboxd`. If sandboxd moved, run `sandboxd service install`."
+    )
+
+
+def systemctl(*arguments: str) -> None:
+    done = _run("systemctl", "--no-ask-password", *arguments)
+    if done.returncode:
+        raise HostError(f"`systemctl {' '.join(arguments)}` failed: {done.stderr.strip()}")
+
+
+def _run(program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    if not (path := _find(program)):
+        raise HostError(f"there is no {program}: this machine does not run systemd")
+    return subprocess.run(
+        [path, *arguments],
+        env=os.environ | {"XDG_RUNTIME_DIR": str(_session())},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+
+
+def _find(program: str) -> str | None:
+    return shutil.which(program, path=f"{os.defpath}:{os.environ.get('PATH', '')}")
+
+
+def _session() -> Path:
+    """Not from the environment: some MCP hosts pass almost none."""
+    return Path(f"/run/user/{os.geteuid()}")
