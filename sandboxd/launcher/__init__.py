@@ -1,1 +1,5 @@
-"""Confines. Runs in an interpreter of its own, on the standard library alone."""
+"""Builds sandboxes. It runs in an interpreter of its own and never sees a call's data.
+
+Only the standard library and relative imports are used, so that nothing else is loaded there.
+Start reading at `confine.py`.
+"""

@@ -1,0 +1,121 @@
+"""The syscalls that Python lacks, under the kernel's own names."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+
+CLONE_PIDFD = 0x1000
+CLONE_NEWNS = 0x20000
+CLONE_NEWCGROUP = 0x2000000
+CLONE_NEWUTS = 0x4000000
+CLONE_NEWIPC = 0x8000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REC, MS_PRIVATE = 2, 4, 8, 0x4000, 0x40000
+MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV, MOUNT_ATTR_IDMAP = 1, 2, 4, 0x100000
+MNT_DETACH = 2
+AT_FDCWD, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x1000, 0x8000
+OPEN_TREE_CLONE = 1
+MOVE_MOUNT_F_EMPTY_PATH, MOVE_MOUNT_T_EMPTY_PATH = 4, 0x40
+RESOLVE_NO_SYMLINKS = 4
+
+PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 24, 38
+SIGCHLD = 17
+
+# Syscalls added since Linux 5.1 have one number everywhere.
+SYSCALLS = {
+    "x86_64": {"clone": 56, "pivot_root": 155, "seccomp": 317},
+    "aarch64": {"clone": 220, "pivot_root": 41, "seccomp": 277},
+}
+_NUMBERS = {
+    **SYSCALLS[os.uname().machine],
+    "open_tree": 428,
+    "move_mount": 429,
+    "openat2": 437,
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+}
+
+# PyDLL keeps the interpreter's lock, which must be held across `clone`.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_syscall, _prctl, _mount = _libc.syscall, _libc.prctl, _libc.mount
+_umount2, _capset, _signalfd = _libc.umount2, _libc.capset, _libc.signalfd
+_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+_PATH_WITHOUT_LINKS = struct.pack(
+    "3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS
+)
+
+
+def _checked(result: int, what: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{what}: {os.strerror(code)}")
+    return result
+
+
+def syscall(name: str, *arguments: object) -> int:
+    return _checked(_syscall(_NUMBERS[name], *arguments), name)
+
+
+def clone(flags: int) -> tuple[int, int]:
+    """Like fork. Returns the child's pid and pidfd, and in the child a pid of 0."""
+    pidfd = ctypes.c_int()
+    pid = syscall("clone", flags | CLONE_PIDFD | SIGCHLD, None, ctypes.byref(pidfd), None, None)
+    return pid, pidfd.value
+
+
+def prctl(option: int, value: int) -> None:
+    _checked(_prctl(option, value, 0, 0, 0), "prctl")
+
+
+def capset_none() -> None:
+    _checked(_capset(struct.pack("Ii", 0x20080522, 0), bytes(24)), "capset")
+
+
+def signalfd(signal: int) -> int:
+    return _checked(_signalfd(-1, struct.pack("Q120x", 1 << signal - 1), os.O_CLOEXEC), "signalfd")
+
+
+def mount(kind: bytes | None, target: bytes, flags: int, options: bytes | None = None) -> None:
+    _checked(_mount(kind, target, kind, flags, options), f"mount {target.decode()}")
+
+
+def umount2(target: bytes, flags: int) -> None:
+    _checked(_umount2(target, flags), "umount")
+
+
+def open_path(path: str) -> int:
+    """Follows no link. A link at the very end is opened itself."""
+    return syscall("openat2", AT_FDCWD, os.fsencode(path), _PATH_WITHOUT_LINKS, 24)
+
+
+def open_tree(fd: int) -> int:
+    """A detached copy of what `fd` leads to, with the mounts beneath it."""
+    flags = OPEN_TREE_CLONE | os.O_CLOEXEC | AT_EMPTY_PATH | AT_RECURSIVE
+    return syscall("open_tree", fd, b"", flags)
+
+
+def mount_setattr(fd: int, attributes: int, flags: int = AT_RECURSIVE, idmap: int = 0) -> None:
+    """Also makes the mount private, so that nothing mounted on it shows anywhere else."""
+    settings = struct.pack("4Q", attributes, 0, MS_PRIVATE, idmap)
+    syscall("mount_setattr", fd, b"", AT_EMPTY_PATH | flags, settings, len(settings))
+
+
+def move_mount(tree: int, target: int) -> None:
+    syscall("move_mount", tree, b"", target, b"", MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_EMPTY_PATH)
+
+
+def write_file(path: str, content: bytes, flags: int = 0) -> None:
+    fd = os.open(path, os.O_WRONLY | flags, 0o644)
+    try:
+        os.write(fd, content)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(fd)

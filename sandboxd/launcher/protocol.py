@@ -1,0 +1,102 @@
+"""The packets between the daemon, the launcher and a sandbox. All sockets are SOCK_SEQPACKET.
+
+To the launcher:    a payload (a marshalled Blueprint), with the Channels.
+On `start`:         a payload (directory, argc, argv and environment, each ended by NUL). Once.
+On `control`, in:   a signal's number. SIGKILL is for every process, others for the tool's group.
+On `control`, out:  "born PID", with a pidfd of the sandbox's PID 1
+                    "ready PORTS CPU_MICROSECONDS RSS_KIB", with /scratch, /proc, the DNS socket,
+                        the refusals socket, PORTS listeners, and the seccomp listener if any
+                    "exit CODE CPU_MICROSECONDS RSS_KIB LEFT_BEHIND", once every process is dead
+                    "error ERRNO TEXT", if the sandbox could not be set up
+
+A payload travels in a memfd, since a packet is small. A sandbox ends when `control` closes.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_MAX_PACKET = 4096
+_MAX_RIGHTS = socket.CMSG_SPACE(4 * 128)
+_RIGHTS = (int(socket.SOL_SOCKET), int(socket.SCM_RIGHTS))
+_NO_SIGNAL, _CLOSE_ON_EXEC = int(socket.MSG_NOSIGNAL), int(socket.MSG_CMSG_CLOEXEC)
+
+
+class Channels(NamedTuple):
+    """A sandbox's ends of what connects it to the daemon."""
+
+    control: socket.socket
+    start: socket.socket
+    stdio: Sequence[int]
+    cgroups: Sequence[int]  # a process joins by writing 0 to each
+
+    @classmethod
+    def of(cls, fds: Sequence[int]) -> Channels:
+        return cls(socket.socket(fileno=fds[0]), socket.socket(fileno=fds[1]), fds[2:5], fds[5:])
+
+    def fds(self) -> list[int]:
+        return [self.control.fileno(), self.start.fileno(), *self.stdio, *self.cgroups]
+
+    def close(self) -> None:
+        self.control.close()
+        self.start.close()
+        for fd in (*self.stdio, *self.cgroups):
+            os.close(fd)
+
+
+class Command(NamedTuple):
+    directory: bytes
+    argv: Sequence[bytes]
+    environment: Sequence[bytes]  # NAME=VALUE
+
+    def encode(self) -> bytes:
+        words = [self.directory, b"%d" % len(self.argv), *self.argv, *self.environment]
+        if any(b"\0" in word for word in words):
+            raise ValueError("an argument or a variable contains a NUL character")
+        return b"\0".join(words) + b"\0"
+
+    @classmethod
+    def decode(cls, payload: bytes) -> Command:
+        directory, count, *words, _ = payload.split(b"\0")
+        return cls(directory, words[: int(count)], words[int(count) :])
+
+
+def send(channel: socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:
+    rights = [(*_RIGHTS, array("i", fds))] if fds else []
+    channel.sendmsg([packet[:_MAX_PACKET]], rights, _NO_SIGNAL)
+
+
+def receive(channel: socket.socket) -> tuple[bytes, list[int]]:
+    """The packet is empty once the other end has closed."""
+    packet, rights, _, _ = channel.recvmsg(_MAX_PACKET, _MAX_RIGHTS, _CLOSE_ON_EXEC)
+    return packet, [fd for *kind, data in rights if (*kind,) == _RIGHTS for fd in array("i", data)]
+
+
+def send_payload(channel: socket.socket, payload: bytes, fds: Sequence[int] = ()) -> None:
+    memory = os.memfd_create("payload")
+    try:
+        os.write(memory, payload)
+        send(channel, b"%d" % len(payload), [memory, *fds])
+    finally:
+        os.close(memory)
+
+
+def receive_payload(channel: socket.socket) -> tuple[bytes, list[int]]:
+    size, fds = receive(channel)
+    if not size:
+        raise EOFError
+    payload = os.pread(fds[0], int(size), 0)
+    os.close(fds[0])
+    return payload, fds[1:]
+
+
+def send_error(control: socket.socket, error: BaseException) -> None:
+    text = f"0 {error!r}"
+    if isinstance(error, OSError) and error.errno:
+        where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        text = f"{error.errno} {where}{error.strerror}"
+    send(control, b"error " + os.fsencode(text))
