@@ -115,6 +115,13 @@ class HostRule:
             for theirs in other.ranges
         )
 
+    def overlaps(self, other: "HostRule") -> bool:
+        """Whether some host and port match both rules."""
+        if self.ports and other.ports and not set(self.ports) & set(other.ports):
+            return False
+        ours, theirs = HostRule(self.pattern), HostRule(other.pattern)
+        return ours.covers(theirs) or theirs.covers(ours)
+
 
 def _canonical_pattern(host: str) -> str:
     if host == "*":

@@ -109,9 +109,10 @@ class NetworkPolicy:
     requests: tuple[RequestLimit, ...] = ()
     secrets: tuple[Secret, ...] = ()
     authorities: tuple[str, ...] = ()
+    max_sent: int | None = None  # bytes in one call
 
     @classmethod
-    def of(cls, settings: NetworkSettings) -> "NetworkPolicy":
+    def of(cls, settings: NetworkSettings, max_sent: int | None = None) -> "NetworkPolicy":
         return cls(
             allow=tuple(HostRule.parse(text, WEB_PORTS) for text in settings.network),
             deny=tuple(map(HostRule.parse, settings.deny_network)),
@@ -127,16 +128,37 @@ class NetworkPolicy:
             ),
             secrets=tuple(Secret.of(name, secret) for name, secret in settings.secrets.items()),
             authorities=tuple(settings.authorities),
+            max_sent=max_sent,
         )
 
     @cached_property
     def ports(self) -> tuple[int, ...]:
-        """The TCP ports to listen on. 80 and 443 always, so that refusals there are seen."""
-        return _ports(self.allow)
+        """The TCP ports to listen on. With any, 80 and 443, so that refusals there are seen."""
+        return _ports(self.allow) if self.allow else ()
 
     @property
     def opens_tls(self) -> bool:
         return bool(self.requests) or any(secret.hosts for secret in self.secrets)
+
+    @property
+    def adds_trust(self) -> bool:
+        return self.opens_tls or bool(self.authorities)
+
+    def warnings(self) -> list[str]:
+        """What is valid but may not be meant, for `sandboxd check`."""
+        lines = [
+            f"secret {secret.name} has no `hosts`, so the tool gets its real value; "
+            "it is only redacted from output"
+            for secret in self.secrets
+            if not secret.hosts
+        ]
+        named = [(f"secret {one.name}", rule) for one in self.secrets for rule in one.hosts]
+        named += [("`requests`", limit.hosts) for limit in self.requests]
+        return lines + [
+            f"{owner} names {rule}, which `network` does not allow"
+            for owner, rule in named
+            if not any(rule.overlaps(allowed) for allowed in self.allow)
+        ]
 
     def decide(self, host: str, port: int | None = None) -> Verdict:
         """Whether a name, or an address dialled as such, may be reached. It comes before DNS."""

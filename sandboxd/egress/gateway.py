@@ -1,0 +1,200 @@
+"""One sandbox's only way out: its DNS server and the far end of every connection it makes."""
+
+import logging
+import os
+import select
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.abc import TaskGroup
+
+from sandboxd.egress import resets, trust
+from sandboxd.egress.names import Names, Route
+from sandboxd.egress.redact import Redactor, spellings
+from sandboxd.egress.refusal import Refusal
+from sandboxd.egress.shared import Egress
+from sandboxd.egress.traffic import Ledger, Traffic
+from sandboxd.egress.wire import Wire, reset
+from sandboxd.policy.addresses import parse_address
+from sandboxd.policy.network import NetworkPolicy
+from sandboxd.report import DenialKind, Denials
+
+if TYPE_CHECKING:
+    from sandboxd.egress.lookups import Lookup
+
+__all__ = ["Egress", "Gateway", "Listeners", "Traffic"]
+
+MAX_CONNECTIONS = 256
+MAX_LOOKUPS = 32  # waiting for the resolver at once
+# Of queries, of resets and of new connections on a port. Any more wait in the kernel's queue.
+MAX_PER_SECOND = 1000
+MAX_SETTLED = 128
+FINISH_SECONDS = 2
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Listeners:
+    """Sockets bound inside the sandbox's network namespace. Whoever made them closes them."""
+
+    dns: socket.socket
+    refusals: socket.socket | None  # raw, and passed only TCP resets
+    tcp: Sequence[socket.socket] = ()
+
+
+class Gateway:
+    def __init__(self, policy: NetworkPolicy, denials: Denials, egress: Egress) -> None:
+        self._policy, self._denials, self._egress = policy, denials, egress
+        self._names = Names(policy, egress)
+        self._ledger = Ledger(policy.max_sent)
+        self._exposed: set[bytes] = set()
+        self._listeners: Listeners | None = None
+        self._tasks: TaskGroup | None = None
+        self._clients: set[Wire] = set()
+        self._lookups = 0
+        self._last_refused = ""
+
+    async def environment(self) -> dict[str, str]:
+        """The tool's variables. Raises HostError if a secret cannot be had."""
+        variables = dict(trust.VARIABLES) if self._policy.adds_trust else {}
+        for secret in self._policy.secrets:
+            value = await self._egress.vault.value(secret)
+            variables[secret.name] = secret.placeholder if secret.hosts else os.fsdecode(value)
+            if not secret.hosts:
+                self._exposed |= spellings(value)
+        return variables
+
+    def redactor(self) -> Redactor | None:
+        """For one stream of output, if `environment` gave the tool a secret's own value."""
+        return Redactor(self._exposed) if self._exposed else None
+
+    async def serve(self, listeners: Listeners) -> None:
+        """Runs until it is cancelled, which ends every connection."""
+        self._listeners = listeners
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                for listener, take in self._takers(listeners):
+                    self._tasks.start_soon(_watch, listener, take)
+        finally:
+            self._tasks = None
+
+    def settle(self, listeners: Listeners | None = None) -> None:
+        """Takes in what is queued, so that the report names a refusal the tool didn't wait for."""
+        listeners = listeners or self._listeners
+        # What is allowed must stay queued until `serve` can see to it.
+        if listeners is None or (self._tasks is None and self._policy.allow):
+            return
+        for listener, take in self._takers(listeners):
+            queue = select.poll()
+            queue.register(listener, select.POLLIN)
+            with suppress(OSError):
+                for _ in range(MAX_SETTLED):
+                    if not queue.poll(0):
+                        break
+                    take(listener)
+
+    async def finish(self) -> None:
+        """Once the tool has exited, passes on what it sent last, as its kernel would have."""
+        self.settle()
+        if self._clients:
+            with anyio.move_on_after(FINISH_SECONDS):
+                while any(wire.in_hand or wire.is_readable() for wire in self._clients):  # noqa: ASYNC110
+                    await anyio.sleep(0.001)
+
+    def drain(self) -> Traffic:
+        """The traffic since the last time. The cap on bytes sent starts afresh."""
+        return self._ledger.drain()
+
+    def _takers(
+        self, listeners: Listeners
+    ) -> list[tuple[socket.socket, Callable[[socket.socket], None]]]:
+        return [
+            (listeners.dns, self._take_query),
+            *([(listeners.refusals, self._take_reset)] if listeners.refusals else []),
+            *((listener, self._take_connection) for listener in listeners.tcp),
+        ]
+
+    def _take_query(self, server: socket.socket) -> None:
+        from sandboxd.egress.lookups import Lookup
+
+        try:
+            lookup = Lookup(server, *server.recvfrom(512, socket.MSG_DONTWAIT))
+        except ValueError:
+            return
+        try:
+            if lookup.admit(self._policy) and self._tasks:
+                self._tasks.start_soon(self._answer, lookup)
+        except Refusal as refusal:
+            # A program asks for both kinds of address, which is one attempt.
+            if not (lookup.is_for_ipv6 and lookup.name == self._last_refused):
+                refusal.record(self._denials)
+            self._last_refused = lookup.name
+            lookup.reply()
+
+    async def _answer(self, lookup: "Lookup") -> None:
+        if self._lookups >= MAX_LOOKUPS:
+            return  # the client asks again, as after any lost datagram
+        self._lookups += 1
+        try:
+            await lookup.answer(self._names, self._denials)
+        finally:
+            self._lookups -= 1
+
+    def _take_reset(self, raw: socket.socket) -> None:
+        refused = resets.refused_endpoint(raw.recv(128, socket.MSG_DONTWAIT))
+        if refused is None:
+            return
+        address, port = refused
+        # Programs poll their own servers. That is no refusal unless the host's could be meant.
+        if address.is_loopback and not resets.host_listens_on(port):
+            return
+        try:
+            self._names.routes(address, port)
+        except Refusal as refusal:
+            refusal.record(self._denials)
+
+    def _take_connection(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        accepted, _ = listener.accept()
+        host, port = accepted.getsockname()[:2]
+        try:
+            if (address := parse_address(host.partition("%")[0])) is None or self._tasks is None:
+                raise Refusal(host, "the profile allows no network")
+            routes = self._names.routes(address, port)
+            if len(self._clients) >= MAX_CONNECTIONS or self._egress.free_connections <= 0:
+                hint = f"a sandbox may have at most {MAX_CONNECTIONS} open at once; use fewer"
+                raise Refusal("connections", hint, kind=DenialKind.LIMIT)
+        except Refusal as refusal:
+            refusal.record(self._denials)
+            reset(accepted)
+            return
+        client = Wire(accepted)
+        self._clients.add(client)
+        self._egress.free_connections -= 1
+        self._tasks.start_soon(self._relay, client, routes)
+
+    async def _relay(self, client: Wire, routes: list[Route]) -> None:
+        try:
+            raise Refusal(str(routes[0]), "the relay is not built yet")
+        except Refusal as refusal:
+            refusal.record(self._denials)
+        finally:
+            reset(client.socket)
+            self._clients.remove(client)
+            self._egress.free_connections += 1
+
+
+async def _watch(listener: socket.socket, take: Callable[[socket.socket], None]) -> None:
+    """Paced, because the daemon's time is not charged to the tool that uses it up."""
+    while True:
+        next_turn = anyio.current_time() + 0.1
+        for _ in range(MAX_PER_SECOND // 10):
+            await anyio.wait_readable(listener)
+            with suppress(OSError):
+                take(listener)
+        await anyio.sleep_until(next_turn)

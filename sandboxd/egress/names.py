@@ -1,0 +1,147 @@
+"""The names that one sandbox has resolved, and so where its connections may lead."""
+
+import socket
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address
+
+import anyio
+import psutil
+
+from sandboxd.egress.refusal import Refusal
+from sandboxd.egress.shared import Egress
+from sandboxd.policy.addresses import Address, parse_address
+from sandboxd.policy.hosts import LOCALHOST, LOOPBACK, endpoint
+from sandboxd.policy.network import NetworkPolicy
+from sandboxd.policy.proxy import Proxy
+
+TTL_SECONDS = 30
+MAX_NAMES = 1024
+MAX_ADDRESSES = 8  # of each family in an answer, which must fit in 512 bytes
+MAX_SHOWN = 64
+# Behind a proxy, the machine's own resolver may never answer for an outside name.
+PROXIED_LOOKUP_SECONDS = 1
+# A name with no IPv4 address that makes sense inside is given one from 198.18.0.0/15.
+_STAND_INS, _STAND_IN_COUNT = IPv4Address("198.18.0.1"), 2**17 - 2
+
+
+@dataclass(frozen=True)
+class Route:
+    """An allowed host. Every address is classified; there are none if only the proxy knows them."""
+
+    host: str
+    port: int
+    addresses: tuple[Address, ...]
+    proxy: Proxy | None
+
+    def __str__(self) -> str:
+        return endpoint(self.host, self.port)
+
+
+@dataclass
+class _Name:
+    stand_in: Address
+    addresses: tuple[Address, ...] = ()
+    expires: float = 0
+    shown: list[Address] = field(default_factory=list)  # clients keep answers past their time
+    resolving: anyio.Lock = field(default_factory=anyio.Lock)
+
+
+class Names:
+    def __init__(self, policy: NetworkPolicy, egress: Egress) -> None:
+        self._policy = policy
+        self._egress = egress
+        self._names: dict[str, _Name] = {}
+        self._count = 0
+
+    async def resolve(self, name: str) -> list[Address]:
+        """What to tell the tool about an allowed name. Raises Refusal or socket.gaierror."""
+        known = self._remember(name)
+        async with known.resolving:
+            if anyio.current_time() >= known.expires:
+                found = self._policy.fixed_addresses(name) or await self._look_up(name)
+                known.addresses = self._permitted(name, None, found)
+                known.expires = anyio.current_time() + TTL_SECONDS
+        # Inside, a loopback address would mean the sandbox itself.
+        real = [address for address in known.addresses if not address.is_loopback]
+        four, six = ([a for a in real if a.version == v][:MAX_ADDRESSES] for v in (4, 6))
+        answer = (four or [known.stand_in]) + six
+        known.shown = list(dict.fromkeys(answer + known.shown))[:MAX_SHOWN]
+        return answer
+
+    def routes(self, address: Address, port: int) -> list[Route]:
+        """The hosts that a connection may be meant for, the likeliest first. Raises Refusal."""
+        hosts = [
+            (name, known.addresses)
+            for name, known in reversed(self._names.items())
+            if address in known.shown
+        ]
+        if address in LOOPBACK:
+            hosts += [(LOCALHOST, LOOPBACK), (str(address), LOOPBACK)]
+        else:
+            hosts.append((str(address), (address,)))
+        routes, refusals = [], []
+        for host, addresses in hosts:
+            try:
+                permitted = self._permitted(host, port, addresses)
+                ordered = tuple(sorted(permitted, key=lambda other: other != address))
+                routes.append(Route(host, port, ordered, self._proxy(host, port, ordered)))
+            except Refusal as refusal:
+                refusals.append(refusal)
+        if not routes:
+            raise refusals[0]
+        return routes
+
+    def _remember(self, name: str) -> _Name:
+        self._count += 1
+        known = self._names.pop(name, None) or _Name(_STAND_INS + self._count % _STAND_IN_COUNT)
+        self._names[name] = known
+        if len(self._names) > MAX_NAMES:
+            del self._names[next(iter(self._names))]
+        return known
+
+    async def _look_up(self, name: str) -> tuple[Address, ...]:
+        proxied = self._proxy(name, None, ()) is not None
+        with anyio.move_on_after(PROXIED_LOOKUP_SECONDS if proxied else None):
+            try:
+                return await look_up(name, self._egress)
+            except socket.gaierror:
+                if not proxied:
+                    raise
+        return ()
+
+    def _permitted(
+        self, host: str, port: int | None, addresses: tuple[Address, ...]
+    ) -> tuple[Address, ...]:
+        verdict = self._policy.decide(host, port)
+        if verdict.allowed and addresses:
+            own = _own_addresses()
+            verdicts = {a: self._policy.decide_address(host, port, a, own) for a in addresses}
+            addresses = tuple(a for a in verdicts if verdicts[a].allowed)
+            verdict = verdict if addresses else next(iter(verdicts.values()))
+        if not verdict.allowed:
+            raise Refusal(endpoint(host, port), verdict.reason)
+        return addresses
+
+    def _proxy(self, host: str, port: int | None, addresses: tuple[Address, ...]) -> Proxy | None:
+        if host in dict(self._policy.resolve) or any(a.is_loopback for a in addresses):
+            return None
+        try:
+            return self._egress.proxies.choose([host, *map(str, addresses)], port)
+        except ValueError as error:
+            hint = f"the daemon's proxy variable is unusable: {error}"
+            raise Refusal(endpoint(host, port), hint) from None
+
+
+async def look_up(host: str, egress: Egress) -> tuple[Address, ...]:
+    """Asks this machine's resolver. Raises socket.gaierror."""
+    answers = await anyio.to_thread.run_sync(
+        lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM),
+        abandon_on_cancel=True,
+        limiter=egress.resolver_threads,
+    )
+    return tuple(address for *_, found in answers if (address := parse_address(str(found[0]))))
+
+
+def _own_addresses() -> set[Address]:
+    entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
+    return {address for entry in entries if (address := parse_address(entry.address))}

@@ -1,0 +1,51 @@
+"""What the gateways of all sandboxes share."""
+
+import os
+import resource
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import anyio
+
+from sandboxd.egress import trust
+from sandboxd.egress.redact import Redactor, spellings
+from sandboxd.egress.vault import Vault
+from sandboxd.places import Places
+from sandboxd.policy.config import Config
+from sandboxd.policy.network import NetworkPolicy
+from sandboxd.policy.proxy import Proxies, ProxySettings
+
+if TYPE_CHECKING:
+    from sandboxd.egress.authority import Authority
+
+
+class Egress:
+    """A sandbox must get its trust files and its gateway from the same one."""
+
+    def __init__(self, config: Config, places: Places | None = None) -> None:
+        self.vault = Vault()
+        self.proxies = Proxies(ProxySettings(), os.environ)
+        # Threads of their own, so that a slow resolver holds up nothing but lookups.
+        self.resolver_threads = anyio.CapacityLimiter(64)
+        # A connection holds two descriptors. Half of the daemon's stay free for everything else.
+        self.free_connections = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+
+    @cached_property
+    def authority(self) -> "Authority":
+        from sandboxd.egress.authority import Authority
+
+        return Authority()
+
+    def trust_files(self, policy: NetworkPolicy) -> dict[str, bytes]:
+        """Files for the sandbox, by their path inside. Raises HostError."""
+        if not policy.adds_trust:
+            return {}
+        own = (self.authority.certificate,) if policy.opens_tls else ()
+        return trust.files(own + trust.read_authorities(policy.authorities))
+
+    def scrub(self, text: str) -> str:
+        """Masks every secret that has been used so far, in text that is about to be recorded."""
+        if not self.vault.latest:
+            return text
+        redactor = Redactor(set().union(*map(spellings, self.vault.latest.values())))
+        return redactor.whole(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
