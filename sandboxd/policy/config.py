@@ -1,8 +1,7 @@
 """The whole config: the user's file laid over the built-in one."""
 
 import json
-import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib import resources
 from itertools import islice
@@ -19,6 +18,7 @@ from sandboxd.policy.mistakes import explain, spell
 from sandboxd.policy.paths import Anchors
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.profiles import ProfileName, ProfileSettings
+from sandboxd.policy.proxy import ProxySettings
 from sandboxd.policy.servers import ServerName, ServerSettings
 from sandboxd.policy.settings import Mistake, Settings, shorten, suggest
 from sandboxd.policy.tools import ToolName, ToolSettings
@@ -47,25 +47,35 @@ class ConfigSettings(Settings):
     trust: TrustSettings = Field(
         default_factory=TrustSettings, description="How calls are governed, whoever makes them."
     )
+    proxy: ProxySettings = Field(
+        default_factory=ProxySettings, description="The company proxy that carries allowed traffic."
+    )
+
+
+class SuppliedSettings(Settings):
+    """A file beside the administrator's ceiling."""
+
+    profiles: dict[ProfileName, ProfileSettings] = Field(default={})
+    servers: dict[ServerName, ServerSettings] = Field(default={})
 
 
 @cache
-def built_in() -> Mapping[str, Any]:
-    return tomllib.loads(resources.files(__package__).joinpath("builtin.toml").read_text("utf-8"))
+def built_in() -> Document:
+    text = resources.files(__package__).joinpath("builtin.toml").read_text("utf-8")
+    return Document(text, BUILT_IN)
 
 
-def parse(text: str, source: str) -> "Config":
-    """Raises ConfigError. `source` names the file in messages."""
+def parse(text: str, source: str, supplied: Sequence[Document] = ()) -> "Config":
+    """Raises ConfigError. `source` names the file in messages. `supplied` is an administrator's."""
     document = Document(text, source)
-    data = _with_built_in_tools(document.data)
-    try:
-        config = Config(document, ConfigSettings.model_validate(data))
-    except ValidationError as error:
-        mistakes = explain(error, ConfigSettings, data)
-    else:
-        mistakes = config.mistakes()
-    if found := list(islice(mistakes, _MAX_MISTAKES)):
-        raise document.error(found)
+    settings = document.validate(ConfigSettings, _with_built_in_tools(document.data))
+    servers = dict(settings.servers)
+    for one in supplied:
+        servers |= one.validate(SuppliedSettings).servers
+    config = Config(document, settings.model_copy(update={"servers": servers}), supplied)
+    for one in (*supplied, document):
+        if mistakes := list(islice(config.mistakes(one), _MAX_MISTAKES)):
+            raise one.error(mistakes)
     return config
 
 
@@ -74,8 +84,8 @@ def _with_built_in_tools(data: dict[str, Any]) -> dict[str, Any]:
     tools = data.get("tools", {})
     if not isinstance(tools, dict):
         return data
-    tools = built_in()["tools"] | tools
-    for name, base in built_in()["tools"].items():
+    tools = built_in().data["tools"] | tools
+    for name, base in built_in().data["tools"].items():
         if isinstance(tools[name], dict):
             tools[name] = base | tools[name]
     return data | {"tools": tools}
@@ -84,8 +94,11 @@ def _with_built_in_tools(data: dict[str, Any]) -> dict[str, Any]:
 class Config:
     """Never changes once parsed."""
 
-    def __init__(self, document: Document, settings: ConfigSettings) -> None:
+    def __init__(
+        self, document: Document, settings: ConfigSettings, supplied: Sequence[Document] = ()
+    ) -> None:
         self.document = document
+        self.supplied = supplied
         self.settings = settings
         self.daemon = settings.daemon
         # Only those that are enabled, so that no caller can forget to ask.
@@ -93,9 +106,15 @@ class Config:
             name: tool for name, tool in settings.tools.items() if tool.enabled
         }
         self._layers: dict[str, list[Layer]] = {}
-        for source, data in ((BUILT_IN, built_in()), (document.source, document.data)):
-            for name, values in data.get("profiles", {}).items():
-                self._layers.setdefault(name, []).append(Layer(source, name, values))
+        for one in (built_in(), *supplied, document):
+            for name, values in one.data.get("profiles", {}).items():
+                self._layers.setdefault(name, []).append(Layer(one, name, values))
+        self._suppliers = {
+            (section, name): one
+            for one in reversed(supplied)
+            for section, tables in one.data.items()
+            for name in tables
+        }
         self._cached_profile = lru_cache(maxsize=1024)(self._profile)
 
     @property
@@ -115,7 +134,31 @@ class Config:
 
     def layers(self, name: str) -> list[Layer]:
         """Everything that makes up a profile, from the built-in `default` upward."""
-        return [layer for one in reversed(self._ancestry(name)) for layer in self._layers[one]]
+        layers: list[Layer] = []
+        chain: list[str] = []
+        supplied = False
+        while True:
+            # The user's own tables have no say in a supplied profile, nor in what it extends.
+            supplied |= ("profiles", name) in self._suppliers
+            own = [
+                layer
+                for layer in self._layers.get(name, ())
+                if not (supplied and layer.document is self.document)
+            ]
+            key = ("profiles", chain[-1] if chain else name, "extends")
+            if not own:
+                raise Mistake(key, self._unknown_profile(name))
+            if name in chain:
+                cycle = " -> ".join([*chain[chain.index(name) :], name])
+                raise Mistake(("profiles", name, "extends"), f"profiles form a cycle: {cycle}")
+            if len(chain) > _MAX_ANCESTORS:
+                raise Mistake(key, f"a profile may have at most {_MAX_ANCESTORS} ancestors")
+            layers[:0] = own
+            chain.append(name)
+            parents = [layer.values["extends"] for layer in own if "extends" in layer.values]
+            if name == "default" and not parents:
+                return layers
+            name = parents[-1] if parents else "default"
 
     def _profile(self, name: str, home: str, project: str | None, extra_json: str) -> Profile:
         if name not in self._layers:
@@ -124,57 +167,65 @@ class Config:
         if "extends" in extra:
             raise RequestError("extends: only a profile in the config can extend another")
         _validate(extra)  # alone first, so that a message counts the caller's own entries
-        merged = _validate(merge([*(layer.values for layer in self.layers(name)), extra]))
-        return merged.effective(name, Anchors(home, project))
-
-    def _parent(self, name: str) -> str | None:
-        named = [
-            layer.values["extends"] for layer in self._layers[name] if "extends" in layer.values
-        ]
-        return named[-1] if named else None if name == "default" else "default"
-
-    def _ancestry(self, name: str) -> list[str]:
-        chain = [name]
-        while (parent := self._parent(chain[-1])) is not None:
-            key = ("profiles", chain[-1], "extends")
-            if parent not in self._layers:
-                raise Mistake(key, self._unknown_profile(parent))
-            if parent in chain:
-                cycle = " -> ".join([*chain[chain.index(parent) :], parent])
-                raise Mistake(("profiles", parent, "extends"), f"profiles form a cycle: {cycle}")
-            if len(chain) > _MAX_ANCESTORS:
-                raise Mistake(key, f"a profile may have at most {_MAX_ANCESTORS} ancestors")
-            chain.append(parent)
-        return chain
+        merged = merge([*(layer.values for layer in self.layers(name)), extra])
+        return _validate(merged, extra).effective(name, Anchors(home, project))
 
     def _unknown_profile(self, name: str) -> str:
+        if name in self._layers:
+            return f"{name!r} is a user's profile, which a supplied one cannot extend"
         return f"unknown profile {shorten(name, 80)!r}{suggest(name, self._layers)}"
 
-    def mistakes(self) -> Iterator[Mistake]:
-        """What is wrong although each table is right by itself."""
-        blamed = set()
-        for name in self._layers:
-            try:
-                merged = merge(layer.values for layer in self.layers(name))
-                ProfileSettings.model_validate(merged)
-            except ValidationError as error:
-                for one in explain(error, ProfileSettings, merged):
-                    yield Mistake(("profiles", name, *one.key), f"with what it inherits, {one}")
-            except Mistake as mistake:
+    def mistakes(self, document: Document) -> Iterator[Mistake]:
+        """What is wrong in one of the files, although each table is right by itself."""
+        taken = [
+            Mistake((section, name), f"{owner.source} supplies this name; choose another")
+            for section in ("profiles", "servers")
+            for name in document.data.get(section, {})
+            if (owner := self._suppliers.get((section, name), document)) is not document
+        ]
+        yield from taken
+        blamed = {mistake.key for mistake in taken}
+        for name in document.data.get("profiles", {}):
+            for mistake in self._profile_mistakes(name, document):
                 if mistake.key not in blamed:
                     blamed.add(mistake.key)
                     yield mistake
-        for name, tool in self.settings.tools.items():
-            if tool.profile not in self._layers:
-                yield Mistake(("tools", name, "profile"), self._unknown_profile(tool.profile))
-        for name, server in self.settings.servers.items():
-            for key, profile in server.profile_references():
-                if profile not in self._layers:
+        for name in document.data.get("tools", {}):
+            if (profile := self.settings.tools[name].profile) not in self._layers:
+                yield Mistake(("tools", name, "profile"), self._unknown_profile(profile))
+        for name in document.data.get("servers", {}):
+            if ("servers", name) in blamed:
+                continue
+            for key, profile in self.settings.servers[name].profile_references():
+                if document is not self.document and ("profiles", profile) not in self._suppliers:
+                    cause = f"must be a profile from these files, as users can change {profile!r}"
+                    yield Mistake(("servers", name, *key), cause)
+                elif profile not in self._layers:
                     yield Mistake(("servers", name, *key), self._unknown_profile(profile))
 
+    def _profile_mistakes(self, name: str, document: Document) -> Iterator[Mistake]:
+        try:
+            merged = merge(layer.values for layer in self.layers(name))
+        except Mistake as mistake:
+            yield mistake
+            return
+        try:
+            ProfileSettings.model_validate(merged).check_backend(document.data["profiles"][name])
+        except ValidationError as error:
+            for one in explain(error, ProfileSettings, merged):
+                yield Mistake(("profiles", name, *one.key), f"with what it inherits, {one}")
+        except Mistake as mistake:
+            yield Mistake(("profiles", name, *mistake.key), str(mistake))
 
-def _validate(values: dict[str, Any]) -> ProfileSettings:
+
+def _validate(values: dict[str, Any], last: Mapping[str, Any] | None = None) -> ProfileSettings:
+    """`last` is the top layer of values that are merged."""
     try:
-        return ProfileSettings.model_validate(values)
+        settings = ProfileSettings.model_validate(values)
+        if last is not None:
+            settings.check_backend(last)
     except ValidationError as error:
         raise RequestError(spell(next(explain(error, ProfileSettings, values)))) from None
+    except Mistake as mistake:
+        raise RequestError(spell(mistake)) from None
+    return settings

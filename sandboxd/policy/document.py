@@ -3,17 +3,21 @@
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from sandboxd.errors import ConfigError
-from sandboxd.policy.mistakes import spell
+from sandboxd.policy.mistakes import explain, spell
 from sandboxd.policy.settings import Key, Mistake, shorten
 from sandboxd.text import printable
 
 MAX_DEPTH = 32
 _MAX_SHOWN = 10
+_Model = TypeVar("_Model", bound=BaseModel)
 
 _PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
 _STATEMENT = re.compile(rf"\s*+(\[*+)\s*+({_PART}(?:\s*+\.\s*+{_PART})*+)\s*+[=\]]")
@@ -23,14 +27,14 @@ _LONG_STRING = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'', re.DOTALL)
 class Document:
     def __init__(self, text: str, source: str) -> None:
         self.source = source
-        self._text = text.removeprefix("\ufeff")
+        self.text = text.removeprefix("\ufeff")
         too_deep = ConfigError(f"{source}: nested more than {MAX_DEPTH} deep")
         # tomllib takes quadratic time over a dotted key, so a long one is refused beforehand.
-        for line in self._text.split("\n"):
+        for line in self.text.split("\n"):
             if line.count(".") > 1000 and re.match(rf"[\s\[]*+(?:{_PART}\s*+\.\s*+){{1000}}", line):
                 raise too_deep
         try:
-            self.data = tomllib.loads(self._text)
+            self.data = tomllib.loads(self.text)
         except RecursionError:
             raise too_deep from None
         except ValueError as error:
@@ -38,10 +42,18 @@ class Document:
         if _deeper_than(MAX_DEPTH, self.data):
             raise too_deep
 
-    def error(self, mistakes: Sequence[Mistake]) -> ConfigError:
-        lines = [f"{self.where(m.key)}: {spell(m)}" for m in mistakes[:_MAX_SHOWN]]
-        if len(mistakes) > _MAX_SHOWN:
-            lines.append("and more mistakes after these")
+    def validate(self, model: type[_Model], data: Any = None) -> _Model:
+        """Raises ConfigError. `data` is this document's, with something laid beneath it."""
+        data = self.data if data is None else data
+        try:
+            return model.model_validate(data)
+        except ValidationError as error:
+            raise self.error(explain(error, model, data)) from None
+
+    def error(self, mistakes: Iterable[Mistake]) -> ConfigError:
+        lines = [f"{self.where(m.key)}: {spell(m)}" for m in islice(mistakes, _MAX_SHOWN + 1)]
+        if len(lines) > _MAX_SHOWN:
+            lines[-1] = "and more mistakes after these"
         return ConfigError("\n".join(lines))
 
     def where(self, key: Key) -> str:
@@ -55,15 +67,16 @@ class Document:
 
     @cached_property
     def _statements(self) -> list[tuple[Key, int]]:
-        return list(_statements(self._text))
+        return list(_statements(self.text))
 
     def _syntax(self, message: str) -> str:
         found = re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", message, re.DOTALL)
         if not found:
             return f"{self.source}: not valid TOML: {shorten(message, 200)}"
-        line = self._text.split("\n")[int(found[2]) - 1]
+        line = self.text.split("\n")[int(found[2]) - 1]
         cause = _syntax_cause(found[1], line, int(found[3]) - 1)
-        return f"{self.source}:{found[2]}: not valid TOML: {cause}: {shorten(line.strip(), 120)}"
+        shown = re.sub("://.*@", "://...@", shorten(line.strip(), 1000))  # a password, in a URL
+        return f"{self.source}:{found[2]}: not valid TOML: {cause}: {shorten(shown, 120)}"
 
 
 def _syntax_cause(message: str, line: str, column: int) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sandboxd.policy.document import Document
+
 # An entry of these tables is replaced whole, so that one secret never inherits another's hosts.
 _WHOLE_ENTRIES = frozenset({"secrets"})
 
@@ -12,7 +14,7 @@ _WHOLE_ENTRIES = frozenset({"secrets"})
 class Layer:
     """One profile's table as it was written. A value came from the last layer that has it."""
 
-    source: str
+    document: Document
     profile: str
     values: Mapping[str, Any]
 

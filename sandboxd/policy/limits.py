@@ -5,11 +5,11 @@ from typing import Annotated
 from pydantic import Field
 
 from sandboxd.policy.settings import WHOLE, Settings
-from sandboxd.policy.units import Duration, Size, at_least
+from sandboxd.policy.units import Duration, Size, at_least, format_duration, format_size
 
 
 class LimitSettings(Settings):
-    """A limit that is left out is inherited. The built-in `default` profile sets them all."""
+    """A limit that is left out is inherited. The built-in `default` profile sets most."""
 
     time: Duration | None = Field(default=None, description="Wall time of one call.")
     cpu_time: Duration | None = Field(
@@ -28,3 +28,15 @@ class LimitSettings(Settings):
         default=None,
         description="How much output a result holds. More is cut to its head and tail.",
     )
+    net_sent: Size | None = Field(
+        default=None, description="How much it may send over the network. Unlimited by default."
+    )
+
+
+def spell_limit(name: str, value: float | None) -> str:
+    """As the config would have it."""
+    if value is None:
+        return "unlimited"
+    if name == "processes":
+        return str(value)
+    return format_duration(value) if name.endswith("time") else format_size(int(value))

@@ -15,7 +15,7 @@ from sandboxd.text import printable
 
 _CAUSES = {
     "missing": "this key is required",
-    "too_short": "must not be empty",
+    **dict.fromkeys(["too_short", "string_too_short"], "must not be empty"),
     "string_type": "must be a string, in quotes",
     **dict.fromkeys(["list_type", "tuple_type"], "must be a list, in [square brackets]"),
     **dict.fromkeys(["dict_type", "model_type"], "must be a table, such as { key = value }"),

@@ -16,6 +16,7 @@ class Limits:
     processes: int
     scratch: int
     output: int
+    net_sent: int | None = None
 
 
 @dataclass(frozen=True)

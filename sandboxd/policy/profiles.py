@@ -1,7 +1,8 @@
 """The `[profiles.NAME]` section, and the effective profile that follows from it."""
 
 import re
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -11,7 +12,7 @@ from sandboxd.policy.limits import LimitSettings
 from sandboxd.policy.network import NetworkPolicy, NetworkSettings
 from sandboxd.policy.paths import Anchors, HostPath
 from sandboxd.policy.profile import Limits, Profile
-from sandboxd.policy.settings import Settings, Text, suggest
+from sandboxd.policy.settings import Mistake, Settings, Text, suggest
 from sandboxd.policy.syscalls import ESSENTIAL, SYSCALL_NAMES
 
 
@@ -53,7 +54,9 @@ class ProfileSettings(NetworkSettings, Settings):
     backend: Literal["process", "container"] = Field(
         default="process", description="What kind of sandbox is built."
     )
-    image: Text | None = Field(default=None, description="The container back end's image.")
+    image: Annotated[Text, Field(min_length=1)] | None = Field(
+        default=None, description="The image, which the container back end needs."
+    )
     read: list[HostPath] = Field(
         default=[], description="Host files and directories that can be read."
     )
@@ -90,6 +93,13 @@ class ProfileSettings(NetworkSettings, Settings):
         default_factory=LimitSettings, description="What one call may use."
     )
 
+    def check_backend(self, last: Mapping[str, Any]) -> None:
+        """For merged layers, of which `last` is the top. It may leave an inherited image behind."""
+        if self.backend == "container" and not self.image:
+            raise Mistake(("backend",), 'a container needs an image; add image = "NAME:TAG"')
+        if self.backend != "container" and "image" in last:
+            raise Mistake(("image",), 'has no effect without backend = "container"')
+
     def effective(self, name: str, anchors: Anchors) -> Profile:
         def paths(texts: list[str]) -> tuple[str, ...]:
             return tuple(dict.fromkeys(map(anchors.path, texts)))
@@ -98,14 +108,14 @@ class ProfileSettings(NetworkSettings, Settings):
             name=name,
             limits=Limits(**dict(self.limits)),
             backend=self.backend,
-            image=self.image,
+            image=self.image if self.backend == "container" else None,
             read=paths(self.read),
             write=paths(self.write),
             overlay=paths(self.overlay),
             deny_paths=paths(self.deny_paths),
             workdir=anchors.path(self.workdir),
             env=environment.fill(self.env, anchors),
-            network=NetworkPolicy.of(self),
+            network=NetworkPolicy.of(self, self.limits.net_sent),
             allow_syscalls=frozenset(self.syscalls.allow) - frozenset(self.syscalls.deny),
             deny_syscalls=frozenset(self.syscalls.deny),
             toolchains=self.toolchains,

@@ -1,0 +1,163 @@
+"""What one profile reaches that another does not. `profile diff` and the ceiling rest on it.
+
+Rules overlap in many ways, so they are not compared. Each path and host where an answer can
+change is put to both profiles instead.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from itertools import product
+from pathlib import PurePosixPath
+
+from sandboxd.policy.addresses import Address, parse_address
+from sandboxd.policy.hosts import HostRule, endpoint
+from sandboxd.policy.limits import spell_limit
+from sandboxd.policy.network import NetworkPolicy
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.secrets import Secret
+
+# From least to most. A path is hidden unless one of them says otherwise.
+ACCESS = ("deny_paths", "read", "overlay", "write")
+SWITCHES = ("toolchains", "git_identity", "cache")
+# Where a name might resolve to, besides what the profiles spell out: one public, one internal.
+_ANY_ADDRESSES = ("1.0.0.0", "10.0.0.0")
+
+
+@dataclass(frozen=True)
+class Excess:
+    """`key` is the setting that would have to change, and `what` completes "The profile ..."."""
+
+    key: tuple[str, ...]
+    what: str
+
+
+def with_real_paths(profile: Profile, real: Callable[[str], str]) -> Profile:
+    return replace(
+        profile,
+        read=tuple(map(real, profile.read)),
+        write=tuple(map(real, profile.write)),
+        overlay=tuple(map(real, profile.overlay)),
+        deny_paths=tuple(map(real, profile.deny_paths)),
+    )
+
+
+def excess(profile: Profile, bound: Profile, home: str) -> list[Excess]:
+    found = [*_paths(profile, bound, home), *_network(profile.network, bound.network)]
+    for name in sorted(profile.allow_syscalls - bound.allow_syscalls):
+        found.append(Excess(("syscalls", "allow"), f"allows the syscall {name}"))
+    for name in sorted(bound.deny_syscalls - profile.deny_syscalls):
+        found.append(Excess(("syscalls", "deny"), f"does not deny the syscall {name}"))
+    for name, value in asdict(profile.limits).items():
+        most = getattr(bound.limits, name)
+        if most is not None and (value is None or value > most):
+            what = f"has limits.{name} = {spell_limit(name, value)}, over {spell_limit(name, most)}"
+            found.append(Excess(("limits", name), what))
+    for name in SWITCHES:
+        if getattr(profile, name) > getattr(bound, name):
+            found.append(Excess((name,), f"has {name} = true"))
+    return list(dict.fromkeys(found))
+
+
+def access(profile: Profile, path: str, home: str) -> str | None:
+    """The key of ACCESS that applies to a path: a denial, or else the nearest grant."""
+    lineage = [path, *map(str, PurePosixPath(path).parents)]
+    if set(lineage) & set(profile.deny_paths):
+        return "deny_paths"
+    for step, key in product(lineage, ("overlay", "write", "read")):
+        if step in getattr(profile, key):
+            return key
+    return None
+
+
+def _paths(profile: Profile, bound: Profile, home: str) -> Iterator[Excess]:
+    verbs = {"read": "reads", "overlay": "overlays", "write": "writes"}
+    for path in sorted({p for one in (profile, bound) for k in ACCESS for p in getattr(one, k)}):
+        ours, theirs = access(profile, path, home), access(bound, path, home)
+        if ours and ACCESS.index(ours) > ACCESS.index(theirs or "deny_paths"):
+            yield Excess((theirs if theirs == "deny_paths" else ours,), f"{verbs[ours]} {path}")
+
+
+@lru_cache(maxsize=256)
+def _network(policy: NetworkPolicy, bound: NetworkPolicy) -> tuple[Excess, ...]:
+    rules = [
+        rule
+        for one in (policy, bound)
+        for rule in (*one.allow, *one.deny, *one.internal, *(r.hosts for r in one.requests))
+    ]
+    hosts = {host for rule in rules for host in _edges(rule)} | dict(policy.resolve).keys()
+    addresses = [a for text in (*_ANY_ADDRESSES, *hosts) if (a := parse_address(text))]
+    found = [
+        one
+        for host, port in product(sorted(hosts), policy.ports)
+        for one in _endpoint(policy, bound, host, port, addresses)
+    ]
+    for rule in policy.allow:
+        # Its edges may be public, and so pass for `*`, with internal addresses between them.
+        if any(block.num_addresses > 1 for block in rule.ranges):
+            spelt = [other for other in bound.allow if other.ranges]
+            for port in rule.ports or ():
+                if not any(other.covers(replace(rule, ports=(port,))) for other in spelt):
+                    found.append(Excess(("network",), f'has network = ["{rule}"]'))
+    for secret in policy.secrets:
+        if not any(_covers(other, secret) for other in bound.secrets):
+            goes = ", ".join(map(str, secret.hosts)) or "the tool itself"
+            source = f"{secret.source} {' '.join(secret.reference)}"
+            found.append(Excess(("secrets",), f"gives {secret.name}, from {source}, to {goes}"))
+    for path in sorted({*policy.authorities} - {*bound.authorities}):
+        found.append(Excess(("authorities",), f"trusts the authority {path}"))
+    return tuple(found)
+
+
+def _edges(rule: HostRule) -> Iterator[str]:
+    """Hosts that stand for all that a rule matches. A wildcard matches its own spelling."""
+    if "/" not in rule.pattern:
+        yield rule.pattern
+    for block in rule.ranges:
+        yield str(block[0])
+        if int(block[-1]) < 2**block.max_prefixlen - 1:
+            yield str(block[-1] + 1)
+
+
+def _endpoint(
+    policy: NetworkPolicy, bound: NetworkPolicy, host: str, port: int, addresses: list[Address]
+) -> Iterator[Excess]:
+    ours, theirs = policy.decide(host, port), bound.decide(host, port)
+    if not ours.allowed:
+        return
+    if not theirs.allowed:
+        if theirs.rule:
+            yield Excess(("deny_network",), f"lacks {theirs.rule}")
+        else:
+            yield Excess(("network",), f"has {ours.rule}")
+        return
+    fixed = policy.fixed_addresses(host)
+    if fixed != bound.fixed_addresses(host):
+        for address in fixed:
+            if not bound.decide(str(address), port).allowed:
+                yield Excess(("resolve",), f"resolves {host} to {address}")
+    for address in fixed or addresses:
+        refusal = bound.decide_address(host, port, address)
+        if not refusal.allowed and policy.decide_address(host, port, address).allowed:
+            if refusal.rule:
+                yield Excess(("deny_network",), f"lacks {refusal.rule}")
+            elif not fixed and any(rule.matches(host, port) for rule in policy.internal):
+                yield Excess(("internal_hosts",), f"lets {host} be at an internal address")
+    if most := bound.request_limit(host, port):
+        limit = policy.request_limit(host, port)
+        if limit is None:
+            yield Excess(("requests",), f"lacks {most}")
+        for rule in limit.rules if limit else ():
+            if not any(other.covers(rule) for other in most.rules):
+                target = endpoint(host, None if port in (80, 443) else port)
+                yield Excess(("requests",), f"may send {json.dumps(str(rule))} to {target}")
+
+
+def _covers(bound: Secret, secret: Secret) -> bool:
+    if replace(bound, hosts=secret.hosts, plain_http=secret.plain_http) != secret:
+        return False
+    if not bound.hosts:  # the tool held the value itself
+        return True
+    covered = all(any(rule.covers(host) for rule in bound.hosts) for host in secret.hosts)
+    return bool(secret.hosts) and covered and secret.plain_http <= bound.plain_http
