@@ -31,3 +31,8 @@ class BusyError(HostError):
 
 class UnavailableError(HostError):
     """The daemon cannot be reached, or went away during the call."""
+
+
+def first_of(error: BaseException) -> BaseException:
+    """The error itself, out of the groups that concurrent tasks wrap it in."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

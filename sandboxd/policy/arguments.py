@@ -30,34 +30,33 @@ class ArgumentError(RequestError):
     """The arguments don't suit the tool. The text tells a model what to change."""
 
 
-def parse_object(data: bytes) -> dict[str, Any]:
+def parse_object(data: bytes, subject: str = "the arguments") -> dict[str, Any]:
     """What this returns can always be written again as strict JSON in UTF-8."""
-    if len(data) > MAX_BYTES:
-        raise RequestError(f"the arguments are {len(data)} bytes; the limit is 8 MiB")
-    if _too_deep(data):
-        raise RequestError(f"the arguments are nested more than {MAX_DEPTH} deep")
     if not data.strip():
         return {}
+    if len(data) > MAX_BYTES:
+        raise RequestError(f"{subject}: {len(data)} bytes is over the limit of 8 MiB")
+    if _too_deep(data):
+        raise RequestError(f"{subject}: nested more than {MAX_DEPTH} deep")
     try:
-        value = json.loads(data.decode("utf-8-sig"), parse_constant=_finite, parse_float=_finite)
+        value = _decode(data.decode().removeprefix("\ufeff"))
         if _SURROGATE.search(data):
             json.dumps(value, ensure_ascii=False).encode()
     except UnicodeDecodeError as error:
-        raise ArgumentError(f"the arguments are not UTF-8 at byte {error.start}") from None
+        cause = f"not UTF-8 at byte {error.start}"
     except UnicodeEncodeError:
-        raise ArgumentError(
-            "the arguments hold half of a surrogate pair (\\ud800 to \\udfff); "
-            "send whole characters"
-        ) from None
+        cause = "half of a surrogate pair (\\ud800 to \\udfff); send whole characters"
     except json.JSONDecodeError as error:
-        raise ArgumentError(f"the arguments are not valid JSON: {error}") from None
+        cause = f"not valid JSON: {error}"
     except ValueError:
-        raise ArgumentError(
-            "the arguments hold an integer with too many digits; send it as a string"
-        ) from None
-    if not isinstance(value, dict):
-        raise ArgumentError('the arguments must be a JSON object, such as {"name": "value"}')
-    return value
+        cause = "an integer has too many digits; send it as a string"
+    except OverflowError as error:
+        cause = str(error)
+    else:
+        if isinstance(value, dict):
+            return value
+        cause = 'must be a JSON object, such as {"name": "value"}'
+    raise ArgumentError(f"{subject}: {cause}")
 
 
 def _too_deep(data: bytes) -> bool:
@@ -71,8 +70,11 @@ def _too_deep(data: bytes) -> bool:
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise ArgumentError(f"the arguments hold {shorten(text, 40)}, which is not a finite number")
+        raise OverflowError(f"{shorten(text, 40)} is not a finite number")
     return number
+
+
+_decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
 
 
 class Schema:

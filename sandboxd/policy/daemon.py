@@ -19,6 +19,9 @@ class DaemonSettings(Settings):
     parked: Annotated[int, Field(ge=0, le=256), WHOLE] = Field(
         default=2, description="How many sandboxes are kept ready for each recently used profile."
     )
+    drain_time: Duration = Field(
+        default=10.0, description="How long a stop waits for running calls before it kills them."
+    )
     cgroups: Literal["auto", "required", "off"] = Field(
         default="auto",
         description="`auto` enforces limits with a cgroup where one can be made, and otherwise "

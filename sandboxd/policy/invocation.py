@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sandboxd.errors import RequestError
 from sandboxd.policy.arguments import ArgumentError
 from sandboxd.policy.paths import Anchors
 from sandboxd.policy.template import Template
@@ -49,6 +50,19 @@ def build_argv(
 
 def build_stdin(text: str, values: Mapping[str, Any], anchors: Anchors) -> bytes:
     return _fill(Template(text), values, anchors).encode(errors="surrogateescape")
+
+
+def check_command_line(argv: Sequence[bytes], env: Mapping[str, str]) -> None:
+    """Refuses what the kernel would, for a command that a caller spelt out itself."""
+    if any(not name or "=" in name for name in env):
+        raise RequestError("a variable's name must not be empty or contain '='")
+    words = [*argv, *(f"{name}={value}".encode() for name, value in env.items())]
+    if any(b"\0" in word for word in words):
+        raise RequestError("a command and its variables must not contain a NUL character")
+    if any(len(word) > _MAX_WORD for word in words):
+        raise RequestError("one word or variable can hold 128 KiB; send more on standard input")
+    if sum(len(word) + _WORD_OVERHEAD for word in words) > _MAX_ARGV:
+        raise RequestError("the command and its variables are over 1 MiB")
 
 
 def _words(template: Template, values: Mapping[str, Any], anchors: Anchors) -> list[str]:

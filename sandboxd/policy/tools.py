@@ -137,9 +137,12 @@ class ToolSettings(Governed):
         """What this tool adds to its profile, as the `extra` of `Config.profile`."""
         return self.model_dump(include={"env", "secrets"}, exclude_unset=True)
 
+    def check(self, arguments: dict[str, Any]) -> None:
+        """Raises ArgumentError unless the arguments fit their schemas."""
+        self._schema.check(arguments)
+
     def render(self, arguments: Mapping[str, Any], *, home: str, project: str | None) -> Invocation:
-        """Checks the arguments against their schemas, and fills them and the defaults in."""
-        self._schema.check(dict(arguments))
+        """Fills in arguments that were checked, and the defaults."""
         values = {}
         for name, schema in self.arguments.items():
             value: Any = arguments[name] if name in arguments else schema["default"]

@@ -7,6 +7,12 @@ from sandboxd.report import Denial, DenialKind, Enforced, Outcome, Report, Usage
 from sandboxd.rpc.v1 import report_pb2
 
 MAX_MESSAGE_BYTES = 64 << 20
+# A trailer of UNAVAILABLE. Without it, a call may have run.
+NOT_RUN = "sandboxd-not-run"
+TOO_OLD = (
+    "the running daemon is too old for this request; `sandboxd stop` ends it, "
+    "and the next command starts the installed version"
+)
 
 _STATUS: dict[type[errors.SandboxdError], grpc.StatusCode] = {
     errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -29,6 +35,8 @@ def status_of(error: errors.SandboxdError) -> grpc.StatusCode:
 
 
 def error_of(status: grpc.StatusCode, message: str) -> errors.SandboxdError:
+    if status is grpc.StatusCode.UNIMPLEMENTED:
+        return errors.RequestError(TOO_OLD)
     return _ERROR.get(status, errors.HostError)(message)
 
 

@@ -29,6 +29,7 @@ class Result:
     error: Json | None = None  # or a server's JSON-RPC error
     exit_code: int | None = None
     reason: str | None = None  # why sandboxd refused or stopped it, and what to do
+    annotate: bool = False  # the report's notes join the body's text even if the outcome is ok
 
 
 async def _ignore(method: str, params: Json) -> None:

@@ -36,7 +36,9 @@ class Caller(_message.Message):
     search_path: _builtins.str
     """The caller's PATH: where commands and toolchains are looked for."""
     connection_id: _builtins.str
-    """The id that Connect gave. Without one, no question can be asked and no state is kept."""
+    """The id that Connect gave. Without one, no question can be asked and no state is kept.
+    With one, the Caller that was given to Connect stands in for this one.
+    """
     only_server: _builtins.str
     """Offer only this server, under its own names."""
     host_process: _builtins.str

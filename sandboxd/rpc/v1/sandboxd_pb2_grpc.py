@@ -40,7 +40,10 @@ class SandboxServiceStub:
     FAILED_PRECONDITION  the config is wrong
     RESOURCE_EXHAUSTED   the queue is full; try again later
     INTERNAL             the host failed, such as when the audit record cannot be written
-    UNAVAILABLE          the daemon is not running, or is stopping
+    UNAVAILABLE          the daemon is not running, or is stopping. With the trailer
+    "sandboxd-not-run", nothing was started and it is safe to try again
+
+    A request with a field that the daemon does not know is refused, never half obeyed.
     """
 
     def __init__(self, channel):
@@ -101,7 +104,10 @@ class SandboxServiceServicer:
     FAILED_PRECONDITION  the config is wrong
     RESOURCE_EXHAUSTED   the queue is full; try again later
     INTERNAL             the host failed, such as when the audit record cannot be written
-    UNAVAILABLE          the daemon is not running, or is stopping
+    UNAVAILABLE          the daemon is not running, or is stopping. With the trailer
+    "sandboxd-not-run", nothing was started and it is safe to try again
+
+    A request with a field that the daemon does not know is refused, never half obeyed.
     """
 
     def ListTools(self, request, context):
@@ -214,7 +220,10 @@ class SandboxService:
     FAILED_PRECONDITION  the config is wrong
     RESOURCE_EXHAUSTED   the queue is full; try again later
     INTERNAL             the host failed, such as when the audit record cannot be written
-    UNAVAILABLE          the daemon is not running, or is stopping
+    UNAVAILABLE          the daemon is not running, or is stopping. With the trailer
+    "sandboxd-not-run", nothing was started and it is safe to try again
+
+    A request with a field that the daemon does not know is refused, never half obeyed.
     """
 
     @staticmethod

@@ -41,7 +41,10 @@ class SandboxServiceStub:
       FAILED_PRECONDITION  the config is wrong
       RESOURCE_EXHAUSTED   the queue is full; try again later
       INTERNAL             the host failed, such as when the audit record cannot be written
-      UNAVAILABLE          the daemon is not running, or is stopping
+      UNAVAILABLE          the daemon is not running, or is stopping. With the trailer
+                           "sandboxd-not-run", nothing was started and it is safe to try again
+
+    A request with a field that the daemon does not know is refused, never half obeyed.
     """
 
     @_typing.overload
@@ -80,7 +83,10 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
       FAILED_PRECONDITION  the config is wrong
       RESOURCE_EXHAUSTED   the queue is full; try again later
       INTERNAL             the host failed, such as when the audit record cannot be written
-      UNAVAILABLE          the daemon is not running, or is stopping
+      UNAVAILABLE          the daemon is not running, or is stopping. With the trailer
+                           "sandboxd-not-run", nothing was started and it is safe to try again
+
+    A request with a field that the daemon does not know is refused, never half obeyed.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -115,7 +121,10 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
       FAILED_PRECONDITION  the config is wrong
       RESOURCE_EXHAUSTED   the queue is full; try again later
       INTERNAL             the host failed, such as when the audit record cannot be written
-      UNAVAILABLE          the daemon is not running, or is stopping
+      UNAVAILABLE          the daemon is not running, or is stopping. With the trailer
+                           "sandboxd-not-run", nothing was started and it is safe to try again
+
+    A request with a field that the daemon does not know is refused, never half obeyed.
     """
 
     @_abc_1.abstractmethod

@@ -1,0 +1,104 @@
+"""The daemon from its start to its stop."""
+
+import gc
+import logging
+import signal
+
+import anyio
+import grpc
+from anyio.abc import TaskStatus
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from sandboxd.daemon import logs, systemd, upkeep
+from sandboxd.daemon.service import Service
+from sandboxd.daemon.state import VERSION, Daemon
+from sandboxd.errors import HostError, first_of
+from sandboxd.places import Places
+from sandboxd.rpc.convert import MAX_MESSAGE_BYTES
+from sandboxd.rpc.v1 import sandboxd_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+_SERVICES = ["sandboxd.v1.SandboxService"]
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    # Probing for bandwidth costs a ping per call, and lets a stream's buffer grow.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
+    ("grpc.enable_channelz", 0),
+]
+_LAST_REPLIES_SECONDS = 2
+
+
+def main(places: Places) -> None:
+    logs.start()
+    try:
+        anyio.run(_live, places)
+    except* HostError as errors:
+        raise first_of(errors) from None
+
+
+async def _live(places: Places) -> None:
+    async with Daemon.open(places) as daemon, anyio.create_task_group() as tasks:
+        await tasks.start(_obey_signals, daemon)
+        server = await _listen(daemon)
+        try:
+            tasks.start_soon(upkeep.watch, daemon)
+            tasks.start_soon(upkeep.prune, daemon)
+            tasks.start_soon(systemd.feed_watchdog)
+            gc.freeze()  # what start-up made is never garbage, so no collection need walk it
+            systemd.notify("READY=1")
+            logs.event("started", version=VERSION, socket=str(places.socket))
+            await daemon.stopping.wait()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await _stop(daemon, server)
+        tasks.cancel_scope.cancel()
+    logs.event("stopped")
+
+
+async def _listen(daemon: Daemon) -> grpc.aio.Server:
+    server = grpc.aio.server(options=_OPTIONS)
+    sandboxd_pb2_grpc.add_SandboxServiceServicer_to_server(Service(daemon), server)
+    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    for name in _SERVICES:
+        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    try:
+        server.add_insecure_port(daemon.places.address())
+    except RuntimeError:
+        raise HostError(f"cannot listen on {daemon.places.socket}") from None
+    await server.start()
+    return server
+
+
+async def _obey_signals(daemon: Daemon, task_status: TaskStatus[None]) -> None:
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        task_status.started()
+        async for number in signals:
+            if number != signal.SIGHUP:
+                daemon.stop()
+            elif not daemon.stopping.is_set():
+                systemd.notify_reloading()
+                await daemon.live_config.refresh(force=True)
+                systemd.notify("READY=1")
+
+
+async def _stop(daemon: Daemon, server: grpc.aio.Server) -> None:
+    """Drains, then kills. Connections stay open meanwhile: a call may be waiting for an answer."""
+    daemon.stopping.set()
+    systemd.notify("STOPPING=1")
+    logs.event("stopping", calls=len(daemon.slots.calls))
+    drain_time = daemon.config.daemon.drain_time
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(server.stop, drain_time + 2 * _LAST_REPLIES_SECONDS)
+        with anyio.move_on_after(drain_time):
+            await daemon.slots.until_empty()
+        daemon.slots.kill_all()
+        daemon.connections.close_all()
+        await server.stop(_LAST_REPLIES_SECONDS)
+    await daemon.requests.cancel_all()

@@ -1,0 +1,65 @@
+"""The log: one JSON object a line, on standard error."""
+
+import json
+import logging
+import os
+import sys
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+MAX_FILE_BYTES = 8 << 20
+
+_log = logging.getLogger("sandboxd")
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+_SYSLOG_PRIORITY = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__()
+        stream = os.fstat(sys.stderr.fileno())
+        self._journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", None) or {
+            "event": "message",
+            "source": record.name,
+            "message": record.getMessage(),
+        }
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            **fields,
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        # The journal takes this prefix off, and keeps it as the entry's priority.
+        prefix = f"<{_SYSLOG_PRIORITY.get(record.levelno, 2)}>" if self._journal else ""
+        return prefix + _encode(line)
+
+
+def start() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    logging.raiseExceptions = False  # a full disk loses lines, and nothing else
+    _log.setLevel(logging.INFO)
+
+
+def event(name: str, level: int = logging.INFO, /, **fields: object) -> None:
+    record = logging.LogRecord(_log.name, level, "", 0, name, None, None)
+    record.fields = {"event": name, **fields}
+    _log.handle(record)
+
+
+def rotate(path: Path) -> None:
+    """If the log goes to `path` and has grown large, starts it anew and keeps one old file."""
+    with suppress(OSError):
+        stream = os.fstat(sys.stderr.fileno())
+        if stream.st_size > MAX_FILE_BYTES and os.path.samestat(stream, path.stat()):
+            path.replace(f"{path}.1")
+            with path.open("ab") as fresh:
+                os.dup2(fresh.fileno(), sys.stdout.fileno())
+                os.dup2(fresh.fileno(), sys.stderr.fileno())

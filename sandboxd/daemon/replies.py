@@ -1,0 +1,49 @@
+"""Puts the end of a call in its form on the wire."""
+
+import json
+from typing import Any
+
+from sandboxd.report import META_KEY, Outcome, Report
+from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, report_to_wire, wire_text
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.tools.caller import Json
+from sandboxd.tools.output import text_block
+from sandboxd.tools.tool import CALL_TOOL, Result
+
+_MAX_BODY_BYTES = MAX_MESSAGE_BYTES - (1 << 20)  # the rest is for the report
+_INTERNAL_ERROR = -32603
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def encode(value: Any) -> bytes:
+    # Half of a surrogate pair can only stand in a string, where this spells it as JSON does.
+    return _encode(value).encode(errors="backslashreplace")
+
+
+def notification(method: str, params: Json) -> wire.Notification:
+    return wire.Notification(method=wire_text(method), params_json=encode(params))
+
+
+def reply(method: str, result: Result, report: Report) -> wire.Reply:
+    message = _body(method, result, report.notes())
+    if (size := message.ByteSize()) > _MAX_BODY_BYTES:
+        note = f"the result is {size} bytes, and a reply holds 63 MiB; ask for less"
+        message = _body(method, Result(Outcome.FAILED), [note])
+    message.report.CopyFrom(report_to_wire(report))
+    return message
+
+
+def _body(method: str, result: Result, notes: list[str]) -> wire.Reply:
+    text = "\n".join(f"sandboxd: {note}" for note in notes)
+    if result.error is not None:
+        message = "\n".join(filter(None, [str(result.error.get("message", "")), text]))
+        return wire.Reply(error_json=encode(result.error | {"message": message}))
+    if result.body is None and method != CALL_TOOL:
+        return wire.Reply(error_json=encode({"code": _INTERNAL_ERROR, "message": text}))
+    body: Json = {"content": [], "isError": True} if result.body is None else dict(result.body)
+    if isinstance(meta := body.get("_meta"), dict) and META_KEY in meta:
+        body["_meta"] = {key: value for key, value in meta.items() if key != META_KEY}
+    worth_telling = result.outcome is not Outcome.OK or result.annotate
+    if text and worth_telling and isinstance(body.get("content"), list):
+        body["content"] = [*body["content"], text_block(text)]
+    return wire.Reply(result_json=encode(body))

@@ -1,0 +1,111 @@
+"""Runs gRPC handlers the way that the rest of the daemon expects to be run."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import anyio
+import grpc
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from sandboxd.errors import HostError, RequestError, SandboxdError, UnavailableError, first_of
+from sandboxd.rpc.convert import NOT_RUN, TOO_OLD, status_of, wire_text
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+Context = grpc.aio.ServicerContext[Any, Any]
+
+# A status travels in a header, which holds 8 KiB, and escaping can triple it.
+_MAX_STATUS_BYTES = 2400
+
+
+class NotRunError(UnavailableError):
+    """Nothing was started, so the caller can safely try again."""
+
+
+class Exchange:
+    """One RPC's messages. Several tasks may send at once."""
+
+    def __init__(self, context: Context) -> None:
+        self.scope = anyio.CancelScope()
+        self._context = context
+        self._sending = asyncio.Lock()
+
+    async def receive(self) -> Any:
+        """The next request, or None after the last."""
+        request = await self._context.read()
+        return None if request is grpc.aio.EOF else understood(request)  # type: ignore[attr-defined]
+
+    async def send(self, response: Message) -> None:
+        """Waits for a caller that reads slowly. If it has gone, the RPC is cancelled."""
+        async with self._sending:
+            try:
+                # grpcio cannot take a write back, and would refuse the next one.
+                with anyio.CancelScope(shield=True):
+                    await self._context.write(response)
+            except grpc.aio.BaseError:
+                self.scope.cancel()
+
+
+class Requests:
+    """The RPCs in progress."""
+
+    def __init__(self) -> None:
+        self._running: dict[asyncio.Task[Any], anyio.CancelScope] = {}
+
+    async def handle(self, context: Context, handler: Callable[[Exchange], Awaitable[T]]) -> T:
+        """Turns the handler's errors into a status, and grpcio's cancellation into anyio's.
+
+        grpcio cancels a task natively, straight through any shield, so the handler gets a task
+        of its own. That task cleans up after the RPC has gone.
+        """
+        exchange = Exchange(context)
+        task = asyncio.create_task(_guarded(handler, exchange))
+        self._running[task] = exchange.scope
+        task.add_done_callback(self._running.pop)
+        try:
+            result = await asyncio.shield(task)
+        except asyncio.CancelledError:
+            exchange.scope.cancel()
+            raise
+        if isinstance(result, SandboxdError):
+            message = wire_text(str(result)).encode()[:_MAX_STATUS_BYTES].decode(errors="ignore")
+            trailers = [(NOT_RUN, "1")] if isinstance(result, NotRunError) else []
+            await context.abort(status_of(result), message, tuple(trailers))
+        return result
+
+    async def cancel_all(self) -> None:
+        for scope in self._running.values():
+            scope.cancel()
+        if self._running:
+            await asyncio.wait(self._running)
+
+
+async def _guarded(
+    handler: Callable[[Exchange], Awaitable[T]], exchange: Exchange
+) -> T | SandboxdError:
+    try:
+        with exchange.scope:
+            return await handler(exchange)
+    except Exception as error:
+        return explained(error)
+    raise asyncio.CancelledError
+
+
+def explained(error: Exception) -> SandboxdError:
+    """An error that can be shown. Any other kind is a bug, and is logged as one."""
+    if isinstance(cause := first_of(error), SandboxdError):
+        return cause
+    log.error("unexpected error", exc_info=error)
+    return HostError(f"sandboxd failed with {type(cause).__name__}; its log has the details")
+
+
+def understood(message: M) -> M:
+    """A field from a newer client may be a restriction, so none is ever ignored."""
+    if len(UnknownFieldSet(message)):
+        raise RequestError(TOO_OLD)
+    return message

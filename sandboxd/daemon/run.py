@@ -1,0 +1,121 @@
+"""An ad-hoc command, with its streams attached to a Run RPC."""
+
+import os
+import signal
+from contextlib import suppress
+
+import anyio
+from anyio.abc import ByteReceiveStream, ObjectReceiveStream, ObjectSendStream, TaskGroup
+
+from sandboxd.daemon.requests import Exchange, understood
+from sandboxd.errors import RequestError
+from sandboxd.policy.config import Config
+from sandboxd.policy.invocation import check_command_line
+from sandboxd.policy.profile import Profile
+from sandboxd.rpc.convert import wire_text
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.sandbox import Sandbox
+from sandboxd.tools.caller import Caller, Json
+from sandboxd.tools.command import PIPE_CLOSED, ending, sandbox_for
+from sandboxd.tools.output import MAX_OUTPUT
+from sandboxd.tools.tool import RUN, Call, Result, Tool
+
+STDIN_CHUNKS = 16
+
+
+class AdHocCommand(Tool):
+    name = RUN
+
+    def __init__(
+        self, command: wire.Command, exchange: Exchange, config: Config, sandboxes: Sandboxes
+    ) -> None:
+        self.definition = {"name": RUN}
+        self._command = command
+        self._exchange = exchange
+        self._config = config
+        self._sandboxes = sandboxes
+        grants = {"read": command.read, "write": command.write, "network": command.network}
+        self._grants = {key: list(values) for key, values in grants.items() if values}
+
+    @property
+    def arguments(self) -> Json:
+        """For the record. Values of variables and contents of files may be secret."""
+        command = self._command
+        names = {"env": sorted(command.env), "files": [file.path for file in command.files]}
+        argv = [word.decode(errors="backslashreplace") for word in command.argv]
+        return {"argv": argv, **self._grants, **{key: v for key, v in names.items() if v}}
+
+    def profile(self, caller: Caller) -> Profile:
+        name = self._command.profile or "default"
+        return self._config.profile(
+            name, home=caller.home, project=caller.project, extra=self._grants
+        )
+
+    def check(self, call: Call) -> None:
+        command = self._command
+        check_command_line(command.argv, command.env)
+        if command.HasField("timeout_seconds") and not command.timeout_seconds > 0:
+            raise RequestError("the timeout must be more than zero")
+        for file in command.files:
+            understood(file)
+
+    async def run(self, call: Call, profile: Profile) -> Result:
+        command = self._command
+        program = os.fsdecode(command.argv[0]) if command.argv else ""
+        if not program and profile.backend != "container":
+            raise RequestError("name a command to run")
+        async with sandbox_for(self._sandboxes, call, profile, program) as sandbox:
+            for file in command.files:
+                sandbox.put_file(file.path, file.content)
+            async with anyio.create_task_group() as inputs:
+                async with anyio.create_task_group() as outputs:
+                    with call.span(sandbox, command.timeout_seconds or None) as span:
+                        sandbox.start(list(command.argv), dict(command.env))
+                        inputs.start_soon(self._obey, sandbox, inputs)
+                        outputs.start_soon(self._relay, sandbox.stdout, "stdout")
+                        outputs.start_soon(self._relay, sandbox.stderr, "stderr")
+                        exit_code = await sandbox.wait()
+                        limit = min(profile.limits.output, MAX_OUTPUT)
+                        files = sandbox.output_files(limit) if command.return_files else []
+                inputs.cancel_scope.cancel()
+        for path, content in files:
+            returned = wire.File(path=wire_text(path), content=content)
+            await self._exchange.send(wire.RunResponse(file=returned))
+        return ending(span, exit_code)
+
+    async def _relay(self, stream: ByteReceiveStream, field: str) -> None:
+        with suppress(*PIPE_CLOSED):
+            async for chunk in stream:
+                await self._exchange.send(wire.RunResponse(**{field: chunk}))  # type: ignore[arg-type]
+
+    async def _obey(self, sandbox: Sandbox, tasks: TaskGroup) -> None:
+        """Another task writes the input, so that a full pipe holds up no signal."""
+        queue: ObjectSendStream[bytes] | None = None
+        while request := await self._exchange.receive():
+            match request.WhichOneof("event"):
+                case "stdin":
+                    if not queue:
+                        queue, chunks = anyio.create_memory_object_stream[bytes](STDIN_CHUNKS)
+                        tasks.start_soon(self._feed, sandbox, chunks)
+                    with suppress(*PIPE_CLOSED):
+                        await queue.send(request.stdin)
+                case "close_stdin":
+                    await (queue or sandbox.stdin).aclose()
+                case "signal" if request.signal in signal.valid_signals():
+                    sandbox.signal(request.signal)
+                case "close_output" if request.close_output == wire.OUTPUT_STREAM_STDOUT:
+                    await sandbox.stdout.aclose()
+                case "close_output" if request.close_output == wire.OUTPUT_STREAM_STDERR:
+                    await sandbox.stderr.aclose()
+                case event:
+                    raise RequestError(f"a running command cannot take this `{event}`")
+        await (queue or sandbox.stdin).aclose()
+
+    async def _feed(self, sandbox: Sandbox, chunks: ObjectReceiveStream[bytes]) -> None:
+        async with chunks:
+            async for chunk in chunks:
+                with suppress(*PIPE_CLOSED):
+                    await sandbox.stdin.send(chunk)
+                await self._exchange.send(wire.RunResponse(stdin_taken=len(chunk)))
+        await sandbox.stdin.aclose()

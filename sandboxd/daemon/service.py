@@ -1,0 +1,209 @@
+"""SandboxService: reads each request off the wire, and hands it on."""
+
+import os
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from sandboxd.daemon.call import failure, offered, perform, refuse
+from sandboxd.daemon.replies import encode, notification, reply
+from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
+from sandboxd.daemon.run import AdHocCommand
+from sandboxd.daemon.state import VERSION, Daemon
+from sandboxd.errors import RequestError
+from sandboxd.policy.arguments import ArgumentError, parse_object
+from sandboxd.report import Outcome
+from sandboxd.rpc.convert import report_to_wire, wire_text
+from sandboxd.rpc.v1 import caller_pb2, sandboxd_pb2_grpc, status_pb2
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.tools.caller import Caller, Json
+from sandboxd.tools.catalog import LIST_TOOLS, LISTS
+from sandboxd.tools.tool import CALL_TOOL, RUN, Call
+
+T = TypeVar("T")
+
+# The requests that may be forwarded besides the lists, and where each names its subject.
+_FORWARDED = {
+    "resources/read": ("uri",),
+    "resources/subscribe": ("uri",),
+    "resources/unsubscribe": ("uri",),
+    "prompts/get": ("name",),
+    "completion/complete": ("name", "uri"),
+}
+_MAX_CALLER_BYTES = 128 * 1024
+
+
+def rpc(
+    handler: Callable[[Any, Any, Exchange], Awaitable[T]],
+) -> Callable[[Any, Any, Context], Awaitable[T]]:
+    """Makes a gRPC method of a method of any servicer that has a `daemon`."""
+
+    async def method(self: Any, request: Any, context: Context) -> T:
+        daemon: Daemon = self.daemon
+        return await daemon.requests.handle(context, partial(handler, self, request))
+
+    return method
+
+
+class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
+
+    @rpc
+    async def ListTools(self, request: wire.ListToolsRequest, _: Exchange) -> Any:
+        caller = await self._admit(understood(request).caller)
+        listing = await offered(self.daemon, caller, LIST_TOOLS)
+        return wire.ListToolsResponse(
+            tools_json=[encode(tool.definition) for tool in listing.tools],
+            instructions=wire_text(listing.instructions),
+            problems=map(wire_text, listing.problems),
+        )
+
+    @rpc
+    async def CallTool(self, request: wire.CallToolRequest, exchange: Exchange) -> None:
+        caller = await self._admit(understood(request).caller)
+        call = Call(
+            caller,
+            CALL_TOOL,
+            request.name,
+            {},
+            meta=parse_object(request.meta_json, "_meta"),
+            tag=request.tag,
+            explain=request.explain,
+            notify=partial(_notify, exchange, wire.CallToolResponse),
+        )
+        try:
+            call.arguments = parse_object(request.arguments_json)
+        except ArgumentError as error:
+            end = refuse(self.daemon, call, failure(error))
+        else:
+            end = await perform(self.daemon, call)
+        await exchange.send(wire.CallToolResponse(reply=reply(CALL_TOOL, *end)))
+
+    @rpc
+    async def Forward(self, request: wire.ForwardRequest, exchange: Exchange) -> None:
+        caller = await self._admit(understood(request).caller)
+        method, params = request.method, parse_object(request.params_json, "params")
+        if method in LISTS:
+            listing = await offered(self.daemon, caller, method)
+            result = {LISTS[method]: [tool.definition for tool in listing.tools]}
+            answer = wire.Reply(result_json=encode(result))
+        else:
+            meta = params.pop("_meta", None)
+            call = Call(
+                caller,
+                method,
+                _subject(method, params),
+                params,
+                meta=meta if isinstance(meta, dict) else {},
+                tag=request.tag,
+                notify=partial(_notify, exchange, wire.ForwardResponse),
+            )
+            answer = reply(method, *await perform(self.daemon, call))
+        await exchange.send(wire.ForwardResponse(reply=answer))
+
+    @rpc
+    async def Run(self, _: object, exchange: Exchange) -> None:
+        command = understood(await _first(exchange, "command"))
+        caller = await self._admit(command.caller)
+        tool = AdHocCommand(command, exchange, self.daemon.config, self.daemon.sandboxes)
+        call = Call(caller, RUN, RUN, tool.arguments, explain=command.explain)
+        _, report = await perform(self.daemon, call, tool)
+        if report.outcome is Outcome.FAILED and report.exit_code is None:
+            raise RequestError(report.reason)
+        await exchange.send(wire.RunResponse(report=report_to_wire(report)))
+
+    @rpc
+    async def Connect(self, _: object, exchange: Exchange) -> None:
+        # It needs no config: a host that stays connected hears when a broken one is mended.
+        caller = self._identify(await _first(exchange, "caller"))
+        await self.daemon.connections.hold(caller, exchange)
+
+    @rpc
+    async def GetStatus(self, request: wire.GetStatusRequest, _: Exchange) -> Any:
+        await self.daemon.live_config.refresh()
+        return wire.GetStatusResponse(status=_status(self.daemon))
+
+    @rpc
+    async def Stop(self, request: wire.StopRequest, _: Exchange) -> Any:
+        understood(request)
+        self.daemon.stopping.set()
+        return wire.StopResponse()
+
+    async def _admit(self, caller: caller_pb2.Caller) -> Caller:
+        await self.daemon.live_config.require()
+        return self._identify(caller)
+
+    def _identify(self, caller: caller_pb2.Caller) -> Caller:
+        if self.daemon.stopping.is_set():
+            raise NotRunError("the daemon is stopping; try again")
+        if understood(caller).connection_id:
+            return self.daemon.connections.caller(caller.connection_id)
+        if caller.ByteSize() > _MAX_CALLER_BYTES:
+            raise RequestError("the description of the caller is over 128 KiB")
+        if "\0" in caller.project + caller.search_path:
+            raise RequestError("the project and the search path must not contain a NUL character")
+        if caller.project and not caller.project.startswith("/"):
+            raise RequestError(f"the project must be an absolute path, not {caller.project!r}")
+        return Caller(
+            home=self.daemon.home,
+            client=caller.client,
+            project=os.path.realpath(caller.project) if caller.project else None,
+            search_path=caller.search_path,
+            only_server=caller.only_server,
+            host_process=caller.host_process,
+            capabilities=parse_object(caller.capabilities_json, "the capabilities"),
+        )
+
+
+async def _first(exchange: Exchange, event: str) -> Any:
+    request = await exchange.receive()
+    if request is None or request.WhichOneof("event") != event:
+        raise RequestError(f"the first request must hold a `{event}`")
+    return getattr(request, event)
+
+
+async def _notify(exchange: Exchange, response: Any, method: str, params: Json) -> None:
+    await exchange.send(response(notification=notification(method, params)))
+
+
+def _subject(method: str, params: Json) -> str:
+    if method not in _FORWARDED:
+        raise RequestError(f"only {', '.join([*LISTS, *_FORWARDED])} can be forwarded")
+    holder = params.get("ref") if method == "completion/complete" else params
+    names = [holder.get(key) for key in _FORWARDED[method]] if isinstance(holder, dict) else []
+    match [name for name in names if name is not None]:
+        case [str(name)]:
+            return name
+    raise RequestError(f"{method} needs one {' or '.join(_FORWARDED[method])}, as a string")
+
+
+def _status(daemon: Daemon) -> status_pb2.Status:
+    now = time.monotonic()
+    slots = daemon.slots.calls.values()
+    queued = sum(slot.queued for slot in slots)
+    parked = daemon.sandboxes.parked
+    return status_pb2.Status(
+        version=VERSION,
+        pid=os.getpid(),
+        uptime_seconds=now - daemon.started,
+        config_path=wire_text(str(daemon.places.config)),
+        config_error=wire_text(daemon.live_config.error),
+        running_calls=len(slots) - queued,
+        queued_calls=queued,
+        parked_sandboxes=sum(parked.values()),
+        connections=len(daemon.connections),
+        calls=[
+            status_pb2.CallInProgress(
+                call_id=slot.call.id,
+                client=slot.call.caller.client,
+                tool=slot.call.name,
+                seconds=now - slot.since,
+                queued=slot.queued,
+            )
+            for slot in slots
+        ],
+        pools=[status_pb2.Pool(profile=name, parked=n) for name, n in sorted(parked.items())],
+        tools=daemon.tally.to_wire(),
+    )
