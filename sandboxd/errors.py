@@ -21,6 +21,10 @@ class DeniedError(SandboxdError):
     """Policy refuses the caller or the call."""
 
 
+class UnauthenticatedError(DeniedError):
+    """The caller's token is missing, wrong or expired."""
+
+
 class HostError(SandboxdError):
     """This machine could not do its part, such as building a sandbox."""
 

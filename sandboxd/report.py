@@ -1,7 +1,7 @@
 """The report that comes with every result."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -20,6 +20,7 @@ class Outcome(StrEnum):
     DENIED = "denied"
     APPROVAL_REQUIRED = "approval_required"
     SANDBOX_ERROR = "sandbox_error"
+    UNKNOWN = "unknown"
 
 
 class DenialKind(StrEnum):
@@ -61,6 +62,13 @@ class Enforced:
 
 
 @dataclass(frozen=True)
+class Flag:
+    kind: str
+    message: str
+    calls: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Report:
     call_id: str
     outcome: Outcome
@@ -69,9 +77,20 @@ class Report:
     denials: tuple[Denial, ...] = ()
     enforced: Enforced | None = None
     reason: str | None = None
+    flags: tuple[Flag, ...] = ()
+    approval_id: str | None = None
+    replay_of: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self, dict_factory=lambda items: {k: v for k, v in items if v is not None})
+        # By hand, since `asdict` copies deeply and this is on the path of every call.
+        parts = {
+            "usage": _present(vars(self.usage)),
+            "denials": [dict(vars(denial)) for denial in self.denials],
+            "enforced": self.enforced
+            and vars(self.enforced) | {"layers": list(self.enforced.layers)},
+            "flags": [vars(flag) | {"calls": list(flag.calls)} for flag in self.flags] or None,
+        }
+        return _present(vars(self) | parts)
 
     def notes(self) -> list[str]:
         """What a model or a person must be told, a line each."""
@@ -80,6 +99,10 @@ class Report:
             what = "limit reached:" if denial.kind is DenialKind.LIMIT else f"refused {denial.kind}"
             lines.append(f"{what} {printable(denial.target)}; {printable(denial.hint)}")
         return lines
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 class Denials:

@@ -40,6 +40,7 @@ async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple
             result = failure(error)
         finally:
             # Nothing here awaits, so no cancellation can come between a call and its record.
+            daemon.catalog.wrote(profile.write)
             report = call.report(result)
             daemon.audit.ended(report, call.hosts)
             daemon.tally.add(_label(call), report.outcome, milliseconds_since(slot.since))

@@ -22,15 +22,17 @@ _LISTS = ("tools", "prompts", "resources")
 
 class Connections:
     def __init__(self) -> None:
-        self._open: dict[str, tuple[Connection, Caller]] = {}
+        self._open: dict[str, tuple[Connection, str]] = {}
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def caller(self, connection_id: str) -> Caller:
-        if connection_id not in self._open:
+    def join(self, connection_id: str, caller: Caller) -> Caller:
+        """A connection serves only the client that opened it."""
+        connection, client = self._open.get(connection_id, (None, None))
+        if client != caller.client:
             raise NotRunError("the connection has ended; connect again")
-        return self._open[connection_id][1]
+        return replace(caller, connection=connection)
 
     def announce(self, method: str) -> None:
         for connection, _ in self._open.values():
@@ -61,7 +63,7 @@ class Connections:
         with outbox, unsent:
             async with anyio.create_task_group() as tasks:
                 connection = Connection(tasks, send)
-                self._open[connection.id] = connection, replace(caller, connection=connection)
+                self._open[connection.id] = connection, caller.client
                 try:
                     await exchange.send(wire.ConnectResponse(connection_id=connection.id))
                     tasks.start_soon(_deliver, unsent, exchange)

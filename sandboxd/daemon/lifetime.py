@@ -56,13 +56,13 @@ async def _live(places: Places) -> None:
             with anyio.CancelScope(shield=True):
                 await _stop(daemon, server)
         tasks.cancel_scope.cancel()
-    logs.event("stopped")
+        logs.event("stopped", audit_head=daemon.audit_head)
 
 
 async def _listen(daemon: Daemon) -> grpc.aio.Server:
     server = grpc.aio.server(options=_OPTIONS)
     sandboxd_pb2_grpc.add_SandboxServiceServicer_to_server(Service(daemon), server)
-    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks = health.aio.HealthServicer()
     for name in _SERVICES:
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -38,7 +38,7 @@ class Exchange:
     async def receive(self) -> Any:
         """The next request, or None after the last."""
         request = await self._context.read()
-        return None if request is grpc.aio.EOF else understood(request)  # type: ignore[attr-defined]
+        return None if request is grpc.aio.EOF else understood(request)
 
     async def send(self, response: Message) -> None:
         """Waits for a caller that reads slowly. If it has gone, the RPC is cancelled."""

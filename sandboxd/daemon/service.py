@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from sandboxd.daemon.call import failure, offered, perform, refuse
 from sandboxd.daemon.replies import encode, notification, reply
@@ -21,8 +21,6 @@ from sandboxd.tools.caller import Caller, Json
 from sandboxd.tools.catalog import LIST_TOOLS, LISTS
 from sandboxd.tools.tool import CALL_TOOL, RUN, Call
 
-T = TypeVar("T")
-
 # The requests that may be forwarded besides the lists, and where each names its subject.
 _FORWARDED = {
     "resources/read": ("uri",),
@@ -35,11 +33,11 @@ _MAX_CALLER_BYTES = 128 * 1024
 
 
 def rpc(
-    handler: Callable[[Any, Any, Exchange], Awaitable[T]],
-) -> Callable[[Any, Any, Context], Awaitable[T]]:
+    handler: Callable[[Any, Any, Exchange], Awaitable[object]],
+) -> Callable[..., Any]:
     """Makes a gRPC method of a method of any servicer that has a `daemon`."""
 
-    async def method(self: Any, request: Any, context: Context) -> T:
+    async def method(self: Any, request: Any, context: Context) -> object:
         daemon: Daemon = self.daemon
         return await daemon.requests.handle(context, partial(handler, self, request))
 
@@ -138,23 +136,25 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
     def _identify(self, caller: caller_pb2.Caller) -> Caller:
         if self.daemon.stopping.is_set():
             raise NotRunError("the daemon is stopping; try again")
-        if understood(caller).connection_id:
-            return self.daemon.connections.caller(caller.connection_id)
-        if caller.ByteSize() > _MAX_CALLER_BYTES:
+        if understood(caller).ByteSize() > _MAX_CALLER_BYTES:
             raise RequestError("the description of the caller is over 128 KiB")
         if "\0" in caller.project + caller.search_path:
             raise RequestError("the project and the search path must not contain a NUL character")
         if caller.project and not caller.project.startswith("/"):
             raise RequestError(f"the project must be an absolute path, not {caller.project!r}")
-        return Caller(
+        found = Caller(
             home=self.daemon.home,
             client=caller.client,
+            token=caller.token if caller.HasField("token") else None,
             project=os.path.realpath(caller.project) if caller.project else None,
             search_path=caller.search_path,
             only_server=caller.only_server,
             host_process=caller.host_process,
             capabilities=parse_object(caller.capabilities_json, "the capabilities"),
         )
+        if caller.connection_id:
+            return self.daemon.connections.join(caller.connection_id, found)
+        return found
 
 
 async def _first(exchange: Exchange, event: str) -> Any:
@@ -192,7 +192,7 @@ def _status(daemon: Daemon) -> status_pb2.Status:
         config_error=wire_text(daemon.live_config.error),
         running_calls=len(slots) - queued,
         queued_calls=queued,
-        parked_sandboxes=sum(parked.values()),
+        parked_sandboxes=sum(parked.values()) + daemon.catalog.parked,
         connections=len(daemon.connections),
         calls=[
             status_pb2.CallInProgress(

@@ -68,8 +68,8 @@ class Daemon:
 
     @property
     def audit_head(self) -> str:
-        """As `audit verify` takes it."""
-        return "{}:{}".format(*self.audit.head())
+        """As `audit verify --head` takes it."""
+        return self.audit.head()[1]
 
     def stop(self) -> None:
         """Asked a second time, it no longer waits for the running calls."""

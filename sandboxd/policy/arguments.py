@@ -36,7 +36,7 @@ def parse_object(data: bytes, subject: str = "the arguments") -> dict[str, Any]:
         return {}
     if len(data) > MAX_BYTES:
         raise RequestError(f"{subject}: {len(data)} bytes is over the limit of 8 MiB")
-    if _too_deep(data):
+    if too_deep(data):
         raise RequestError(f"{subject}: nested more than {MAX_DEPTH} deep")
     try:
         value = _decode(data.decode().removeprefix("\ufeff"))
@@ -59,7 +59,7 @@ def parse_object(data: bytes, subject: str = "the arguments") -> dict[str, Any]:
     raise ArgumentError(f"{subject}: {cause}")
 
 
-def _too_deep(data: bytes) -> bool:
+def too_deep(data: bytes) -> bool:
     if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return False
     # With escapes gone, every second piece between quotes lies outside the strings.

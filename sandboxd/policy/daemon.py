@@ -22,6 +22,17 @@ class DaemonSettings(Settings):
     drain_time: Duration = Field(
         default=10.0, description="How long a stop waits for running calls before it kills them."
     )
+    parked_servers: Annotated[int, Field(ge=0, le=1024), WHOLE] = Field(
+        default=16, description="How many server instances are kept ready in all."
+    )
+    parked_memory: Size = Field(
+        default=1024**3, description="How much memory those instances may hold together."
+    )
+    engine: Annotated[str, Field(pattern=r"^(unix://)?/[^\x00]+$")] | None = Field(
+        default=None,
+        description="The path of the Docker or Podman socket for the container back end. "
+        "By default `DOCKER_HOST`, or else the first of the usual places that exists.",
+    )
     cgroups: Literal["auto", "required", "off"] = Field(
         default="auto",
         description="`auto` enforces limits with a cgroup where one can be made, and otherwise "

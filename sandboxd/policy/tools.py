@@ -65,7 +65,8 @@ class ToolSettings(Governed):
     description: str = Field(default="", description="What the model is told about the tool.")
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_not_one_string)] = Field(
         description="The program and its arguments, with `{name}` for a call's argument and "
-        "`{project}` for the project. No shell is involved."
+        "`{project}` for the project. No shell is involved. In a container, an empty first word "
+        "stands for the image's entry point."
     )
     stdin: str = Field(
         default="", description="The program's standard input, with the same placeholders."
@@ -101,7 +102,7 @@ class ToolSettings(Governed):
                 template.check([*self.arguments, "project"])
             except ValueError as error:
                 raise Mistake(key, str(error)) from None
-        if not self.command[0] or set(Template(self.command[0]).names) - {"project"}:
+        if set(Template(self.command[0]).names) - {"project"}:
             raise Mistake(("command", 0), "must name the program, which no argument may choose")
         for name in self.allow_options:
             if name not in self.arguments:

@@ -3,7 +3,7 @@
 import grpc
 
 from sandboxd import errors
-from sandboxd.report import Denial, DenialKind, Enforced, Outcome, Report, Usage
+from sandboxd.report import Denial, DenialKind, Enforced, Flag, Outcome, Report, Usage
 from sandboxd.rpc.v1 import report_pb2
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -19,6 +19,7 @@ _STATUS: dict[type[errors.SandboxdError], grpc.StatusCode] = {
     errors.UnknownToolError: grpc.StatusCode.NOT_FOUND,
     errors.ConfigError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.DeniedError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
     errors.HostError: grpc.StatusCode.INTERNAL,
     errors.BusyError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
@@ -59,6 +60,12 @@ def report_to_wire(report: Report) -> report_pb2.Report:
         ],
         enforced=report_pb2.Enforced(**vars(report.enforced)) if report.enforced else None,
         reason=wire_text(report.reason or ""),
+        flags=[
+            report_pb2.Flag(kind=f.kind, message=wire_text(f.message), calls=f.calls)
+            for f in report.flags
+        ],
+        approval_id=report.approval_id or "",
+        replay_of=report.replay_of or "",
     )
 
 
@@ -78,4 +85,7 @@ def report_from_wire(report: report_pb2.Report) -> Report:
         if report.HasField("enforced")
         else None,
         reason=report.reason or None,
+        flags=tuple(Flag(f.kind, f.message, tuple(f.calls)) for f in report.flags),
+        approval_id=report.approval_id or None,
+        replay_of=report.replay_of or None,
     )

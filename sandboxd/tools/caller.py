@@ -88,6 +88,7 @@ class Caller:
 
     home: str
     client: str = ""
+    token: str | None = field(default=None, repr=False)
     project: str | None = None
     search_path: str = ""
     only_server: str = ""

@@ -9,6 +9,7 @@ import anyio
 from anyio.abc import ByteSendStream
 
 from sandboxd.errors import RequestError
+from sandboxd.policy.annotations import of_profile
 from sandboxd.policy.arguments import Schema, parse_object
 from sandboxd.policy.config import Config
 from sandboxd.policy.invocation import Invocation
@@ -32,6 +33,7 @@ class CommandTool(Tool):
         self.name = name
         self.settings = config.tools[name]
         self.definition = {"name": name, "inputSchema": self.settings.input_schema}
+        self.definition["annotations"] = of_profile(config.layers(self.settings.profile))
         if self.settings.description:
             self.definition["description"] = self.settings.description
         if self.settings.output_schema:

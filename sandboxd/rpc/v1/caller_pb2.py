@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandboxd/v1/caller.proto\x12\x0bsandboxd.v1\"\x9b\x01\n\x06\x43\x61ller\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x0f\n\x07project\x18\x02 \x01(\t\x12\x13\n\x0bsearch_path\x18\x03 \x01(\t\x12\x15\n\rconnection_id\x18\x04 \x01(\t\x12\x13\n\x0bonly_server\x18\x05 \x01(\t\x12\x14\n\x0chost_process\x18\x06 \x01(\t\x12\x19\n\x11\x63\x61pabilities_json\x18\x07 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandboxd/v1/caller.proto\x12\x0bsandboxd.v1\"\xb9\x01\n\x06\x43\x61ller\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x0f\n\x07project\x18\x02 \x01(\t\x12\x13\n\x0bsearch_path\x18\x03 \x01(\t\x12\x15\n\rconnection_id\x18\x04 \x01(\t\x12\x13\n\x0bonly_server\x18\x05 \x01(\t\x12\x14\n\x0chost_process\x18\x06 \x01(\t\x12\x19\n\x11\x63\x61pabilities_json\x18\x07 \x01(\x0c\x12\x12\n\x05token\x18\x08 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_tokenb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,5 +32,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandboxd.rpc.v1.caller_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CALLER']._serialized_start=42
-  _globals['_CALLER']._serialized_end=197
+  _globals['_CALLER']._serialized_end=227
 # @@protoc_insertion_point(module_scope)

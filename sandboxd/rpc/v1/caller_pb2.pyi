@@ -9,10 +9,10 @@ import builtins as _builtins
 import sys
 import typing as _typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    from typing import TypeAlias as _TypeAlias
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    from typing_extensions import TypeAlias as _TypeAlias
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -29,6 +29,7 @@ class Caller(_message.Message):
     ONLY_SERVER_FIELD_NUMBER: _builtins.int
     HOST_PROCESS_FIELD_NUMBER: _builtins.int
     CAPABILITIES_JSON_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
     client: _builtins.str
     """The client's name, as in the config's [clients.NAME]."""
     project: _builtins.str
@@ -37,7 +38,7 @@ class Caller(_message.Message):
     """The caller's PATH: where commands and toolchains are looked for."""
     connection_id: _builtins.str
     """The id that Connect gave. Without one, no question can be asked and no state is kept.
-    With one, the Caller that was given to Connect stands in for this one.
+    It serves only the client that opened it.
     """
     only_server: _builtins.str
     """Offer only this server, under its own names."""
@@ -45,6 +46,8 @@ class Caller(_message.Message):
     """Tells one MCP host process from another. Shims of one host give the same value."""
     capabilities_json: _builtins.bytes
     """The host's MCP ClientCapabilities object: which questions it can answer."""
+    token: _builtins.str
+    """A bearer token. If present, even empty, it alone says who the client is."""
     def __init__(
         self,
         *,
@@ -55,11 +58,14 @@ class Caller(_message.Message):
         only_server: _builtins.str = ...,
         host_process: _builtins.str = ...,
         capabilities_json: _builtins.bytes = ...,
+        token: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "host_process", b"host_process", "only_server", b"only_server", "project", b"project", "search_path", b"search_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "host_process", b"host_process", "only_server", b"only_server", "project", b"project", "search_path", b"search_path", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__token: _TypeAlias = _typing.Literal["token"]  # noqa: Y015
+    _WhichOneofArgType__token: _TypeAlias = _typing.Literal["_token", b"_token"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__token) -> _WhichOneofReturnType__token | None: ...
 
 Global___Caller: _TypeAlias = Caller  # noqa: Y015

@@ -39,6 +39,8 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     """A person must approve the call first. Nothing ran."""
     OUTCOME_SANDBOX_ERROR: _Outcome.ValueType  # 9
     """The sandbox could not be built or was lost. Not the tool's fault."""
+    OUTCOME_UNKNOWN: _Outcome.ValueType  # 10
+    """An earlier call with this idempotency key was interrupted. It is not run again."""
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper): ...
 
@@ -56,6 +58,8 @@ OUTCOME_APPROVAL_REQUIRED: Outcome.ValueType  # 8
 """A person must approve the call first. Nothing ran."""
 OUTCOME_SANDBOX_ERROR: Outcome.ValueType  # 9
 """The sandbox could not be built or was lost. Not the tool's fault."""
+OUTCOME_UNKNOWN: Outcome.ValueType  # 10
+"""An earlier call with this idempotency key was interrupted. It is not run again."""
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
 class _DenialKind:
@@ -92,6 +96,9 @@ class Report(_message.Message):
     DENIALS_FIELD_NUMBER: _builtins.int
     ENFORCED_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    FLAGS_FIELD_NUMBER: _builtins.int
+    APPROVAL_ID_FIELD_NUMBER: _builtins.int
+    REPLAY_OF_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     outcome: Global___Outcome.ValueType
     exit_code: _builtins.int
@@ -100,6 +107,10 @@ class Report(_message.Message):
     """
     reason: _builtins.str
     """Why sandboxd refused or stopped the call, and what to do about it."""
+    approval_id: _builtins.str
+    """With OUTCOME_APPROVAL_REQUIRED: what a person gives to `sandboxd approve`."""
+    replay_of: _builtins.str
+    """The earlier call whose stored result this is."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
@@ -108,6 +119,8 @@ class Report(_message.Message):
     def enforced(self) -> Global___Enforced:
         """Absent if no sandbox was used."""
 
+    @_builtins.property
+    def flags(self) -> _containers.RepeatedCompositeFieldContainer[Global___Flag]: ...
     def __init__(
         self,
         *,
@@ -118,16 +131,50 @@ class Report(_message.Message):
         denials: _abc.Iterable[Global___Denial] | None = ...,
         enforced: Global___Enforced | None = ...,
         reason: _builtins.str = ...,
+        flags: _abc.Iterable[Global___Flag] | None = ...,
+        approval_id: _builtins.str = ...,
+        replay_of: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "enforced", b"enforced", "exit_code", b"exit_code", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "call_id", b"call_id", "denials", b"denials", "enforced", b"enforced", "exit_code", b"exit_code", "outcome", b"outcome", "reason", b"reason", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "approval_id", b"approval_id", "call_id", b"call_id", "denials", b"denials", "enforced", b"enforced", "exit_code", b"exit_code", "flags", b"flags", "outcome", b"outcome", "reason", b"reason", "replay_of", b"replay_of", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Flag(_message.Message):
+    """Something that a person should look at, although the call was let through."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """Such as "dangerous_combination"."""
+    message: _builtins.str
+    @_builtins.property
+    def calls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the earlier calls that led to it."""
+
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        message: _builtins.str = ...,
+        calls: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "kind", b"kind", "message", b"message"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Flag: _TypeAlias = Flag  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):

@@ -358,7 +358,9 @@ class Command(_message.Message):
     def caller(self) -> _caller_pb2.Caller: ...
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """The program and its arguments. No shell reads them."""
+        """The program and its arguments. No shell reads them.
+        In a container, an empty program stands for the image's entry point.
+        """
 
     @_builtins.property
     def read(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -36,6 +36,7 @@ class SandboxServiceStub:
     Anything else is a gRPC status:
     INVALID_ARGUMENT     the request is malformed, or over a limit of size or nesting
     NOT_FOUND            no such tool
+    UNAUTHENTICATED      the token is missing, wrong or expired
     PERMISSION_DENIED    the caller is not known
     FAILED_PRECONDITION  the config is wrong
     RESOURCE_EXHAUSTED   the queue is full; try again later
@@ -100,6 +101,7 @@ class SandboxServiceServicer:
     Anything else is a gRPC status:
     INVALID_ARGUMENT     the request is malformed, or over a limit of size or nesting
     NOT_FOUND            no such tool
+    UNAUTHENTICATED      the token is missing, wrong or expired
     PERMISSION_DENIED    the caller is not known
     FAILED_PRECONDITION  the config is wrong
     RESOURCE_EXHAUSTED   the queue is full; try again later
@@ -216,6 +218,7 @@ class SandboxService:
     Anything else is a gRPC status:
     INVALID_ARGUMENT     the request is malformed, or over a limit of size or nesting
     NOT_FOUND            no such tool
+    UNAUTHENTICATED      the token is missing, wrong or expired
     PERMISSION_DENIED    the caller is not known
     FAILED_PRECONDITION  the config is wrong
     RESOURCE_EXHAUSTED   the queue is full; try again later

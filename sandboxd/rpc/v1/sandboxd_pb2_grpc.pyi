@@ -37,6 +37,7 @@ class SandboxServiceStub:
     Anything else is a gRPC status:
       INVALID_ARGUMENT     the request is malformed, or over a limit of size or nesting
       NOT_FOUND            no such tool
+      UNAUTHENTICATED      the token is missing, wrong or expired
       PERMISSION_DENIED    the caller is not known
       FAILED_PRECONDITION  the config is wrong
       RESOURCE_EXHAUSTED   the queue is full; try again later
@@ -79,6 +80,7 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     Anything else is a gRPC status:
       INVALID_ARGUMENT     the request is malformed, or over a limit of size or nesting
       NOT_FOUND            no such tool
+      UNAUTHENTICATED      the token is missing, wrong or expired
       PERMISSION_DENIED    the caller is not known
       FAILED_PRECONDITION  the config is wrong
       RESOURCE_EXHAUSTED   the queue is full; try again later
@@ -117,6 +119,7 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
     Anything else is a gRPC status:
       INVALID_ARGUMENT     the request is malformed, or over a limit of size or nesting
       NOT_FOUND            no such tool
+      UNAUTHENTICATED      the token is missing, wrong or expired
       PERMISSION_DENIED    the caller is not known
       FAILED_PRECONDITION  the config is wrong
       RESOURCE_EXHAUSTED   the queue is full; try again later

@@ -34,6 +34,7 @@ class Status(_message.Message):
     CALLS_FIELD_NUMBER: _builtins.int
     POOLS_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
+    POLICY_SHA256_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The daemon's version of sandboxd."""
     pid: _builtins.int
@@ -45,6 +46,8 @@ class Status(_message.Message):
     queued_calls: _builtins.int
     parked_sandboxes: _builtins.int
     connections: _builtins.int
+    policy_sha256: _builtins.str
+    """Equal on two machines if their configs and ceilings are. Empty if no config is in force."""
     @_builtins.property
     def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallInProgress]:
         """Running or queued, oldest first."""
@@ -70,10 +73,11 @@ class Status(_message.Message):
         calls: _abc.Iterable[Global___CallInProgress] | None = ...,
         pools: _abc.Iterable[Global___Pool] | None = ...,
         tools: _abc.Iterable[Global___ToolFigures] | None = ...,
+        policy_sha256: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "config_error", b"config_error", "config_path", b"config_path", "connections", b"connections", "parked_sandboxes", b"parked_sandboxes", "pid", b"pid", "pools", b"pools", "queued_calls", b"queued_calls", "running_calls", b"running_calls", "tools", b"tools", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "config_error", b"config_error", "config_path", b"config_path", "connections", b"connections", "parked_sandboxes", b"parked_sandboxes", "pid", b"pid", "policy_sha256", b"policy_sha256", "pools", b"pools", "queued_calls", b"queued_calls", "running_calls", b"running_calls", "tools", b"tools", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
