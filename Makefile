@@ -3,13 +3,16 @@ BIN := .venv/bin
 SEALED := $(BIN)/python -I tests/support/sealed.py
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench protos tools
+.PHONY: demo test test-vm lint bench soak protos tools
 
 demo: .venv/.base
 	@$(SEALED) $(BIN)/python examples/demo.py
 
 test: tools
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
+
+test-vm: tools
+	tests/vm/run $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -18,15 +21,20 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
 	scripts/generate-protos --check
+	$(BIN)/python scripts/generate-config-reference --check
 
 bench: tools .venv/.bench
 	@$(BIN)/python -m benchmarks $(ONLY) $(ARGS)
+
+soak: tools
+	@$(BIN)/python -m benchmarks.soak $(ARGS)
 
 protos: .venv/.dev
 	scripts/generate-protos
 
 tools: .venv/.dev
 	@$(BIN)/python -m tests.support.toolbox
+	@$(BIN)/python -m tests.support.engine
 
 .venv/.base: pyproject.toml constraints.txt
 	@echo "Installing sandboxd in .venv"

@@ -80,6 +80,12 @@ class Bench:
         (self.met if met else self.missed).append(line)
         print(f"  {'met   ' if met else 'MISSED'} {line}", flush=True)
 
+    def ratio(self, what, timings, peer, **bound):
+        """A target for sandboxd's median over a peer's, if that peer ran."""
+        if peer in timings:
+            ratio = timings["sandboxd"].median / timings[peer].median
+            self.target(f"{what}, sandboxd over {peer}", ratio, **bound)
+
     def absent(self, name):
         print(f"  left out, not installed: {name}", flush=True)
 

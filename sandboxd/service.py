@@ -15,10 +15,11 @@ def start_installed(places: Places) -> bool:
     """Starts the service that serves `places` and waits until it listens. False if none does."""
     if not serves(places) or describe().get("LoadState") != "loaded":
         return False
+    _run("systemctl", "--user", "reset-failed", UNIT)  # or the limit on starts could refuse this
     try:
         systemctl("--user", "start", UNIT)
     except HostError:
-        raise UnavailableError(failure()) from None
+        raise UnavailableError(_failure()) from None
     # Starting succeeds, and does nothing, for a user whom the unit's conditions leave out.
     return describe().get("ActiveState") == "active"
 
@@ -39,7 +40,7 @@ def describe() -> dict[str, str]:
     return dict(line.split("=", 1) for line in shown.splitlines())
 
 
-def failure() -> str:
+def _failure() -> str:
     """Why the service did not start, as far as the journal knows."""
     log = _run("journalctl", "--user", "--quiet", "--output=cat", "--lines=6", "--unit", UNIT)
     return (

@@ -17,6 +17,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         raise pytest.UsageError(f"the tests need a network namespace: {error}") from None
 
 from tests.support.daemon import Daemon
+from tests.support.engine import engine, podman  # noqa: F401
 
 hypothesis.settings.register_profile(
     "seeded",
