@@ -1,42 +1,58 @@
-"""Keeps the values of sensitive arguments out of what is stored and shown."""
+"""Paths that a broad grant does not cover. Naming one grants it all the same."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from pathlib import PurePosixPath
 
-from sandboxd.policy.rules import Subject
+# Hidden. Each lies in a home directory.
+CREDENTIAL_STORES = (
+    *(".ssh", ".gnupg", ".password-store", ".pki", ".Xauthority", ".secrets"),
+    *(".local/share/keyrings", ".local/share/kwalletd", ".config/op", ".config/sops"),
+    *(".aws", ".azure", ".config/gcloud", ".oci", ".kube", ".docker", ".config/containers"),
+    *(".config/rclone", ".s3cfg", ".terraform.d", ".vault-token", ".pgpass", ".my.cnf"),
+    *(".netrc", ".git-credentials", ".config/git/credentials", ".config/gh", ".config/glab-cli"),
+    *(".npmrc", ".pypirc", ".cargo/credentials.toml", ".gem/credentials", ".m2/settings.xml"),
+    *(".gradle/gradle.properties", ".cache/huggingface/token"),
+    *(".mozilla", ".thunderbird", ".config/google-chrome", ".config/chromium"),
+    *(".config/BraveSoftware", ".config/microsoft-edge"),
+    *(".bash_history", ".zsh_history", ".python_history", ".psql_history"),
+    # The MCP hosts' own files hold their tokens and those of their servers.
+    *(".claude.json", ".claude/.credentials.json", ".config/Claude", ".codex", ".gemini"),
+    *(".cursor/mcp.json", ".config/Code/User/mcp.json", ".config/Code/User/globalStorage"),
+)
+SYSTEM_CREDENTIALS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/ssh", "/etc/ssl/private")
 
-MASK = "[sensitive]"
-
-
-def paths(listed: Iterable[str], subject: Subject) -> list[str]:
-    """Those that the config lists, and those that the tool's own schema marks."""
-    marked = [
-        name
-        for name, schema in subject.parameters.items()
-        if isinstance(schema, Mapping)
-        and (schema.get("writeOnly") is True or schema.get("format") == "password")
-    ]
-    return [*listed, *marked]
-
-
-def masked(value: Any, paths: Iterable[str], found: list[Any] | None = None) -> Any:
-    """A copy without what lies at each dotted path. The values taken out are added to `found`."""
-    if not (paths := list(paths)):
-        return value
-    if isinstance(value, list):
-        return [masked(item, paths, found) for item in value]
-    if not isinstance(value, Mapping):
-        # Something else stands where an object was expected, and may hold the value all the same.
-        return _take(value, found)
-    return {
-        name: _take(item, found)
-        if name in paths
-        else masked(item, (p[len(name) + 1 :] for p in paths if p.startswith(f"{name}.")), found)
-        for name, item in value.items()
-    }
+# Read-only, because the host runs what they say. Each may lie in any directory.
+HOST_EXECUTES = (
+    *(".git/hooks", ".git/config", ".gitconfig", ".config/git", ".githooks", ".husky"),
+    *(".profile", ".bashrc", ".bash_profile", ".bash_login", ".bash_logout", ".bash_aliases"),
+    *(".zshenv", ".zprofile", ".zshrc", ".zlogin", ".zlogout", ".config/fish", ".envrc"),
+    *(".xprofile", ".xinitrc", ".xsessionrc", ".pam_environment", ".config/environment.d"),
+    *(".config/autostart", ".config/systemd", ".local/share/systemd", ".local/bin"),
+    *(".mcp.json", ".claude", ".cursor", ".codex", ".gemini", ".config/Claude"),
+    *(".vscode", ".idea", ".config/Code", ".vimrc", ".config/nvim", ".emacs", ".emacs.d"),
+)
+# The same, in whatever directory git keeps a repository: a bare one, a submodule's, a worktree's.
+GIT_EXECUTES = ("hooks", "config", "config.worktree", "commondir")
 
 
-def _take(value: Any, found: list[Any] | None) -> str:
-    if found is not None:
-        found.append(value)
-    return MASK
+def is_within(path: str, directory: str) -> bool:
+    """Also true of the directory itself. Both are absolute and normalised."""
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def credential_stores(home: str) -> list[str]:
+    return [*(f"{home.rstrip('/')}/{name}" for name in CREDENTIAL_STORES), *SYSTEM_CREDENTIALS]
+
+
+def credential_store(path: str, home: str) -> str | None:
+    """The store that `path` is or lies in."""
+    return next((store for store in credential_stores(home) if is_within(path, store)), None)
+
+
+def host_executes(path: str) -> bool:
+    """By its name alone. `path` may be relative."""
+    parts = PurePosixPath(path).parts
+    in_git = parts[parts.index(".git") + 1 :] if ".git" in parts else ()
+    if in_git[:1] in (("modules",), ("worktrees",)):
+        return any(part in GIT_EXECUTES for part in in_git)
+    named = any(f"/{name}/" in f"/{path}/" for name in HOST_EXECUTES)
+    return named or (bool(in_git) and in_git[0] in GIT_EXECUTES)

@@ -1,1 +1,1 @@
-"""Disposable sandboxes behind one interface."""
+"""Sandboxes: what they see, how they are built and parked, and what they use."""

@@ -1,0 +1,102 @@
+"""From a profile's grants to the entries of a view."""
+
+import os
+from collections.abc import Collection, Iterable
+
+from sandboxd.errors import RequestError
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.sensitive import is_within
+from sandboxd.sandbox.spec import Mount
+from sandboxd.sandbox.survey import Resolved, Survey
+from sandboxd.sandbox.view import Access, Entry, View
+
+# The sandbox has its own, and the host's would undo a namespace.
+RESERVED = ("/proc", "/dev", "/scratch")
+# Granting these to a root daemon's tool must not give it what only root may read.
+_SYSTEM = ("/usr", "/etc", "/sys", "/boot")
+
+
+def writable_trees(profile: Profile, survey: Survey) -> list[str]:
+    """Where a tool may have planted something, under this profile or another."""
+    project = [profile.project] if profile.project else []
+    return [survey.resolve(path).path for path in (*profile.write, *project)]
+
+
+def is_planted(found: Resolved, writable: Collection[str]) -> bool:
+    """Whether the way to a path leaves a writable tree through a link in that tree."""
+    return any(
+        is_within(link, tree) and not is_within(found.path, tree)
+        for link in found.links
+        for tree in writable
+    )
+
+
+def grant(view: View, profile: Profile, survey: Survey, taken: Collection[str]) -> None:
+    """`taken` are the places where the sandbox has files of its own."""
+    writable = writable_trees(profile, survey)
+    kinds: dict[Access, Iterable[str]] = {
+        "read": profile.read,
+        "write": profile.write,
+        "overlay": profile.overlay,  # last: holding writes back is the narrower wish
+    }
+    for access, paths in kinds.items():
+        for path in paths:
+            found = survey.resolve(path)
+            if problem := _problem(found, access, writable, taken):
+                raise RequestError(f"cannot grant {path} ({access}): {problem}")
+            view.links |= found.links
+            as_owner = access != "read" or not any(is_within(found.path, s) for s in _SYSTEM)
+            _add(view, survey, found.path, access, f"granted by `{access}`", as_owner, taken)
+
+
+def show(view: View, found: Resolved, why: str, as_owner: bool = False) -> None:
+    """Adds something that programs need, read-only, unless a grant covers it."""
+    if found.info and not any(is_within(found.path, reserved) for reserved in RESERVED):
+        view.links |= found.links
+        if view.at(found.path) is None:
+            view.add(Entry(found.path, "read", why, found.info, found.path, as_owner))
+
+
+def mount(view: View, wanted: Mount, survey: Survey) -> None:
+    found = survey.resolve(wanted.source)
+    if found.info is None:
+        raise RequestError(f"{wanted.source} does not exist")
+    access: Access = "write" if wanted.writable else "read"
+    view.add(Entry(wanted.target, access, "kept by sandboxd", found.info, found.path, True))
+
+
+def _problem(
+    found: Resolved, access: Access, writable: Collection[str], taken: Collection[str]
+) -> str | None:
+    if found.info is None:
+        return "it does not exist, or this user cannot reach it; create it, or remove the grant"
+    if own := next((one for one in (*RESERVED, *taken) if is_within(found.path, one)), None):
+        return f"the sandbox has its own {own}"
+    if is_planted(found, writable):
+        return f"a link that a tool could have made leads to {found.path}; grant that path instead"
+    if access == "overlay" and not os.path.isdir(found.path):
+        return "only a directory can be overlaid"
+    return None
+
+
+def _add(
+    view: View,
+    survey: Survey,
+    path: str,
+    access: Access,
+    why: str,
+    as_owner: bool,
+    taken: Collection[str],
+) -> None:
+    """A directory such as / or /etc is granted child by child, around the sandbox's own files."""
+    info = survey.lstat(path)
+    if info is None or path in RESERVED or path in taken:
+        return
+    if link := survey.resolve(path).links.get(path):
+        view.links[path] = link
+    elif any(is_within(own, path) for own in (*RESERVED, *taken)):
+        for name in survey.listing(path):
+            child = os.path.join(path, name)
+            _add(view, survey, child, access, why, access != "read", taken)
+    else:
+        view.add(Entry(path, access, why, info, path, as_owner))

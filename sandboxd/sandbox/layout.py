@@ -1,0 +1,89 @@
+"""Everything about a sandbox's files and environment, worked out before it is built."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sandboxd.errors import RequestError
+from sandboxd.launcher.blueprint import User
+from sandboxd.places import Places
+from sandboxd.policy.sensitive import is_within
+from sandboxd.sandbox import furnishings, grants, guards
+from sandboxd.sandbox.guards import Protected
+from sandboxd.sandbox.runtimes import Runtimes
+from sandboxd.sandbox.spec import Mount, Spec
+from sandboxd.sandbox.survey import Survey
+from sandboxd.sandbox.view import View
+
+_NOBODY, _ORDINARY = 65534, 1000
+
+
+@dataclass(frozen=True)
+class Layout:
+    view: View
+    files: Mapping[str, bytes]  # made for the sandbox
+    environment: Mapping[str, str]  # beneath the profile's own
+    survey: Survey  # tells whether the host still looks as it did
+
+
+def tool_user() -> User:
+    """The daemon's own user, unless that is root."""
+    uid, gid = os.geteuid(), os.getegid()
+    if uid:
+        return User(uid=uid, gid=gid, host_uid=uid, host_gid=gid)
+    if os.stat("/proc/sys").st_uid == 0:  # the machine's root, not just a user namespace's
+        uid = gid = _NOBODY
+    return User(uid=_ORDINARY, gid=_ORDINARY, host_uid=uid, host_gid=gid)
+
+
+def lay_out(
+    spec: Spec,
+    places: Places,
+    protected: Protected,
+    extra_files: Mapping[str, bytes],
+    *,
+    host_programs: bool = True,
+) -> Layout:
+    """Raises RequestError for a grant that can't be made. An image needs no `host_programs`."""
+    profile, survey, view, user = spec.profile, Survey(), View(), tool_user()
+    files = furnishings.files(profile, user["uid"], user["gid"], protected.home, survey)
+    files |= extra_files
+    environment = furnishings.environment(profile)
+    mounts = [*spec.mounts, *([_cache(spec, places)] if profile.cache else [])]
+
+    grants.grant(view, profile, survey, taken=[*files, *(one.target for one in mounts)])
+    if host_programs:
+        furnishings.add_system(view, survey)
+        writable = grants.writable_trees(profile, survey)
+        runtimes = Runtimes(view, survey, protected.home, spec.search_path, writable)
+        runtimes.add_program(spec.program, profile.workdir)
+        if profile.toolchains:
+            runtimes.add_toolchains(profile.project)
+        environment |= runtimes.environment | {"PATH": runtimes.search_path()}
+    guards.guard(view, profile, protected, survey)
+    # After the guards, which would hide them as part of sandboxd's state.
+    for mount in mounts:
+        grants.mount(view, mount, survey)
+    if host_programs:
+        _check_workdir(profile.workdir, view, survey)
+    return Layout(view, files, environment, survey)
+
+
+def _cache(spec: Spec, places: Places) -> Mount:
+    owner = repr((spec.client, spec.profile.name, spec.profile.project)).encode()
+    directory = places.state / "caches" / hashlib.sha256(owner).hexdigest()[:32]
+    directory.mkdir(0o700, parents=True, exist_ok=True)
+    return Mount(str(directory), furnishings.CACHE, writable=True)
+
+
+def _check_workdir(workdir: str, view: View, survey: Survey) -> None:
+    if workdir in furnishings.SCRATCH_SPACES or any(is_within(t, workdir) for t in view.entries):
+        return
+    found = survey.resolve(workdir)
+    if found.info is None or view.access(found.path) in (None, "hidden"):
+        raise RequestError(
+            f"the working directory {workdir} is not in the sandbox; "
+            "grant it with `read` or `write`, or change the profile's `workdir`"
+        )
+    view.links |= found.links

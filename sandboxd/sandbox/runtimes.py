@@ -1,0 +1,153 @@
+"""Finds a program on the host, and the installation that it needs in order to run."""
+
+import os
+import re
+import stat
+import sys
+from collections.abc import Collection
+from itertools import islice
+
+from sandboxd.policy.sensitive import is_within
+from sandboxd.sandbox import grants
+from sandboxd.sandbox.survey import Resolved, Survey
+from sandboxd.sandbox.view import View, ancestors
+
+SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+
+# A directory that holds one of these is an installation, and holds nothing else.
+_MARKERS = (
+    *("conda-meta", "include/node", "lib/modules", "lib/rustlib", "pkg/tool", "Cellar"),
+    *("libexec/pyenv", "libexec/rbenv", "lib/ruby"),
+)
+# A virtual environment may share its directory with a project, so only these are taken from it.
+_VENV_PARTS = ("pyvenv.cfg", "bin", "lib", "lib64", "include", "share", "etc")
+# What the programs in a directory under the home look for there, and the variable that says where.
+_COMPANIONS = {
+    ".cargo/bin": (".rustup", "RUSTUP_HOME", ".rustup"),
+    ".local/bin": (".local/lib", "PYTHONUSERBASE", ".local"),
+}
+_MAX_LINKS_FOLLOWED = 200
+_WHY = "part of the program's runtime"
+
+
+class Runtimes:
+    def __init__(
+        self, view: View, survey: Survey, home: str, search_path: str, writable: Collection[str]
+    ) -> None:
+        self._view, self._survey, self._home, self._writable = view, survey, home, writable
+        wanted = (*search_path.split(":"), *SYSTEM_PATH, os.path.dirname(sys.executable))
+        self._path = list(dict.fromkeys(os.path.normpath(d) for d in wanted if d.startswith("/")))
+        self._done: set[str] = set()
+        self.environment: dict[str, str] = {}
+
+    def add_program(self, name: str, directory: str = "/", trusted: bool = True) -> None:
+        """A name that a tool could have chosen is not `trusted`, and gets only an installation."""
+        found = self._find(name, directory)
+        if found is None or not self._first(f"{name}\0{found.path}"):
+            return
+        trusted = trusted and not grants.is_planted(found, self._writable)
+        for place in (*found.links, found.path):
+            self._add_installation(place)
+        if trusted or self._view.at(found.path):
+            self._show(found)
+            trusted &= not any(is_within(found.path, tree) for tree in self._writable)
+            if interpreter := _interpreter(self._survey.head(found.path)):
+                self.add_program(interpreter, trusted=trusted)
+        self._add_companion(os.path.dirname(found.path))
+
+    def add_toolchains(self, project: str | None) -> None:
+        for directory in self._path:
+            found = self._survey.resolve(directory)
+            if found.info is None or grants.is_planted(found, self._writable):
+                continue
+            if self._add_installation(f"{found.path}/program"):
+                self._view.links |= found.links
+            elif found.path != "/usr/bin" and found.path != "/usr/sbin":
+                self._add_plain_directory(found)
+        for venv in (".venv", "venv") if project else ():
+            self.add_program(f"{project}/{venv}/bin/python", trusted=False)
+
+    def search_path(self) -> str:
+        """The directories in which something can be found inside."""
+        holding = {os.path.dirname(path) for path in (*self._view.entries, *self._view.links)}
+        places = {directory: self._survey.resolve(directory).path for directory in self._path}
+        return ":".join(d for d, real in places.items() if real in holding or self._view.at(real))
+
+    def _add_plain_directory(self, found: Resolved) -> None:
+        """Such as ~/.local/bin, which holds programs and links to installed ones."""
+        if not os.path.basename(found.path).endswith("bin") or self._is_broad(found.path):
+            return
+        self._show(found)
+        self._add_companion(found.path)
+        for name in islice(self._survey.listing(found.path), _MAX_LINKS_FOLLOWED):
+            if os.path.islink(program := f"{found.path}/{name}"):
+                trusted = not any(is_within(program, tree) for tree in self._writable)
+                self.add_program(program, trusted=trusted)
+
+    def _add_installation(self, program: str) -> bool:
+        before, modules, _ = program.partition("/node_modules/")
+        if modules:
+            self._show(self._survey.resolve(f"{before}/node_modules"))
+        for root in islice(ancestors(program), 1, 4):
+            if self._is_broad(root) or is_within(root, "/usr"):
+                break
+            if settings := self._survey.head(f"{root}/pyvenv.cfg"):
+                self._add_venv(root, settings)
+                return True
+            if self._is_installation(root):
+                self._show(self._survey.resolve(root))
+                return True
+        return bool(modules)
+
+    def _is_installation(self, root: str) -> bool:
+        names = self._survey.listing(root)
+        markers = [marker for marker in _MARKERS if marker.partition("/")[0] in names]
+        if names.get("lib"):
+            pythons = (n for n in self._survey.listing(f"{root}/lib") if n.startswith("python3"))
+            markers += [f"lib/{python}/os.py" for python in pythons]
+        return any(self._survey.resolve(f"{root}/{marker}").info for marker in markers)
+
+    def _add_venv(self, root: str, settings: str) -> None:
+        if not self._first(root):
+            return
+        for part in _VENV_PARTS:
+            if is_within((found := self._survey.resolve(f"{root}/{part}")).path, root):
+                self._show(found)
+        self.add_program(f"{root}/bin/python", trusted=False)
+        if base := re.search(r"^home *= *(/.*?)\s*$", settings, re.MULTILINE):
+            self.add_program(f"{base[1]}/python3", trusted=False)
+
+    def _add_companion(self, directory: str) -> None:
+        if companion := _COMPANIONS.get(directory.removeprefix(f"{self._home}/")):
+            needed, variable, value = companion
+            if (found := self._survey.resolve(f"{self._home}/{needed}")).info:
+                self._show(found)
+                self.environment[variable] = f"{self._home}/{value}"
+
+    def _find(self, name: str, directory: str) -> Resolved | None:
+        places = [directory] if "/" in name else self._path
+        for found in (self._survey.resolve(os.path.join(place, name)) for place in places):
+            if found.info and stat.S_ISREG(found.info.st_mode) and found.info.st_mode & 0o111:
+                return found
+        return None
+
+    def _is_broad(self, path: str) -> bool:
+        return is_within(f"{self._home}/.local", path) or path.count("/") < 2
+
+    def _show(self, found: Resolved) -> None:
+        if found.info and not self._is_broad(found.path):
+            closed_to_others = not found.info.st_mode & stat.S_IROTH
+            grants.show(self._view, found, _WHY, as_owner=closed_to_others)
+
+    def _first(self, key: str) -> bool:
+        first = key not in self._done
+        self._done.add(key)
+        return first
+
+
+def _interpreter(script: str) -> str | None:
+    # The second form is how pip and uv spell a path that is too long for a `#!` line.
+    if wrapped := re.match(r"#!/bin/sh\n'''exec' ['\"]?(/[^'\"\n]+?)['\"]? \"\$0\"", script):
+        return wrapped[1]
+    line = re.match(r"#![ \t]*(?:\S*/env[ \t]+(?:-\S+[ \t]+|\w+=\S*[ \t]+)*)?([^\s\0]+)", script)
+    return line[1] if line else None

@@ -1,0 +1,136 @@
+"""Looks at the host's files for a plan, and remembers enough to tell when the plan is stale."""
+
+import errno
+import os
+import re
+import select
+import stat
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from sandboxd.policy.sensitive import is_within
+
+_MAX_LINKS = 40
+
+
+class Resolved(NamedTuple):
+    path: str  # with no link in it
+    links: dict[str, str]  # those that were followed, and what each says
+    info: os.stat_result | None  # None if nothing is there
+
+
+class _MountTable:
+    def __init__(self) -> None:
+        self._fd = os.open("/proc/self/mountinfo", os.O_RDONLY)
+        self._changes = select.poll()
+        self._changes.register(self._fd, select.POLLPRI)
+        self._mounts: list[tuple[str, bytes]] = []
+
+    def current(self) -> list[tuple[str, bytes]]:
+        """Each mount's place and id. It is the same object for as long as nothing changes."""
+        if self._changes.poll(0) or not self._mounts:
+            with open("/proc/self/mountinfo", "rb") as table:
+                self._mounts = [(unescape(row[4]), row[0]) for row in map(bytes.split, table)]
+        return self._mounts
+
+
+def unescape(field: bytes) -> str:
+    """A path as mountinfo spells it."""
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))
+
+
+_mount_table = cache(_MountTable)
+
+
+class Survey:
+    """All that a plan learns about the host goes through one of these."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, os.stat_result | None] = {}
+        self._stamped: set[str] = set()
+        self._listings: dict[str, dict[str, bool]] = {}
+        self._trees: set[str] = set()
+        self._mounts = _mount_table().current()
+
+    def lstat(self, path: str) -> os.stat_result | None:
+        if path not in self._seen:
+            self._seen[path] = _lstat(path)
+        return self._seen[path]
+
+    def stamp(self, path: str) -> int | None:
+        """Makes any change to the file count. An inode's number alone may come round again."""
+        self._stamped.add(path)
+        info = self.lstat(path)
+        return info.st_ctime_ns if info else None
+
+    def resolve(self, path: str) -> Resolved:
+        real, links, followed = "", {}, 0
+        pending = path.split("/")[::-1]
+        while pending:
+            name = pending.pop()
+            if name in ("", ".", ".."):
+                real = real.rpartition("/")[0] if name == ".." else real
+                continue
+            here = f"{real}/{name}"
+            info = self.lstat(here)
+            if info is None or followed > _MAX_LINKS:
+                return Resolved(os.path.normpath("/".join([here, *pending[::-1]])), links, None)
+            if stat.S_ISLNK(info.st_mode):
+                self.stamp(here)
+                followed += 1
+                links[here] = os.readlink(here)
+                pending += links[here].split("/")[::-1]
+                real = "" if links[here].startswith("/") else real
+            else:
+                real = here
+        return Resolved(real or "/", links, self.lstat(real or "/"))
+
+    def listing(self, directory: str) -> dict[str, bool]:
+        """The names in a directory, sorted, and whether each is itself a directory."""
+        if directory not in self._listings:
+            self.stamp(directory)
+            self._listings[directory] = {}
+            with suppress(OSError), os.scandir(directory) as entries:
+                found = sorted((one.name, one.is_dir(follow_symlinks=False)) for one in entries)
+                self._listings[directory] = dict(found)
+        return self._listings[directory]
+
+    def head(self, path: str) -> str:
+        """The start of a regular file's text, or nothing."""
+        found = self.resolve(path)
+        if found.info and stat.S_ISREG(found.info.st_mode):
+            self.stamp(found.path)
+            with suppress(OSError), open(os.open(found.path, os.O_NONBLOCK), "rb") as file:
+                return os.fsdecode(file.read(4096))
+        return ""
+
+    def submounts(self, tree: str) -> list[tuple[str, bytes]]:
+        self._trees.add(tree)
+        return [mount for mount in self._mounts if is_within(mount[0], tree)]
+
+    def is_current(self) -> bool:
+        if (mounts := _mount_table().current()) is not self._mounts:
+            moved = {place for place, _ in set(mounts) ^ set(self._mounts)}
+            if any(is_within(place, tree) for place in moved for tree in self._trees):
+                return False
+            self._mounts = mounts
+        for path, then in self._seen.items():
+            if then is None:
+                if os.access(path, os.F_OK, follow_symlinks=False):
+                    return False
+            elif (now := _lstat(path)) is None or now[:3] != then[:3]:  # mode, inode, device
+                return False
+            elif path in self._stamped and now.st_ctime_ns != then.st_ctime_ns:
+                return False
+        return True
+
+
+def _lstat(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except OSError as error:
+        # What the daemon cannot reach, a tool cannot either. Any other failure leaves a doubt.
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG):
+            return None
+        raise

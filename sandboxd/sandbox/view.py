@@ -1,0 +1,57 @@
+"""A sandbox's view of the host: what is mounted where, and with which rights."""
+
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sandboxd.policy.sensitive import is_within
+
+Access = Literal["read", "write", "overlay", "device", "hidden"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    target: str
+    access: Access
+    why: str  # completes "it is ..."
+    info: os.stat_result
+    # None for a mask, and where what an outer entry shows is mounted on itself with other rights.
+    source: str | None = None
+    as_owner: bool = False  # under a root daemon, the tool acts as the owner of these files
+
+    @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.info.st_mode)
+
+
+@dataclass
+class View:
+    entries: dict[str, Entry] = field(default_factory=dict)  # by target, which holds no link
+    links: dict[str, str] = field(default_factory=dict)
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry.target] = entry
+
+    def at(self, path: str) -> Entry | None:
+        """The entry that decides about a path that holds no link. With none, it is not there."""
+        while path and path not in self.entries:
+            path = path.rpartition("/")[0]
+        return self.entries.get(path)
+
+    def access(self, path: str) -> Access | None:
+        entry = self.at(path)
+        return entry.access if entry else None
+
+    def beneath(self, directory: str) -> list[str]:
+        return [target for target in self.entries if is_within(target, directory)]
+
+    def outermost_first(self) -> list[Entry]:
+        return [self.entries[target] for target in sorted(self.entries)]
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """Innermost first, without the root."""
+    while path := path.rpartition("/")[0]:
+        yield path
