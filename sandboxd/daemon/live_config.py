@@ -11,6 +11,7 @@ from sandboxd.daemon import logs
 from sandboxd.errors import ConfigError
 from sandboxd.policy.config import Config, parse
 from sandboxd.store import config_file
+from sandboxd.store.administration import ADMINISTRATION
 
 # While an editor saves, the file is briefly empty or missing, and that is a valid, laxer config.
 # The pause also outlasts a tick of the clock that stamps files, so no later change goes unseen.
@@ -59,7 +60,7 @@ class LiveConfig:
         logs.event("config_loaded", path=str(self._path))
 
     def _look(self) -> object:
-        return _stamp(self._path)
+        return _stamp(self._path), ADMINISTRATION.stamp()
 
 
 def _stamp(path: Path) -> object:

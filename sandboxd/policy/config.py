@@ -24,6 +24,8 @@ from sandboxd.policy.settings import Mistake, Settings, shorten, suggest
 from sandboxd.policy.tools import ToolName, ToolSettings
 
 BUILT_IN = "built-in"
+# Any other built-in profile gives way to one of its name, so that a new one widens nobody's.
+_ADJUSTABLE = ("default", "project")
 _MAX_MISTAKES = 50
 _MAX_ANCESTORS = 32
 
@@ -145,6 +147,8 @@ class Config:
                 for layer in self._layers.get(name, ())
                 if not (supplied and layer.document is self.document)
             ]
+            if name not in _ADJUSTABLE:
+                del own[:-1]
             key = ("profiles", chain[-1] if chain else name, "extends")
             if not own:
                 raise Mistake(key, self._unknown_profile(name))

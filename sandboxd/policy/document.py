@@ -5,7 +5,8 @@ import tomllib
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
+from operator import eq
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -60,8 +61,8 @@ class Document:
         """`file:line` of the statement that sets the key, or that comes nearest to it."""
         shared, line = 0, None
         for path, number in self._statements:
-            length = min(len(path), len(key))
-            if length > shared and path[:length] == key[:length]:
+            length = len(list(takewhile(bool, map(eq, path, key))))
+            if length > shared:
                 shared, line = length, number
         return f"{self.source}:{line}" if line else self.source
 
