@@ -1,6 +1,5 @@
 """One sandbox's only way out: its DNS server and the far end of every connection it makes."""
 
-import logging
 import os
 import select
 import socket
@@ -13,7 +12,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from sandboxd.egress import resets, trust
-from sandboxd.egress.names import Names, Route
+from sandboxd.egress.destination import Destination
+from sandboxd.egress.names import Names
 from sandboxd.egress.redact import Redactor, spellings
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.shared import Egress
@@ -34,8 +34,6 @@ MAX_LOOKUPS = 32  # waiting for the resolver at once
 MAX_PER_SECOND = 1000
 MAX_SETTLED = 128
 FINISH_SECONDS = 2
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -103,7 +101,7 @@ class Gateway:
         self.settle()
         if self._clients:
             with anyio.move_on_after(FINISH_SECONDS):
-                while any(wire.in_hand or wire.is_readable() for wire in self._clients):  # noqa: ASYNC110
+                while not all(map(Wire.is_drained, self._clients)):  # noqa: ASYNC110
                     await anyio.sleep(0.001)
 
     def drain(self) -> Traffic:
@@ -165,7 +163,7 @@ class Gateway:
         try:
             if (address := parse_address(host.partition("%")[0])) is None or self._tasks is None:
                 raise Refusal(host, "the profile allows no network")
-            routes = self._names.routes(address, port)
+            to = Destination(self._policy, address, port, self._names.routes(address, port))
             if len(self._clients) >= MAX_CONNECTIONS or self._egress.free_connections <= 0:
                 hint = f"a sandbox may have at most {MAX_CONNECTIONS} open at once; use fewer"
                 raise Refusal("connections", hint, kind=DenialKind.LIMIT)
@@ -176,15 +174,14 @@ class Gateway:
         client = Wire(accepted)
         self._clients.add(client)
         self._egress.free_connections -= 1
-        self._tasks.start_soon(self._relay, client, routes)
+        self._tasks.start_soon(self._relay, client, to)
 
-    async def _relay(self, client: Wire, routes: list[Route]) -> None:
+    async def _relay(self, client: Wire, to: Destination) -> None:
+        from sandboxd.egress.connection import Connection
+
         try:
-            raise Refusal(str(routes[0]), "the relay is not built yet")
-        except Refusal as refusal:
-            refusal.record(self._denials)
+            await Connection(client, to, self._egress, self._ledger, self._denials).run()
         finally:
-            reset(client.socket)
             self._clients.remove(client)
             self._egress.free_connections += 1
 

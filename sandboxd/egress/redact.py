@@ -1,8 +1,11 @@
 """Masks secret values in a stream, wherever its chunks happen to end."""
 
 import json
+import re
 from collections.abc import Iterable
 from urllib.parse import quote
+
+_THROUGH_LAST_CONTROL = re.compile(rb".*[\x00-\x1f]", re.DOTALL)
 
 
 def spellings(value: bytes) -> set[bytes]:
@@ -20,9 +23,11 @@ class Redactor:
         self._held = self._held_masked = b""
 
     def feed(self, data: bytes) -> bytes:
+        if not self._values:
+            return data
         text = self._held + data
         masked = self._mask(text, self._held_masked + data)
-        cut = min((_unfinished(text, value) for value in self._values), default=len(text))
+        cut = self._safe_until(text)
         self._held, self._held_masked = text[cut:], masked[cut:]
         return masked[:cut]
 
@@ -34,6 +39,9 @@ class Redactor:
         """Masks a text that is no part of the stream."""
         return self._mask(text, text)
 
+    def _safe_until(self, text: bytes) -> int:
+        return min(_unfinished(text, value) for value in self._values)
+
     def _mask(self, text: bytes, masked: bytes) -> bytes:
         # Values are sought in the original text, so that one cannot hide another by overlapping.
         result = None
@@ -44,6 +52,19 @@ class Redactor:
                 result[start : start + len(value)] = b"*" * len(value)
                 start = text.find(value, start + 1)
         return bytes(result) if result else masked
+
+
+class EchoRedactor(Redactor):
+    """For a reader who must not learn the values, none of which has a control character.
+
+    How much is held back does not depend on their bytes. Otherwise a tool could have a host
+    repeat its guesses, and find each next byte by seeing which guess arrives late.
+    """
+
+    def _safe_until(self, text: bytes) -> int:
+        start = max(0, len(text) - max(map(len, self._values)) + 1)
+        control = _THROUGH_LAST_CONTROL.match(text, start)
+        return control.end() if control else start
 
 
 def _unfinished(text: bytes, value: bytes) -> int:

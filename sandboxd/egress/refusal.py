@@ -12,5 +12,10 @@ class Refusal(Exception):
         super().__init__(f"{target}: {hint}")
         self.target, self.hint, self.status, self.kind = target, hint, status, kind
 
+    @staticmethod
+    def first_of(group: "ExceptionGroup[Refusal]") -> "Refusal":
+        first = group.exceptions[0]
+        return first if isinstance(first, Refusal) else Refusal.first_of(first)
+
     def record(self, denials: Denials) -> None:
         denials.add(self.kind, self.target, self.hint)

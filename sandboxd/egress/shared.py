@@ -13,7 +13,7 @@ from sandboxd.egress.vault import Vault
 from sandboxd.places import Places
 from sandboxd.policy.config import Config
 from sandboxd.policy.network import NetworkPolicy
-from sandboxd.policy.proxy import Proxies, ProxySettings
+from sandboxd.policy.proxy import Proxies
 
 if TYPE_CHECKING:
     from sandboxd.egress.authority import Authority
@@ -24,7 +24,7 @@ class Egress:
 
     def __init__(self, config: Config, places: Places | None = None) -> None:
         self.vault = Vault()
-        self.proxies = Proxies(ProxySettings(), os.environ)
+        self.proxies = Proxies(config.settings.proxy, os.environ)
         # Threads of their own, so that a slow resolver holds up nothing but lookups.
         self.resolver_threads = anyio.CapacityLimiter(64)
         # A connection holds two descriptors. Half of the daemon's stay free for everything else.

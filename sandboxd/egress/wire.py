@@ -1,15 +1,18 @@
-"""A TCP connection as a byte stream that holds no buffer of its own."""
+"""TCP connections as byte streams that hold no more than one chunk."""
 
 import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 import anyio
 from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint
 
 CHUNK_BYTES = 128 * 1024
+# How a connection fails, with or without TLS.
+BROKEN = (OSError, anyio.EndOfStream, anyio.BrokenResourceError, anyio.BusyResourceError)
 
 
 class Wire(ByteStream):
@@ -22,25 +25,35 @@ class Wire(ByteStream):
         self.on_send: Callable[[int], None] = lambda size: None
         self.on_receive: Callable[[int], None] = lambda size: None
         self.last_used = anyio.current_time()
-        self.in_hand = True  # whether bytes taken from here may still be on their way
+        self.delivered = False  # all that the peer is expected to send has been passed on
+        self._waiting = False
         self._unread = b""
 
     def unread(self, data: bytes) -> None:
         self._unread = data + self._unread
+        self.delivered = False
 
     async def receive(self, max_bytes: int = CHUNK_BYTES) -> bytes:
+        self.delivered = False
         await checkpoint()  # or a fast peer would keep every other call waiting
         data, self._unread = self._unread, b""
         while not data:
-            self.in_hand = False
             try:
                 if not (data := self.socket.recv(max_bytes)):
+                    self.delivered = True
                     raise anyio.EndOfStream
                 self.on_receive(len(data))
             except BlockingIOError:
-                await anyio.wait_readable(self.socket)
-        self.in_hand, self.last_used = True, anyio.current_time()
+                await self.wait_readable()
+        self.last_used = anyio.current_time()
         return data
+
+    async def wait_readable(self) -> None:
+        self._waiting = True
+        try:
+            await anyio.wait_readable(self.socket)
+        finally:
+            self._waiting = False
 
     async def send(self, item: bytes) -> None:
         self.on_send(len(item))
@@ -66,8 +79,46 @@ class Wire(ByteStream):
             return bool(self._unread) or not isinstance(error, BlockingIOError)
         return True
 
+    def is_drained(self) -> bool:
+        """Whether nothing that the peer has sent is still on its way."""
+        return self.delivered or (self._waiting and not self.is_readable())
+
 
 def reset(connected: socket.socket) -> None:
     """Closes so that the peer sees an error, and cannot take what it got for the whole."""
     with suppress(OSError), connected:
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+class Filter(Protocol):
+    def feed(self, data: bytes) -> bytes: ...
+
+
+async def splice(
+    client: ByteStream,
+    host: ByteStream,
+    first: tuple[bytes, bytes] = (b"", b""),
+    filters: tuple[Filter | None, Filter | None] = (None, None),
+) -> None:
+    """Copies both ways until both have ended. Each pair is what the client sends, then the host."""
+
+    async def copy(source: ByteStream, sink: ByteStream, data: bytes, by: Filter | None) -> None:
+        try:
+            while True:
+                data = data or await source.receive()
+                try:
+                    await sink.send(by.feed(data) if by else data)
+                except BROKEN:
+                    return  # what the sink said before it left is still to be read
+                data = b""
+        except anyio.EndOfStream:
+            try:
+                await sink.send_eof()
+            except NotImplementedError:  # TLS cannot close one direction
+                both.cancel_scope.cancel()
+            except OSError:
+                pass
+
+    async with anyio.create_task_group() as both:
+        both.start_soon(copy, client, host, first[0], filters[0])
+        both.start_soon(copy, host, client, first[1], filters[1])

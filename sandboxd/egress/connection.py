@@ -1,0 +1,183 @@
+"""One connection from a tool, from its first bytes to its end."""
+
+import logging
+from contextlib import suppress
+
+import anyio
+from anyio.streams.tls import TLSStream
+
+from sandboxd.egress.conversation import Conversation
+from sandboxd.egress.destination import Destination
+from sandboxd.egress.names import Route
+from sandboxd.egress.opening import Opening, read_opening
+from sandboxd.egress.refusal import Refusal
+from sandboxd.egress.shared import Egress
+from sandboxd.egress.traffic import Ledger
+from sandboxd.egress.upstream import Upstream
+from sandboxd.egress.wire import BROKEN, Wire, reset, splice
+from sandboxd.policy.hosts import WEB_PORTS
+from sandboxd.report import DenialKind, Denials
+
+IDLE_SECONDS = 15 * 60
+# How long a client has to show that it speaks TLS or HTTP, where that is expected and elsewhere.
+OPENING_SECONDS = 10
+PAUSE_SECONDS = 0.25
+LINGER_SECONDS = 1
+
+_log = logging.getLogger(__name__)
+
+
+class Connection:
+    def __init__(
+        self, client: Wire, to: Destination, egress: Egress, ledger: Ledger, denials: Denials
+    ) -> None:
+        self._client, self._to = client, to
+        self._egress, self._ledger, self._denials = egress, ledger, denials
+        self._upstream = Upstream(egress, ledger)
+
+    async def run(self) -> None:
+        """Closes the client. A failure ends this connection and no other."""
+        complete = False
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._end_when_idle)
+                await self._relay()
+                complete = True
+                tasks.cancel_scope.cancel()
+        except* Refusal as refusals:
+            Refusal.first_of(refusals).record(self._denials)
+        except* BROKEN:
+            if self._upstream.wire:
+                reset(self._upstream.wire.socket)
+        except* Exception:
+            _log.exception("a connection to %s failed", self._to.likeliest)
+        finally:
+            self._upstream.close()
+            if not complete:
+                reset(self._client.socket)
+            self._client.socket.close()
+
+    async def _relay(self) -> None:
+        if await self._host_speaks_first():
+            await self._pass_unread(self._to.unnamed())
+            return
+        opening = await self._read_opening()
+        if opening.protocol == "tls":
+            await self._tls(self._to.named(opening.server_name, "TLS server name"))
+        elif opening.protocol == "http" or (opening.protocol == "http2" and self._to.port == 80):
+            await Conversation(self._client, None, *self._parts()).run()
+            await self._linger()
+        else:
+            await self._pass_unread(self._to.unnamed())
+
+    def _parts(self) -> tuple[Destination, Upstream, Egress, Ledger, Denials]:
+        return self._to, self._upstream, self._egress, self._ledger, self._denials
+
+    async def _host_speaks_first(self) -> bool:
+        """As in SMTP and MySQL. The host is dialled before the client says which it means."""
+        if self._to.is_limited:
+            return False
+        # Where the name is likely to matter, a client has a moment to say it.
+        patience = 4 if self._to.port in WEB_PORTS else 1 if self._to.likeliest.proxy else 0
+        with anyio.move_on_after(patience * PAUSE_SECONDS):
+            await self._client.wait_readable()
+        if self._client.is_readable():
+            return False
+        await self._upstream.connect(self._to.likeliest)
+
+        async def hear_host() -> None:
+            with suppress(anyio.EndOfStream):
+                greeting = self._upstream.greeting or await self._upstream.stream.receive()
+                self._upstream.greeting = greeting
+            spoke.set()
+            either.cancel_scope.cancel()
+
+        spoke = anyio.Event()
+        async with anyio.create_task_group() as either:
+            either.start_soon(hear_host)
+            await self._client.wait_readable()
+            either.cancel_scope.cancel()
+        return spoke.is_set()
+
+    async def _read_opening(self) -> Opening:
+        expected = self._to.is_limited or self._to.port in WEB_PORTS
+        data, opening = b"", None
+        with (
+            suppress(anyio.EndOfStream),
+            anyio.move_on_after(OPENING_SECONDS if expected else PAUSE_SECONDS),
+        ):
+            while opening is None:
+                data += await self._client.receive()
+                opening = _read(data, self._to.likeliest)
+        if not data and self._client.delivered and self._to.is_limited:
+            raise anyio.EndOfStream  # it only wanted to know whether the port is open
+        self._client.unread(data)
+        return opening or Opening("other")
+
+    async def _tls(self, route: Route) -> None:
+        if not self._to.policy.inspects(route.host, route.port):
+            await self._upstream.connect(route)
+            await splice(self._client, self._upstream.stream)
+            return
+        context = self._egress.authority.server_context(route.host, str(self._to.address))
+        try:
+            opened = await TLSStream.wrap(
+                self._client, server_side=True, ssl_context=context, standard_compatible=False
+            )
+        except BROKEN:
+            hint = (
+                "its TLS is opened for a secret or a request rule, and the program would not "
+                "accept that; have it trust the authorities in $SSL_CERT_FILE"
+            )
+            raise Refusal(str(route), hint) from None
+        await Conversation(self._client, (opened, route), *self._parts()).run()
+        with anyio.move_on_after(LINGER_SECONDS), suppress(*BROKEN):
+            await opened.unwrap()
+        await self._linger()
+
+    async def _pass_unread(self, route: Route) -> None:
+        if limit := self._to.policy.request_limit(route.host, route.port):
+            raise Refusal(str(route), f"this is not HTTP/1, and the profile allows only {limit}")
+        await self._upstream.connect(route)
+        first = b"", self._upstream.greeting
+        await splice(self._client, self._upstream.stream, first, (_LateOpening(route), None))
+
+    async def _linger(self) -> None:
+        """Closing on a client that is still sending would reset it before it reads its answer."""
+        with anyio.move_on_after(LINGER_SECONDS), suppress(*BROKEN):
+            await self._client.send_eof()
+            while True:
+                await self._client.receive()
+
+    async def _end_when_idle(self) -> None:
+        seen = None
+        while seen != self._client.last_used:
+            seen = self._client.last_used
+            await anyio.sleep_until(seen + IDLE_SECONDS)
+        hint = f"a connection to {self._to.likeliest} was silent for {IDLE_SECONDS} s"
+        raise Refusal("idle connection", hint, kind=DenialKind.LIMIT)
+
+
+class _LateOpening:
+    """Stops a client that stalled until it was taken for another protocol, then speaks HTTP."""
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self._seen: bytes | None = b""
+
+    def feed(self, data: bytes) -> bytes:
+        if self._seen is not None:
+            opening = _read(self._seen + data, self._route)
+            self._seen = None if opening else self._seen + data
+            unchecked = ("other",) if self._route.port == 80 else ("other", "http2")
+            if opening and opening.protocol not in unchecked:
+                hint = "its request began too slowly for the host name in it to be checked"
+                raise Refusal(str(self._route), hint)
+        return data
+
+
+def _read(data: bytes, route: Route) -> Opening | None:
+    try:
+        return read_opening(data)
+    except ValueError as error:
+        raise Refusal(str(route), str(error)) from None

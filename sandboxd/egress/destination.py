@@ -1,0 +1,55 @@
+"""Which host a connection is for. Several names may share the address that the tool dialled."""
+
+from dataclasses import dataclass
+
+from sandboxd.egress.names import Route
+from sandboxd.egress.refusal import Refusal
+from sandboxd.policy.addresses import Address
+from sandboxd.policy.hosts import canonical_host, endpoint
+from sandboxd.policy.network import NetworkPolicy
+
+
+@dataclass(frozen=True)
+class Destination:
+    policy: NetworkPolicy
+    address: Address
+    port: int
+    routes: list[Route]
+
+    @property
+    def likeliest(self) -> Route:
+        return self.routes[0]
+
+    @property
+    def is_limited(self) -> bool:
+        return any(self.policy.request_limit(route.host, self.port) for route in self.routes)
+
+    def unnamed(self) -> Route:
+        """Where the client doesn't say, the strictest host at the address is meant."""
+        return max(self.routes, key=self._strictness)
+
+    def named(self, claim: str | None, where: str) -> Route:
+        """Checks the name that a client gave in TLS or HTTP. Raises Refusal."""
+        if claim is None:
+            return self.unnamed()
+        try:
+            host = canonical_host(claim.encode("ascii").decode())
+        except ValueError:
+            raise Refusal(str(self.likeliest), f"its {where} is not a host name", 400) from None
+        target = endpoint(host, self.port)
+        for route in self.routes:
+            if route.host == host:
+                # An address is no way round the rules of a name that lives there.
+                by_address = host == str(self.address) and self.is_limited
+                return self.unnamed() if by_address else route
+        verdict = self.policy.decide(host, self.port)
+        if not verdict.allowed:
+            hint = f"it is the {where} of a connection to {self.likeliest}; {verdict.reason}"
+            raise Refusal(target, hint)
+        if self.policy.inspects(host, self.port) or any(self._strictness(self.unnamed())):
+            raise Refusal(target, f"it is the {where} of a connection to {self.likeliest}")
+        return self.likeliest
+
+    def _strictness(self, route: Route) -> tuple[bool, bool]:
+        limit = self.policy.request_limit(route.host, self.port)
+        return limit is not None, self.policy.inspects(route.host, self.port)

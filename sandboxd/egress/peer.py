@@ -1,0 +1,37 @@
+"""One end of an HTTP/1 conversation."""
+
+from contextlib import suppress
+
+import anyio
+import h11
+from anyio.abc import ByteStream
+
+MAX_HEAD_BYTES = 128 * 1024
+
+
+class Peer:
+    """Whatever is sent is written anew by h11, so the far end frames it as we did."""
+
+    def __init__(self, stream: ByteStream, our_role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+        self.stream = stream
+        self.http = h11.Connection(our_role, max_incomplete_event_size=MAX_HEAD_BYTES)
+
+    async def next(self) -> h11.Event:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            data = b""
+            with suppress(anyio.EndOfStream):
+                data = await self.stream.receive()
+            self.http.receive_data(data)
+        assert isinstance(event, h11.Event)
+        return event
+
+    async def send(self, *events: h11.Event) -> None:
+        if data := b"".join(self.http.send(event) or b"" for event in events):
+            await self.stream.send(data)
+
+    def start_over(self) -> bool:
+        """Readies the connection for another request, if it can carry one."""
+        if self.http.our_state is not h11.DONE or self.http.their_state is not h11.DONE:
+            return False
+        self.http.start_next_cycle()
+        return True

@@ -1,0 +1,161 @@
+"""The gateway's own connection to an allowed host, direct or through the company proxy."""
+
+import errno
+import os
+import socket
+import ssl
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import anyio
+import h11
+from anyio.abc import ByteStream
+from anyio.streams.tls import TLSStream
+
+from sandboxd.egress import trust
+from sandboxd.egress.names import Route, look_up
+from sandboxd.egress.peer import Peer
+from sandboxd.egress.refusal import Refusal
+from sandboxd.egress.shared import Egress
+from sandboxd.egress.traffic import Ledger
+from sandboxd.egress.wire import BROKEN, Wire
+from sandboxd.policy.addresses import Address
+from sandboxd.policy.proxy import Proxy
+
+CONNECT_SECONDS = 30
+_HEAD_START_SECONDS = 0.25
+BAD_GATEWAY = 502
+
+
+class Upstream:
+    """Holds at most one connection. Its methods raise Refusal."""
+
+    def __init__(self, egress: Egress, ledger: Ledger) -> None:
+        self._egress, self._ledger = egress, ledger
+        self._route: Route | None = None
+        self.wire: Wire | None = None
+        self.stream: ByteStream
+        self.greeting = b""  # what the host said before anyone asked
+
+    async def connect(self, route: Route, *, tunnel: bool = True) -> None:
+        """Keeps a connection that leads there. Without `tunnel`, a proxy is left to speak HTTP."""
+        if not self._leads_to(route) or (route.proxy and not tunnel):
+            self.close()
+            way = "the proxy" if route.proxy else "it"
+            with _explained(route, way), anyio.fail_after(CONNECT_SECONDS):
+                if route.proxy is None:
+                    self.stream = self.wire = await _dial(route.addresses, route.port)
+                else:
+                    await self._reach_proxy(route.proxy)
+                    if tunnel:
+                        await self._tunnel(route, route.proxy)
+        assert self.wire
+        self._route = route
+        self.wire.on_send = lambda size: self._ledger.sending(route.host, route.port, size)
+        self.wire.on_receive = lambda size: self._ledger.received(route.host, route.port, size)
+        self.wire.on_receive(len(self.greeting))
+
+    async def start_tls(self, route: Route, context: ssl.SSLContext) -> None:
+        with _explained(route, "it"), anyio.fail_after(CONNECT_SECONDS):
+            self.stream = await _secured(self.stream, route.host, context)
+
+    def close(self) -> None:
+        if self.wire:
+            self.wire.socket.close()
+        self.wire, self._route, self.greeting = None, None, b""
+
+    def _leads_to(self, route: Route) -> bool:
+        if self._route is None or self._route.proxy or route.proxy:
+            return self._route == route
+        return self._route.addresses == route.addresses
+
+    async def _reach_proxy(self, proxy: Proxy) -> None:
+        self.stream = self.wire = await _dial(await look_up(proxy.host, self._egress), proxy.port)
+        if proxy.tls:
+            self.stream = await _secured(self.wire, proxy.host, trust.client_context(()))
+
+    async def _tunnel(self, route: Route, proxy: Proxy) -> None:
+        peer = Peer(self.stream, h11.CLIENT)
+        headers = [(b"Host", str(route).encode()), *proxy_login(proxy)]
+        request = h11.Request(method="CONNECT", target=str(route), headers=headers)
+        await peer.send(request, h11.EndOfMessage())
+        answer = await peer.next()
+        status = answer.status_code if isinstance(answer, h11.Response) else 0
+        if not 200 <= status < 300:
+            raise proxy_refusal(route, status)
+        self.greeting = peer.http.trailing_data[0]
+
+
+def proxy_login(proxy: Proxy) -> list[tuple[bytes, bytes]]:
+    return [(b"Proxy-Authorization", b"Basic " + proxy.credentials)] if proxy.credentials else []
+
+
+def proxy_refusal(route: Route, status: int) -> Refusal:
+    advice = "; check the user and password in its URL" if status == 407 else ""
+    return Refusal(str(route), f"it is allowed, but the proxy said {status}{advice}", BAD_GATEWAY)
+
+
+@contextmanager
+def _explained(route: Route, what: str) -> Iterator[None]:
+    """The tool's own connect has already succeeded, so only the report can say what went wrong."""
+    try:
+        yield
+    except ssl.SSLCertVerificationError as error:
+        hint = (
+            f"it is allowed, but {what} has a bad certificate ({error.verify_message}); "
+            "a private authority goes in the profile's `authorities`"
+        )
+        raise Refusal(str(route), hint, BAD_GATEWAY) from None
+    except (*BROKEN, h11.ProtocolError) as error:
+        cause = getattr(error, "strerror", None) or "no proper answer"
+        hint = f"it is allowed, but {what} cannot be reached: {cause}"
+        raise Refusal(str(route), hint, BAD_GATEWAY) from None
+
+
+async def _secured(stream: ByteStream, host: str, context: ssl.SSLContext) -> TLSStream:
+    return await TLSStream.wrap(
+        stream, hostname=host, ssl_context=context, standard_compatible=False
+    )
+
+
+async def _dial(addresses: Sequence[Address], port: int) -> Wire:
+    """The tool cannot fall back to another address, so each is given a head start on the next."""
+    connected: list[socket.socket] = []
+    errors = [OSError(errno.EHOSTUNREACH, "it has no address")]
+
+    async def attempt(address: Address, failed: anyio.Event) -> None:
+        try:
+            connected.append(await _connect(address, port))
+            attempts.cancel_scope.cancel()
+        except OSError as error:
+            errors.insert(-1, error)
+            failed.set()
+
+    try:
+        async with anyio.create_task_group() as attempts:
+            for address in addresses:
+                attempts.start_soon(attempt, address, failed := anyio.Event())
+                with anyio.move_on_after(_HEAD_START_SECONDS):
+                    await failed.wait()
+        if not connected:
+            raise errors[0]
+        return Wire(connected.pop())
+    finally:
+        for spare in connected:
+            spare.close()
+
+
+async def _connect(address: Address, port: int) -> socket.socket:
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    dialled = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        code = dialled.connect_ex((str(address), port))
+        if code == errno.EINPROGRESS:
+            await anyio.wait_writable(dialled)
+            code = dialled.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        dialled.close()
+        raise
+    return dialled
