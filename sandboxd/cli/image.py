@@ -1,0 +1,131 @@
+"""`sandboxd image`."""
+
+from contextlib import closing
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sandboxd.cli._output import Json, print_json, print_table, printable_lines
+from sandboxd.errors import RequestError
+from sandboxd.places import Places
+
+if TYPE_CHECKING:
+    from sandboxd.policy.config import Config
+
+app = typer.Typer(help="Build, pull and list the container back end's images.", no_args_is_help=True)
+
+
+class Kind(StrEnum):
+    PYTHON = "python"
+    NODE = "node"
+    INIT = "init"
+
+
+@app.command()
+def build(
+    kind: Annotated[Kind, typer.Argument(help="What to build.")] = Kind.PYTHON,
+    base: Annotated[str | None, typer.Option(metavar="IMAGE", help="What to build on.")] = None,
+    package: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Install this with pip or npm. May be repeated."),
+    ] = None,
+    tag: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The image's name. [default: localhost/sandboxd-KIND]"),
+    ] = None,
+) -> None:
+    """Build a Python or Node image for tools, and fix its name to the result.
+
+    `init` is the program that starts each container. It needs building only on a host with no C
+    compiler.
+    """
+    from sandboxd.sandbox.container import images, init
+    from sandboxd.sandbox.container.engine import Engine
+
+    if kind is Kind.INIT and (package or tag):
+        raise RequestError("--package and --tag are for the python and node images")
+    places = Places.find()
+    given = {"BASE": base, "PACKAGES": " ".join(package or ())}
+    arguments = {name: value for name, value in given.items() if value}
+    with closing(Engine.connect(_config().daemon)) as engine:
+        if kind is Kind.INIT:
+            print(f"Built {init.build(engine, places, arguments, _progress)}")
+            return
+        tag = tag or f"localhost/sandboxd-{kind}"
+        image_id = images.build(engine, kind, tag, arguments, _progress)
+    images.fix(places, tag, image_id, move=True)
+    print(f'Built {images.short(image_id)}. In a profile: backend = "container", image = "{tag}"')
+
+
+@app.command()
+def pull(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[IMAGE]...", help="By default, every profile's image."),
+    ] = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Move a name that is already fixed to its newest image.")
+    ] = False,
+) -> None:
+    """Pull the images that are missing, and fix each name to its image."""
+    from sandboxd.sandbox.container import images
+    from sandboxd.sandbox.container.engine import Engine
+
+    places, config = Places.find(), _config()
+    if not (names := names or list(_profiles_by_image(config))):
+        raise RequestError("no profile has an image; name the image to pull")
+    with closing(Engine.connect(config.daemon)) as engine:
+        for name in names:
+            if update:
+                images.update(config.daemon, places, name, _progress)
+            elif not engine.image(images.fixed(places, name) or name):
+                images.pull(engine, name, _progress)
+            image_id = images.resolve(engine, places, name)["Id"]
+            print(f"{name} is fixed to {images.short(image_id)}")
+
+
+@app.command("list")
+def list_(json: Json = False) -> None:
+    """List the profiles' images, and whether the engine has them."""
+    from sandboxd.sandbox.container import images
+    from sandboxd.sandbox.container.engine import Engine
+
+    places, config, rows = Places.find(), _config(), []
+    for name, profiles in _profiles_by_image(config).items():
+        fixed = images.fixed(places, name)
+        with closing(Engine.connect(config.daemon)) as engine:
+            present = engine.image(fixed or name) is not None
+        rows.append((name, fixed, present, profiles))
+    if json:
+        keys = ("image", "fixed_to", "present", "profiles")
+        print_json([dict(zip(keys, row, strict=True)) for row in rows])
+        return
+    print_table(
+        ["IMAGE", "FIXED TO", "PRESENT", "PROFILES"],
+        (
+            [name, fixed and images.short(fixed), "yes" if present else "no", ", ".join(profiles)]
+            for name, fixed, present, profiles in rows
+        ),
+    )
+
+
+def _config() -> "Config":
+    from sandboxd.store import config_file
+
+    return config_file.load(Places.find().config)
+
+
+def _profiles_by_image(config: "Config") -> dict[str, list[str]]:
+    from sandboxd.policy.layers import merge
+
+    found: dict[str, list[str]] = {}
+    for name in config.profile_names:
+        values = merge(layer.values for layer in config.layers(name))
+        if values.get("backend") == "container":
+            found.setdefault(values["image"], []).append(name)
+    return found
+
+
+def _progress(line: str) -> None:
+    typer.echo(printable_lines(line), err=True)
