@@ -23,7 +23,7 @@ def draw(timings, path):
             va="center",
             weight="bold" if ours else "normal",
         )
-    axes.set_title("Median time to run `true` (shorter is better)", loc="left", size=11)
+    axes.set_title("Median time to run /usr/bin/true (shorter is better)", loc="left", size=11)
     axes.set(xlim=(0, edge), xticks=[])
     axes.invert_yaxis()
     axes.tick_params(length=0)
