@@ -32,9 +32,14 @@ MCP_CALL = [
 
 
 @pytest.fixture(scope="module")
-def offline(tmp_path_factory):
+def kit():
+    return toolbox.installed("pythons") or pytest.skip("`make tools` installs the Pythons")
+
+
+@pytest.fixture(scope="module")
+def offline(tmp_path_factory, kit):
     """Runs an installer that has only the wheelhouse."""
-    wheels = str(Path(toolbox.tool("python3.11")).parents[1] / "wheels")
+    wheels = str(kit / "wheels")
     env = {"HOME": str(tmp_path_factory.mktemp("home")), "PATH": "/usr/bin:/bin"}
     env |= {"PIP_CONFIG_FILE": "/dev/null", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels}
     env |= {"UV_NO_CONFIG": "1", "UV_FIND_LINKS": wheels}
@@ -82,9 +87,9 @@ def test_the_wheel_holds_the_protos_units_images_and_profiles(wheel):
     ],
 )
 def test_an_installation_serves_a_tool_call(
-    installer, source, version, offline, wheel, repository, own_daemon, tmp_path
+    installer, source, version, kit, offline, wheel, repository, own_daemon, tmp_path
 ):
-    python = toolbox.tool(f"python{version}")
+    python = kit / f"bin/python{version}"
     what = wheel if source == "wheel" else f"git+{repository.as_uri()}"
     programs = tmp_path / "bin"
     if installer == "pip":
