@@ -1,96 +1,79 @@
 """The path of one call. Every way in goes through it."""
 
-from sandboxd.daemon import logs
 from sandboxd.daemon.requests import explained
-from sandboxd.daemon.slots import milliseconds_since
+from sandboxd.daemon.slots import Slot, milliseconds_since
 from sandboxd.daemon.state import Daemon
-from sandboxd.errors import DeniedError, RequestError
+from sandboxd.daemon.trust.approvals import ApprovalRequiredError
+from sandboxd.daemon.trust.case import Case
+from sandboxd.daemon.trust.gate import Offered
+from sandboxd.errors import DeniedError, HostError, RequestError, UnknownToolError
+from sandboxd.policy.profile import Profile
 from sandboxd.report import Outcome, Report
-from sandboxd.store.audit import Intent
 from sandboxd.tools.caller import Caller
-from sandboxd.tools.catalog import Listing
-from sandboxd.tools.tool import CALL_TOOL, Call, Result, Tool
+from sandboxd.tools.tool import Call, Result, Tool
 
-_CANCELLED = Result(Outcome.CANCELLED)
 _STOPPED = Result(Outcome.CANCELLED, reason="the daemon was stopped before the call ended")
 
 
-async def offered(daemon: Daemon, caller: Caller, method: str) -> Listing:
+async def offered(daemon: Daemon, caller: Caller, method: str) -> Offered:
     """What this caller may know of."""
-    return await daemon.catalog.listing(caller, method)
+    return await daemon.gate.offered(daemon.config, caller, method)
 
 
 async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple[Result, Report]:
-    """An ad-hoc command brings its own `tool`."""
-    tool = tool or await daemon.catalog.find(call)
+    """The caller is already identified. An ad-hoc command brings its own `tool`."""
+    gate, case = daemon.gate, Case(call, daemon.config)
     try:
-        profile = tool.profile(call.caller)
+        tool = tool or await gate.find(case)
+        profile = await gate.decide(case, tool)
         tool.check(call)
-    except (RequestError, DeniedError) as error:
-        return refuse(daemon, call, failure(error))
-    async with daemon.slots.take(call) as slot:
-        daemon.audit.begun(_intent(call, profile.name, "allow"))
-        result = _CANCELLED
-        try:
-            with slot.scope:
-                result = await tool.run(call, profile)
-            if slot.scope.cancelled_caught:
-                result = _STOPPED
-        except Exception as error:
-            result = failure(error)
-        finally:
-            # Nothing here awaits, so no cancellation can come between a call and its record.
-            daemon.catalog.wrote(profile.write)
-            report = call.report(result)
-            daemon.audit.ended(report, call.hosts)
-            daemon.tally.add(_label(call), report.outcome, milliseconds_since(slot.since))
-            _log(daemon, call, report)
-    return result, report
+        async with gate.repeats.turn(case):
+            if case.replay_of:
+                gate.record.begun(case)
+            else:
+                await gate.approve(case, profile)
+                async with daemon.slots.take(call) as slot:
+                    await gate.repeats.claim(case)
+                    gate.record.begun(case)
+                    await _run(daemon, case, tool, profile, slot)
+    except Exception as error:
+        case.result = failure(cause := explained(error))
+        if isinstance(cause, UnknownToolError | HostError):
+            raise cause from None  # the call was not taken on, which a status says
+    finally:
+        # Nothing here awaits, so no cancellation can come between a call and its record.
+        gate.exposures.note(case)
+        report = gate.record.ended(case)
+    return case.result, report
+
+
+async def _run(daemon: Daemon, case: Case, tool: Tool, profile: Profile, slot: Slot) -> None:
+    """The tool takes a sandbox, runs, kills what is left and measures."""
+    try:
+        with slot.scope:
+            case.result = await tool.run(case.call, profile)
+        if slot.scope.cancelled_caught:
+            case.result = _STOPPED
+    except Exception as error:
+        case.result = failure(error)
+    finally:
+        case.received = bool(case.call.usage.net_received_bytes)
+        daemon.catalog.wrote(profile.write)
+        daemon.tally.add(case.label, case.result.outcome, milliseconds_since(slot.since))
 
 
 def refuse(daemon: Daemon, call: Call, result: Result) -> tuple[Result, Report]:
-    """Ends a call that never began."""
-    report = call.report(result)
-    daemon.audit.refused(_intent(call, "", "deny"), report)
-    _log(daemon, call, report)
-    return result, report
+    """Ends a call that did not get as far as `perform`."""
+    return result, daemon.gate.record.ended(Case(call, daemon.config, result=result))
 
 
 def failure(error: Exception) -> Result:
     """The outcome says whose fault it was."""
     match cause := explained(error):
+        case ApprovalRequiredError():
+            return Result(Outcome.APPROVAL_REQUIRED, reason=str(cause))
+        case DeniedError() | UnknownToolError():
+            return Result(Outcome.DENIED, reason=str(cause))
         case RequestError():
             return Result(Outcome.FAILED, reason=str(cause))
-        case DeniedError():
-            return Result(Outcome.DENIED, reason=str(cause))
     return Result(Outcome.SANDBOX_ERROR, reason=str(cause))
-
-
-def _intent(call: Call, profile: str, decision: str) -> Intent:
-    caller = call.caller
-    return Intent(
-        call.id, caller.client, call.name, call.arguments, profile, caller.project, decision, None
-    )
-
-
-def _label(call: Call) -> str:
-    """A resource's name is the caller's choice, and so as private as an argument."""
-    return call.name[:256] if call.method == CALL_TOOL else call.method
-
-
-def _log(daemon: Daemon, call: Call, report: Report) -> None:
-    """Neither the reason nor a denial's target is logged: both can quote an argument."""
-    logs.event(
-        "call",
-        call_id=call.id,
-        client=call.caller.client,
-        tool=_label(call),
-        profile=report.enforced and report.enforced.profile,
-        outcome=report.outcome,
-        exit_code=report.exit_code,
-        wall_ms=report.usage.wall_ms,
-        cpu_ms=report.usage.cpu_ms,
-        peak_memory_bytes=report.usage.peak_memory_bytes,
-        denials=sum(denial.count for denial in report.denials),
-        audit_head=daemon.audit_head,
-    )

@@ -13,14 +13,15 @@ from grpc_reflection.v1alpha import reflection
 from sandboxd.daemon import logs, systemd, upkeep
 from sandboxd.daemon.service import Service
 from sandboxd.daemon.state import VERSION, Daemon
+from sandboxd.daemon.trust.service import TrustService
 from sandboxd.errors import HostError, first_of
 from sandboxd.places import Places
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES
-from sandboxd.rpc.v1 import sandboxd_pb2_grpc
+from sandboxd.rpc.v1 import sandboxd_pb2_grpc, trust_pb2_grpc
 
 log = logging.getLogger(__name__)
 
-_SERVICES = ["sandboxd.v1.SandboxService"]
+_SERVICES = ["sandboxd.v1.SandboxService", "sandboxd.v1.TrustService"]
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -47,6 +48,7 @@ async def _live(places: Places) -> None:
         try:
             tasks.start_soon(upkeep.watch, daemon)
             tasks.start_soon(upkeep.prune, daemon)
+            tasks.start_soon(daemon.gate.keep_tidy)
             tasks.start_soon(systemd.feed_watchdog)
             gc.freeze()  # what start-up made is never garbage, so no collection need walk it
             systemd.notify("READY=1")
@@ -62,6 +64,7 @@ async def _live(places: Places) -> None:
 async def _listen(daemon: Daemon) -> grpc.aio.Server:
     server = grpc.aio.server(options=_OPTIONS)
     sandboxd_pb2_grpc.add_SandboxServiceServicer_to_server(Service(daemon), server)
+    trust_pb2_grpc.add_TrustServiceServicer_to_server(TrustService(daemon), server)
     checks = health.aio.HealthServicer()
     for name in _SERVICES:
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)

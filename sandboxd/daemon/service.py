@@ -11,7 +11,8 @@ from sandboxd.daemon.replies import encode, notification, reply
 from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
 from sandboxd.daemon.run import AdHocCommand
 from sandboxd.daemon.state import VERSION, Daemon
-from sandboxd.errors import RequestError
+from sandboxd.errors import DeniedError, RequestError
+from sandboxd.policy.access import check_known
 from sandboxd.policy.arguments import ArgumentError, parse_object
 from sandboxd.report import Outcome
 from sandboxd.rpc.convert import report_to_wire, wire_text
@@ -50,17 +51,17 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
 
     @rpc
     async def ListTools(self, request: wire.ListToolsRequest, _: Exchange) -> Any:
-        caller = await self._admit(understood(request).caller)
+        caller = await admit(self.daemon, understood(request).caller)
         listing = await offered(self.daemon, caller, LIST_TOOLS)
         return wire.ListToolsResponse(
-            tools_json=[encode(tool.definition) for tool in listing.tools],
-            instructions=wire_text(listing.instructions),
+            tools_json=map(encode, listing.definitions),
+            instructions=wire_text("\n\n".join(listing.instructions)),
             problems=map(wire_text, listing.problems),
         )
 
     @rpc
     async def CallTool(self, request: wire.CallToolRequest, exchange: Exchange) -> None:
-        caller = await self._admit(understood(request).caller)
+        caller = await admit(self.daemon, understood(request).caller, request.name)
         call = Call(
             caller,
             CALL_TOOL,
@@ -81,11 +82,12 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
 
     @rpc
     async def Forward(self, request: wire.ForwardRequest, exchange: Exchange) -> None:
-        caller = await self._admit(understood(request).caller)
+        wanted = None if request.method in LISTS else request.method
+        caller = await admit(self.daemon, understood(request).caller, wanted)
         method, params = request.method, parse_object(request.params_json, "params")
         if method in LISTS:
             listing = await offered(self.daemon, caller, method)
-            result = {LISTS[method]: [tool.definition for tool in listing.tools]}
+            result = {LISTS[method]: listing.definitions}
             answer = wire.Reply(result_json=encode(result))
         else:
             meta = params.pop("_meta", None)
@@ -104,7 +106,7 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
     @rpc
     async def Run(self, _: object, exchange: Exchange) -> None:
         command = understood(await _first(exchange, "command"))
-        caller = await self._admit(command.caller)
+        caller = await admit(self.daemon, command.caller, RUN)
         tool = AdHocCommand(command, exchange, self.daemon.config, self.daemon.sandboxes)
         call = Call(caller, RUN, RUN, tool.arguments, explain=command.explain)
         _, report = await perform(self.daemon, call, tool)
@@ -115,7 +117,7 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
     @rpc
     async def Connect(self, _: object, exchange: Exchange) -> None:
         # It needs no config: a host that stays connected hears when a broken one is mended.
-        caller = self._identify(await _first(exchange, "caller"))
+        caller = await _identify(self.daemon, await _first(exchange, "caller"))
         await self.daemon.connections.hold(caller, exchange)
 
     @rpc
@@ -129,32 +131,45 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
         self.daemon.stopping.set()
         return wire.StopResponse()
 
-    async def _admit(self, caller: caller_pb2.Caller) -> Caller:
-        await self.daemon.live_config.require()
-        return self._identify(caller)
 
-    def _identify(self, caller: caller_pb2.Caller) -> Caller:
-        if self.daemon.stopping.is_set():
-            raise NotRunError("the daemon is stopping; try again")
-        if understood(caller).ByteSize() > _MAX_CALLER_BYTES:
-            raise RequestError("the description of the caller is over 128 KiB")
-        if "\0" in caller.project + caller.search_path:
-            raise RequestError("the project and the search path must not contain a NUL character")
-        if caller.project and not caller.project.startswith("/"):
-            raise RequestError(f"the project must be an absolute path, not {caller.project!r}")
-        found = Caller(
-            home=self.daemon.home,
-            client=caller.client,
-            token=caller.token if caller.HasField("token") else None,
-            project=os.path.realpath(caller.project) if caller.project else None,
-            search_path=caller.search_path,
-            only_server=caller.only_server,
-            host_process=caller.host_process,
-            capabilities=parse_object(caller.capabilities_json, "the capabilities"),
-        )
-        if caller.connection_id:
-            return self.daemon.connections.join(caller.connection_id, found)
-        return found
+async def admit(daemon: Daemon, caller: caller_pb2.Caller, wanted: str | None = None) -> Caller:
+    """A stranger's attempt to call what is `wanted` goes on record."""
+    await daemon.live_config.require()
+    try:
+        found = await _identify(daemon, caller)
+        check_known(daemon.config.settings.clients, found.client)
+    except DeniedError as error:
+        if wanted is not None:
+            stranger = Caller(daemon.home, "(token)" if caller.HasField("token") else caller.client)
+            refuse(daemon, Call(stranger, CALL_TOOL, wanted, {}), failure(error))
+        raise
+    return found
+
+
+async def _identify(daemon: Daemon, caller: caller_pb2.Caller) -> Caller:
+    found = await daemon.gate.identities.identify(_described(daemon, caller), daemon.config)
+    return daemon.connections.join(caller.connection_id, found) if caller.connection_id else found
+
+
+def _described(daemon: Daemon, caller: caller_pb2.Caller) -> Caller:
+    if daemon.stopping.is_set():
+        raise NotRunError("the daemon is stopping; try again")
+    if understood(caller).ByteSize() > _MAX_CALLER_BYTES:
+        raise RequestError("the description of the caller is over 128 KiB")
+    if "\0" in caller.project + caller.search_path:
+        raise RequestError("the project and the search path must not contain a NUL character")
+    if caller.project and not caller.project.startswith("/"):
+        raise RequestError(f"the project must be an absolute path, not {caller.project!r}")
+    return Caller(
+        home=daemon.home,
+        client=caller.client,
+        token=caller.token if caller.HasField("token") else None,
+        project=os.path.realpath(caller.project) if caller.project else None,
+        search_path=caller.search_path,
+        only_server=caller.only_server,
+        host_process=caller.host_process,
+        capabilities=parse_object(caller.capabilities_json, "the capabilities"),
+    )
 
 
 async def _first(exchange: Exchange, event: str) -> Any:

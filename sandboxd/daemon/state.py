@@ -16,6 +16,7 @@ from sandboxd.daemon.live_config import LiveConfig
 from sandboxd.daemon.requests import Requests
 from sandboxd.daemon.slots import Slots
 from sandboxd.daemon.tally import Tally
+from sandboxd.daemon.trust.gate import Gate
 from sandboxd.places import Places
 from sandboxd.policy.config import Config
 from sandboxd.sandbox.manager import Sandboxes
@@ -34,6 +35,7 @@ class Daemon:
     catalog: Catalog
     connections: Connections
     slots: Slots
+    gate: Gate
     requests: Requests = field(default_factory=Requests)
     tally: Tally = field(default_factory=Tally)
     stopping: anyio.Event = field(default_factory=anyio.Event)
@@ -60,7 +62,8 @@ class Daemon:
                     slots.configure,
                     lambda _: connections.announce_new_lists(),
                 ]
-                yield cls(places, live, audit, sandboxes, catalog, connections, slots)
+                with closing(Gate(places.state, audit, catalog, lambda: sandboxes.egress)) as gate:
+                    yield cls(places, live, audit, sandboxes, catalog, connections, slots, gate)
 
     @property
     def config(self) -> Config:

@@ -37,7 +37,7 @@ _NOTHING = ClientSettings()
 
 def check_known(clients: Clients, client: str) -> None:
     """Also when none is defined: a config that went missing must not set a named client free."""
-    if client and client not in clients:
+    if client not in ("", DEFAULT) and client not in clients:
         name = shorten(client, 64)
         raise DeniedError(f"unknown client {name!r}; the config has no [clients] table for it")
 

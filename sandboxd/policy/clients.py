@@ -116,6 +116,9 @@ class TrustSettings(Settings):
     approval_expires: Duration = Field(
         default=600.0, description="How long a request waits for its answer, and an answer for use."
     )
+    unpinned: list[str] = Field(
+        default=[], description="Servers whose tools may change without being withheld."
+    )
     oauth: OAuthSettings | None = Field(
         default=None, description="Accept this issuer's JWTs as bearer tokens."
     )

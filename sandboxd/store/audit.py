@@ -87,9 +87,10 @@ class Audit:
             self._append_or_refuse(event)
             self._running[intent.call_id] = self._head[0], event
 
-    def approved(self, call_id: str, details: Mapping[str, Any]) -> None:
-        """Raises HostError unless the event is written."""
-        event = Event(_now(), Kind.APPROVED, _name(call_id), body=encode(dict(details)))
+    def answered(self, call_id: str, details: Mapping[str, Any], *, approved: bool = True) -> None:
+        """A person's answer about a call. Raises HostError unless the event is written."""
+        kind = Kind.APPROVED if approved else Kind.DECLINED
+        event = Event(_now(), kind, _name(call_id), body=encode(dict(details)))
         with self._lock:
             self._append_or_refuse(event)
 

@@ -49,6 +49,7 @@ class Kind(StrEnum):
     ENDED = "ended"
     REFUSED = "refused"
     APPROVED = "approved"
+    DECLINED = "declined"
     PRUNED = "pruned"
 
 

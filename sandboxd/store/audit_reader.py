@@ -180,7 +180,7 @@ def _call(connection: sqlite3.Connection, last: Event) -> Call:
         for kind, written, body in earlier:
             if kind == Kind.BEGUN:
                 facts |= json.loads(body)
-            elif kind == Kind.APPROVED:
+            elif kind in (Kind.APPROVED, Kind.DECLINED):
                 approvals.append(json.loads(body) | {"time": timestamp(written)})
         facts |= json.loads(last.body)
         report = facts.pop("report", {})

@@ -25,7 +25,7 @@ from tests.support import ROOT, wait_until
 
 
 def test_a_call_is_readable_before_it_ends_and_complete_after(audit, path):
-    audit.approved("a", {"by": "elicitation"})
+    audit.answered("a", {"by": "elicitation"})
     audit.begun(intent("a", arguments={"n": 2**70}))
     assert [(call["outcome"], call["ended"]) for call in listed(path)] == [("running", None)]
     audit.ended(Report("a", Outcome.FAILED, 3), [{"host": "example.org", "port": 443}])

@@ -22,7 +22,7 @@ def head(request, audit, path):
         record(audit, "refused", Outcome.DENIED)
     record(audit, "a")
     record(audit, "b", Outcome.DENIED)
-    audit.approved("c", {"by": "terminal"})
+    audit.answered("c", {"by": "terminal"})
     audit.begun(intent("c"))
     record(audit, "d")
     audit.close()

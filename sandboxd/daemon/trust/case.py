@@ -1,0 +1,93 @@
+"""One call on its way through the daemon: what it is, and what has been made of it so far."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sandboxd.errors import DeniedError, RequestError
+from sandboxd.policy import annotations
+from sandboxd.policy.access import Verdict
+from sandboxd.policy.config import Config
+from sandboxd.policy.governed import Governed
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.rules import Kind, Subject
+from sandboxd.report import Flag, Outcome, Report
+from sandboxd.tools.caller import Caller, Json
+from sandboxd.tools.tool import CALL_TOOL, RUN, Call, Result, Tool
+
+_UNLABELLED = Governed()
+_CANCELLED = Result(Outcome.CANCELLED)
+
+
+@dataclass
+class Case:
+    call: Call
+    config: Config
+    subject: Subject | None = None  # once the tool is found
+    settings: Governed = _UNLABELLED
+    profile: Profile | None = None
+    verdict: Verdict | None = None  # the strictest so far
+    result: Result = _CANCELLED  # until there is a better one
+    claimed: bool = False  # its idempotency key
+    begun: bool = False  # on the audit record
+    flags: list[Flag] = field(default_factory=list)
+    approval_id: str | None = None
+    replay_of: str | None = None
+    received: bool = False  # whether the result may hold something from the network
+
+    @property
+    def arguments(self) -> Json:
+        """Those that a rule can name. A prompt's lie within its request."""
+        if self.call.method != "prompts/get":
+            return self.call.arguments
+        return _object(self.call.arguments.get("arguments"))
+
+    @property
+    def label(self) -> str:
+        """For logs. A resource's name is the caller's choice, and so as private as an argument."""
+        name = self.subject.name if self.subject else self.call.name
+        return name[:256] if self.call.method == CALL_TOOL else self.call.method
+
+    def deny(self, verdict: Verdict) -> DeniedError:
+        self.verdict = verdict
+        return DeniedError(verdict.reason)
+
+    def report(self) -> Report:
+        report = self.call.report(self.result)
+        if not (self.flags or self.approval_id or self.replay_of):
+            return report
+        return replace(
+            report, flags=tuple(self.flags), approval_id=self.approval_id, replay_of=self.replay_of
+        )
+
+
+def settings_of(tool: Tool) -> Governed:
+    return tool.settings or _UNLABELLED
+
+
+def kind_of(method: str, params: Json) -> Kind:
+    if method == "completion/complete":
+        return "prompt" if params["ref"].get("uri") is None else "resource"
+    if method in (CALL_TOOL, "tools/list"):
+        return "tool"
+    return "command" if method == RUN else "prompt" if method.startswith("prompts") else "resource"
+
+
+def subject_of(tool: Tool, kind: Kind, caller: Caller) -> Subject:
+    name = getattr(tool, "qualified", tool.name)
+    if kind != "tool":
+        return Subject(kind, name, tool.server)
+    labels = settings_of(tool).labels
+    read_only = annotations.claims_read_only(tool.definition, labels)
+    # A sandbox that is kept serves the server's other tools too, so it cannot be narrowed.
+    if read_only and tool.keeps_sandbox:
+        try:
+            read_only = not tool.profile(caller).write
+        except RequestError:
+            read_only = False
+    destructive = annotations.is_destructive(tool.definition, labels, read_only=read_only)
+    parameters = _object(_object(tool.definition.get("inputSchema")).get("properties"))
+    return Subject(kind, name, tool.server, read_only, destructive, parameters)
+
+
+def _object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}

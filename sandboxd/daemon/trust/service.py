@@ -1,0 +1,161 @@
+"""TrustService: what the daemon's user says about tokens, approvals and pins."""
+
+import math
+from itertools import groupby
+from typing import Any
+
+from sandboxd.daemon import logs
+from sandboxd.daemon.replies import encode
+from sandboxd.daemon.requests import Exchange, understood
+from sandboxd.daemon.service import admit, rpc
+from sandboxd.daemon.state import Daemon
+from sandboxd.daemon.trust import oauth
+from sandboxd.daemon.trust.review import review
+from sandboxd.errors import RequestError, SandboxdError
+from sandboxd.policy import access
+from sandboxd.policy.approval import Answer
+from sandboxd.policy.clients import DEFAULT
+from sandboxd.policy.config import Config
+from sandboxd.policy.pins import Change
+from sandboxd.policy.settings import shorten, suggest
+from sandboxd.rpc.convert import wire_text
+from sandboxd.rpc.v1 import trust_pb2 as wire
+from sandboxd.rpc.v1 import trust_pb2_grpc
+from sandboxd.tools.caller import Caller
+
+
+class TrustService(trust_pb2_grpc.TrustServiceServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
+        self._gate = daemon.gate
+        self._tokens = daemon.gate.identities.tokens
+
+    @rpc
+    async def Authenticate(self, request: wire.AuthenticateRequest, _: Exchange) -> Any:
+        config = await self._config()
+        client, principal = await self._gate.identities.authenticate(request.token, config)
+        access.check_known(config.settings.clients, client)
+        return wire.AuthenticateResponse(client=client, principal=principal)
+
+    @rpc
+    async def GetResourceMetadata(self, request: object, _: Exchange) -> Any:
+        if not (settings := (await self._config()).settings.trust.oauth):
+            return wire.GetResourceMetadataResponse()
+        url, metadata = oauth.metadata(settings)
+        return wire.GetResourceMetadataResponse(
+            metadata_json=encode(metadata), metadata_url=url, scope=settings.scope
+        )
+
+    @rpc
+    async def CreateToken(self, request: wire.CreateTokenRequest, _: Exchange) -> Any:
+        client = understood(request).client or DEFAULT
+        clients = (await self._config()).settings.clients
+        if client not in clients and (clients or client != DEFAULT):
+            hint = suggest(client, clients) or "; add that table first"
+            raise RequestError(f"the config has no [clients.{shorten(client, 64)}]{hint}")
+        lifetime = request.lifetime_seconds if request.HasField("lifetime_seconds") else None
+        if lifetime is not None and not 0 < lifetime < math.inf:
+            raise RequestError("a token's lifetime must be more than zero")
+        token, secret = self._tokens.create(client, lifetime)
+        logs.event("token_created", token_id=token.id, client=client)
+        return wire.CreateTokenResponse(token=wire.Token(**token._asdict()), secret=secret)
+
+    @rpc
+    async def ListTokens(self, request: object, _: Exchange) -> Any:
+        return wire.ListTokensResponse(
+            tokens=[wire.Token(**t._asdict()) for t in self._tokens.all()]
+        )
+
+    @rpc
+    async def RevokeToken(self, request: wire.RevokeTokenRequest, _: Exchange) -> Any:
+        if not self._tokens.revoke(understood(request).id):
+            raise RequestError("no token has that id; `sandboxd tokens` lists them")
+        logs.event("token_revoked", token_id=request.id)
+        return wire.RevokeTokenResponse()
+
+    @rpc
+    async def ListApprovals(self, request: object, _: Exchange) -> Any:
+        return wire.ListApprovalsResponse(
+            approvals=[
+                wire.Approval(
+                    id=one.id,
+                    client=one.client,
+                    tool=wire_text(one.tool),
+                    arguments_json=one.arguments_json.encode(),
+                    reach=map(wire_text, one.reach),
+                    reason=wire_text(one.reason),
+                    expires=one.expires,
+                    can_remember=one.can_remember,
+                )
+                for one in self._gate.approvals.pending()
+            ]
+        )
+
+    @rpc
+    async def AnswerApproval(self, request: wire.AnswerApprovalRequest, _: Exchange) -> Any:
+        yes = Answer.ALWAYS if understood(request).remember else Answer.ONCE
+        lifetime = self.daemon.config.settings.trust.approval_expires
+        self._gate.approvals.answer(request.id, yes if request.approve else Answer.NO, lifetime)
+        return wire.AnswerApprovalResponse()
+
+    @rpc
+    async def ListPins(self, request: wire.ListPinsRequest, _: Exchange) -> Any:
+        caller = await admit(self.daemon, understood(request).caller)
+        settings = self.daemon.config.settings
+        names = [
+            name
+            for name, server in settings.servers.items()
+            if server.enabled and name not in settings.trust.unpinned
+        ]
+        if request.server and request.server not in names:
+            name = shorten(request.server, 64)
+            raise RequestError(f"no pinned server is named {name!r}{suggest(name, names)}")
+        response = wire.ListPinsResponse()
+        for name in [request.server] if request.server else names:
+            server = response.servers.add(name=name)
+            try:
+                server.changes.extend(_change(name, one) for one in await self._diff(caller, name))
+            except SandboxdError as error:
+                server.problem = wire_text(str(error))
+            server.pinned_tools = max(len(self._gate.pins.store.of(name)) - 1, 0)
+        return response
+
+    @rpc
+    async def AcceptPins(self, request: wire.AcceptPinsRequest, _: Exchange) -> Any:
+        caller = await admit(self.daemon, understood(request).caller)
+        accepted = []
+        for server, shown in groupby(request.changes, lambda change: change.server):
+            current = [(one, _change(server, one)) for one in await self._diff(caller, server)]
+            wanted = list(shown)
+            changes = [one for one, on_wire in current if on_wire in wanted]
+            if len(changes) != len(wanted):
+                raise RequestError(f"{server} has changed again; see `sandboxd pins diff {server}`")
+            accepted.append((server, changes))
+        for server, changes in accepted:
+            self._gate.pins.accept(server, changes)
+        self.daemon.connections.announce_new_lists()
+        return wire.AcceptPinsResponse()
+
+    @rpc
+    async def Review(self, request: wire.ReviewRequest, _: Exchange) -> Any:
+        caller = await admit(self.daemon, understood(request).caller)
+        findings, tools, tokens = await review(self.daemon, caller)
+        on_wire = [wire.Finding(**{k: wire_text(v) for k, v in vars(f).items()}) for f in findings]
+        return wire.ReviewResponse(findings=on_wire, tools=tools, tokens=tokens)
+
+    async def _config(self) -> Config:
+        await self.daemon.live_config.require()
+        return self.daemon.config
+
+    async def _diff(self, caller: Caller, server: str) -> list[Change]:
+        return await self._gate.pins.diff(self.daemon.config, self.daemon.catalog, caller, server)
+
+
+def _change(server: str, change: Change) -> wire.PinChange:
+    return wire.PinChange(
+        server=server,
+        name=wire_text(change.name),
+        pinned_json=change.pinned.encode(),
+        offered_json=change.offered.encode(),
+        breaks=map(wire_text, change.breaks()),
+    )
