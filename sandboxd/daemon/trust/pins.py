@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sandboxd.daemon import logs
+from sandboxd.errors import SandboxdError
 from sandboxd.policy import pins
 from sandboxd.policy.config import Config
 from sandboxd.policy.pins import Change, Definitions
@@ -46,14 +47,23 @@ class Pins:
     async def diff(
         self, config: Config, catalog: Catalog, caller: Caller, server: str
     ) -> list[Change]:
-        """For this caller and for recent ones. Raises SandboxdError if the server won't say."""
-        self.changed(config, caller, server, await catalog.surface(caller, server))
-        pinned, offered = self.store.of(server), {}
-        for view in list(self._views.get(server, ())):
-            surface = await catalog.surface(view, server)
-            for name, text in _definitions(config, view, server, surface).items():
-                if name not in offered or text != pinned.get(name):
-                    offered[name] = text
+        """As this caller and recent ones see it. Raises SandboxdError if none gets an answer."""
+        seen, failures = [], []
+        for view in [caller, *self._views.get(server, ())]:
+            try:
+                surface = await catalog.surface(view, server)
+            except SandboxdError as error:
+                failures.append(error)
+            else:
+                self.changed(config, view, server, surface)
+                seen.append(_definitions(config, view, server, surface))
+        if not seen:
+            raise failures[0]
+        pinned = self.store.of(server)
+        offered: dict[str, str] = {}
+        for name, text in (item for definitions in seen for item in definitions.items()):
+            if offered.get(name) in (None, pinned.get(name)):
+                offered[name] = text
         return pins.changes(pinned, offered)
 
     def accept(self, server: str, shown: Sequence[Change]) -> None:

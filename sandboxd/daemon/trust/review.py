@@ -18,7 +18,7 @@ async def review(daemon: Daemon, caller: Caller) -> tuple[list[Finding], int, in
     """The findings, how many tools there are, and the tokens that they cost."""
     config = daemon.config
     listing = await daemon.catalog.listing(caller, LIST_TOOLS)
-    findings = [Finding("unavailable", "servers", problem) for problem in listing.problems]
+    findings = [Finding("unavailable", "", problem) for problem in listing.problems]
     for server in listing.instructions:
         offered = await daemon.catalog.surface(caller, server)
         if count := len(daemon.gate.pins.changed(config, caller, server, offered)):

@@ -1,0 +1,54 @@
+"""What the commands that govern have in common."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sandboxd.cli._output import warn
+from sandboxd.errors import RequestError
+
+if TYPE_CHECKING:
+    from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
+
+Project = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="What {project} stands for. By default, this directory."),
+]
+
+
+@contextmanager
+def trust_service() -> Iterator["TrustServiceStub"]:
+    from sandboxd.client.link import daemon_channel
+    from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
+
+    with daemon_channel() as channel:
+        yield TrustServiceStub(channel)
+
+
+def word(text: str) -> str:
+    """A name or an id from the command line, fit for the wire."""
+    if not text.strip():
+        raise RequestError("a name or an id must not be empty")
+    return text.strip().encode(errors="backslashreplace").decode()
+
+
+def on_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def confirm(question: str) -> None:
+    if not typer.confirm(question, default=False, err=True):
+        warn("nothing was changed")
+        raise typer.Exit(1)
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def local(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")

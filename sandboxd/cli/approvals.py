@@ -1,0 +1,95 @@
+"""`sandboxd approvals`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sandboxd.cli._output import Json, print_fields, print_json, print_table
+from sandboxd.cli._trust import local, timestamp, trust_service, word
+from sandboxd.errors import RequestError
+from sandboxd.text import printable
+
+if TYPE_CHECKING:
+    from sandboxd.rpc.v1.trust_pb2 import Approval
+
+app = typer.Typer()
+
+_SHORT_ARGUMENTS = 200
+
+
+@app.command()
+def approvals(
+    approval_id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="Show this one in full.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the calls that wait for your approval."""
+    waiting = pending() if approval_id is None else [find(approval_id)]
+    if as_json:
+        print_json([_data(one) for one in waiting] if approval_id is None else _data(waiting[0]))
+    elif approval_id is not None:
+        show(waiting[0])
+    elif waiting:
+        print_table(("ID", "CLIENT", "TOOL", "EXPIRES", "ARGUMENTS"), map(_row, waiting))
+    else:
+        print("No call waits for approval.")
+
+
+def pending() -> "list[Approval]":
+    from sandboxd.rpc.v1.trust_pb2 import ListApprovalsRequest
+
+    with trust_service() as service:
+        return list(service.ListApprovals(ListApprovalsRequest()).approvals)
+
+
+def find(approval_id: str) -> "Approval":
+    for one in pending():
+        if one.id == word(approval_id).lower():
+            return one
+    raise RequestError(
+        f"no request {approval_id!r} waits: it was answered, it expired, or the daemon restarted"
+    )
+
+
+def answer(approval: "Approval", *, approve: bool, remember: bool = False) -> None:
+    from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest
+
+    request = AnswerApprovalRequest(id=approval.id, approve=approve, remember=remember)
+    with trust_service() as service:
+        service.AnswerApproval(request)
+
+
+def show(approval: "Approval") -> None:
+    """The arguments come first, so that long ones cannot scroll the rest away."""
+    arguments = json.dumps(json.loads(approval.arguments_json), indent=2, ensure_ascii=False)
+    print("\n".join(map(printable, arguments.split("\n"))))
+    print_fields(
+        {
+            "tool": f"{approval.tool}, with the arguments above",
+            "client": approval.client or None,
+            "sandbox": "; ".join(approval.reach),
+            "why": approval.reason,
+            "expires": local(approval.expires),
+        }
+    )
+
+
+def _row(one: "Approval") -> tuple[str | None, ...]:
+    text = json.dumps(json.loads(one.arguments_json), ensure_ascii=False)
+    short = text[:_SHORT_ARGUMENTS] + ("..." if len(text) > _SHORT_ARGUMENTS else "")
+    return one.id, one.client or None, one.tool, local(one.expires), short
+
+
+def _data(one: "Approval") -> dict[str, Any]:
+    return {
+        "id": one.id,
+        "client": one.client,
+        "tool": one.tool,
+        "arguments": json.loads(one.arguments_json),
+        "reach": list(one.reach),
+        "reason": one.reason,
+        "expires": timestamp(one.expires),
+        "can_remember": one.can_remember,
+    }

@@ -1,0 +1,35 @@
+"""`sandboxd approve`."""
+
+from typing import Annotated
+
+import typer
+
+from sandboxd.cli import approvals
+from sandboxd.cli._trust import confirm, on_terminal
+from sandboxd.errors import RequestError
+
+app = typer.Typer()
+
+
+@app.command()
+def approve(
+    approval_id: Annotated[str, typer.Argument(metavar="ID", help="As `sandboxd approvals` has.")],
+    remember: Annotated[
+        bool,
+        typer.Option(
+            "--remember",
+            help="For a dangerous combination: cover this tool until its host disconnects.",
+        ),
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
+) -> None:
+    """Let a call that waits for approval run, once."""
+    approval = approvals.find(approval_id)
+    # An agent's shell is seldom a terminal, and the agent has just been told this very command.
+    if not yes and not on_terminal():
+        raise RequestError("the user must confirm this on a terminal; nothing was approved")
+    approvals.show(approval)
+    if not yes:
+        confirm("Allow this tool until its host disconnects?" if remember else "Allow this call?")
+    approvals.answer(approval, approve=True, remember=remember)
+    print("Approved. If the call is not still waiting, have it repeated.")

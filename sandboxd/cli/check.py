@@ -1,0 +1,133 @@
+"""`sandboxd check`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sandboxd.cli._output import Json, print_json
+from sandboxd.cli._trust import Project, trust_service
+from sandboxd.errors import ConfigError, DeniedError, RequestError
+from sandboxd.places import Places
+from sandboxd.policy.surface import Finding
+from sandboxd.text import printable
+
+if TYPE_CHECKING:
+    from sandboxd.policy.config import Config
+
+app = typer.Typer()
+
+# Something that the config asks for is not on offer. Every other finding is a warning.
+_ERRORS = ("config", "ceiling", "unavailable")
+
+
+@app.command()
+def check(
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="A config to check in place of yours. Nothing is started for it."),
+    ] = None,
+    ceiling: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Try this ceiling in place of the administrator's."),
+    ] = None,
+    project: Project = None,
+    start: Annotated[
+        bool, typer.Option(help="Start the servers, to review the tools that they offer.")
+    ] = True,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on a warning too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check the config, and review the tools that it offers. Exits with 1 on an error."""
+    from sandboxd.client.requests import caller
+    from sandboxd.rpc.v1.trust_pb2 import ReviewRequest
+    from sandboxd.store import config_file
+    from sandboxd.store.documents import read_text
+
+    path, who, figures = file or Places.find().config, caller(None, project), {}
+    try:
+        config = config_file.load(path, file and read_text(file))
+        findings = list(_review(config, os.path.realpath(who.project or "/"), ceiling))
+    except ConfigError as error:
+        if not as_json:
+            raise
+        findings = [Finding("config", str(path), line) for line in str(error).splitlines()]
+    else:
+        if start and not file:
+            with trust_service() as service:
+                review = service.Review(ReviewRequest(caller=who))
+            findings += [Finding(one.kind, one.subject, one.message) for one in review.findings]
+            figures = {"tools": review.tools, "tokens": review.tokens}
+        else:
+            findings += _review_commands(config)
+    findings = list(dict.fromkeys(findings))
+    errors = sum(one.kind in _ERRORS for one in findings)
+    failed = bool(errors or (strict and findings))
+    if as_json:
+        listed = [{"level": _level(one), **vars(one)} for one in findings]
+        print_json({"ok": not failed, "config": str(path), **figures, "findings": listed})
+    else:
+        for one in findings:
+            print(printable(": ".join(filter(None, (_level(one), one.subject, one.message)))))
+        if figures:
+            print(
+                "{tools} tools, whose definitions cost about {tokens:,} tokens.".format(**figures)
+            )
+        name = path if path.exists() else f"{path} does not exist; the built-in config"
+        print(printable(f"{name}: {errors} errors, {len(findings) - errors} warnings."))
+    raise typer.Exit(failed)
+
+
+def _level(finding: Finding) -> str:
+    return "error" if finding.kind in _ERRORS else "warning"
+
+
+def _review(config: "Config", project: str, ceiling: Path | None) -> Iterator[Finding]:
+    from sandboxd.store import administration
+
+    home = os.path.realpath(Path.home())
+    try:
+        for line in administration.review(config, home, project, ceiling):
+            yield Finding("ceiling", "", line)
+    except DeniedError as error:
+        yield Finding("ceiling", "", str(error))
+    said = set()
+    for subject, name, layer in _uses(config):
+        with suppress(RequestError):  # as when this is run from no project
+            profile = config.profile(name, home=home, project=project, extra=layer)
+            missing = [
+                ("missing_path", f"grants {path}, which does not exist")
+                for path in (*profile.read, *profile.write, *profile.overlay)
+                if not os.path.exists(path)
+            ]
+            for kind, message in missing + [("secret", w) for w in profile.network.warnings()]:
+                if not layer or (name, message) not in said:
+                    yield Finding(kind, subject, message)
+                if not layer:
+                    said.add((name, message))
+
+
+def _uses(config: "Config") -> Iterator[tuple[str, str, dict[str, object]]]:
+    """The user's profiles, and then each tool or server that adds to one."""
+    from sandboxd.policy.config import BUILT_IN
+
+    for name in config.profile_names:
+        if any(layer.document.source != BUILT_IN for layer in config.layers(name)):
+            yield f"profiles.{name}", name, {}
+    for section, tables in (("tools", config.tools), ("servers", config.settings.servers)):
+        for name, settings in tables.items():
+            if settings.layer and settings.enabled:
+                yield f"{section}.{name}", settings.profile, dict(settings.layer)
+
+
+def _review_commands(config: "Config") -> Iterator[Finding]:
+    from sandboxd.policy.surface import Offer, review
+
+    offers = [
+        Offer(name, name, None, {"description": one.description, "inputSchema": one.input_schema})
+        for name, one in config.tools.items()
+    ]
+    return review(offers, {})

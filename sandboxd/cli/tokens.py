@@ -1,0 +1,88 @@
+"""`sandboxd tokens`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sandboxd.cli._output import Json, print_json, print_table, warn
+from sandboxd.cli._trust import local, timestamp, trust_service, word
+from sandboxd.errors import RequestError
+
+if TYPE_CHECKING:
+    from sandboxd.rpc.v1.trust_pb2 import Token
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def tokens(context: typer.Context, as_json: Json = False) -> None:
+    """Make, list and revoke the bearer tokens of `sandboxd mcp --http`."""
+    if not context.invoked_subcommand:
+        list_(as_json)
+    elif as_json:
+        raise RequestError(f"put options after `{context.invoked_subcommand}`")
+
+
+@app.command("list")
+def list_(as_json: Json = False) -> None:
+    """List the tokens. Their values are not stored."""
+    from sandboxd.rpc.v1.trust_pb2 import ListTokensRequest
+
+    with trust_service() as service:
+        found = service.ListTokens(ListTokensRequest()).tokens
+    if as_json:
+        print_json([_data(one) for one in found])
+    elif found:
+        rows = [
+            (one.id, one.client, local(one.created), local(one.expires) if one.expires else "never")
+            for one in found
+        ]
+        print_table(("ID", "CLIENT", "CREATED", "EXPIRES"), rows)
+    else:
+        print("There are no tokens. `sandboxd tokens create` makes one.")
+
+
+@app.command()
+def create(
+    client: Annotated[str, typer.Argument(help="A client in the config.")] = "default",
+    expires: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="How long it lasts, such as 30d.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a token and print it, this once."""
+    from sandboxd.policy.units import parse_duration
+    from sandboxd.rpc.v1.trust_pb2 import CreateTokenRequest
+
+    try:
+        lifetime = None if expires is None else parse_duration(expires)
+    except ValueError as error:
+        raise RequestError(f"--expires: {error}") from None
+    with trust_service() as service:
+        made = service.CreateToken(
+            CreateTokenRequest(client=word(client), lifetime_seconds=lifetime)
+        )
+    if as_json:
+        print_json(_data(made.token) | {"token": made.secret})
+    else:
+        print(made.secret)
+        warn(f"token {made.token.id} is for {made.token.client}, and cannot be shown again")
+
+
+@app.command()
+def revoke(token_id: Annotated[str, typer.Argument(metavar="ID", help="As the list has.")]) -> None:
+    """Revoke a token. Its next request is refused."""
+    from sandboxd.rpc.v1.trust_pb2 import RevokeTokenRequest
+
+    with trust_service() as service:
+        service.RevokeToken(RevokeTokenRequest(id=word(token_id)))
+    print("Revoked.")
+
+
+def _data(token: "Token") -> dict[str, Any]:
+    return {
+        "id": token.id,
+        "client": token.client,
+        "created": timestamp(token.created),
+        "expires": timestamp(token.expires) if token.expires else None,
+    }
