@@ -26,6 +26,7 @@ KITS = {
     "conda": ("env/bin", ["micromamba create -qy -p ./env -c conda-forge --file packages.txt"]),
     "npm": ("node_modules/.bin", ["npm ci --ignore-scripts --no-audit --no-fund --loglevel=error"]),
     "pypi": ("venv/bin", [f"{PYTHON} -m venv venv", "venv/bin/pip install -qr requirements.txt"]),
+    "pythons": ("bin", ["micromamba --version", "bash install"]),
 }
 
 
