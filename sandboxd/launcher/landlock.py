@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import struct
+from collections.abc import Callable
 
 from . import linux
 from .blueprint import Bind
@@ -30,8 +31,15 @@ def kernel_abi() -> int:
 
 
 def restrict(abi: int, binds: list[Bind]) -> None:
-    if not abi:
-        return
+    if abi:
+        ruleset = make_ruleset(abi, binds)
+        linux.syscall("landlock_restrict_self", ruleset, 0)
+        os.close(ruleset)
+
+
+def make_ruleset(
+    abi: int, binds: list[Bind], open_path: Callable[[str], int] = linux.open_path
+) -> int:
     handled = sum(rights for since, rights in _ADDED_BY_ABI.items() if abi >= since)
     scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= _SCOPES_ABI else 0
     ruleset = linux.syscall("landlock_create_ruleset", struct.pack("3Q", handled, 0, scopes), 24, 0)
@@ -47,9 +55,8 @@ def restrict(abi: int, binds: list[Bind]) -> None:
             rules[bind["target"]] = _CHANGE_TREE if stat.S_ISDIR(bind["mode"]) else _CHANGE_FILE
     for path, rights in rules.items():
         if rights & handled:
-            fd = linux.open_path(path)
+            fd = open_path(path)
             rule = struct.pack("=Qi", rights & handled, fd)
             linux.syscall("landlock_add_rule", ruleset, _RULE_PATH_BENEATH, rule, 0)
             os.close(fd)
-    linux.syscall("landlock_restrict_self", ruleset, 0)
-    os.close(ruleset)
+    return ruleset

@@ -38,30 +38,37 @@ def open_listeners(ports: list[int]) -> list[int]:
     dns = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     fcntl.ioctl(dns, _SIOCSIFFLAGS, _LO_UP)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
-        if error := _route_everything_here(netlink, socket.AF_INET):
+        netlink.send(route_request(socket.AF_INET))
+        if error := route_error(netlink):
             raise OSError(error, f"adding a route: {os.strerror(error)}")
-        ipv6 = bool(ports) and not _route_everything_here(netlink, socket.AF_INET6)
+        ipv6 = ports and netlink.send(route_request(socket.AF_INET6)) and not route_error(netlink)
     dns.bind((DNS_ADDRESS, 53))
-    # A connection to a port with no listener is reset at once. The reset names its destination.
     refusals = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
-    refusals.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, seccomp.sock_fprog(_ONLY_RESETS))
+    watch_resets(refusals)
     family = socket.AF_INET6 if ipv6 else socket.AF_INET
-    return [dns.detach(), refusals.detach(), *(_listen(family, port) for port in ports)]
+    return [dns.detach(), refusals.detach(), *(listen(socket.socket(family), p) for p in ports)]
 
 
-def _listen(family: int, port: int) -> int:
-    listener = socket.socket(family)
-    if family == socket.AF_INET6:
-        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    listener.bind(("", port))
-    listener.listen(socket.SOMAXCONN)
-    return listener.detach()
-
-
-def _route_everything_here(netlink: socket.socket, family: int) -> int:
-    """`ip route add local default dev lo`. Returns an errno, or 0."""
+def route_request(family: int) -> bytes:
+    """`ip route add local default dev lo`."""
     kind = (_RT_TABLE_LOCAL, _RTPROT_BOOT, _RT_SCOPE_HOST, _RTN_LOCAL)
     route = struct.pack("8BIHHI", family, 0, 0, 0, *kind, 0, 8, _RTA_OIF, _LO_INDEX)
-    header = struct.pack("IHHII", 16 + len(route), _RTM_NEWROUTE, _REQUEST_ACK_CREATE, 0, 0)
-    netlink.send(header + route)
+    return struct.pack("IHHII", 16 + len(route), _RTM_NEWROUTE, _REQUEST_ACK_CREATE, 0, 0) + route
+
+
+def route_error(netlink: socket.socket) -> int:
+    """An errno, or 0."""
     return -int(struct.unpack_from("i", netlink.recv(256), 16)[0])
+
+
+def watch_resets(raw: socket.socket) -> None:
+    """A connection to a port with no listener is reset at once. The reset names its destination."""
+    raw.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, seccomp.sock_fprog(_ONLY_RESETS))
+
+
+def listen(listener: socket.socket, port: int) -> int:
+    if listener.family == socket.AF_INET6:
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    listener.bind(("", port))
+    listener.listen(1024)
+    return listener.detach()

@@ -44,7 +44,7 @@ ALLOWED = {
     "processes and signals, which the PID namespace bounds": """
         arch_prctl execve execveat exit exit_group fork get_robust_list getcpu getpgid getpgrp
         getpid getppid getpriority getrlimit getrusage getsid gettid ioprio_get ioprio_set kill
-        pause pidfd_open pidfd_send_signal prctl prlimit64 restart_syscall rseq rt_sigaction
+        pause pidfd_open pidfd_send_signal prctl restart_syscall rseq rt_sigaction
         rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn rt_sigsuspend rt_sigtimedwait
         rt_tgsigqueueinfo sched_get_priority_max sched_get_priority_min sched_getaffinity
         sched_getattr sched_getparam sched_getscheduler sched_rr_get_interval sched_setaffinity
@@ -97,8 +97,8 @@ _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so a 
 _NEW_NAMESPACES = 0x7E020000
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _NEW_LISTENER = 8
-_SET_ID = 0o6000
-_CREATES = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
+_SET_UID, _SET_GID = 0o4000, 0o2000
+_TMPFILE = os.O_TMPFILE & ~os.O_DIRECTORY
 
 
 def _any_but(argument: int, values: set[int], bit: int = 31, prefix: int = 0) -> Iterator[Match]:
@@ -121,6 +121,10 @@ _NARROWED: Mapping[str, tuple[str, list[tuple[Match, ...]]]] = {
         "may only query, or pick Linux's own",
         [(Match(0, _INT, persona),) for persona in (0, 8, _INT)],
     ),
+    "prlimit64": (
+        "may not starve the sandbox's PID 1",
+        [(match,) for match in _any_but(0, {1})],
+    ),
     "seccomp": (
         "may not add a listener, which could wave refused syscalls through",
         [(Match(1, _NEW_LISTENER, 0),)],
@@ -142,11 +146,12 @@ _NARROWED: Mapping[str, tuple[str, list[tuple[Match, ...]]]] = {
 }
 
 # Files that a root daemon's tool writes belong to the grant's owner, who may be root.
-_WITHOUT_SET_ID: Mapping[str, list[tuple[Match, ...]]] = {
-    **{name: [(Match(1, _SET_ID, 0),)] for name in ("chmod", "creat", "fchmod", "mknod")},
-    **{name: [(Match(2, _SET_ID, 0),)] for name in ("fchmodat", "fchmodat2", "mknodat")},
-    "open": [(Match(1, _CREATES, 0),), (Match(2, _SET_ID, 0),)],
-    "openat": [(Match(2, _CREATES, 0),), (Match(3, _SET_ID, 0),)],
+# Which argument holds the mode, and which the flags that say whether it counts.
+_SETS_MODE: Mapping[str, tuple[int, int | None]] = {
+    **dict.fromkeys(("chmod", "creat", "fchmod", "mknod"), (1, None)),
+    **dict.fromkeys(("fchmodat", "fchmodat2", "mknodat"), (2, None)),
+    "open": (2, 1),
+    "openat": (3, 2),
 }
 _HIDES_ITS_MODE = frozenset({"openat2", "io_uring_setup"})
 
@@ -173,12 +178,27 @@ class SyscallPolicy(NamedTuple):
     def rules(self) -> Iterator[Rule]:
         """What is allowed. Everything else is refused."""
         for name in sorted({*_ALLOWED, *_NARROWED, *self.allow} - self.deny - self.absent()):
-            if self.refuse_set_id and name in _WITHOUT_SET_ID:
-                yield from (Rule(name, matches) for matches in _WITHOUT_SET_ID[name])
+            if self.refuse_set_id and name in _SETS_MODE:
+                mode, flags = _SETS_MODE[name]
+                yield Rule(name, (Match(mode, _SET_UID | _SET_GID, 0),))
+                if flags is not None:
+                    yield Rule(name, (Match(flags, os.O_CREAT | _TMPFILE, 0),))
             elif name in _NARROWED and name not in self.allow:
                 yield from (Rule(name, matches) for matches in _NARROWED[name][1])
             else:
                 yield Rule(name)
+
+    def set_id_calls(self, name: str) -> Iterator[Rule]:
+        """The calls of `name` that `rules` leaves out because of their mode."""
+        if self.refuse_set_id and name in _SETS_MODE:
+            mode, flags = _SETS_MODE[name]
+            for bit in (Match(mode, bit, bit) for bit in (_SET_UID, _SET_GID)):
+                if flags is None:
+                    yield Rule(name, (bit,))
+                else:
+                    yield from (
+                        Rule(name, (Match(flags, f, f), bit)) for f in (os.O_CREAT, _TMPFILE)
+                    )
 
     def absent(self) -> frozenset[str]:
         """What is quietly answered with ENOSYS."""
@@ -189,7 +209,7 @@ class SyscallPolicy(NamedTuple):
         """Why a call of `name` was refused, and the setting that would allow it."""
         if name in self.deny:
             return f'the profile lists "{name}" in syscalls.deny'
-        if self.refuse_set_id and name in _WITHOUT_SET_ID:
+        if self.refuse_set_id and name in _SETS_MODE:
             return "under a root daemon no file may be made set-uid or set-gid"
         if name not in REASONS:
             return "sandboxd does not know this syscall, and answers that the kernel lacks it"

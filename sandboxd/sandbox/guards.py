@@ -86,7 +86,7 @@ def _hide(view: View, survey: Survey, found: Resolved, why: str, wholly: bool = 
         del view.entries[target]
     if found.info and view.access(found.path) not in (None, "hidden"):
         survey.stamp(found.path)
-        view.add(Entry(found.path, "hidden", why, found.info))
+        view.add(Entry(found.path, "hidden", why, found.info, final=wholly))
 
 
 def _freeze(view: View, survey: Survey, path: str, why: str, wholly: bool = False) -> None:
@@ -96,7 +96,7 @@ def _freeze(view: View, survey: Survey, path: str, why: str, wholly: bool = Fals
         entry, info = view.at(target), survey.lstat(target)
         if entry and info and entry.access == "write":
             source = entry.source if entry.target == target else None
-            view.add(Entry(target, "read", why, info, source, entry.as_owner))
+            view.add(Entry(target, "read", why, info, source, entry.as_owner, final=wholly))
 
 
 def _pin_links(view: View, survey: Survey, found: Resolved, why: str) -> None:

@@ -20,6 +20,7 @@ class Entry:
     # None for a mask, and where what an outer entry shows is mounted on itself with other rights.
     source: str | None = None
     as_owner: bool = False  # under a root daemon, the tool acts as the owner of these files
+    final: bool = False  # a guard that no grant lifts
 
     @property
     def is_directory(self) -> bool:

@@ -1,0 +1,79 @@
+"""What a back end provides. Everything else about a sandbox is the same for all of them."""
+
+import os
+import socket
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from sandboxd.egress.gateway import Listeners
+from sandboxd.errors import HostError
+from sandboxd.sandbox.layout import Layout
+from sandboxd.sandbox.meter import Meter
+from sandboxd.sandbox.pipes import Reader, Writer
+from sandboxd.sandbox.scratch import Scratch
+from sandboxd.sandbox.spec import Spec
+
+
+class Interrupted(HostError):
+    """The host changed under a sandbox that was being built. A new plan may well succeed."""
+
+
+class Streams(NamedTuple):
+    stdin: Writer
+    stdout: Reader
+    stderr: Reader
+
+    @classmethod
+    def open(cls, stack: ExitStack, owner: tuple[int, int]) -> tuple["Streams", list[int]]:
+        """`stack` closes the daemon's ends. The tool's ends are the caller's to close."""
+        theirs: list[int] = []
+        ours = []
+        try:
+            for reads in (False, True, True):
+                read, write = os.pipe()
+                theirs.append(write if reads else read)
+                ours.append(Reader(read) if reads else Writer(write))
+                stack.callback(ours[-1].close)
+                if owner[0] != os.geteuid():
+                    os.fchown(read, *owner)  # or /dev/stdout would not open
+        except OSError:
+            for fd in theirs:
+                os.close(fd)
+            raise
+        return cls(*ours), theirs  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Enclosure:
+    """A sandbox that is built and parked. `launcher/protocol.py` has its sockets' packets."""
+
+    control: socket.socket
+    start: socket.socket
+    streams: Streams
+    scratch: Scratch
+    listeners: Listeners
+    syscalls: int | None  # the seccomp listener
+    meter: Meter
+    layers: tuple[str, ...]
+    # What the parked process had used, which the kernel's figures for the tool will include.
+    parked_cpu_seconds: float = 0
+    parked_rss_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    layout: Layout
+    key: Hashable  # plans with equal keys can use each other's parked sandboxes
+    build: Callable[[], AbstractAsyncContextManager[Enclosure]]
+    is_current: Callable[[], bool]
+    environment: Mapping[str, str] = field(default_factory=dict)  # beneath the profile's own
+    workdir: str = "/scratch"
+    command: Callable[[Sequence[bytes]], Sequence[bytes]] = lambda argv: argv
+
+
+class Backend(Protocol):
+    async def plan(self, spec: Spec, extra_files: Mapping[str, bytes]) -> Plan:
+        """Raises RequestError or HostError. `extra_files` are the gateway's, by path inside."""

@@ -1,0 +1,93 @@
+"""Turns a layout into the launcher's instructions."""
+
+import resource
+import stat
+from collections.abc import Hashable
+
+from sandboxd.launcher.blueprint import Bind, Blueprint, User
+from sandboxd.launcher.identity import is_foreign
+from sandboxd.policy.profile import Limits, Profile
+from sandboxd.policy.sensitive import is_within
+from sandboxd.sandbox.furnishings import SCRATCH, SCRATCH_SPACES
+from sandboxd.sandbox.grants import RESERVED
+from sandboxd.sandbox.layout import Layout, tool_user
+from sandboxd.sandbox.view import Entry, ancestors
+
+_OPEN_FILES = 4096
+
+
+def draw(
+    layout: Layout, profile: Profile, syscall_filter: bytes, landlock_abi: int, has_cgroup: bool
+) -> Blueprint:
+    user, entries = tool_user(), layout.view.outermost_first()
+    taken = {*layout.files, *(e.target for e in entries if e.source or e.access == "hidden")}
+    links = {
+        path: destination
+        for path, destination in sorted(layout.view.links.items())
+        if path not in taken and not any(is_within(path, own) for own in ("/proc", SCRATCH))
+    }
+    directories = {*RESERVED, *SCRATCH_SPACES, f"{SCRATCH}/out", "/dev/pts"}
+    directories |= {entry.target for entry in entries if entry.is_directory} & taken
+    directories |= {parent for path in (*taken, *links) for parent in ancestors(path)}
+    return Blueprint(
+        user=user,
+        directories=sorted(directories),
+        links={path: to for path, to in links.items() if path not in directories},
+        files=dict(layout.files),
+        binds=[*map(_scratch_space, SCRATCH_SPACES), *(bind(entry, user) for entry in entries)],
+        scratch_bytes=profile.limits.scratch,
+        ports=list(profile.network.ports),
+        rlimits=rlimits(profile.limits, has_cgroup),
+        landlock_abi=landlock_abi,
+        filter=syscall_filter,
+    )
+
+
+def fingerprint(layout: Layout) -> Hashable:
+    """What a blueprint leaves out, and whose change would still make a parked sandbox stale."""
+    entries, survey = layout.view.outermost_first(), layout.survey
+    # A mount on a file comes off when the host replaces the file, even by the same inode.
+    covered = (e for e in entries if e.access == "hidden" or not (e.source or e.is_directory))
+    trees = (entry.source for entry in entries if entry.source and entry.is_directory)
+    return (
+        tuple(survey.stamp(entry.target) for entry in covered),
+        tuple(mount for tree in trees for mount in survey.submounts(tree)),
+    )
+
+
+def bind(entry: Entry, user: User) -> Bind:
+    info = entry.info
+    return Bind(
+        target=entry.target,
+        origin="blank" if entry.access == "hidden" else "host" if entry.source else "same",
+        source=entry.source or "",
+        access=entry.access if entry.access in ("write", "device") else "read",
+        mode=stat.S_IFMT(info.st_mode),
+        identity=(info.st_dev, info.st_ino),
+        owner=(info.st_uid, info.st_gid) if entry.as_owner and is_foreign(user) else None,
+    )
+
+
+def rlimits(limits: Limits, has_cgroup: bool) -> dict[int, tuple[int, int]]:
+    # 1 is the size that also stops a core from being piped to a program of the host's.
+    wanted = {resource.RLIMIT_CORE: 1}
+    if not has_cgroup:
+        wanted[resource.RLIMIT_NPROC] = limits.processes + 1  # PID 1 counts here
+    settings = {}
+    for which, value in wanted.items():
+        ceiling = resource.getrlimit(which)[1]
+        settings[which] = (value if ceiling < 0 else min(value, ceiling),) * 2
+    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return settings | {resource.RLIMIT_NOFILE: (min(_OPEN_FILES, files), files)}
+
+
+def _scratch_space(target: str) -> Bind:
+    return Bind(
+        target=target,
+        origin="blank",
+        source="",
+        access="write",
+        mode=stat.S_IFDIR,
+        identity=None,
+        owner=None,
+    )

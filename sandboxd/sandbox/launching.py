@@ -1,0 +1,156 @@
+"""The daemon's side of the launcher: keeps one running, and has it build sandboxes."""
+
+import errno
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+
+import sandboxd
+from sandboxd.errors import HostError
+from sandboxd.launcher import protocol
+from sandboxd.sandbox.backend import Interrupted, Streams
+
+BUILD_SECONDS = 60
+_START = "import sys; sys.path.append(sys.argv[1]); from launcher.main import main; main()"
+
+# A host's switches against user namespaces: the file, the value that forbids, and the fix.
+_SWITCHES = (
+    (
+        "kernel/apparmor_restrict_unprivileged_userns",
+        "1",
+        "AppArmor restricts user namespaces here; `sandboxd doctor` shows the profile to install",
+    ),
+    ("kernel/unprivileged_userns_clone", "0", "set the sysctl kernel.unprivileged_userns_clone=1"),
+    ("user/max_user_namespaces", "0", "set the sysctl user.max_user_namespaces=10000"),
+)
+
+_log = logging.getLogger(__name__)
+
+
+class Parked(NamedTuple):
+    control: socket.socket
+    start: socket.socket
+    streams: Streams
+    pid: int  # of its PID 1
+    figures: list[int]  # these two are what came with "ready"
+    fds: list[int]
+
+
+class Launcher:
+    """Started on first use, and again whenever it is found dead."""
+
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def ask(self, blueprint: bytes, fds: Sequence[int]) -> None:
+        if self._running is None:
+            ours, theirs = packet_pair()
+            with theirs:
+                command = [sys.executable, "-ISXutf8", "-c", _START, sandboxd.__path__[0]]
+                process = subprocess.Popen(
+                    command, stdin=theirs, stdout=2, env={}, cwd="/", start_new_session=True
+                )
+            self._running = process, ours
+        try:
+            protocol.send_payload(self._running[1], blueprint, fds)
+        except ConnectionError:
+            _log.warning("the launcher died; starting another")
+            self.close()
+            raise Interrupted("the launcher keeps dying; see the daemon's log") from None
+
+    def close(self) -> None:
+        if self._running:
+            (process, channel), self._running = self._running, None
+            channel.close()
+            process.kill()
+            process.wait()
+
+
+def packet_pair() -> tuple[socket.socket, socket.socket]:
+    """The daemon's end, which never blocks, and the other."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours.setblocking(False)
+    return ours, theirs
+
+
+@asynccontextmanager
+async def launch(
+    ask: Callable[[Sequence[int]], None], cgroups: Sequence[int], owner: tuple[int, int]
+) -> AsyncIterator[Parked]:
+    """Takes over the `cgroups` descriptors. On leaving, every process of the sandbox is dead."""
+    pidfd = None
+    with ExitStack() as ours:
+        try:
+            with ExitStack() as given:
+                for fd in cgroups:
+                    given.callback(os.close, fd)
+                streams, stdio = Streams.open(ours, owner)
+                for fd in stdio:
+                    given.callback(os.close, fd)
+                control, their_control = packet_pair()
+                ours.enter_context(control), given.enter_context(their_control)
+                start, their_start = packet_pair()
+                ours.enter_context(start), given.enter_context(their_start)
+                ask([their_control.fileno(), their_start.fileno(), *stdio, *cgroups])
+            # Shielded, so that no sandbox is born with nobody to wait for its end.
+            with anyio.move_on_after(BUILD_SECONDS, shield=True) as patience:
+                (pid,), (pidfd,) = await expect(control, b"born", ours)
+                figures, fds = await expect(control, b"ready", ours)
+            if patience.cancelled_caught:
+                raise HostError(
+                    f"no sandbox was ready after {BUILD_SECONDS} s; is a grant hanging?"
+                )
+            yield Parked(control, start, streams, pid, figures, fds)
+        finally:
+            if pidfd is not None:
+                with suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                with anyio.move_on_after(BUILD_SECONDS, shield=True):
+                    await anyio.wait_readable(pidfd)
+
+
+async def expect(
+    control: socket.socket, word: bytes, stack: ExitStack
+) -> tuple[list[int], list[int]]:
+    """The numbers and descriptors of the next packet. `stack` closes the descriptors."""
+    await anyio.wait_readable(control)
+    packet, fds = protocol.receive(control)
+    for fd in fds:
+        stack.callback(os.close, fd)
+    kind, _, rest = packet.partition(b" ")
+    if kind == word:
+        return [int(number) for number in rest.split()], fds
+    raise failure(rest) if kind == b"error" else Interrupted("the sandbox died while it was built")
+
+
+def failure(report: bytes) -> HostError:
+    """From what follows "error" in a packet."""
+    number, _, text = os.fsdecode(report).partition(" ")
+    message = f"cannot build the sandbox: {text}"
+    if number == str(errno.ESTALE):
+        return Interrupted(message)
+    if number in map(str, (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL)):
+        return HostError(f"{message}; {_likely_cause()}")
+    if number == str(errno.ENOSYS):
+        return HostError(f"{message}; Linux 5.14 or newer is needed")
+    return HostError(message)
+
+
+def _likely_cause() -> str:
+    for name, forbidding, fix in _SWITCHES:
+        with suppress(OSError):
+            if Path("/proc/sys", name).read_text().strip() == forbidding:
+                return fix
+    return (
+        "a container or a security module may forbid user namespaces here; "
+        'run `sandboxd doctor`, or set backend = "container"'
+    )

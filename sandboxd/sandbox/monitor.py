@@ -1,0 +1,115 @@
+"""Holds a running sandbox to the limits that the kernel does not end it for."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sandboxd.policy.profile import Limits
+from sandboxd.policy.units import format_duration, format_size
+from sandboxd.report import Outcome
+from sandboxd.sandbox.backend import Enclosure
+from sandboxd.sandbox.meter import Level, Reading
+
+# Seconds between looks. They grow longer while a sandbox is quiet, or safe in a cgroup.
+_SHORTEST, _LONGEST_UNGUARDED, _LONGEST = 0.02, 0.2, 2.0
+_CORES = os.cpu_count() or 1
+_EXEC_SLACK = 2 << 20  # what a parked process may still touch before it runs the tool
+
+
+class Ending(NamedTuple):
+    """What PID 1 says once every other process is dead."""
+
+    code: int
+    cpu_microseconds: int
+    rss_kib: int
+    left_behind: int
+
+
+class Monitor:
+    def __init__(self, enclosure: Enclosure, limits: Limits, kill: Callable[[], None]) -> None:
+        self._enclosure, self._meter, self._kill = enclosure, enclosure.meter, kill
+        self.limits = limits
+        self.outcome: Outcome | None = None
+        self.reason: str | None = None
+        self.watchers: set[Callable[[Level], None]] = set()  # one for each call in progress
+        self.running = False
+        self._ending: Ending | None = None
+        self._last = self._meter.read() if self._meter.enforces else Reading(0)
+        self._cpu_mark = self._last.cpu_seconds
+        self._timer: asyncio.TimerHandle | None = None
+        self._interval = _SHORTEST
+        self._started = False
+
+    def start(self) -> None:
+        self.running = self._started = True
+        self._look_in(_SHORTEST)
+
+    def stop(self, ending: Ending | None = None) -> None:
+        self.running, self._ending = False, self._ending or ending
+        if self._timer:
+            self._timer.cancel()
+
+    def mark(self) -> Reading:
+        """A call begins or ends here. CPU time is limited from one mark to the next."""
+        if self._started:
+            self._last = self._read()
+            self._cpu_mark = self._last.cpu_seconds
+            if self._last.oom_kills:
+                self._out_of_memory()
+        if self.running:
+            self._look_in(_SHORTEST)
+        return self._last
+
+    def level(self) -> Level | None:
+        return self._meter.level() if self.running else None
+
+    def end(self, outcome: Outcome, reason: str) -> None:
+        if self.outcome is None:
+            self.outcome, self.reason = outcome, reason
+        self._kill()
+
+    def _read(self) -> Reading:
+        reading, ending, parked = self._meter.read(), self._ending, self._enclosure
+        if self._meter.enforces or ending is None:
+            return reading
+        # The kernel's sums for the reaped are exact, but include the process that was parked.
+        cpu = max(reading.cpu_seconds, ending.cpu_microseconds / 1e6) - parked.parked_cpu_seconds
+        rss, processes = ending.rss_kib * 1024, ending.left_behind + 1
+        return reading._replace(
+            cpu_seconds=max(cpu, 0),
+            peak_memory=rss if rss > parked.parked_rss_bytes + _EXEC_SLACK else None,
+            peak_processes=processes if ending.left_behind else None,
+            forks_refused=reading.forks_refused + (processes >= self.limits.processes > 1),
+        )
+
+    def _look(self) -> None:
+        level, reading = self._meter.level(), self._read()
+        for watcher in self.watchers:
+            watcher(level)
+        cpu_left = self.limits.cpu_time - (reading.cpu_seconds - self._cpu_mark)
+        if reading.oom_kills or (not self._meter.enforces and level.memory > self.limits.memory):
+            self._out_of_memory()
+        elif cpu_left <= 0:
+            limit = format_duration(self.limits.cpu_time)
+            self.end(Outcome.CPU_LIMIT, stopped_at(f"CPU time limit of {limit}", "cpu_time"))
+        else:
+            busy, self._last = reading.cpu_seconds > self._last.cpu_seconds, reading
+            unguarded = not self._meter.enforces
+            longest = _LONGEST_UNGUARDED if unguarded and self.watchers else _LONGEST
+            interval = _SHORTEST if busy and unguarded else min(self._interval * 1.5, longest)
+            self._look_in(max(_SHORTEST, min(interval, cpu_left / _CORES)))
+
+    def _look_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._interval = seconds
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._look)
+
+    def _out_of_memory(self) -> None:
+        limit = format_size(self.limits.memory)
+        self.end(Outcome.OUT_OF_MEMORY, stopped_at(f"memory limit of {limit}", "memory"))
+
+
+def stopped_at(limit: str, setting: str) -> str:
+    return f"stopped at the {limit}; to allow more, raise limits.{setting} in the profile"

@@ -1,0 +1,189 @@
+"""A sandbox from either back end: started once, and destroyed after."""
+
+import asyncio
+import os
+import signal
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+from anyio.abc import TaskGroup
+
+from sandboxd.egress.gateway import Egress, Gateway, Traffic
+from sandboxd.errors import HostError, RequestError
+from sandboxd.launcher import protocol
+from sandboxd.policy.units import format_size
+from sandboxd.report import DenialKind, Denials, Enforced
+from sandboxd.sandbox import explain, seccomp
+from sandboxd.sandbox.backend import Enclosure, Plan
+from sandboxd.sandbox.launching import failure
+from sandboxd.sandbox.monitor import Ending, Monitor
+from sandboxd.sandbox.scratch import MAX_FILES
+from sandboxd.sandbox.span import Span
+
+
+class Sandbox:
+    setup_ms = 0.0  # how long its user waited for it
+
+    def __init__(self, plan: Plan, enclosure: Enclosure, egress: Egress, tasks: TaskGroup) -> None:
+        profile = plan.spec.profile
+        self._plan, self._enclosure, self._tasks = plan, enclosure, tasks
+        self.stdin, self.stdout, self.stderr = enclosure.streams
+        self.enforced = Enforced(profile.backend, profile.name, enclosure.layers)
+        self._denials = Denials()
+        self._gateway = Gateway(profile.network, self._denials, egress)
+        self._monitor = Monitor(enclosure, profile.limits, self.kill)
+        self._environment: Mapping[str, str] = {}
+        self._ended = asyncio.Event()
+        self._result: int | HostError = HostError("the sandbox was lost")
+        self._loop = asyncio.get_running_loop()
+        self._watched: set[int] = set()
+        self._watch(enclosure.control.fileno(), self._hear_from_init)
+        self._watch_syscalls()
+        if profile.network.allow:
+            self._open_gateway()
+        else:  # nothing to relay, so no task until there is something to refuse
+            for listener in filter(None, (enclosure.listeners.dns, enclosure.listeners.refusals)):
+                self._watch(listener.fileno(), self._open_gateway)
+
+    @classmethod
+    @asynccontextmanager
+    async def build(cls, plan: Plan, egress: Egress) -> AsyncIterator["Sandbox"]:
+        async with plan.build() as enclosure, anyio.create_task_group() as tasks:
+            sandbox = cls(plan, enclosure, egress, tasks)
+            try:
+                yield sandbox
+            finally:
+                sandbox._end(None)
+                sandbox._unwatch(*sandbox._watched)
+                tasks.cancel_scope.cancel()
+
+    async def assign(self, plan: Plan) -> None:
+        """Readies it for the caller who took it. Secrets are read now, not when it was parked."""
+        profile = plan.spec.profile
+        if plan.spec.explain and self._enclosure.syscalls is None:
+            raise HostError("--explain needs a seccomp listener, and this host gives none")
+        gateway = await self._gateway.environment()
+        secrets = {secret.name: gateway[secret.name] for secret in profile.network.secrets}
+        self._plan = plan
+        self._environment = {**plan.environment, **gateway, **dict(profile.env), **secrets}
+        self.stdout.redactor = self._gateway.redactor()
+        self.stderr.redactor = self._gateway.redactor()
+
+    def is_alive(self) -> bool:
+        return not self._ended.is_set()
+
+    def is_current(self) -> bool:
+        """Whether it still shows the host's files as a new sandbox would."""
+        return self.is_alive() and self._plan.is_current()
+
+    def put_file(self, path: str, content: bytes) -> None:
+        """Into /scratch, before `start`."""
+        self._enclosure.scratch.put(path, content)
+
+    def span(self, timeout: float | None = None) -> Span:
+        """One call. `timeout` takes the place of the profile's time limit."""
+        return Span(self._monitor, self._enclosure.scratch, self._denials, self._traffic, timeout)
+
+    def start(self, argv: Sequence[str | bytes], env: Mapping[str, str] | None = None) -> None:
+        variables = {"PWD": self._plan.workdir, **self._environment, **(env or {})}
+        command = protocol.Command(
+            os.fsencode(self._plan.workdir),
+            self._plan.command([os.fsencode(word) for word in argv]),
+            [os.fsencode(f"{name}={value}") for name, value in variables.items()],
+        )
+        try:
+            payload = command.encode()
+        except ValueError as error:
+            raise RequestError(str(error)) from None
+        with suppress(ConnectionError):  # `wait` will say that it was lost
+            protocol.send_payload(self._enclosure.start, payload)
+        if self.is_alive():
+            self._monitor.start()
+
+    async def wait(self) -> int:
+        """The exit code, or 128 plus the signal, once every process is dead."""
+        await self._ended.wait()
+        await self._gateway.finish()
+        if isinstance(self._result, HostError):
+            raise self._result
+        return self._result
+
+    def signal(self, number: int) -> None:
+        """To the tool's process group."""
+        if self.is_alive() and 0 < number < signal.NSIG:
+            with suppress(OSError):
+                protocol.send(self._enclosure.control, b"%d" % number)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+
+    def memory_bytes(self) -> int | None:
+        level = self._monitor.level()
+        return level.memory if level else None
+
+    def output_files(self, max_bytes: int) -> list[tuple[str, bytes]]:
+        """What was left in /scratch/out. Nothing while a process could still be changing it."""
+        if self.is_alive():
+            return []
+        files, left_out = self._enclosure.scratch.outputs(max_bytes)
+        if left_out:
+            hint = (
+                f"{left_out[0]} was not returned, since a result holds {MAX_FILES} files and "
+                f"{format_size(max_bytes)}; write less, or raise limits.output in the profile"
+            )
+            self._denials.add(DenialKind.LIMIT, "output", hint)
+        redactor = self._gateway.redactor()
+        return [(path, redactor.whole(data) if redactor else data) for path, data in files]
+
+    def _hear_from_init(self) -> None:
+        try:
+            packet = self._enclosure.control.recv(4096)
+        except ConnectionError:
+            packet = b""
+        kind, _, rest = packet.partition(b" ")
+        ending = None
+        with suppress(TypeError, ValueError):
+            ending = Ending(*map(int, rest.split())) if kind == b"exit" else None
+        self._result = (
+            ending.code if ending else failure(rest) if kind == b"error" else self._result
+        )
+        self._end(ending)
+
+    def _end(self, ending: Ending | None) -> None:
+        self._unwatch(self._enclosure.control.fileno())
+        self._monitor.stop(ending)
+        for stream in self._enclosure.streams:
+            stream.tool_died()
+        self._ended.set()
+
+    def _watch_syscalls(self) -> None:
+        if (fd := self._enclosure.syscalls) is None:
+            return
+        policy = seccomp.policy_of(self._plan.spec.profile)
+        listener = seccomp.Listener(
+            fd,
+            policy,
+            self._denials,
+            explain.observed(policy) if self._plan.spec.explain else (),
+            lambda attempt: explain.observe(attempt, self._plan.layout.view, self._denials),
+        )
+        self._watch(fd, lambda: listener.answer() or self._unwatch(fd))
+
+    def _open_gateway(self) -> None:
+        listeners = self._enclosure.listeners
+        self._unwatch(*(one.fileno() for one in (listeners.dns, listeners.refusals) if one))
+        self._tasks.start_soon(self._gateway.serve, listeners)
+
+    def _traffic(self) -> Traffic:
+        self._gateway.settle(self._enclosure.listeners)
+        return self._gateway.drain()
+
+    def _watch(self, fd: int, when_readable: Callable[[], object]) -> None:
+        self._watched.add(fd)
+        self._loop.add_reader(fd, when_readable)
+
+    def _unwatch(self, *fds: int) -> None:
+        for fd in self._watched.intersection(fds):
+            self._watched.remove(fd)
+            self._loop.remove_reader(fd)

@@ -1,0 +1,100 @@
+"""A sandbox's /scratch, reached by descriptor. The tool chose what is in it, so follow no link."""
+
+import ctypes
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+
+from sandboxd.errors import RequestError
+from sandboxd.text import printable
+
+MAX_FILES, MAX_DEPTH = 256, 16
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_libc = ctypes.CDLL(None)
+
+
+class Scratch:
+    def __init__(self, fd: int, owner: tuple[int, int]) -> None:
+        self._fd, self._owner = fd, owner
+        self._free_at_first = os.fstatvfs(fd).f_bfree
+
+    def used_bytes(self) -> int:
+        space = os.fstatvfs(self._fd)
+        return max(0, self._free_at_first - space.f_bfree) * space.f_frsize
+
+    def is_full(self) -> bool:
+        space = os.fstatvfs(self._fd)
+        return not (space.f_bfree and space.f_ffree)
+
+    def put(self, path: str, content: bytes) -> None:
+        *parents, name = parts = path.split("/")
+        if len(parts) > MAX_DEPTH or "\0" in path or {"", ".", ".."} & set(parts):
+            raise RequestError(f"{printable(path)!r} is not a plain relative path, like data/a.csv")
+        try:
+            with self._as_tool(), ExitStack() as opened:
+                directory = self._fd
+                for parent in parents:
+                    with suppress(FileExistsError):
+                        os.mkdir(parent, 0o755, dir_fd=directory)
+                    directory = os.open(parent, _DIRECTORY, dir_fd=directory)
+                    opened.callback(os.close, directory)
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                with open(os.open(name, flags, 0o644, dir_fd=directory), "wb") as file:
+                    file.write(content)
+        except OSError as error:
+            advice = "; raise limits.scratch in the profile" if self.is_full() else ""
+            raise RequestError(
+                f"cannot write {printable(path)} in /scratch: {error.strerror}{advice}"
+            ) from None
+
+    def outputs(self, max_bytes: int) -> tuple[list[tuple[str, bytes]], list[str]]:
+        """The regular files in /scratch/out that fit, and the names of those that don't."""
+        files: list[tuple[str, bytes]] = []
+        left_out = []
+        with self._as_tool():
+            for directory, name, path in islice(_walk(self._fd, "out", ""), 4 * MAX_FILES):
+                with suppress(OSError):
+                    info = os.stat(name, dir_fd=directory, follow_symlinks=False)
+                    if not stat.S_ISREG(info.st_mode):
+                        continue
+                    if info.st_size > max_bytes or len(files) == MAX_FILES:
+                        left_out.append(path)
+                        continue
+                    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+                    with open(os.open(name, flags, dir_fd=directory), "rb") as file:
+                        files.append((path, file.read(info.st_size)))
+                    max_bytes -= info.st_size
+        return files, left_out
+
+    @contextmanager
+    def _as_tool(self) -> Iterator[None]:
+        """A root daemon takes the tool's rights, in this thread alone."""
+        if os.geteuid() or not self._owner[0]:
+            yield
+            return
+        _libc.setfsuid(self._owner[0])
+        _libc.setfsgid(self._owner[1])
+        try:
+            yield
+        finally:
+            _libc.setfsuid(0)
+            _libc.setfsgid(os.getegid())
+
+
+def _walk(parent: int, name: str, prefix: str) -> Iterator[tuple[int, str, str]]:
+    """Every name beneath a directory: the descriptor that holds it, the name, and its path."""
+    try:
+        directory = os.open(name, _DIRECTORY, dir_fd=parent)
+    except OSError:
+        return
+    try:
+        with os.scandir(directory) as entries:
+            names = sorted(entry.name for entry in islice(entries, 4 * MAX_FILES))
+        for inner in names:
+            yield directory, inner, prefix + inner
+            if prefix.count("/") < MAX_DEPTH:
+                yield from _walk(directory, inner, f"{prefix}{inner}/")
+    finally:
+        os.close(directory)
