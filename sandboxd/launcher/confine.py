@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import resource
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ from .protocol import Channels, Command
 
 def confine(blueprint: Blueprint, channels: Channels, trees: dict[int, int] | None) -> Command:
     """Runs as PID 1. It returns only in the tool's process, once the daemon sends a command."""
-    _close_all_but([*channels.fds(), *(trees or {}).values()])
+    _keep_only(channels, (trees or {}).values())
     # Without privileges, trees can be copied only from inside the new mount namespace.
     trees = filesystem.copy_host_trees(blueprint) if trees is None else trees
     identity.become(blueprint["user"])
@@ -23,10 +24,8 @@ def confine(blueprint: Blueprint, channels: Channels, trees: dict[int, int] | No
     identity.forbid_user_namespaces()
     identity.drop_privileges()
     _fork_supervisor(channels)
-    # PID 1 stays outside all that follows: the tool cannot signal it, starve it or be billed for it.
+    # PID 1 stays outside all that follows: the tool can't signal it, starve it or be billed for it.
     os.setsid()
-    for number, fd in enumerate(channels.stdio):
-        os.dup2(fd, number)
     handed_over = [linux.open_path("/scratch"), linux.open_path("/proc"), *listeners]
     landlock.restrict(blueprint["landlock_abi"], blueprint["binds"])
     _accept_limits(blueprint, channels)
@@ -37,13 +36,23 @@ def confine(blueprint: Blueprint, channels: Channels, trees: dict[int, int] | No
 def execute(command: Command) -> NoReturn:
     """Every descriptor but the three streams closes here."""
     environment = dict(variable.split(b"=", 1) for variable in command.environment)
+    program = command.argv[0]
+    search = [] if b"/" in program else environment.get(b"PATH", b"").split(b":")
+    found = (path for directory in search if os.access(path := directory + b"/" + program, os.X_OK))
     try:
-        os.execvpe(command.argv[0], [*command.argv], environment)
-    except OSError as error:
-        missing = isinstance(error, FileNotFoundError)
-        cause = b"command not found in the sandbox" if missing else os.fsencode(str(error.strerror))
-        os.write(2, b"sandboxd: %s: %s\n" % (command.argv[0], cause))
+        os.execve(next(found, b"") if search else program, [*command.argv], environment)
+    except (OSError, ValueError) as error:
+        missing = not isinstance(error, OSError) or error.errno == errno.ENOENT
+        cause = "command not found in the sandbox" if missing else getattr(error, "strerror", "")
+        os.write(2, b"sandboxd: %s: %s\n" % (program, cause.encode()))
         os._exit(127 if missing else 126)
+
+
+def _keep_only(channels: Channels, trees: Iterable[int]) -> None:
+    for number, fd in enumerate(channels.stdio):
+        os.dup2(fd, number)
+    sockets = (channels.control.fileno(), channels.start.fileno())
+    _close_all_but([0, 1, 2, *sockets, *channels.cgroups, *trees])
 
 
 def _fork_supervisor(channels: Channels) -> None:

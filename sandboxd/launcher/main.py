@@ -7,6 +7,7 @@ import marshal
 import os
 import signal
 import socket
+import sys
 from functools import lru_cache
 from typing import cast
 
@@ -32,6 +33,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.umask(0o022)
+    sys.path.clear()  # inside a sandbox, these paths may hold what a tool wrote
     linux.write_file("/proc/self/oom_score_adj", b"1000")  # a host short of memory ends tools first
     execute(serve(socket.socket(fileno=os.dup(0))))
 

@@ -38,9 +38,6 @@ class Channels(NamedTuple):
     def of(cls, fds: Sequence[int]) -> Channels:
         return cls(socket.socket(fileno=fds[0]), socket.socket(fileno=fds[1]), fds[2:5], fds[5:])
 
-    def fds(self) -> list[int]:
-        return [self.control.fileno(), self.start.fileno(), *self.stdio, *self.cgroups]
-
     def close(self) -> None:
         self.control.close()
         self.start.close()

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-
 from sandboxd.launcher.linux import write_file
 from sandboxd.policy.profile import Limits
 from sandboxd.sandbox.meter import Level, Reading

@@ -101,13 +101,14 @@ def _refusal(pid: int, path: str, intent: Intent, view: View) -> str | None:
     else:
         private = access is None and is_within(wanted, "/tmp")
         fine = there and (private or access in ("write", "overlay", "device"))
-    if fine or any(is_within(wanted, own) for own in RESERVED):
+    if fine or _NOISE.match(wanted) or any(is_within(wanted, own) for own in RESERVED):
         return None
     if entry and entry.final:
         return f"it is {entry.why}, and no grant changes that"
     if entry and not there:
         wanted = path  # the file is granted; the link that leads to it is not
-    line = f"{'read' if intent == 'look' else 'write'} = [{json.dumps(literal(wanted), ensure_ascii=False)}]"
+    key = "read" if intent == "look" else "write"
+    line = f"{key} = [{json.dumps(literal(wanted), ensure_ascii=False)}]"
     why = f"it is {entry.why}; " if entry and entry.source is None else ""
     return f"{why}to allow it, set {line} in the profile"
 

@@ -3,7 +3,6 @@
 import os
 import pwd
 import shutil
-
 from contextlib import suppress
 from fnmatch import fnmatch
 from functools import lru_cache

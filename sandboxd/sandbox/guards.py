@@ -111,9 +111,9 @@ def _pin_ancestors(view: View, survey: Survey) -> None:
     for target in list(view.entries):
         for parent in ancestors(target):
             outer = view.at(parent)
-            if outer and outer.access == "write" and outer.target != parent:
-                if info := survey.lstat(parent):
-                    view.add(Entry(parent, "write", outer.why, info))
+            movable = outer and outer.access == "write" and outer.target != parent
+            if outer and movable and (info := survey.lstat(parent)):
+                view.add(Entry(parent, "write", outer.why, info))
 
 
 def _credentials(home: str, grants: Iterable[Entry]) -> set[str]:

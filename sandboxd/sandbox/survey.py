@@ -119,9 +119,11 @@ class Survey:
             if then is None:
                 if os.access(path, os.F_OK, follow_symlinks=False):
                     return False
-            elif (now := _lstat(path)) is None or now[:3] != then[:3]:  # mode, inode, device
+                continue
+            now = _lstat(path)
+            if now is None or now[:3] != then[:3]:  # mode, inode and device
                 return False
-            elif path in self._stamped and now.st_ctime_ns != then.st_ctime_ns:
+            if path in self._stamped and now.st_ctime_ns != then.st_ctime_ns:
                 return False
         return True
 
