@@ -65,12 +65,15 @@ class AdHocCommand(Tool):
         program = os.fsdecode(command.argv[0]) if command.argv else ""
         if not program and profile.backend != "container":
             raise RequestError("name a command to run")
+        timeout = (
+            command.timeout_seconds if 0 < command.timeout_seconds < profile.limits.time else None
+        )
         async with sandbox_for(self._sandboxes, call, profile, program) as sandbox:
             for file in command.files:
                 sandbox.put_file(file.path, file.content)
             async with anyio.create_task_group() as inputs:
                 async with anyio.create_task_group() as outputs:
-                    with call.span(sandbox, command.timeout_seconds or None) as span:
+                    with call.span(sandbox, timeout) as span:
                         sandbox.start(list(command.argv), dict(command.env))
                         inputs.start_soon(self._obey, sandbox, inputs)
                         outputs.start_soon(self._relay, sandbox.stdout, "stdout")

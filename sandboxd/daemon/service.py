@@ -18,6 +18,7 @@ from sandboxd.report import Outcome
 from sandboxd.rpc.convert import report_to_wire, wire_text
 from sandboxd.rpc.v1 import caller_pb2, sandboxd_pb2_grpc, status_pb2
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.store.administration import policy_digest
 from sandboxd.tools.caller import Caller, Json
 from sandboxd.tools.catalog import LIST_TOOLS, LISTS
 from sandboxd.tools.tool import CALL_TOOL, RUN, Call
@@ -220,5 +221,6 @@ def _status(daemon: Daemon) -> status_pb2.Status:
             for slot in slots
         ],
         pools=[status_pb2.Pool(profile=name, parked=n) for name, n in sorted(parked.items())],
+        policy_sha256=policy_digest(daemon.config) if daemon.live_config.usable else "",
         tools=daemon.tally.to_wire(),
     )
