@@ -17,6 +17,7 @@ from sandboxd.policy.limits import spell_limit
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.secrets import Secret
+from sandboxd.policy.sensitive import credential_store, host_executes
 
 # From least to most. A path is hidden unless one of them says otherwise.
 ACCESS = ("deny_paths", "read", "overlay", "write")
@@ -61,13 +62,19 @@ def excess(profile: Profile, bound: Profile, home: str) -> list[Excess]:
 
 
 def access(profile: Profile, path: str, home: str) -> str | None:
-    """The key of ACCESS that applies to a path: a denial, or else the nearest grant."""
+    """The key of ACCESS that applies to a path: a denial, or else the nearest grant.
+
+    As in a sandbox, a broad grant falls short of credentials and of what the host executes.
+    """
     lineage = [path, *map(str, PurePosixPath(path).parents)]
     if set(lineage) & set(profile.deny_paths):
         return "deny_paths"
     for step, key in product(lineage, ("overlay", "write", "read")):
         if step in getattr(profile, key):
-            return key
+            if credential_store(path, home) != credential_store(step, home):
+                return None
+            guarded = key == "write" and host_executes(path) and not host_executes(step)
+            return "read" if guarded else key
     return None
 
 

@@ -1,11 +1,19 @@
-"""Reads the files that people write by hand."""
+"""Reads and writes the files that people edit by hand."""
 
+import os
+import re
+import stat
+from contextlib import suppress
 from pathlib import Path
 
-from sandboxd.errors import ConfigError
+from sandboxd.errors import ConfigError, HostError
 from sandboxd.policy.document import Document
 
 MAX_CHARACTERS = 4 * 1024**2
+_ASSIGNMENT = re.compile(
+    r"""(?:export\s+)?(?P<name>\w+)\s*=\s*"""
+    r"""(?:(?P<quote>["'])(?P<quoted>.*)(?P=quote)|(?P<plain>.*?))(?:\s++#.*)?"""
+)
 
 
 def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
@@ -24,3 +32,34 @@ def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
 
 def read_document(path: Path) -> Document:
     return Document(read_text(path), str(path))
+
+
+def read_variables(path: str) -> dict[str, str]:
+    """A file of NAME=value lines, such as `.env`."""
+    lines = read_text(Path(path)).removeprefix("\ufeff").splitlines()
+    return {
+        found["name"]: found["quoted"] if found["quote"] else found["plain"]
+        for line in lines
+        if (found := _ASSIGNMENT.fullmatch(line.strip()))
+    }
+
+
+def write_text(path: Path, text: str, mode: int | None = None) -> None:
+    """All or nothing, and through a link. The file keeps its owner, and by default its mode."""
+    real = Path(os.path.realpath(path))
+    draft = real.with_name(f".{real.name}.{os.getpid()}")
+    try:
+        real.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+            if real.exists():
+                old = real.stat()
+                os.fchown(file.fileno(), old.st_uid, -1)
+                os.fchmod(file.fileno(), mode or stat.S_IMODE(old.st_mode))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(real)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise HostError(f"cannot write {path}: {error.strerror}") from None

@@ -35,6 +35,8 @@ GITHUB = 'network = ["api.github.com"]\n'
         ('grants.read = ["~/notes"]', 'read = ["~/notes/a"]', 'read = ["~/notes2"]'),
         ('grants.read = ["~/notes"]', 'write = ["~/notes"]', 'write = ["~"]'),
         ('grants.read = ["{project}"]', 'overlay = ["{project}"]', 'read = ["{project}/.."]'),
+        ('grants.read = ["~"]', 'read = ["~", "~/a"]', 'read = ["~/.ssh/id_rsa"]'),
+        ('grants.write = ["/a"]', 'write = ["/a", "/a/.git"]', 'write = ["/a/.git/hooks"]'),
         ("grants.write = []", 'overlay = ["/srv"]', 'write = ["/srv"]'),
         ('grants.deny_paths = ["/a/b"]', 'read = ["/a"]\ndeny_paths = ["/a/b"]', 'read = ["/a"]'),
         ('grants.deny_paths = ["/a/b"]', 'read = ["/a/c"]', 'read = ["/a/b/c"]'),

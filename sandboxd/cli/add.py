@@ -1,0 +1,95 @@
+"""`sandboxd add`"""
+
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from sandboxd.cli._output import Json, print_json, printable_lines
+from sandboxd.errors import RequestError
+from sandboxd.places import Places
+
+app = typer.Typer()
+_Paths = list[str] | None
+
+
+@app.command()
+def add(
+    name: Annotated[str, typer.Argument(help="What to call the server.")],
+    command: Annotated[list[str], typer.Argument(help="Its command line, after --.")],
+    profile: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use this profile, and propose none.")
+    ] = None,
+    read: Annotated[_Paths, typer.Option(metavar="PATH", help="Also let it read this.")] = None,
+    write: Annotated[_Paths, typer.Option(metavar="PATH", help="Also let it write this.")] = None,
+    network: Annotated[
+        list[str] | None, typer.Option(metavar="HOST", help="Also let it reach this.")
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME[=VALUE]", help="Set a variable. A token becomes a secret."),
+    ] = None,
+    lifetime: Annotated[
+        Literal["call", "connection"] | None, typer.Option(help="How long one sandbox lasts.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show what would be added.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Add an MCP server to the config, once it has started in its sandbox."""
+    from sandboxd.cli._adding import ask_secret, started
+    from sandboxd.importing.docker import as_container
+    from sandboxd.importing.draft import Draft, masked, shown
+    from sandboxd.importing.launch import PROJECT, Launch
+    from sandboxd.importing.takeover import shim
+    from sandboxd.policy.spelling import config_path
+
+    home = str(Path.home().resolve())
+    draft = Draft(Places.find(), home)
+    launch = Launch(command, dict(map(_variable, env or ())), directory=os.getcwd())
+    grants = {
+        key: [
+            p if p.startswith(PROJECT) else config_path(launch.absolute(p, home), home)
+            for p in paths or ()
+        ]
+        for key, paths in (("read", read), ("write", write))
+    }
+    wanted = {k: v for k, v in ({"extends": profile} | grants | {"network": network}).items() if v}
+    server = {"lifetime": lifetime} if lifetime else {}
+    addition = draft.include([name], as_container(launch, home), wanted, server)
+    entry = shim(name)
+    tables = shown(addition.tables)
+    notes = [f"{path.name} is kept in {path}" for path in addition.files] + addition.notes
+    if not tables:
+        notes = [f"{name} is in {draft.places.config} already, and stays as it is there"]
+    elif draft.config.settings.clients:
+        notes.append(f'a client sees it only if its `allow` covers "server:{name}"')
+    if not as_json:
+        print(printable_lines(tables + "".join(f"# Note: {note}.\n" for note in notes)), flush=True)
+    count = None
+    if not dry_run:
+        with ExitStack() as undo:
+            draft.keep_secrets(undo, ask_secret)
+            count = started(draft, name)
+            draft.save(undo)
+            undo.pop_all()
+    if as_json:
+        print_json(
+            {"config": masked(addition.tables), "notes": notes, "entry": entry, "tools": count}
+        )
+    elif dry_run:
+        print("Nothing was written.")
+    else:
+        print(printable_lines(f"It is in {draft.places.config}. An MCP host's entry for it is:"))
+        print(f"{json.dumps(name)}: {json.dumps(entry)}")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    if not has_value and name not in os.environ:
+        raise RequestError(f"--env: {name} is not set here; write {name}=VALUE")
+    return name, value if has_value else os.environ[name]

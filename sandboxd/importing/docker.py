@@ -1,0 +1,123 @@
+"""Reads `docker run -i ... IMAGE ARGS` as a container profile."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sandboxd.errors import RequestError
+from sandboxd.importing.launch import PROJECT, Launch, Value, inherit, read_env_file
+from sandboxd.policy.sensitive import is_within
+from sandboxd.policy.servers import STATE_DIRECTORY
+
+_SHORT = {"e": "env", "v": "volume", "w": "workdir", "m": "memory", "u": "user", "l": "label"}
+_SHORT |= {"i": "interactive", "t": "tty", "q": "quiet"}
+_SWITCHES = {"interactive", "tty", "quiet", "rm", "init", "read-only"}
+# A sandbox settles these by itself, and none of them is a way in or out that a profile lacks.
+_SETTLED = {"name", "label", "pull", "platform", "user", "cap-drop", "security-opt", "tmpfs"}
+_SETTLED |= {"network", "net", "cpus", "shm-size", "log-driver", "hostname", "pids-limit"}
+_CARRIED = {"env", "env-file", "volume", "mount", "entrypoint", "workdir", "memory", "add-host"}
+
+
+def as_container(outer: Launch, home: str) -> Launch:
+    """Any other command is returned as it is. Raises RequestError."""
+    if os.path.basename(outer.command[0]) not in ("docker", "podman"):
+        return outer
+    words = outer.command[2:] if outer.command[1:2] == ["container"] else outer.command[1:]
+    if words[:1] != ["run"]:
+        raise RequestError("of an engine's commands, only `run` can be sandboxed")
+    del words[0]
+    launch = replace(outer, env={}, enter_directory=False, profile={"backend": "container"})
+    program, workdir = "", None
+    places: dict[str, str] = {}  # where each mount was, and where it is now
+    grants: dict[str, list[str]] = {}
+    for option, value in _options(words):
+        name, is_set, text = value.partition("=")
+        if option == "env" and not is_set and name not in outer.env:
+            inherit(launch, name)
+        elif option == "env":
+            launch.env[name] = text if is_set else outer.env[name]
+        elif option == "env-file":
+            read_env_file(launch, value, home)
+        elif option in ("volume", "mount"):
+            source, target, access = _mount(option, value)
+            places[target] = _place(launch, source, home)
+            if places[target] != STATE_DIRECTORY:
+                grants.setdefault(access, []).append(places[target])
+        elif option == "entrypoint":
+            program = value
+        elif option == "workdir":
+            workdir = value
+        elif option == "memory":
+            launch.profile["limits"] = {"memory": value}
+        elif option == "add-host":
+            host, _, address = value.replace("=", ":").partition(":")
+            address = address.replace("host-gateway", "127.0.0.1")
+            launch.profile.setdefault("resolve", {})[host] = address
+        elif option in ("network", "net") and value == "none":
+            launch.profile["network"] = []
+    if not words:
+        raise RequestError("its `run` names no image")
+    launch.profile |= {"image": words.pop(0), **grants}
+    launch.command = [program, *(new for word in words for new in _moved(word, places))]
+    launch.env = {name: _moved_value(value, places) for name, value in launch.env.items()}
+    if workdir:
+        launch.profile["workdir"] = _moved_value(workdir, places)
+    launch.notes += [
+        f"what was mounted at {old} is now at {new}" for old, new in places.items() if old != new
+    ]
+    return launch
+
+
+def _options(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Takes them off the front of `words`."""
+    while words and words[0].startswith("-"):
+        word = words.pop(0)
+        if word.startswith("--"):
+            option, _, value = word[2:].partition("=")
+        else:
+            letters = word[1:].lstrip("itq") or "i"
+            option, value = _SHORT.get(letters[0], ""), letters[1:].removeprefix("=")
+        if option not in _SWITCHES | _SETTLED | _CARRIED:
+            raise RequestError(f"a container profile has nothing like {word.partition('=')[0]}")
+        if option not in _SWITCHES:
+            yield option, value or (words.pop(0) if words else "")
+
+
+def _mount(option: str, value: str) -> tuple[str, str, str]:
+    if option == "volume":
+        source, target, flags = [*value.split(":"), "", ""][:3]
+        read_only = "ro" in flags.split(",")
+    else:
+        keys = dict(part.partition("=")[::2] for part in value.split(","))
+        source = keys.get("src") or keys.get("source", "")
+        target = keys.get("dst") or keys.get("target") or keys.get("destination", "")
+        read_only = keys.get("ro", keys.get("readonly")) not in (None, "false", "0")
+    if not source or not target:
+        raise RequestError(f"the mount {value} needs a source and a target")
+    if source.endswith(".sock"):
+        raise RequestError(f"it mounts the socket {source}, which would be a way out")
+    return source, os.path.normpath(target), "read" if read_only else "write"
+
+
+def _place(launch: Launch, source: str, home: str) -> str:
+    if source.startswith(("/", ".", "~", PROJECT)):
+        return launch.absolute(source, home)
+    if launch.state:
+        raise RequestError("it mounts several volumes, and a server has one state directory")
+    launch.state = True
+    launch.notes.append(f"what the volume {source} holds now is not copied")
+    return STATE_DIRECTORY
+
+
+def _moved(word: str, places: dict[str, str]) -> list[str]:
+    """A grant appears at its host path. A directory that only held mounts becomes all of them."""
+    for old in sorted(places, key=len, reverse=True):
+        if found := re.search(rf"(?:^|(?<==)|(?<=:///)|(?<=://)){re.escape(old)}(?=/|$)", word):
+            return [word[: found.start()] + places[old] + word[found.end() :]]
+    held = [new for old, new in places.items() if word.startswith("/") and is_within(old, word)]
+    return held or [word]
+
+
+def _moved_value(value: Value, places: dict[str, str]) -> Value:
+    return _moved(value, places)[0] if isinstance(value, str) else value

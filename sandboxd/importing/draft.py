@@ -1,0 +1,236 @@
+"""The config as it would be with more servers in it. Nothing is written until it is saved."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tomlkit
+
+from sandboxd.errors import ConfigError, HostError, RequestError
+from sandboxd.importing import tokens
+from sandboxd.importing.launch import Asked, Launch
+from sandboxd.importing.proposal import Proposal, propose
+from sandboxd.places import Places
+from sandboxd.policy.clients import DEFAULT
+from sandboxd.policy.layers import merge
+from sandboxd.policy.paths import Anchors
+from sandboxd.policy.spelling import toml_key, toml_table
+from sandboxd.store import config_file
+from sandboxd.store.documents import read_text, write_text
+
+Tables = dict[str, dict[str, Any]]  # by section, then by name
+# What makes two tables the same server. Its profile and lifetime are the user's to change.
+_IDENTITY = ("command", "args", "env", "secrets", "projects")
+
+
+@dataclass
+class Addition:
+    name: str
+    tables: Tables  # none if the config has this server already
+    files: dict[Path, str | Asked] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Draft:
+    def __init__(self, places: Places, home: str) -> None:
+        self.places, self.home = places, home
+        self._saved = self._text = config_file.read(places.config)
+        self.config = config_file.load(places.config, self._text)
+        self._files: dict[Path, str | Asked] = {}
+        self._holds_credential = False
+
+    def include(
+        self,
+        names: Iterable[str],
+        launch: Launch,
+        profile: Mapping[str, Any] = {},
+        server: Mapping[str, Any] = {},
+    ) -> Addition:
+        """Under the first name that is free. `profile` and `server` go over what is proposed."""
+        for name in names:
+            proposal = propose(launch, self.home, self.places.config_dir / "secrets" / name)
+            if self._has(name, proposal):
+                addition = Addition(name, {}, proposal.files)
+                break
+            taken = name in self.config.settings.servers or not self._can_keep(proposal.files)
+            if not taken:
+                addition = self._new(name, proposal, profile, server)
+                break
+        else:
+            raise RequestError(f"another server is called {name!r}; choose another name")
+        self._files |= addition.files
+        return addition
+
+    def allow(self, client: str, servers: list[str], *, ask: bool) -> Tables | None:
+        """Lets a client call these servers. Returns the new tables, or None if none is needed."""
+        clients = self.config.settings.clients
+        patterns = [f"server:{name}" for name in dict.fromkeys(servers)]
+        if client in clients:
+            listed = clients[client].allow
+            if "*" not in listed:
+                self._set_allow(client, [*listed, *(p for p in patterns if p not in listed)])
+            return {}
+        if not ask and not clients:
+            return None
+        table = {"allow": patterns} | ({"ask": ["@destructive"]} if ask else {})
+        # The first client would otherwise take everything from the callers that give no name.
+        tables: Tables = {
+            "clients": {client: table} | ({} if clients else {DEFAULT: {"allow": ["*"]}})
+        }
+        self._append(tables)
+        return tables
+
+    def disallow(self, client: str, server: str) -> None:
+        if settings := self.config.settings.clients.get(client):
+            self._set_allow(client, [one for one in settings.allow if one != f"server:{server}"])
+
+    def remove(self, section: str, name: str, expected: Mapping[str, Any]) -> bool:
+        """Only a table that is still as expected, and that nothing else needs."""
+        if self.config.document.data.get(section, {}).get(name) == expected:
+            with suppress(ConfigError):
+                self._edit(lambda document: document[section].pop(name))
+                return True
+        return False
+
+    def keep_secrets(self, undo: ExitStack, ask: Callable[[str, Path], str]) -> None:
+        for path, value in self._files.items():
+            if not path.exists():
+                text = ask(value.prompt, path) if isinstance(value, Asked) else value
+                for directory in (path.parent.parent, path.parent):
+                    if not directory.exists():
+                        undo.callback(_remove_if_empty, directory)
+                write_text(path, text)
+                undo.callback(path.unlink)
+
+    def try_start(self, name: str, project: str, progress: Callable[[str], None]) -> int:
+        """How many tools the server offers. Raises SandboxdError."""
+        from sandboxd.tools.caller import Caller
+        from sandboxd.tools.servers.trial import try_start
+
+        with TemporaryDirectory() as empty:
+            projects = self.config.settings.servers[name].projects
+            try:
+                project = Anchors(self.home, projects[0] if projects else project).use_project()
+            except RequestError:
+                project = empty
+            caller = Caller(self.home, project=project, search_path=os.environ.get("PATH", ""))
+            return len(try_start(self.places, self.config, name, caller, progress).tools)
+
+    def save(self, undo: ExitStack) -> None:
+        path, before = self.places.config, self._saved
+        if self._text == before:
+            return
+        if config_file.read(path) != before:
+            raise HostError(f"{path} was changed meanwhile; run the command again")
+        existed = path.exists()
+        write_text(path, self._text, 0o600 if self._holds_credential else None)
+        undo.callback(lambda: write_text(path, before) if existed else path.unlink())
+        self._saved = self._text
+
+    def _has(self, name: str, proposal: Proposal) -> bool:
+        table = self.config.document.data.get("servers", {}).get(name)
+        if table is None or any(table.get(key) != proposal.server.get(key) for key in _IDENTITY):
+            return False
+        layers = self.config.layers(table.get("profile", "default"))
+        image = merge(layer.values for layer in layers).get("image")
+        return image == proposal.profile.get("image") and self._can_keep(proposal.files)
+
+    def _can_keep(self, files: Mapping[Path, str | Asked]) -> bool:
+        """Whether no other token is in their place."""
+        for path, value in files.items():
+            held = read_text(path).strip() if path.exists() else self._files.get(path, value)
+            if isinstance(value, str) and held not in (value, value.strip()):
+                return False
+        return True
+
+    def _new(
+        self, name: str, proposal: Proposal, profile: Mapping[str, Any], server: Mapping[str, Any]
+    ) -> Addition:
+        own = next(n for n in numbered(name) if n not in self.config.profile_names)
+        # A profile that the user names stands in for all that would be proposed, but the image.
+        kept = ("backend", "image") if "extends" in profile else proposal.profile
+        grants = merge([{k: v for k, v in proposal.profile.items() if k in kept}, profile])
+        tables: Tables = {"profiles": {own: grants}}
+        if list(grants) == ["extends"]:
+            own, tables = grants["extends"], {}
+        tables["servers"] = {name: proposal.server | {"profile": own} | dict(server)}
+        self._append(tables)
+        self._holds_credential |= any(_credentials(tables))
+        return Addition(name, tables, proposal.files, proposal.notes)
+
+    def _append(self, tables: Tables) -> None:
+        line_end = "\r\n" if "\r\n" in self._text else "\n"
+        gap = "" if not self._text else "\n" if self._text.endswith("\n") else "\n\n"
+        try:
+            self._adopt(self._text + (gap + _as_toml(tables)).replace("\n", line_end))
+        except ConfigError as error:  # its line is not in the file
+            raise RequestError(re.sub(r"(?m)^.*?\.toml(:\d+)?: ", "", str(error))) from None
+
+    def _set_allow(self, client: str, patterns: list[str]) -> None:
+        def change(document: Any) -> None:
+            array = document["clients"][client].setdefault("allow", [])
+            for pattern in [one for one in array if one not in patterns]:
+                array.remove(pattern)
+            array.extend([one for one in patterns if one not in array])
+
+        if patterns != self.config.settings.clients[client].allow:
+            self._edit(change)
+
+    def _edit(self, change: Callable[[Any], object]) -> None:
+        document = tomlkit.parse(self.config.document.text)
+        change(document)
+        self._adopt(re.sub(r"(\r?\n)\s+\Z", r"\1", document.as_string()).lstrip("\r\n"))
+
+    def _adopt(self, text: str) -> None:
+        self.config = config_file.load(self.places.config, text)
+        self._text = text
+
+
+def numbered(name: str) -> Iterator[str]:
+    yield name
+    yield from (f"{name[:59]}-{number}" for number in range(2, 1000))
+
+
+def masked(tables: Tables) -> Tables:
+    """With the credentials in commands blotted out, to be shown."""
+    hidden = sorted(_credentials(tables), key=len, reverse=True)
+
+    def blot(word: str) -> str:
+        for one in hidden:  # not the user's name, where the password is the same
+            around = ":{}@" if f":{one}@" in word else "{}"
+            word = word.replace(around.format(one), around.format("***"))
+        return word
+
+    servers = {
+        name: table
+        | {key: list(map(blot, table[key])) for key in ("command", "args") if key in table}
+        for name, table in tables.get("servers", {}).items()
+    }
+    return tables | {"servers": servers} if servers else tables
+
+
+def shown(tables: Tables) -> str:
+    return _as_toml(masked(tables))
+
+
+def _credentials(tables: Tables) -> Iterator[str]:
+    for table in tables.get("servers", {}).values():
+        yield from filter(None, tokens.within(table.get("command") or table.get("args", ())))
+
+
+def _as_toml(tables: Tables) -> str:
+    return "\n".join(
+        toml_table(f"[{toml_key(section, name)}]", table)
+        for section, named in tables.items()
+        for name, table in named.items()
+    )
+
+
+def _remove_if_empty(directory: Path) -> None:
+    with suppress(OSError):
+        directory.rmdir()

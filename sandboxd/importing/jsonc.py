@@ -1,0 +1,73 @@
+"""JSON with comments and trailing commas, edited in place so that all else stays as it was."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*+|/\*(?s:.*?)(?:\*/|\Z)|\A\ufeff)")
+_LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[\]}}])")
+_GAP = re.compile(r"[\s,:]*")
+_decode = json.JSONDecoder().raw_decode
+
+
+def loads(text: str) -> Any:
+    """Raises ValueError or RecursionError. Nothing but comments is an empty object."""
+    strict = _strict(text)
+    return json.loads(strict) if strict.strip() else {}
+
+
+def update(text: str, location: Sequence[str], values: Mapping[str, Any]) -> str:
+    """Sets members of the object at `location`, which has at least one."""
+    for key, value in values.items():
+        strict = _strict(text)
+        start = strict.index("{")
+        for step in location:
+            start = _members(strict, start)[step][0]
+        members = _members(strict, start)
+        spelt = json.dumps(value)
+        if key in members:
+            start, end = members[key]
+            comments = [found[1] for found in _COMMENT.finditer(text[start:end]) if found[1]]
+            if comments and spelt[0] in "[{":
+                line = _line_start(text, start)
+                inside = "".join(f"{line}  {one}" for one in (*comments, spelt[1:-1]) if one)
+                spelt = spelt[0] + inside + line + spelt[-1]
+        else:
+            opening, (first, _) = start, next(iter(members.values()))
+            start = end = members.get("command", (first, _))[1]
+            gap = _line_start(text, first) if "\n" in text[opening:first] else " "
+            spelt = f",{gap}{json.dumps(key)}: {spelt}"
+        text = text[:start] + spelt + text[end:]
+    return text
+
+
+def _strict(text: str) -> str:
+    """Plain JSON with everything at the same offset and on the same line."""
+    for extra in (_COMMENT, _LAST_COMMA):
+        text = extra.sub(lambda found: re.sub(".", " ", found[0]) if found[1] else found[0], text)
+    return text
+
+
+def _members(strict: str, start: int) -> dict[str, tuple[int, int]]:
+    """Where each value of the object at `start` begins and ends. Of two alike, the last counts."""
+    members = {}
+    position = _skip(strict, start + 1)
+    while strict[position] != "}":
+        key, position = _decode(strict, position)
+        begin = _skip(strict, position)
+        members[key] = begin, _decode(strict, begin)[1]
+        position = _skip(strict, members[key][1])
+    return members
+
+
+def _skip(strict: str, position: int) -> int:
+    gap = _GAP.match(strict, position)
+    return gap.end() if gap else position
+
+
+def _line_start(text: str, position: int) -> str:
+    """The line end and the indentation that begin the line at `position`."""
+    line = text[text.rfind("\n", 0, position) + 1 : position]
+    return ("\r\n" if "\r\n" in text else "\n") + line[: len(line) - len(line.lstrip())]
