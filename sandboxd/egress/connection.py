@@ -33,7 +33,7 @@ class Connection:
     ) -> None:
         self._client, self._to = client, to
         self._egress, self._ledger, self._denials = egress, ledger, denials
-        self._upstream = Upstream(egress, ledger)
+        self._upstream = Upstream(ledger)
 
     async def run(self) -> None:
         """Closes the client. A failure ends this connection and no other."""

@@ -131,6 +131,10 @@ class Conversation:
                 await host.send(event)
             except BROKEN:
                 break  # its answer may say why
+        else:
+            # The host must learn of a client that stops waiting, or both would wait for long.
+            if not self._client.http.trailing_data[0] and not await self._client.listen():
+                await self._upstream.send_eof()
         self._wire.delivered = True
 
     async def _return_response(self, host: Peer, route: Route, redactor: EchoRedactor) -> None:

@@ -30,23 +30,25 @@ class Destination:
 
     def named(self, claim: str | None, where: str) -> Route:
         """Checks the name that a client gave in TLS or HTTP. Raises Refusal."""
-        if claim is None:
-            return self.unnamed()
         try:
-            host = canonical_host(claim.encode("ascii").decode())
+            spelt = str(self.address) if claim is None else claim.encode("ascii").decode()
+            host = canonical_host(spelt)
         except ValueError:
             raise Refusal(str(self.likeliest), f"its {where} is not a host name", 400) from None
-        target = endpoint(host, self.port)
+        strictest = self._strictness(self.unnamed())
         for route in self.routes:
-            if route.host == host:
-                # An address is no way round the rules of a name that lives there.
-                by_address = host == str(self.address) and self.is_limited
-                return self.unnamed() if by_address else route
+            # An address is no way round the rules of a name that lives there.
+            is_name = host != str(self.address)
+            if route.host == host and (is_name or self._strictness(route) == strictest):
+                return route
+        if claim is None:
+            return self.unnamed()
+        target = endpoint(host, self.port)
         verdict = self.policy.decide(host, self.port)
         if not verdict.allowed:
             hint = f"it is the {where} of a connection to {self.likeliest}; {verdict.reason}"
             raise Refusal(target, hint)
-        if self.policy.inspects(host, self.port) or any(self._strictness(self.unnamed())):
+        if self.policy.inspects(host, self.port) or any(strictest):
             raise Refusal(target, f"it is the {where} of a connection to {self.likeliest}")
         return self.likeliest
 

@@ -29,11 +29,11 @@ if TYPE_CHECKING:
 __all__ = ["Egress", "Gateway", "Listeners", "Traffic"]
 
 MAX_CONNECTIONS = 256
-MAX_LOOKUPS = 32  # waiting for the resolver at once
+MAX_LOOKUPS = 512  # waiting for their answer
 # Of queries, of resets and of new connections on a port. Any more wait in the kernel's queue.
 MAX_PER_SECOND = 1000
 MAX_SETTLED = 128
-FINISH_SECONDS = 2
+FINISH_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class Gateway:
                 raise Refusal(host, "the profile allows no network")
             to = Destination(self._policy, address, port, self._names.routes(address, port))
             if len(self._clients) >= MAX_CONNECTIONS or self._egress.free_connections <= 0:
-                hint = f"a sandbox may have at most {MAX_CONNECTIONS} open at once; use fewer"
+                hint = f"{len(self._clients)} are open, and there is room for no more; use fewer"
                 raise Refusal("connections", hint, kind=DenialKind.LIMIT)
         except Refusal as refusal:
             refusal.record(self._denials)

@@ -1,6 +1,7 @@
 """The names that one sandbox has resolved, and so where its connections may lead."""
 
 import socket
+import threading
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 
@@ -18,10 +19,13 @@ TTL_SECONDS = 30
 MAX_NAMES = 1024
 MAX_ADDRESSES = 8  # of each family in an answer, which must fit in 512 bytes
 MAX_SHOWN = 64
+MAX_RESOLVING = 16
 # Behind a proxy, the machine's own resolver may never answer for an outside name.
 PROXIED_LOOKUP_SECONDS = 1
 # A name with no IPv4 address that makes sense inside is given one from 198.18.0.0/15.
 _STAND_INS, _STAND_IN_COUNT = IPv4Address("198.18.0.1"), 2**17 - 2
+# Counted in the threads themselves, which go on waiting after their sandbox has ended.
+_resolver_threads = threading.Semaphore(128)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Names:
         self._egress = egress
         self._names: dict[str, _Name] = {}
         self._count = 0
+        self._resolving = anyio.Semaphore(MAX_RESOLVING)
 
     async def resolve(self, name: str) -> list[Address]:
         """What to tell the tool about an allowed name. Raises Refusal or socket.gaierror."""
@@ -103,7 +108,8 @@ class Names:
         proxied = self._proxy(name, None, ()) is not None
         with anyio.move_on_after(PROXIED_LOOKUP_SECONDS if proxied else None):
             try:
-                return await look_up(name, self._egress)
+                async with self._resolving:
+                    return await look_up(name)
             except socket.gaierror:
                 if not proxied:
                     raise
@@ -132,13 +138,20 @@ class Names:
             raise Refusal(endpoint(host, port), hint) from None
 
 
-async def look_up(host: str, egress: Egress) -> tuple[Address, ...]:
+async def look_up(host: str) -> tuple[Address, ...]:
     """Asks this machine's resolver. Raises socket.gaierror."""
-    answers = await anyio.to_thread.run_sync(
-        lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM),
-        abandon_on_cancel=True,
-        limiter=egress.resolver_threads,
-    )
+    # Not the shared limiter: a slow resolver must hold up nothing but lookups.
+    own = anyio.CapacityLimiter(1)
+    return await anyio.to_thread.run_sync(_ask, host, abandon_on_cancel=True, limiter=own)
+
+
+def _ask(host: str) -> tuple[Address, ...]:
+    if not _resolver_threads.acquire(blocking=False):
+        raise socket.gaierror(socket.EAI_AGAIN, "too many lookups are waiting for the resolver")
+    try:
+        answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    finally:
+        _resolver_threads.release()
     return tuple(address for *_, found in answers if (address := parse_address(str(found[0]))))
 
 

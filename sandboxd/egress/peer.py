@@ -18,12 +18,17 @@ class Peer:
 
     async def next(self) -> h11.Event:
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            data = b""
-            with suppress(anyio.EndOfStream):
-                data = await self.stream.receive()
-            self.http.receive_data(data)
+            await self.listen()
         assert isinstance(event, h11.Event)
         return event
+
+    async def listen(self) -> bool:
+        """Takes in one more chunk. False at the end of the stream."""
+        data = b""
+        with suppress(anyio.EndOfStream):
+            data = await self.stream.receive()
+        self.http.receive_data(data)
+        return bool(data)
 
     async def send(self, *events: h11.Event) -> None:
         if data := b"".join(self.http.send(event) or b"" for event in events):

@@ -5,8 +5,6 @@ import resource
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import anyio
-
 from sandboxd.egress import trust
 from sandboxd.egress.redact import Redactor, spellings
 from sandboxd.egress.vault import Vault
@@ -25,8 +23,6 @@ class Egress:
     def __init__(self, config: Config, places: Places | None = None) -> None:
         self.vault = Vault()
         self.proxies = Proxies(config.settings.proxy, os.environ)
-        # Threads of their own, so that a slow resolver holds up nothing but lookups.
-        self.resolver_threads = anyio.CapacityLimiter(64)
         # A connection holds two descriptors. Half of the daemon's stay free for everything else.
         self.free_connections = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 

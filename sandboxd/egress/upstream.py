@@ -5,7 +5,7 @@ import os
 import socket
 import ssl
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import anyio
 import h11
@@ -16,7 +16,6 @@ from sandboxd.egress import trust
 from sandboxd.egress.names import Route, look_up
 from sandboxd.egress.peer import Peer
 from sandboxd.egress.refusal import Refusal
-from sandboxd.egress.shared import Egress
 from sandboxd.egress.traffic import Ledger
 from sandboxd.egress.wire import BROKEN, Wire
 from sandboxd.policy.addresses import Address
@@ -30,8 +29,8 @@ BAD_GATEWAY = 502
 class Upstream:
     """Holds at most one connection. Its methods raise Refusal."""
 
-    def __init__(self, egress: Egress, ledger: Ledger) -> None:
-        self._egress, self._ledger = egress, ledger
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._route: Route | None = None
         self.wire: Wire | None = None
         self.stream: ByteStream
@@ -59,6 +58,11 @@ class Upstream:
         with _explained(route, "it"), anyio.fail_after(CONNECT_SECONDS):
             self.stream = await _secured(self.stream, route.host, context)
 
+    async def send_eof(self) -> None:
+        if self.wire:
+            with suppress(OSError):
+                await self.wire.send_eof()
+
     def close(self) -> None:
         if self.wire:
             self.wire.socket.close()
@@ -70,7 +74,7 @@ class Upstream:
         return self._route.addresses == route.addresses
 
     async def _reach_proxy(self, proxy: Proxy) -> None:
-        self.stream = self.wire = await _dial(await look_up(proxy.host, self._egress), proxy.port)
+        self.stream = self.wire = await _dial(await look_up(proxy.host), proxy.port)
         if proxy.tls:
             self.stream = await _secured(self.wire, proxy.host, trust.client_context(()))
 
