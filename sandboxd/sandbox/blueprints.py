@@ -1,8 +1,10 @@
 """Turns a layout into the launcher's instructions."""
 
+import marshal
 import resource
 import stat
 from collections.abc import Hashable
+from typing import Any, cast
 
 from sandboxd.launcher.blueprint import Bind, Blueprint, User
 from sandboxd.launcher.identity import is_foreign
@@ -41,6 +43,11 @@ def draw(
         landlock_abi=landlock_abi,
         filter=syscall_filter,
     )
+
+
+def encode(blueprint: Blueprint) -> bytes:
+    """Version 2 is the last in which equal values are spelt alike."""
+    return marshal.dumps(cast(dict[str, Any], blueprint), 2)
 
 
 def fingerprint(layout: Layout) -> Hashable:

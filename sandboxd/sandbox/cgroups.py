@@ -82,6 +82,7 @@ class Cgroups:
         """Raises Unavailable."""
         own = directories_of("self")
         self._v1 = "memory" in own
+        self.layers = CgroupMeter(own).layers
         needed = _V1_NEEDED if self._v1 else (UNIFIED,)
         if missing := [name or "cgroup2" for name in needed if name not in own]:
             raise Unavailable(f"the {missing[0]} hierarchy is not mounted")
@@ -106,7 +107,7 @@ class Cgroups:
                 os.mkdir(directory)
                 made.callback(os.rmdir, directory)
             for name, value, optional in self._settings(limits):
-                with suppress(FileNotFoundError if optional else ()):
+                with suppress(*[FileNotFoundError] if optional else []):
                     directory = directories[name.partition(".")[0] if self._v1 else UNIFIED]
                     _write(f"{directory}/{name}", str(value))
             # Moving one thread spares the kernel a lock that takes milliseconds; v2 can't do that.

@@ -47,13 +47,15 @@ class Protected:
         sockets = [
             *(path.format(uid=os.geteuid()) for path in _SYSTEM_SOCKETS),
             *(os.environ.get(name, "").removeprefix("unix://") for name in _SOCKET_VARIABLES),
+            (config.daemon.engine or "").removeprefix("unix://"),
         ]
         own = [str(path) for one in both for path in (one.config, one.state, one.runtime)]
-        hidden = [*own, *sockets, *map(os.path.expanduser, _secret_files(config.document.data))]
+        documents = (config.document, *config.supplied)
+        secrets = [os.path.expanduser(file) for d in documents for file in _secret_files(d.data)]
         code = [sys.prefix, sys.base_prefix, site.getusersitepackages(), *sandboxd.__path__]
         return cls(
             str(Path.home().resolve()),
-            _absolute(hidden),
+            _absolute([*own, *sockets, *secrets]),
             _absolute([*(str(one.config_dir) for one in both), *sessions]),
             _absolute([*code, *site.getsitepackages(), sys.executable, "/etc/sandboxd"]),
         )

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import anyio
@@ -18,20 +17,11 @@ import sandboxd
 from sandboxd.errors import HostError
 from sandboxd.launcher import protocol
 from sandboxd.sandbox.backend import Interrupted, Streams
+from sandboxd.sandbox.diagnosis import likely_cause
 
 BUILD_SECONDS = 60
 _START = "import sys; sys.path.append(sys.argv[1]); from launcher.main import main; main()"
-
-# A host's switches against user namespaces: the file, the value that forbids, and the fix.
-_SWITCHES = (
-    (
-        "kernel/apparmor_restrict_unprivileged_userns",
-        "1",
-        "AppArmor restricts user namespaces here; `sandboxd doctor` shows the profile to install",
-    ),
-    ("kernel/unprivileged_userns_clone", "0", "set the sysctl kernel.unprivileged_userns_clone=1"),
-    ("user/max_user_namespaces", "0", "set the sysctl user.max_user_namespaces=10000"),
-)
+_REFUSALS = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.ENOSYS, errno.EINVAL)
 
 _log = logging.getLogger(__name__)
 
@@ -56,8 +46,9 @@ class Launcher:
             ours, theirs = packet_pair()
             with theirs:
                 command = [sys.executable, "-ISXutf8", "-c", _START, sandboxd.__path__[0]]
+                fd = theirs.fileno()
                 process = subprocess.Popen(
-                    command, stdin=theirs, stdout=2, env={}, cwd="/", start_new_session=True
+                    command, stdin=fd, stdout=2, env={}, cwd="/", start_new_session=True
                 )
             self._running = process, ours
         try:
@@ -138,19 +129,6 @@ def failure(report: bytes) -> HostError:
     message = f"cannot build the sandbox: {text}"
     if number == str(errno.ESTALE):
         return Interrupted(message)
-    if number in map(str, (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EINVAL)):
-        return HostError(f"{message}; {_likely_cause()}")
-    if number == str(errno.ENOSYS):
-        return HostError(f"{message}; Linux 5.14 or newer is needed")
-    return HostError(message)
-
-
-def _likely_cause() -> str:
-    for name, forbidding, fix in _SWITCHES:
-        with suppress(OSError):
-            if Path("/proc/sys", name).read_text().strip() == forbidding:
-                return fix
-    return (
-        "a container or a security module may forbid user namespaces here; "
-        'run `sandboxd doctor`, or set backend = "container"'
-    )
+    if number in map(str, _REFUSALS) and (cause := likely_cause()):
+        return HostError(f"{message}; likely {cause.what}. Fix: {cause.fix}")
+    return HostError(f"{message}; `sandboxd doctor` shows what this host lacks")

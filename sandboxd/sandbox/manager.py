@@ -54,7 +54,7 @@ class Sandboxes:
 
     def configure(self, config: Config) -> None:
         """Sandboxes in use go on as they are. Parked ones are dropped."""
-        self._config, self._egress = config, Egress(config, self._places)
+        self._config, self.egress = config, Egress(config, self._places)
         self._process.settings = config.daemon
         self._process.protected = Protected.of(self._places, config)
         self._plans = {}
@@ -63,6 +63,11 @@ class Sandboxes:
     @property
     def parked(self) -> dict[str, int]:
         return Counter(sandbox.enforced.profile for sandbox in self._pool.parked())
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """What a process sandbox would get now."""
+        return self._process.layers
 
     @asynccontextmanager
     async def take(self, spec: Spec, refill: bool = True) -> AsyncIterator[Sandbox]:
@@ -82,7 +87,7 @@ class Sandboxes:
             yield sandbox
 
     async def _take(self, spec: Spec, refill: bool, stack: AsyncExitStack) -> Sandbox:
-        egress, spares = self._egress, self._config.daemon.parked if refill else 0
+        egress, spares = self.egress, self._config.daemon.parked if refill else 0
         plan = await self._plan(spec)
         make = partial(Sandbox.build, plan, egress)
         taking = self._pool.take((plan.key, egress), make, spares, Sandbox.is_alive)
@@ -93,7 +98,7 @@ class Sandboxes:
 
     async def _plan(self, spec: Spec) -> Plan:
         """Checked against the host on every use, so a parked sandbox is never out of date."""
-        plans, egress = self._plans, self._egress
+        plans, egress = self._plans, self.egress
         plan = old = plans.pop(spec, None)
         if plan is None or not plan.is_current():
             backend = await self._backend(spec.profile.backend)

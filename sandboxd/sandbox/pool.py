@@ -98,7 +98,7 @@ class Pool(Generic[T]):
             slot.released.set()
 
     def _shelf(self, key: Hashable) -> _Shelf[T]:
-        shelf = self._shelves[key] = self._shelves.pop(key, None) or _Shelf()
+        shelf = self._shelves[key] = self._shelves.pop(key, _Shelf())
         if len(self._shelves) > self._max_keys:
             self.drop(next(iter(self._shelves)))
         return shelf

@@ -1,11 +1,10 @@
 """The process back end: namespaces, Landlock, seccomp and a cgroup, by way of the launcher."""
 
 import logging
-import marshal
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cached_property, partial
+from functools import partial
 
 import anyio
 
@@ -42,6 +41,11 @@ class ProcessBackend:
         # Now, before any child exists: under cgroup v2 the daemon must be alone to move aside.
         self._branch = self._make_branch() if settings.cgroups != "off" else None
 
+    @property
+    def layers(self) -> tuple[str, ...]:
+        confining = ("namespaces", "seccomp", *(["landlock"] if self._landlock_abi() else []))
+        return (*confining, *(self._cgroups() or Watchdog).layers)
+
     def close(self) -> None:
         self._launcher.close()
         if isinstance(self._branch, Cgroups):
@@ -56,19 +60,19 @@ class ProcessBackend:
         layout = lay_out(spec, self._places, self.protected, extra_files)
         policy = seccomp.policy_of(profile)
         observed = explain.observed(policy) if spec.explain else frozenset()
-        abi = min(self._kernel_abi, self.settings.max_landlock_abi or self._kernel_abi)
-        cgroups = self._cgroups()
+        abi, cgroups = self._landlock_abi(), self._cgroups()
+        if cgroups is None and self.settings.cgroups == "required":
+            raise HostError(f'daemon.cgroups is "required", and none can be made: {self._branch}')
         blueprint = blueprints.draw(
             layout, profile, seccomp.compile_filter(policy, observed), abi, cgroups is not None
         )
-        payload = marshal.dumps(blueprint, 2)  # the last version that spells equal values alike
-        layers = ("namespaces", "seccomp", *(["landlock"] if abi else []))
+        payload = blueprints.encode(blueprint)
         ask = partial(self._launcher.ask, payload)
         return Plan(
             spec,
             layout,
             key=(profile, payload, blueprints.fingerprint(layout)),
-            build=partial(self._build, ask, profile.limits, cgroups, layers),
+            build=partial(self._build, ask, profile.limits, cgroups, self.layers),
             is_current=layout.survey.is_current,
             environment=layout.environment,
             workdir=profile.workdir,
@@ -111,24 +115,20 @@ class ProcessBackend:
             Listeners(dns, refusals, tcp),
             syscalls=next(iter(parked.fds[4 + ports :]), None),
             meter=meter,
-            layers=(*layers, *meter.layers),
+            layers=layers,
             parked_cpu_seconds=cpu_microseconds / 1e6,
             parked_rss_bytes=rss_kib * 1024,
         )
 
-    @cached_property
-    def _kernel_abi(self) -> int:
-        return landlock.kernel_abi()
+    def _landlock_abi(self) -> int:
+        abi = landlock.kernel_abi()
+        return min(abi, self.settings.max_landlock_abi or abi)
 
     def _cgroups(self) -> Cgroups | None:
         if self.settings.cgroups == "off":
             return None
-        branch = self._branch = self._branch or self._make_branch()
-        if isinstance(branch, Cgroups):
-            return branch
-        if self.settings.cgroups == "required":
-            raise HostError(f'daemon.cgroups is "required", and none can be made: {branch}')
-        return None
+        self._branch = self._branch or self._make_branch()
+        return self._branch if isinstance(self._branch, Cgroups) else None
 
     @staticmethod
     def _make_branch() -> Cgroups | Unavailable:

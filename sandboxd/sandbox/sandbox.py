@@ -168,7 +168,7 @@ class Sandbox:
             explain.observed(policy) if self._plan.spec.explain else (),
             lambda attempt: explain.observe(attempt, self._plan.layout.view, self._denials),
         )
-        self._watch(fd, lambda: listener.answer() or self._unwatch(fd))
+        self._watch(fd, lambda: None if listener.answer() else self._unwatch(fd))
 
     def _open_gateway(self) -> None:
         listeners = self._enclosure.listeners

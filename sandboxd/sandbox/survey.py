@@ -65,7 +65,8 @@ class Survey:
         return info.st_ctime_ns if info else None
 
     def resolve(self, path: str) -> Resolved:
-        real, links, followed = "", {}, 0
+        real, followed = "", 0
+        links: dict[str, str] = {}
         pending = path.split("/")[::-1]
         while pending:
             name = pending.pop()
