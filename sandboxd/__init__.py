@@ -1,1 +1,48 @@
-"""Runs each MCP tool call in a fresh Linux sandbox."""
+"""Runs each MCP tool call in a fresh Linux sandbox.
+
+The names here are the public API. Each is imported on first use, so that the command line and the
+inside of a sandbox pay only for what they need.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sandboxd.client.asynchronous import AsyncClient as AsyncClient
+    from sandboxd.client.blocking import Client as Client
+    from sandboxd.client.results import CallResult as CallResult
+    from sandboxd.client.results import RunResult as RunResult
+    from sandboxd.client.results import ToolError as ToolError
+    from sandboxd.errors import BusyError as BusyError
+    from sandboxd.errors import ConfigError as ConfigError
+    from sandboxd.errors import DeniedError as DeniedError
+    from sandboxd.errors import HostError as HostError
+    from sandboxd.errors import RequestError as RequestError
+    from sandboxd.errors import SandboxdError as SandboxdError
+    from sandboxd.errors import UnavailableError as UnavailableError
+    from sandboxd.errors import UnknownToolError as UnknownToolError
+    from sandboxd.report import Denial as Denial
+    from sandboxd.report import DenialKind as DenialKind
+    from sandboxd.report import Enforced as Enforced
+    from sandboxd.report import Outcome as Outcome
+    from sandboxd.report import Report as Report
+    from sandboxd.report import Usage as Usage
+else:
+    _EXPORTS = {
+        "client.asynchronous": "AsyncClient",
+        "client.blocking": "Client",
+        "client.results": "CallResult RunResult ToolError",
+        "errors": "BusyError ConfigError DeniedError HostError RequestError SandboxdError "
+        "UnavailableError UnknownToolError",
+        "report": "Denial DenialKind Enforced Outcome Report Usage",
+    }
+    _MODULE = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+    __all__ = sorted(_MODULE)
+
+    def __getattr__(name):
+        if name not in _MODULE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE[name]}"), name)
+
+    def __dir__():
+        return __all__

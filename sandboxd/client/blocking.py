@@ -1,0 +1,133 @@
+"""The blocking client."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self, Unpack
+
+import grpc
+
+from sandboxd.client import requests
+from sandboxd.client.feed import Feed
+from sandboxd.client.link import Link, converted_errors
+from sandboxd.client.requests import RunOptions, StrPath
+from sandboxd.client.results import (
+    CallCollector,
+    CallResult,
+    OnOutput,
+    OnProgress,
+    RunCollector,
+    RunResult,
+)
+from sandboxd.places import Places
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
+
+
+class Client:
+    """Runs commands and calls tools, each in a fresh sandbox. Threads may share one client.
+
+    `name` is the client's name in the config, `project` is what `{project}` stands for, and `home`
+    takes the place of SANDBOXD_HOME. A call starts the daemon if none runs, unless `start` is off.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        project: StrPath | None = None,
+        home: StrPath | None = None,
+        start: bool = True,
+    ) -> None:
+        self._caller = requests.caller(name, project)
+        self._link = Link(Places.under(home) if home else None, start=start)
+        self._channel = self._link.channel()
+        self._stub = SandboxServiceStub(self._channel)
+
+    def run(
+        self,
+        argv: Sequence[StrPath | bytes],
+        *,
+        stdin: bytes | str | Iterable[bytes] | None = None,
+        on_stdout: OnOutput | None = None,
+        on_stderr: OnOutput | None = None,
+        **options: Unpack[RunOptions],
+    ) -> RunResult:
+        """Runs a command to its end. An exception on this side, such as Ctrl-C, kills it."""
+        command = requests.command(self._caller, argv, options)
+        output = RunCollector(on_stdout, on_stderr)
+        self._link.ensure()
+        if stdin is None:
+            _drain(self._run_without_input(command), output)
+        else:
+            run_fed(self._stub, Feed(command, stdin), output)
+        return output.result()
+
+    def call(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        meta: Mapping[str, Any] | None = None,
+        idempotency_key: str | None = None,
+        timeout: float | None = None,
+        explain: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> CallResult:
+        """Calls a tool. Past `timeout` seconds it is killed, and TimeoutError is raised."""
+        request = requests.tool_call(self._caller, tool, arguments, meta, idempotency_key, explain)
+        reply = CallCollector(on_progress)
+        self._link.ensure()
+        _drain(self._stub.CallTool(request, timeout=timeout), reply)
+        return reply.result()
+
+    def tools(self) -> list[dict[str, Any]]:
+        """The MCP definitions of the tools that this client may call."""
+        self._link.ensure()
+        with converted_errors():
+            listing = self._stub.ListTools(wire.ListToolsRequest(caller=self._caller))
+        return [json.loads(tool) for tool in listing.tools_json]
+
+    def close(self) -> None:
+        """Kills the calls that are still running. The daemon stays."""
+        self._channel.close()
+        self._link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def _run_without_input(self) -> "grpc.UnaryStreamMultiCallable[Any, Any]":
+        # On the wire a stream of one request is a unary request, which needs no thread to send it.
+        return self._channel.unary_stream(
+            "/sandboxd.v1.SandboxService/Run",
+            wire.RunRequest.SerializeToString,
+            wire.RunResponse.FromString,
+        )
+
+
+def run_fed(stub: SandboxServiceStub, feed: Feed, output: RunCollector) -> None:
+    responses: Any = stub.Run(iter(feed))
+    try:
+        with converted_errors():
+            for response in responses:
+                if response.stdin_taken:
+                    feed.taken(response.stdin_taken)
+                output.add(response)
+    finally:
+        responses.cancel()
+        feed.close()
+    if feed.error:
+        raise feed.error
+
+
+def _drain(responses: Any, collector: RunCollector | CallCollector) -> None:
+    try:
+        with converted_errors():
+            for response in responses:
+                collector.add(response)
+    finally:
+        responses.cancel()

@@ -1,0 +1,97 @@
+"""The way to the daemon: starting it, a channel to it, and its errors as ours."""
+
+import os
+import select
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
+
+import grpc
+
+from sandboxd.errors import HostError, UnavailableError
+from sandboxd.places import Places
+from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, error_of
+
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.default_authority", "localhost"),
+    # A restarted daemon is found at once, whatever became of other channels.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+    # The calling thread reads a response stream itself, which saves starting one for each call.
+    ("SingleThreadedUnaryStream", 1),
+)
+
+
+class Link:
+    """Knows whether the daemon runs, at the cost of one syscall while it does."""
+
+    def __init__(self, places: Places | None = None, *, start: bool = True) -> None:
+        self.places = places or Places.find()
+        self._start = start
+        self._lock = threading.Lock()
+        self._pidfd: FileIO | None = None
+
+    def is_up(self) -> bool:
+        if not (pidfd := self._pidfd):
+            return False
+        exited = select.poll()
+        exited.register(pidfd, select.POLLIN)
+        return not exited.poll(0)
+
+    def ensure(self) -> None:
+        """Returns once a daemon listens, which may take a second."""
+        if self.is_up():
+            return
+        from sandboxd.client import starter
+
+        with self._lock:
+            # This also refuses a directory of another user, whose daemon must not get our calls.
+            self.places.create()
+            if (pid := starter.listener(self.places)) is None:
+                if not self._start:
+                    raise UnavailableError("the daemon is not running; `sandboxd serve` runs it")
+                starter.start(self.places)
+                pid = starter.listener(self.places)
+            # Without a pidfd (some builds of Python have none), each call probes the socket.
+            with suppress(OSError, AttributeError):
+                self._pidfd = FileIO(os.pidfd_open(pid or 0))
+
+    def channel(self) -> grpc.Channel:
+        return grpc.insecure_channel(self.places.address(), _OPTIONS)
+
+    def async_channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self.places.address(), _OPTIONS)
+
+    def close(self) -> None:
+        pidfd, self._pidfd = self._pidfd, None
+        if pidfd:
+            pidfd.close()
+
+
+@contextmanager
+def converted_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        status, message = error.code(), error.details() or ""
+        if status is grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise TimeoutError("the call was stopped at the caller's timeout") from None
+        if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            raise UnavailableError(f"the daemon went away during the call: {message}") from None
+        if status is grpc.StatusCode.UNIMPLEMENTED:
+            raise HostError("the daemon is an older version; `sandboxd stop` ends it") from None
+        raise error_of(status, message) from None
+
+
+@contextmanager
+def daemon_channel(*, start: bool = True) -> Iterator[grpc.Channel]:
+    """A channel for one command. Inside the block, a failed RPC raises a SandboxdError."""
+    link = Link(start=start)
+    link.ensure()
+    link.close()
+    with link.channel() as channel, converted_errors():
+        yield channel

@@ -1,0 +1,105 @@
+"""Starts the daemon on demand.
+
+This runs as a short-lived process of its own, so the daemon ends up as nobody's child: it holds
+none of the caller's descriptors, and outlives a host that kills its servers' process trees.
+"""
+
+import fcntl
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+
+from sandboxd.errors import HostError, UnavailableError
+from sandboxd.places import Places
+
+_PATIENCE = 60.0
+_POLL = 0.01
+_LOG_TAIL = 2000
+
+
+def listener(places: Places) -> int | None:
+    """The pid of whoever listens on the socket (0 if we cannot see it), or None."""
+    try:
+        # Through a descriptor, because the path may be too long for a socket address.
+        directory = os.open(places.runtime, os.O_PATH)
+    except OSError:
+        return None
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(f"/proc/self/fd/{directory}/{places.socket.name}"):
+                return None
+            peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+            return int(struct.unpack("3i", peer)[0])
+    finally:
+        os.close(directory)
+
+
+def is_locked(places: Places) -> bool:
+    """Whether a daemon exists, be it starting, serving or stopping."""
+    with places.lock.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def start(places: Places) -> None:
+    """Returns once a daemon listens."""
+    environment = dict(os.environ)
+    if places == Places.under(places.config_dir):
+        environment["SANDBOXD_HOME"] = str(places.config_dir)
+    starter = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        env=environment,
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        start_new_session=True,
+    )
+    if starter.returncode:
+        cause = starter.stderr.decode(errors="replace").strip()
+        raise UnavailableError(f"the daemon did not start: {cause}")
+
+
+def _start_once(places: Places) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    daemon = None
+    with (places.runtime / "start.lock").open("a") as turn, places.log.open("a+b") as log:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        log_start = log.seek(0, os.SEEK_END)
+        while listener(places) is None:
+            if time.monotonic() > deadline:
+                raise HostError(f"no answer within {_PATIENCE:.0f} s; see {places.log}")
+            if daemon is None and not is_locked(places):
+                daemon = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "sandboxd", "serve"],
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            elif daemon and daemon.poll() is not None and not is_locked(places):
+                log.seek(log_start)
+                said = log.read()[-_LOG_TAIL:].decode(errors="replace").removeprefix("sandboxd: ")
+                raise HostError(said or f"it exited with status {daemon.returncode}")
+            time.sleep(_POLL)
+
+
+def _forget_callers_signals() -> None:
+    """Ignored and blocked signals survive exec, as under nohup."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals():
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+
+
+if __name__ == "__main__":
+    _forget_callers_signals()
+    try:
+        _start_once(Places.find())
+    except (HostError, OSError) as error:
+        sys.exit(str(error))
