@@ -62,7 +62,7 @@ class Daemon:
                     slots.configure,
                     lambda _: connections.announce_new_lists(),
                 ]
-                with closing(Gate(places.state, audit, catalog, lambda: sandboxes._egress)) as gate:
+                with closing(Gate(places.state, audit, catalog, lambda: sandboxes.egress)) as gate:
                     yield cls(places, live, audit, sandboxes, catalog, connections, slots, gate)
 
     @property

@@ -17,7 +17,8 @@ from sandboxd.policy.profile import Profile
 from sandboxd.policy.tools import ToolSettings
 from sandboxd.report import Outcome
 from sandboxd.sandbox.manager import Sandboxes
-from sandboxd.sandbox.sandbox import Sandbox, Span
+from sandboxd.sandbox.sandbox import Sandbox
+from sandboxd.sandbox.span import Span
 from sandboxd.sandbox.spec import Spec
 from sandboxd.tools.caller import Caller, Json
 from sandboxd.tools.output import Output

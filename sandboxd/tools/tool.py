@@ -13,7 +13,8 @@ from sandboxd.report import Denial, Enforced, Outcome, Report, Usage
 from sandboxd.tools.caller import Caller, Json, NoAnswerError
 
 if TYPE_CHECKING:
-    from sandboxd.sandbox.sandbox import Sandbox, Span
+    from sandboxd.sandbox.sandbox import Sandbox
+    from sandboxd.sandbox.span import Span
 
 CALL_TOOL = "tools/call"
 # The method and the name of an ad-hoc command. No tool can have that name.

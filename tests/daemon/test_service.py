@@ -59,6 +59,9 @@ def test_status_shows_running_calls_pools_and_figures_for_each_tool(wire):
     assert 0 < figures.median_ms <= figures.p99_ms
     held.close()
     assert held.finish().report.call_id == status.calls[0].call_id
+    assert set(status.process_layers) == set(held.report.enforced.layers)
+    wire.daemon.configure("")
+    assert wire.status().policy_sha256 not in ("", status.policy_sha256)
 
 
 def test_each_call_is_one_event_in_the_log_without_its_arguments(wire):

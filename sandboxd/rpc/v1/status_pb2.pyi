@@ -35,6 +35,7 @@ class Status(_message.Message):
     POOLS_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     POLICY_SHA256_FIELD_NUMBER: _builtins.int
+    PROCESS_LAYERS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The daemon's version of sandboxd."""
     pid: _builtins.int
@@ -58,6 +59,10 @@ class Status(_message.Message):
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolFigures]:
         """Every tool that has run since the daemon started."""
 
+    @_builtins.property
+    def process_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The layers that a process sandbox gets from this daemon, named as in Enforced.layers."""
+
     def __init__(
         self,
         *,
@@ -74,10 +79,11 @@ class Status(_message.Message):
         pools: _abc.Iterable[Global___Pool] | None = ...,
         tools: _abc.Iterable[Global___ToolFigures] | None = ...,
         policy_sha256: _builtins.str = ...,
+        process_layers: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "config_error", b"config_error", "config_path", b"config_path", "connections", b"connections", "parked_sandboxes", b"parked_sandboxes", "pid", b"pid", "policy_sha256", b"policy_sha256", "pools", b"pools", "queued_calls", b"queued_calls", "running_calls", b"running_calls", "tools", b"tools", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "config_error", b"config_error", "config_path", b"config_path", "connections", b"connections", "parked_sandboxes", b"parked_sandboxes", "pid", b"pid", "policy_sha256", b"policy_sha256", "pools", b"pools", "process_layers", b"process_layers", "queued_calls", b"queued_calls", "running_calls", b"running_calls", "tools", b"tools", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
