@@ -115,6 +115,8 @@ def show(
         fields["arguments"] = _arguments(call)
     if call["usage"]:
         fields["usage"] = ", ".join(_figure(*item) for item in call["usage"].items())
+    if call["hosts"]:
+        fields["hosts"] = "; ".join(map(_host, call["hosts"]))
     print_fields({name.replace("_", " "): value for name, value in fields.items()})
 
 
@@ -179,9 +181,18 @@ def _arguments(call: Call) -> str:
     match call["tool"], call["arguments"]:
         case _, None:
             return "-"
-        case "(run)", {"command": list(command), **others} if not others:
-            return shlex.join(map(str, command))
+        case "(run)", {"argv": list(argv), **others} if not others:
+            return shlex.join(map(str, argv))
     return json.dumps(call["arguments"], ensure_ascii=False)
+
+
+def _host(host: Mapping[str, Any]) -> str:
+    figures = [_figure(*item) for item in host.items() if item[0].endswith("_bytes")]
+    requests = [f"{one.get('method')} {one.get('path')}" for one in host.get("requests", ())]
+    if omitted := host.get("requests_omitted"):
+        requests.append(f"{omitted} more requests")
+    details = ", ".join(figures + requests)
+    return f"{host.get('host')}:{host.get('port')}" + (f" ({details})" if details else "")
 
 
 def _figure(name: str, value: Any) -> str:

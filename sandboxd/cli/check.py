@@ -49,7 +49,7 @@ def check(
 
     path, who, figures = file or Places.find().config, caller(None, project), {}
     try:
-        config = config_file.load(path, file and read_text(file))
+        config = config_file.load(path, read_text(file) if file else None)
         findings = list(_review(config, os.path.realpath(who.project or "/"), ceiling))
     except ConfigError as error:
         if not as_json:

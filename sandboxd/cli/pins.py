@@ -101,7 +101,7 @@ def _servers(server: str | None, project: str | None) -> "Sequence[PinnedServer]
     from sandboxd.client.requests import caller
     from sandboxd.rpc.v1.trust_pb2 import ListPinsRequest
 
-    name = None if server is None else word(server)
+    name = "" if server is None else word(server)
     with trust_service() as service:
         return service.ListPins(ListPinsRequest(caller=caller(None, project), server=name)).servers
 

@@ -23,7 +23,7 @@ def test_with_no_record_nothing_is_started_or_made(own_daemon):
 
 def test_the_table_is_recent_and_the_export_is_whole(audit, own_daemon):
     for number in range(25):
-        record(audit, f"call-{number}", tool="(run)", arguments={"command": ["echo", "a b"]})
+        record(audit, f"call-{number}", tool="(run)", arguments={"argv": ["echo", "a b"]})
     record(audit, "last", Outcome.DENIED, client="bot")
     table = own_daemon.cli("audit").stdout.splitlines()
     assert len(table) == 21
@@ -38,7 +38,7 @@ def test_the_table_is_recent_and_the_export_is_whole(audit, own_daemon):
 
 def test_stored_text_cannot_drive_the_terminal(audit, own_daemon):
     hostile = "\x1b]0;title\x07\x9b\u202e\udcff\nforged"
-    audit.begun(intent("a", hostile, "(run)", {"command": [hostile]}))
+    audit.begun(intent("a", hostile, "(run)", {"argv": [hostile]}))
     denials = (Denial(DenialKind.FILE, hostile, 1, hostile),)
     audit.ended(Report("a", Outcome.OK, denials=denials, reason=hostile), [{hostile: hostile}])
     for arguments in ([], ["--json"], ["show", "a"]):
