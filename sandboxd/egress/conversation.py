@@ -145,8 +145,10 @@ class Conversation:
                     raise proxy_refusal(route, 407)
                 await self._client.send(*self._masked(event, redactor))
             except h11.ProtocolError:
-                # Its message may quote a secret. The client sees a broken connection, as it would.
-                raise ConnectionAbortedError from None
+                if host.http.trailing_data[1]:
+                    raise ConnectionAbortedError from None  # it hung up, and so do we
+                # h11's own message may quote a secret.
+                raise Refusal(str(route), "its answer is not HTTP/1", BAD_GATEWAY) from None
 
     def _masked(self, event: h11.Event, redactor: EchoRedactor) -> list[h11.Event]:
         if isinstance(event, h11.Data):

@@ -1,10 +1,11 @@
 """One sandbox's only way out: its DNS server and the far end of every connection it makes."""
 
+import logging
 import os
 import select
 import socket
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,8 @@ MAX_LOOKUPS = 512  # waiting for their answer
 MAX_PER_SECOND = 1000
 MAX_SETTLED = 128
 FINISH_SECONDS = 1
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class Gateway:
         for listener, take in self._takers(listeners):
             queue = select.poll()
             queue.register(listener, select.POLLIN)
-            with suppress(OSError):
+            with _contained():
                 for _ in range(MAX_SETTLED):
                     if not queue.poll(0):
                         break
@@ -139,7 +142,8 @@ class Gateway:
             return  # the client asks again, as after any lost datagram
         self._lookups += 1
         try:
-            await lookup.answer(self._names, self._denials)
+            with _contained():
+                await lookup.answer(self._names, self._denials)
         finally:
             self._lookups -= 1
 
@@ -186,12 +190,23 @@ class Gateway:
             self._egress.free_connections += 1
 
 
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Whatever a tool's packet sets off, the worst outcome is that it goes unanswered."""
+    try:
+        yield
+    except OSError:
+        pass
+    except Exception:
+        _log.exception("the gateway dropped a query or a connection")
+
+
 async def _watch(listener: socket.socket, take: Callable[[socket.socket], None]) -> None:
     """Paced, because the daemon's time is not charged to the tool that uses it up."""
     while True:
         next_turn = anyio.current_time() + 0.1
         for _ in range(MAX_PER_SECOND // 10):
             await anyio.wait_readable(listener)
-            with suppress(OSError):
+            with _contained():
                 take(listener)
         await anyio.sleep_until(next_turn)

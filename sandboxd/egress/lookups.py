@@ -25,6 +25,8 @@ class Lookup:
     """One query. Raises ValueError for a datagram that is not one."""
 
     def __init__(self, server: socket.socket, datagram: bytes, sender: Any) -> None:
+        if datagram[4:6] != b"\0\1":  # before parsing, which is slow for many questions
+            raise ValueError("a query has one question")
         try:
             query = dns.message.from_wire(datagram, question_only=True)
             self._response = dns.message.make_response(query, recursion_available=True)

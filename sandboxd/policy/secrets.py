@@ -50,6 +50,11 @@ class SecretSettings(BaseModel):
         [], description="The hosts that it is sent to. With none, the tool gets the value itself."
     )
     plain_http: bool = Field(False, description="Send it to those hosts without TLS too.")
+    prefix: str = Field(
+        "",
+        pattern="^[A-Za-z0-9_.-]{0,64}$",
+        description="How the placeholder starts, for a program that checks a token's form.",
+    )
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -57,8 +62,8 @@ class SecretSettings(BaseModel):
             raise ValueError("a secret needs exactly one of file, env, command and credential")
         if any(HostRule.parse(host).pattern == "*" for host in self.hosts):
             raise ValueError("a secret for `*` could be sent to anyone; name its hosts")
-        if self.plain_http and not self.hosts:
-            raise ValueError("plain_http needs the hosts that it applies to")
+        if (self.plain_http or self.prefix) and not self.hosts:
+            raise ValueError("`plain_http` and `prefix` apply only to a secret with `hosts`")
         return self
 
 
@@ -69,18 +74,20 @@ class Secret:
     reference: tuple[str, ...]  # a command's words, or the one name of any other source
     hosts: tuple[HostRule, ...] = ()
     plain_http: bool = False
+    prefix: str = ""
 
     @classmethod
     def of(cls, name: str, settings: SecretSettings) -> "Secret":
         source = next(source for source in _SOURCES if getattr(settings, source) is not None)
         reference = tuple(settings.command or [getattr(settings, source)])
         hosts = tuple(map(HostRule.parse, settings.hosts))
-        return cls(name, source, reference, hosts, settings.plain_http)
+        return cls(name, source, reference, hosts, settings.plain_http, settings.prefix)
 
     @property
     def placeholder(self) -> str:
         """What the tool holds. It follows from the name alone, so a tool may store it."""
-        return f"sandboxd_{self.name}_{hashlib.sha256(self.name.encode()).hexdigest()[:24]}"
+        digest = hashlib.sha256(self.name.encode()).hexdigest()[:24]
+        return f"{self.prefix}sandboxd_{self.name}_{digest}"
 
     def is_for(self, host: str, port: int) -> bool:
         return any(rule.matches(host, port) for rule in self.hosts)

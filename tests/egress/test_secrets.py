@@ -47,6 +47,14 @@ def test_only_the_bound_host_gets_the_value_in_a_header_basic_auth_or_the_query(
     assert "s3same" not in str(bed.traffic())
 
 
+def test_a_placeholder_can_start_as_a_program_expects(gateway, start, secret):
+    mock = start(HttpMock())
+    bed = gateway(mock.allow("api.test") + secret(', prefix = "xoxb-"'))
+    placeholder = bed.environment()["TOKEN"]
+    fetch(bed.web("api.test", mock.port), headers={"X-Key": placeholder})
+    assert (placeholder[:5], mock.requests[0].headers["X-Key"]) == ("xoxb-", VALUE)
+
+
 def test_the_value_goes_in_no_path_or_body(api):
     mock, bed, placeholder = api
     fetch(bed.web("api.test", mock.port, tls=True), f"/{placeholder}", "POST", placeholder)
@@ -111,8 +119,9 @@ def test_a_malformed_answer_that_holds_the_value_is_shown_nowhere(gateway, start
     mock = start(TcpMock(lambda peer: peer.sendall(b"HTTP/1.1 200 OK\r\n" + peer.recv(999))))
     bed = gateway(mock.allow("api.test") + secret())
     request = f"GET /?{bed.environment()['TOKEN']} HTTP/1.1\r\nHost: api.test\r\n\r\n"
-    assert bed.say("api.test", mock.port, request.encode()) == b""
-    assert "s3same" not in str(bed.denials())
+    answer = bed.say("api.test", mock.port, request.encode())
+    assert answer.startswith(b"HTTP/1.1 502")
+    assert "s3same" not in f"{answer} {bed.denials()}"
 
 
 @pytest.mark.parametrize(
