@@ -15,6 +15,7 @@ class Peer:
     def __init__(self, stream: ByteStream, our_role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
         self.http = h11.Connection(our_role, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self._cut_short = False
 
     async def next(self) -> h11.Event:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -32,11 +33,13 @@ class Peer:
 
     async def send(self, *events: h11.Event) -> None:
         if data := b"".join(self.http.send(event) or b"" for event in events):
+            self._cut_short = True  # h11 takes the bytes for sent, even if this is cancelled
             await self.stream.send(data)
+            self._cut_short = False
 
     def start_over(self) -> bool:
         """Readies the connection for another request, if it can carry one."""
-        if self.http.our_state is not h11.DONE or self.http.their_state is not h11.DONE:
+        if self._cut_short or set(self.http.states.values()) != {h11.DONE}:
             return False
         self.http.start_next_cycle()
         return True
