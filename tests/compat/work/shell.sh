@@ -9,7 +9,7 @@ trap 'echo trapped' USR1; kill -USR1 $$
 mkdir -p tree/deep; seq 1000 >tree/deep/ünï; ln -s deep/ünï tree/link; chmod 640 tree/deep/ünï
 tar -czf tree.tgz tree; mkdir copy; tar -xpzf tree.tgz -C copy; cp -a copy/tree again
 find again -type f -printf '%P %m %s\n'; awk '{ sum += $1 } END { print sum }' again/link
-mv "$(mktemp)" moved; install -m 755 moved installed; sed -i s/1/one/ again/deep/ünï; ls
+mv "$(mktemp)" moved; install -m 755 moved installed; sed -i s/1/one/ again/deep/ünï; ls -R again
 
 echo ünï | wc -m
 head -c 16 /dev/urandom | wc -c

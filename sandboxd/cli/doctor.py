@@ -1,0 +1,43 @@
+"""`sandboxd doctor`."""
+
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+
+import typer
+
+from sandboxd.cli._output import Json, print_json, printable_lines
+from sandboxd.places import Places
+
+app = typer.Typer()
+
+_COLOURS = {"ok": "green", "note": None, "warning": "yellow", "failed": "red"}
+
+
+@app.command()
+def doctor(json: Json = False) -> None:
+    """Show what this host enforces, and how to add what is missing.
+
+    Builds a sandbox on each back end, and lists the MCP servers that still run unsandboxed.
+    Exits with 1 if a check failed.
+    """
+    from sandboxd.doctor import examine
+
+    found = examine(Places.find(), _working_directory())
+    if json:
+        print_json(asdict(found))
+    else:
+        print(f"sandboxd {found.version}, Python {found.python}, Linux {found.kernel}\n")
+        for check in found.checks:
+            text = printable_lines(check.detail + (f"\nfix: {check.fix}" if check.fix else ""))
+            typer.secho(f"{check.status:9}", fg=_COLOURS[check.status], nl=False)
+            typer.echo(f"{check.name:11}{textwrap.indent(text, ' ' * 20).lstrip()}")
+    if any(check.status == "failed" for check in found.checks):
+        raise typer.Exit(1)
+
+
+def _working_directory() -> Path | None:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return None
