@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 Access = Literal["read", "write", "device"]
 
@@ -24,6 +24,7 @@ class Bind(TypedDict):
     mode: int  # the file type, as in st_mode
     identity: tuple[int, int] | None  # the device and inode that the daemon decided about
     owner: tuple[int, int] | None  # under a root daemon, whose files become the tool's
+    overlay: NotRequired[str]  # mount options, which lack only the lowest layer: `source`
 
 
 class Blueprint(TypedDict):

@@ -9,6 +9,8 @@ import stat
 from . import identity, linux
 from .blueprint import Bind, Blueprint, User
 
+LAYERS = "/.layers"  # where the change sets are, for as long as overlays are being mounted
+
 _PAGE = os.sysconf("SC_PAGESIZE")
 _INERT = linux.MS_NOSUID | linux.MS_NODEV
 _ATTRIBUTES = {
@@ -45,6 +47,11 @@ def build_root(blueprint: Blueprint, trees: dict[int, int]) -> None:
             trees[index] = _copy("." + bind["target"], bind, check=False)
     for index, bind in enumerate(binds):
         _attach(trees[index] if index in trees else _copy("." + bind["target"], bind), bind)
+        if "overlay" in bind:
+            _lay_over(bind)
+    if binds[0]["target"] == LAYERS:
+        linux.umount2(b"." + LAYERS.encode(), linux.MNT_DETACH)
+        os.rmdir("." + binds.pop(0)["target"])
     # The kernel gives a new /proc only to one who can still see the old.
     linux.mount(b"proc", b"proc", _INERT | linux.MS_NOEXEC)
     linux.mount(b"devpts", b"dev/pts", linux.MS_NOSUID | linux.MS_NOEXEC, b"ptmxmode=0666,max=64")
@@ -81,7 +88,7 @@ def _copy(path: str, bind: Bind, check: bool = True) -> int:
         tree = linux.open_tree(fd)
     finally:
         os.close(fd)
-    linux.mount_setattr(tree, _ATTRIBUTES[bind["access"]])
+    linux.mount_setattr(tree, _ATTRIBUTES["read" if "overlay" in bind else bind["access"]])
     return tree
 
 
@@ -104,6 +111,17 @@ def _attach(tree: int, bind: Bind) -> None:
     linux.move_mount(tree, target)
     os.close(target)
     os.close(tree)
+
+
+def _lay_over(bind: Bind) -> None:
+    fd = _open("." + bind["target"], bind["identity"])
+    tree = b"/proc/self/fd/%d" % fd  # a name that needs no escaping
+    try:
+        linux.mount(b"overlay", tree, _INERT, bind["overlay"].encode() + tree)
+    except OSError as error:
+        cause = "cannot be overlaid; sandboxd's state must be on a local file system with xattrs"
+        raise OSError(errno.EOPNOTSUPP, f"{cause} ({error.strerror})", bind["source"]) from None
+    os.close(fd)
 
 
 def _open(path: str, expected: tuple[int, int] | None) -> int:

@@ -27,6 +27,7 @@ HOST_EXECUTES = (
     *(".zshenv", ".zprofile", ".zshrc", ".zlogin", ".zlogout", ".config/fish", ".envrc"),
     *(".xprofile", ".xinitrc", ".xsessionrc", ".pam_environment", ".config/environment.d"),
     *(".config/autostart", ".config/systemd", ".local/share/systemd", ".local/bin"),
+    *(".config/sandboxd", ".local/state/sandboxd"),
     *(".mcp.json", ".claude", ".cursor", ".codex", ".gemini", ".config/Claude"),
     *(".vscode", ".idea", ".config/Code", ".vimrc", ".config/nvim", ".emacs", ".emacs.d"),
 )

@@ -14,6 +14,7 @@ from sandboxd.sandbox.meter import Meter
 from sandboxd.sandbox.pipes import Reader, Writer
 from sandboxd.sandbox.scratch import Scratch
 from sandboxd.sandbox.spec import Spec
+from sandboxd.store.changes.store import Draft
 
 
 class Interrupted(HostError):
@@ -60,6 +61,8 @@ class Enclosure:
     # What the parked process had used, which the kernel's figures for the tool will include.
     parked_cpu_seconds: float = 0
     parked_rss_bytes: int = 0
+    draft: Draft | None = None  # where writes under `overlay` go
+    lost: str = "the sandbox was lost"  # said if its PID 1 goes away
 
 
 @dataclass(frozen=True)

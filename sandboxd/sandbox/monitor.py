@@ -5,11 +5,14 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+import anyio
+
 from sandboxd.policy.profile import Limits
 from sandboxd.policy.units import format_duration, format_size
 from sandboxd.report import Outcome
 from sandboxd.sandbox.backend import Enclosure
 from sandboxd.sandbox.meter import Level, Reading
+from sandboxd.store.changes.store import Draft
 
 # Seconds between looks. They grow longer while a sandbox is quiet, or safe in a cgroup.
 _SHORTEST, _LONGEST_UNGUARDED, _LONGEST = 0.02, 0.2, 2.0
@@ -69,16 +72,27 @@ class Monitor:
             self.outcome, self.reason = outcome, reason
         self._kill()
 
+    async def watch_draft(self, draft: Draft) -> None:
+        """It lies on the host's disk, where nothing else bounds it."""
+        while self.running:
+            await anyio.sleep(_LONGEST_UNGUARDED if self.watchers else _LONGEST)
+            if self.running and await anyio.to_thread.run_sync(draft.is_too_large):
+                self.end(Outcome.FAILED, f"stopped for its writes, as {draft.too_large()}")
+
     def _read(self) -> Reading:
         reading, ending, parked = self._meter.read(), self._ending, self._enclosure
-        if self._meter.enforces or ending is None:
+        if ending is None:
             return reading
         # The kernel's sums for the reaped are exact, but include the process that was parked.
+        rss, inherited = ending.rss_kib * 1024, parked.parked_rss_bytes
+        if reading.peak_memory is None and rss > (inherited and inherited + _EXEC_SLACK):
+            reading = reading._replace(peak_memory=rss)
+        if self._meter.enforces:
+            return reading
         cpu = max(reading.cpu_seconds, ending.cpu_microseconds / 1e6) - parked.parked_cpu_seconds
-        rss, processes = ending.rss_kib * 1024, ending.left_behind + 1
+        processes = ending.left_behind + 1
         return reading._replace(
             cpu_seconds=max(cpu, 0),
-            peak_memory=rss if rss > parked.parked_rss_bytes + _EXEC_SLACK else None,
             peak_processes=processes if ending.left_behind else None,
             forks_refused=reading.forks_refused + (processes >= self.limits.processes > 1),
         )

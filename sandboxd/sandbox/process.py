@@ -4,6 +4,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -11,6 +12,7 @@ import anyio
 from sandboxd.egress.gateway import Listeners
 from sandboxd.errors import HostError, RequestError
 from sandboxd.launcher import landlock
+from sandboxd.launcher.blueprint import Blueprint
 from sandboxd.places import Places
 from sandboxd.policy.daemon import DaemonSettings
 from sandboxd.policy.profile import Limits
@@ -21,9 +23,11 @@ from sandboxd.sandbox.guards import Protected
 from sandboxd.sandbox.launching import Launcher, Parked, launch
 from sandboxd.sandbox.layout import lay_out, tool_user
 from sandboxd.sandbox.meter import Meter
+from sandboxd.sandbox.overlay import Overlays
 from sandboxd.sandbox.scratch import Scratch
 from sandboxd.sandbox.spec import Spec
 from sandboxd.sandbox.watchdog import Watchdog
+from sandboxd.store.changes.store import ChangeStore, remove
 
 _BUILDS_AT_ONCE = 16  # the launcher's socket must never fill
 
@@ -35,6 +39,8 @@ class ProcessBackend:
         self._places = places
         self.settings, self.protected = settings, protected
         self._launcher = Launcher()
+        self._kernel_abi = landlock.kernel_abi()
+        self._confining = ("namespaces", "seccomp", *(["landlock"] if self._kernel_abi else []))
         self._building = anyio.Semaphore(_BUILDS_AT_ONCE, fast_acquire=True)
         user = tool_user()
         self._owner = user["host_uid"], user["host_gid"]
@@ -43,8 +49,7 @@ class ProcessBackend:
 
     @property
     def layers(self) -> tuple[str, ...]:
-        confining = ("namespaces", "seccomp", *(["landlock"] if self._landlock_abi() else []))
-        return (*confining, *(self._cgroups() or Watchdog).layers)
+        return (*self._confining, *(self._cgroups() or Watchdog).layers)
 
     def close(self) -> None:
         self._launcher.close()
@@ -55,24 +60,26 @@ class ProcessBackend:
         profile = spec.profile
         if not spec.program:
             raise RequestError("there is no program to run; set `command`")
-        if profile.overlay:
-            raise RequestError("`overlay` grants are not supported")
         layout = lay_out(spec, self._places, self.protected, extra_files)
         policy = seccomp.policy_of(profile)
         observed = explain.observed(policy) if spec.explain else frozenset()
-        abi, cgroups = self._landlock_abi(), self._cgroups()
+        abi = min(self._kernel_abi, self.settings.max_landlock_abi or self._kernel_abi)
+        cgroups = self._cgroups()
         if cgroups is None and self.settings.cgroups == "required":
             raise HostError(f'daemon.cgroups is "required", and none can be made: {self._branch}')
         blueprint = blueprints.draw(
             layout, profile, seccomp.compile_filter(policy, observed), abi, cgroups is not None
         )
         payload = blueprints.encode(blueprint)
-        ask = partial(self._launcher.ask, payload)
+        build = partial(self._build, partial(self._launcher.ask, payload), profile.limits, cgroups)
+        if profile.overlay:
+            overlays = Overlays(layout, profile, ChangeStore(self._places.state))
+            build = partial(self._build_overlaid, blueprint, overlays, profile.limits, cgroups)
         return Plan(
             spec,
             layout,
             key=(profile, payload, blueprints.fingerprint(layout)),
-            build=partial(self._build, ask, profile.limits, cgroups, self.layers),
+            build=build,
             is_current=layout.survey.is_current,
             environment=layout.environment,
             workdir=profile.workdir,
@@ -84,20 +91,35 @@ class ProcessBackend:
         ask: Callable[[Sequence[int]], None],
         limits: Limits,
         cgroups: Cgroups | None,
-        layers: tuple[str, ...],
     ) -> AsyncIterator[Enclosure]:
         async with AsyncExitStack() as stack:
             async with self._building:
                 meter, doors = stack.enter_context(cgroups.make(limits)) if cgroups else (None, [])
                 parked = await stack.enter_async_context(launch(ask, doors, self._owner))
-            yield self._enclosure(parked, meter, limits, layers, stack)
+            yield self._enclosure(parked, meter, limits, stack)
+
+    @asynccontextmanager
+    async def _build_overlaid(
+        self, blueprint: Blueprint, overlays: Overlays, limits: Limits, cgroups: Cgroups | None
+    ) -> AsyncIterator[Enclosure]:
+        draft = overlays.draft()
+        try:
+            ask = partial(
+                self._launcher.ask, blueprints.encode(overlays.added_to(blueprint, draft))
+            )
+            async with self._build(ask, limits, cgroups) as enclosure:
+                yield replace(enclosure, draft=draft)
+        finally:
+            draft.finished.set()
+            if not draft.claimed:
+                with anyio.CancelScope(shield=True):
+                    await anyio.to_thread.run_sync(remove, draft.directory)
 
     def _enclosure(
         self,
         parked: Parked,
         meter: Meter | None,
         limits: Limits,
-        layers: tuple[str, ...],
         stack: AsyncExitStack,
     ) -> Enclosure:
         ports, cpu_microseconds, rss_kib = parked.figures
@@ -115,14 +137,10 @@ class ProcessBackend:
             Listeners(dns, refusals, tcp),
             syscalls=next(iter(parked.fds[4 + ports :]), None),
             meter=meter,
-            layers=layers,
+            layers=(*self._confining, *meter.layers),
             parked_cpu_seconds=cpu_microseconds / 1e6,
             parked_rss_bytes=rss_kib * 1024,
         )
-
-    def _landlock_abi(self) -> int:
-        abi = landlock.kernel_abi()
-        return min(abi, self.settings.max_landlock_abi or abi)
 
     def _cgroups(self) -> Cgroups | None:
         if self.settings.cgroups == "off":

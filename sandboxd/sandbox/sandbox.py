@@ -20,6 +20,7 @@ from sandboxd.sandbox.launching import failure
 from sandboxd.sandbox.monitor import Ending, Monitor
 from sandboxd.sandbox.scratch import MAX_FILES
 from sandboxd.sandbox.span import Span
+from sandboxd.store.changes.store import Draft
 
 
 class Sandbox:
@@ -35,7 +36,7 @@ class Sandbox:
         self._monitor = Monitor(enclosure, profile.limits, self.kill)
         self._environment: Mapping[str, str] = {}
         self._ended = asyncio.Event()
-        self._result: int | HostError = HostError("the sandbox was lost")
+        self._result: int | HostError = HostError(enclosure.lost)
         self._loop = asyncio.get_running_loop()
         self._watched: set[int] = set()
         self._watch(enclosure.control.fileno(), self._hear_from_init)
@@ -100,6 +101,8 @@ class Sandbox:
             protocol.send_payload(self._enclosure.start, payload)
         if self.is_alive():
             self._monitor.start()
+            if self._enclosure.draft:
+                self._tasks.start_soon(self._monitor.watch_draft, self._enclosure.draft)
 
     async def wait(self) -> int:
         """The exit code, or 128 plus the signal, once every process is dead."""
@@ -117,6 +120,12 @@ class Sandbox:
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
+
+    def claim_draft(self) -> Draft | None:
+        """What is written under `overlay` grants. Unclaimed, it is removed with the sandbox."""
+        if self._enclosure.draft:
+            self._enclosure.draft.claimed = True
+        return self._enclosure.draft
 
     def memory_bytes(self) -> int | None:
         level = self._monitor.level()

@@ -1,0 +1,136 @@
+"""`sandboxd changes`."""
+
+import difflib
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sandboxd.cli._output import Json, print_json, print_table, printable_lines
+from sandboxd.places import Places
+from sandboxd.store.changes import apply as applying
+from sandboxd.store.changes.model import Change, State
+from sandboxd.store.changes.store import ChangeStore
+from sandboxd.text import printable
+
+app = typer.Typer(help="Review, apply or discard writes that `overlay` held back.")
+
+CallId = Annotated[str, typer.Argument(metavar="CALL_ID", help="As in the call's report.")]
+
+_MAX_DIFFED = 1 << 20
+_COLOURS = {"+": "green", "-": "red", "!": "yellow"}
+
+
+@app.command("list")
+def list_(as_json: Json = False) -> None:
+    """List the pending change sets."""
+    keys = ("call_id", "time", "client", "tool", "changes", "trees")
+    rows = [
+        (
+            one.call_id,
+            datetime.fromtimestamp(one.created, UTC).isoformat(timespec="seconds"),
+            one.client or None,
+            one.tool,
+            len(one.visible()),
+            one.trees,
+        )
+        for one in _store().all()
+    ]
+    if as_json:
+        print_json([dict(zip(keys, row, strict=True)) for row in rows])
+    elif rows:
+        print_table([key.upper() for key in keys], [(*row[:-1], " ".join(row[-1])) for row in rows])
+    else:
+        print("No changes are pending.")
+
+
+@app.command()
+def show(call_id: CallId, as_json: Json = False) -> None:
+    """Print what `apply` would do, as a diff."""
+    store = _store()
+    sets = store.with_parents(call_id)
+    changes = [change for change in applying.combine(sets) if change.action]
+    flagged = set(applying.executed_by_host(changes))
+    includes = [one.call_id for one in sets[:-1]]
+    if as_json:
+        listed = [
+            _data(change, store) | {"host_executes": change.absolute in flagged}
+            for change in changes
+        ]
+        print_json({"call_id": call_id, "includes": includes, "changes": listed})
+        return
+    if includes:
+        print(f"With the pending changes that this call saw: {' '.join(includes)}")
+    for change in changes:
+        typer.secho(f"{change.action} {printable(change.absolute)}{_kind(change)}", bold=True)
+        warning = ["! the host runs what this says"] if change.absolute in flagged else []
+        for line in (*warning, *_diff(change, store)):
+            typer.secho(printable_lines(line), fg=_COLOURS.get(line[:1]))
+
+
+@app.command()
+def apply(
+    call_id: CallId,
+    allow_executed: Annotated[
+        bool,
+        typer.Option("--allow-executed", help="Also files that the host runs, such as git hooks."),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Write the changes to the host, with any pending ones that the call saw."""
+    applied = [one.call_id for one in applying.apply(_store(), call_id, allow_executed)]
+    print_json({"applied": applied}) if as_json else print(f"Applied {', '.join(applied)}.")
+
+
+@app.command()
+def discard(call_id: CallId, as_json: Json = False) -> None:
+    """Drop the changes, and those of later calls that saw them."""
+    dropped = _store().discard(call_id)
+    print_json({"discarded": dropped}) if as_json else print(f"Discarded {', '.join(dropped)}.")
+
+
+def _store() -> ChangeStore:
+    return ChangeStore(Places.find().state)
+
+
+def _data(change: Change, store: ChangeStore) -> dict[str, Any]:
+    state = change.after or change.before
+    assert state
+    about = {"path": change.absolute, "action": change.action, "kind": state.kind}
+    return about | {"mode": f"{state.mode:03o}", "diff": "\n".join(_diff(change, store))}
+
+
+def _kind(change: Change) -> str:
+    """What a diff of the content would not show."""
+    before, after = (s and f"{s.kind} {s.mode:03o}" for s in (change.before, change.after))
+    shown = " -> ".join(filter(None, dict.fromkeys((before, after))))
+    return "" if before == after or shown == "file 644" else f" ({shown})"
+
+
+def _diff(change: Change, store: ChangeStore) -> Iterator[str]:
+    try:
+        old = _lines(change.before, Path(change.absolute))
+        new = _lines(change.after, store.directory / change.content)
+    except OSError as error:
+        yield f"(cannot be compared: {error.strerror})"
+    except ValueError:
+        yield "(binary, or over 1 MiB)"
+    else:
+        name = printable(change.absolute)
+        for line in difflib.unified_diff(old, new, name, name):
+            yield line.removesuffix("\n") if line[-1] == "\n" else f"{line}\n\\ No newline at end"
+
+
+def _lines(state: State | None, path: Path) -> list[str]:
+    if state and state.kind == "link":
+        return [f"link to {printable(os.readlink(path))}\n"]
+    if not state or state.kind != "file":
+        return []
+    with open(os.open(path, os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        content = file.read(_MAX_DIFFED + 1)
+    if len(content) > _MAX_DIFFED or b"\0" in content:
+        raise ValueError
+    return [line.decode(errors="backslashreplace") for line in content.splitlines(keepends=True)]

@@ -1,0 +1,78 @@
+"""Runs a call whose writes are held back, and keeps them as a change set."""
+
+import time
+from dataclasses import replace
+
+import anyio
+
+from sandboxd.errors import RequestError
+from sandboxd.places import Places
+from sandboxd.policy.profile import Profile
+from sandboxd.report import Changes, Outcome
+from sandboxd.store.changes.model import ChangeSet
+from sandboxd.store.changes.store import ChangeStore, Draft, remove
+from sandboxd.tools.tool import Call, Result, Tool
+
+MAX_PENDING = 128  # of one connection: each is a layer, and a mount's options fit in one page
+_MAX_LISTED = 100
+
+
+class HeldChanges:
+    def __init__(self, places: Places) -> None:
+        self._store = ChangeStore(places.state)
+        self._store.clear_drafts()
+
+    async def expire(self, max_age: float) -> None:
+        await anyio.to_thread.run_sync(self._store.expire, max_age)
+
+    async def run(self, tool: Tool, call: Call, profile: Profile) -> Result:
+        if not profile.overlay:
+            return await tool.run(call, profile)
+        if tool.keeps_sandbox:
+            raise RequestError('`overlay` needs a sandbox for each call; set lifetime = "call"')
+        connection = call.caller.connection
+        pending: list[str] = connection.state.setdefault(HeldChanges, []) if connection else []
+        pending[:] = seen = self._store.pending(pending)
+        if len(seen) >= MAX_PENDING:
+            raise RequestError(
+                f"{MAX_PENDING} change sets are pending; the user must first run "
+                f"`sandboxd changes apply {seen[-1]}` or `sandboxd changes discard {seen[0]}`"
+            )
+        began_ns = time.time_ns()
+        try:
+            result = await tool.run(call, replace(profile, pending=tuple(seen)))
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                if draft := await _finished_draft(call):
+                    await anyio.to_thread.run_sync(remove, draft.directory)
+            raise
+        try:
+            with anyio.CancelScope(shield=True):
+                if await self._keep(call, seen, began_ns):
+                    pending.append(call.id)
+        except (RequestError, OSError) as error:
+            reason = f"the writes under `overlay` were discarded: {error}"
+            body = result.body and result.body | {"isError": True}
+            return replace(result, outcome=Outcome.FAILED, reason=reason, body=body)
+        return result
+
+    async def _keep(self, call: Call, seen: list[str], began_ns: int) -> bool:
+        if (draft := await _finished_draft(call)) is None:
+            return False
+        about = ChangeSet(
+            call.id, time.time(), call.name, call.caller.client, draft.trees, seen, []
+        )
+        if kept := await anyio.to_thread.run_sync(self._store.keep, draft, about, began_ns):
+            changes = kept.visible()
+            created, changed, deleted = (
+                tuple(change.absolute for change in changes if change.action == one)[:_MAX_LISTED]
+                for one in ("created", "changed", "deleted")
+            )
+            call.changes = Changes(created, changed, deleted, len(changes))
+        return kept is not None
+
+
+async def _finished_draft(call: Call) -> Draft | None:
+    if call.draft:
+        await call.draft.finished.wait()
+    return call.draft
