@@ -1,0 +1,118 @@
+"""Over HTTP a client is whoever its token says."""
+
+import json
+import time
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from sandboxd.errors import DeniedError, HostError, UnauthenticatedError
+from sandboxd.rpc.v1.trust_pb2 import AuthenticateRequest, GetResourceMetadataRequest
+from tests.support.mocks import HttpMock
+from tests.trust.scenes import listing, service, stored_bytes
+
+CLIENTS = """
+[clients.ci]
+allow = ["run_shell"]
+subjects = ["robot"]
+[clients.admin]
+allow = ["*"]
+"""
+ISSUER, AUDIENCE = "https://login.test", "https://tools.test/mcp"
+KEY, OTHER_KEY = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+KEYS = json.dumps(
+    {
+        "keys": [
+            jwt.algorithms.ECAlgorithm.to_jwk(KEY.public_key(), as_dict=True) | {"kid": "one"},
+            jwt.algorithms.HMACAlgorithm.to_jwk("k" * 32, as_dict=True) | {"kid": "shared"},
+        ]
+    }
+)
+
+
+def oauth(keys):
+    return f'{CLIENTS}[trust.oauth]\nissuer = "{ISSUER}"\naudience = "{AUDIENCE}"\nkeys = "{keys}"'
+
+
+def signed(key=KEY, algorithm="ES256", kid="one", **changes):
+    claims = {"iss": ISSUER, "aud": AUDIENCE, "sub": "robot", "scope": "openid sandboxd"}
+    claims |= {"exp": time.time() + 600} | changes
+    present = {name: value for name, value in claims.items() if value is not None}
+    return jwt.encode(present, key, algorithm, headers={"kid": kid})
+
+
+def authenticate(daemon, token):
+    with service(daemon) as trust:
+        return trust.Authenticate(AuthenticateRequest(token=token))
+
+
+def test_a_token_names_its_client_is_stored_hashed_and_can_be_revoked(daemon):
+    daemon.configure(CLIENTS)
+    made = json.loads(daemon.cli("tokens", "create", "ci", "--expires", "1h", "--json").stdout)
+    (offered,) = listing(daemon, token=made["token"], client="admin").tools_json
+    assert json.loads(offered)["name"] == "run_shell"
+    assert made["token"][-64:].encode() not in stored_bytes(daemon)
+    assert made["id"] in daemon.cli("tokens").stdout
+    for wrong in ("", made["token"][:-1], made["id"], signed()):
+        with pytest.raises(UnauthenticatedError):
+            listing(daemon, token=wrong, client="admin")
+
+    daemon.configure("")
+    with pytest.raises(DeniedError, match="unknown client"):
+        listing(daemon, token=made["token"])
+    daemon.configure(CLIENTS)
+    assert daemon.cli("tokens", "revoke", made["id"]).returncode == 0
+    with pytest.raises(UnauthenticatedError):
+        listing(daemon, token=made["token"])
+    assert "did you mean 'admin'" in daemon.cli("tokens", "create", "admn").stderr
+
+
+def test_a_jwt_is_checked_for_signature_issuer_audience_expiry_and_scope(daemon, tmp_path):
+    (tmp_path / "keys").write_text(KEYS)
+    daemon.configure(oauth(tmp_path / "keys"))
+    first, refreshed = authenticate(daemon, signed()), authenticate(daemon, signed(jti="2"))
+    assert (first.client, first.principal) == ("ci", refreshed.principal)
+    assert authenticate(daemon, signed(scope=None, scp=["sandboxd"], aud=["x", AUDIENCE]))
+    for token in (
+        signed(OTHER_KEY),
+        signed(kid="two"),
+        signed(None, "none"),
+        signed("k" * 32, "HS256"),
+        signed("k" * 32, "HS256", "shared"),
+        signed(iss="https://login.test.example"),
+        signed(aud="https://tools.test"),
+        signed(aud=None),
+        signed(exp=time.time() - 1),
+        signed(exp=None),
+        signed(nbf=time.time() + 600),
+        "a.b.c",
+    ):
+        with pytest.raises(UnauthenticatedError):
+            authenticate(daemon, token)
+    for token in (signed(scope="sandboxd-read"), signed(scope=None), signed(sub="admin")):
+        with pytest.raises(DeniedError) as refusal:
+            authenticate(daemon, token)
+        assert not isinstance(refusal.value, UnauthenticatedError)
+
+
+def test_keys_are_fetched_once_however_many_unknown_ones_are_named(daemon):
+    with HttpMock({"/keys": lambda exchange: exchange.reply(KEYS.encode())}) as issuer:
+        daemon.configure(oauth(issuer.url(path="/keys")))
+        assert authenticate(daemon, signed()).client == "ci"
+        for number in range(20):
+            with pytest.raises(UnauthenticatedError):
+                authenticate(daemon, signed(kid=str(number)))
+        assert len(issuer.requests) <= 2
+        daemon.configure(oauth(issuer.url(path="/not-keys")))
+        with pytest.raises(HostError, match="cannot read the keys"):
+            authenticate(daemon, signed())
+
+
+def test_the_metadata_says_where_to_get_a_token(daemon):
+    daemon.configure(oauth("/keys"))
+    with service(daemon) as trust:
+        found = trust.GetResourceMetadata(GetResourceMetadataRequest())
+    assert found.metadata_url == "https://tools.test/.well-known/oauth-protected-resource/mcp"
+    metadata = json.loads(found.metadata_json)
+    assert (metadata["resource"], metadata["authorization_servers"]) == (AUDIENCE, [ISSUER])
