@@ -79,8 +79,8 @@ class Approvals:
             digest(call.method, tool, call.arguments),
         )
         self.prune()
-        earlier = (r for r in self._requests.values() if r.binding == binding and not r.waiting)
-        request = next(earlier, None) or self._add(
+        earlier = [r for r in self._requests.values() if r.binding == binding and not r.waiting]
+        request = min(earlier, key=lambda one: one.answer is None, default=None) or self._add(
             Request(
                 id=secrets.token_hex(4),
                 call_id=call.id,

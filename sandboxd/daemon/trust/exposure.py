@@ -35,7 +35,9 @@ class Exposures:
     def note(self, case: Case) -> None:
         """Before the host gets the result."""
         call, profile, host = case.call, case.profile, _host(case.call.caller)
-        if not (host and profile and case.begun) or case.config.settings.trust.combination == "off":
+        if not (host and profile and (call.enforced or case.replay_of)):
+            return
+        if case.config.settings.trust.combination == "off":
             return
         for kind in exposure.exposures(profile, case.settings.labels, received=case.received):
             witness = Witness(call.id, case.label)

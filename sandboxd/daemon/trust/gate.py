@@ -17,7 +17,7 @@ from sandboxd.daemon.trust.pins import Pins
 from sandboxd.daemon.trust.record import Record
 from sandboxd.daemon.trust.repeats import Repeats
 from sandboxd.egress.shared import Egress
-from sandboxd.errors import DeniedError, HostError, RequestError, UnknownToolError
+from sandboxd.errors import DeniedError, HostError, RequestError, SandboxdError, UnknownToolError
 from sandboxd.policy import access, annotations
 from sandboxd.policy.access import Decision, Verdict
 from sandboxd.policy.approval import Answer
@@ -52,7 +52,7 @@ class Gate:
         self.pins = Pins(directory)
         self.exposures = Exposures(directory)
         self.repeats = Repeats(directory)
-        self.record = Record(audit, lambda text: egress().scrub(text))
+        self.record = Record(audit, egress)
         self.approvals = Approvals(self.record)
         self._catalog = catalog
         self._egress = egress
@@ -84,7 +84,7 @@ class Gate:
                 self._check_pin(config, caller, tool, subject)
                 with suppress(RequestError):  # a call will say that it lacks a project
                     _admit(ceiling, config, caller, tool, tool.profile(caller))
-            except DeniedError as error:
+            except (DeniedError, HostError) as error:
                 offered.problems.append(f"{tool.name}: {error}")
                 continue
             servers.add(tool.server)
@@ -94,12 +94,14 @@ class Gate:
                 else tool.definition
             )
         for server in listing.instructions if method == LIST_TOOLS else ():
-            surface = await self._catalog.surface(caller, server)
             whole = access.decide(clients, caller.client, Subject("tool", "", server), None)
-            if INSTRUCTIONS in self.pins.changed(config, caller, server, surface):
-                offered.problems.append(f"{server}: its instructions {_withheld(server)}")
-            elif surface.instructions and (server in servers or whole.decision != Decision.DENY):
-                offered.instructions.append(surface.instructions)
+            try:
+                text = await self._instructions(config, caller, server)
+            except SandboxdError as error:
+                offered.problems.append(f"{server}: {error}")
+                continue
+            if text and (server in servers or whole.decision is not Decision.DENY):
+                offered.instructions.append(text)
         if clients and not caller.client and not offered.definitions:
             offered.problems.append(_NO_NAME)
         if clients and caller.token is not None:
@@ -164,6 +166,12 @@ class Gate:
             answer = await self.approvals.obtain(case, profile, reason, can_remember)
             if answer is Answer.ALWAYS and connection:
                 connection.state[covered] = True
+
+    async def _instructions(self, config: Config, caller: Caller, server: str) -> str:
+        surface = await self._catalog.surface(caller, server)
+        if INSTRUCTIONS in self.pins.changed(config, caller, server, surface):
+            raise DeniedError(f"the text of its instructions {_withheld(server)}")
+        return surface.instructions
 
     def _check_pin(self, config: Config, caller: Caller, tool: Tool, subject: Subject) -> None:
         surface = getattr(tool, "surface", None)

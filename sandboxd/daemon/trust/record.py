@@ -7,6 +7,7 @@ from typing import Any
 
 from sandboxd.daemon import logs
 from sandboxd.daemon.trust.case import Case
+from sandboxd.egress.shared import Egress
 from sandboxd.policy import masking
 from sandboxd.policy.access import Decision
 from sandboxd.policy.approval import Answer
@@ -16,16 +17,17 @@ from sandboxd.tools.tool import CALL_TOOL
 
 
 class Record:
-    def __init__(self, audit: Audit, scrub: Callable[[str], str]) -> None:
-        """`scrub` masks the values of the config's secrets."""
+    def __init__(self, audit: Audit, egress: Callable[[], Egress]) -> None:
         self._audit = audit
-        self._scrub = scrub
+        self._egress = egress
 
     def arguments(self, case: Case) -> Any:
         """As they may be kept. Without a tool, nothing says which are sensitive: none is kept."""
         if case.subject is None:
             return None
         arguments = self._masked(case, [])
+        if not self._egress().vault.latest:
+            return arguments
         text = json.dumps(arguments, ensure_ascii=False)
         return arguments if self._scrub(text) == text else masking.mapped(arguments, self._scrub)
 
@@ -55,6 +57,9 @@ class Record:
             self._audit.refused(self._intent(case, Decision.ASK if asked else Decision.DENY), kept)
         self._log(case, report)
         return report
+
+    def _scrub(self, text: str) -> str:
+        return self._egress().scrub(text)
 
     def _masked(self, case: Case, found: list[Any]) -> Any:
         paths = masking.paths(case.settings.sensitive, case.subject) if case.subject else []

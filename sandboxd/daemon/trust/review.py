@@ -18,8 +18,9 @@ async def review(daemon: Daemon, caller: Caller) -> tuple[list[Finding], int, in
     """The findings, how many tools there are, and the tokens that they cost."""
     config = daemon.config
     listing = await daemon.catalog.listing(caller, LIST_TOOLS)
+    instructions = dict(listing.instructions)
     findings = [Finding("unavailable", "", problem) for problem in listing.problems]
-    for server in listing.instructions:
+    for server in instructions:
         offered = await daemon.catalog.surface(caller, server)
         if count := len(daemon.gate.pins.changed(config, caller, server, offered)):
             message = f"differs from its pins in {count}; see `sandboxd pins diff {server}`"
@@ -29,7 +30,7 @@ async def review(daemon: Daemon, caller: Caller) -> tuple[list[Finding], int, in
         for tool in listing.tools
     ]
     subjects = [subject_of(tool, "tool", caller) for tool in listing.tools]
-    findings += surface.review(offers, listing.instructions)
+    findings += surface.review(offers, instructions)
     findings += _unheld_claims(listing.tools, subjects)
     findings += _unknown_arguments(config, listing.tools, subjects)
     if not listing.problems:
@@ -37,7 +38,7 @@ async def review(daemon: Daemon, caller: Caller) -> tuple[list[Finding], int, in
         findings += _idle_rules(
             config, subjects + [subject_of(p, "prompt", caller) for p in prompts]
         )
-    return findings, len(offers), surface.tokens(offers, listing.instructions)
+    return findings, len(offers), surface.tokens(offers, instructions)
 
 
 def _unheld_claims(tools: Sequence[Tool], subjects: Sequence[Subject]) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from sandboxd.daemon.service import admit, rpc
 from sandboxd.daemon.state import Daemon
 from sandboxd.daemon.trust import oauth
 from sandboxd.daemon.trust.review import review
-from sandboxd.errors import RequestError, SandboxdError
+from sandboxd.errors import DeniedError, RequestError, SandboxdError
 from sandboxd.policy import access
 from sandboxd.policy.approval import Answer
 from sandboxd.policy.clients import DEFAULT
@@ -33,8 +33,12 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
     @rpc
     async def Authenticate(self, request: wire.AuthenticateRequest, _: Exchange) -> Any:
         config = await self._config()
-        client, principal = await self._gate.identities.authenticate(request.token, config)
-        access.check_known(config.settings.clients, client)
+        try:
+            client, principal = await self._gate.identities.authenticate(request.token, config)
+            access.check_known(config.settings.clients, client)
+        except DeniedError as error:
+            logs.event("token_refused", reason=shorten(str(error), 200))
+            raise
         return wire.AuthenticateResponse(client=client, principal=principal)
 
     @rpc
