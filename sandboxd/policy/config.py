@@ -134,6 +134,10 @@ class Config:
         """The effective profile, with `extra` as one more layer. Raises RequestError."""
         return self._cached_profile(name, home, project, json.dumps(dict(extra)) if extra else "{}")
 
+    def require_profile(self, name: str) -> None:
+        if name not in self._layers:
+            raise RequestError(self._unknown_profile(name))
+
     def layers(self, name: str) -> list[Layer]:
         """Everything that makes up a profile, from the built-in `default` upward."""
         layers: list[Layer] = []
@@ -165,8 +169,7 @@ class Config:
             name = parents[-1] if parents else "default"
 
     def _profile(self, name: str, home: str, project: str | None, extra_json: str) -> Profile:
-        if name not in self._layers:
-            raise RequestError(self._unknown_profile(name))
+        self.require_profile(name)
         extra = json.loads(extra_json)
         if "extends" in extra:
             raise RequestError("extends: only a profile in the config can extend another")

@@ -1,0 +1,224 @@
+"""`sandboxd profile learn` and `sandboxd profile test`, which run things."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import ExitStack
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sandboxd.cli._output import Json, print_json, printable_lines
+from sandboxd.cli._times import parse_time
+from sandboxd.errors import RequestError
+from sandboxd.places import Places
+from sandboxd.text import printable
+
+if TYPE_CHECKING:
+    from sandboxd.policy.config import Config
+    from sandboxd.tuning.cases import Case, Run
+    from sandboxd.tuning.widenings import Widening
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="Use this config, not your own.")
+]
+Project = Annotated[str | None, typer.Option(metavar="DIR", help="What {project} stands for.")]
+
+
+def load_config(path: Path | None) -> "Config":
+    from sandboxd.store import config_file
+    from sandboxd.store.documents import read_text
+
+    return (
+        config_file.load(path, read_text(path)) if path else config_file.load(Places.find().config)
+    )
+
+
+def whereabouts(project: str | None) -> tuple[str, str]:
+    """The home directory and the project, as the daemon would have them."""
+    from sandboxd.client.requests import caller
+
+    return str(Path.home().resolve()), os.path.realpath(caller(None, project).project or "/")
+
+
+def learn(
+    command: Annotated[list[str] | None, typer.Argument(help="A command, after --.")] = None,
+    call: Annotated[
+        list[str] | None,
+        typer.Option(metavar="'TOOL JSON'", help="A call that must pass. Repeat it for more."),
+    ] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="NAME", help="--call uses this server's own names.")
+    ] = None,
+    cases_file: Annotated[
+        Path | None, typer.Option("--cases", metavar="FILE", help="Cases, as for `profile test`.")
+    ] = None,
+    profile: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Start from this profile, not from the work's own."),
+    ] = None,
+    narrow: Annotated[
+        bool, typer.Option("--narrow", help="Take away what the work doesn't need; add nothing.")
+    ] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Accept each widening, but never of credentials.")
+    ] = False,
+    name: Annotated[str | None, typer.Option(help="What to call the result.")] = None,
+    config_file: ConfigFile = None,
+    project: Project = None,
+    as_json: Json = False,
+) -> None:
+    """Print the least profile under which a command or some calls pass.
+
+    The work is run many times, each in a sandbox, so it must be safe to repeat.
+    """
+    from dataclasses import asdict
+
+    from sandboxd.policy.spelling import toml_key, toml_table
+    from sandboxd.tuning.cases import Case, read_cases
+    from sandboxd.tuning.difference import between_profiles
+    from sandboxd.tuning.learning import Learner
+    from sandboxd.tuning.trials import Trial
+    from sandboxd.tuning.work import Work
+
+    cases = [
+        *(read_cases(cases_file) if cases_file else ()),
+        *(_call(c, server) for c in call or ()),
+    ]
+    cases += [Case(command=command)] if command else []
+    if not cases or (server and not call):
+        raise RequestError("name the work: a command after --, --call 'TOOL JSON', or --cases FILE")
+    home, project = whereabouts(project)
+    work = Work(load_config(config_file), cases, profile, home, project)
+    _clean_up_on_sigterm()
+    with Trial.open(Places.find()) as trial:
+        learnt = Learner(
+            work, trial, lambda one: _accept(one, work.home, yes), _tell, narrow=narrow
+        ).learn()
+    name = name or (work.base if narrow and work.base != "default" else "learnt")
+    changes = between_profiles(f"profiles.{name}", learnt.before, learnt.after, home)
+    unmet = [run for run in learnt.runs if run.case.outcome != "ok" and run.faults()]
+    if as_json:
+        result = {"name": name, "profile": learnt.table, "changes": list(map(asdict, changes))}
+        print_json(result | {"cases": list(map(_as_json, learnt.runs))})
+    else:
+        for line in (*learnt.done_without, *(changes if narrow else ()), *map(_verdict, unmet)):
+            _tell(str(line))
+        print(toml_table(f"[{toml_key('profiles', name)}]", learnt.table), end="")
+    raise typer.Exit(int(bool(unmet)))
+
+
+def check_cases(
+    file: Annotated[Path, typer.Argument(help="The cases.")],
+    draft: Annotated[
+        bool, typer.Option("--draft", help="Run nothing; write FILE from the audit record.")
+    ] = False,
+    tool: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="With --draft: only this tool's calls.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="With --draft: from then on, such as 2h.")
+    ] = None,
+    limit: Annotated[
+        int, typer.Option(min=1, max=10_000, metavar="N", help="With --draft: the last N calls.")
+    ] = 100,
+    config_file: ConfigFile = None,
+    project: Project = None,
+    as_json: Json = False,
+) -> None:
+    """Run cases: each a call, and its expected outcome and denials. Exits with 1 if one fails."""
+    from sandboxd.tuning.cases import read_cases
+    from sandboxd.tuning.trials import Trial, run_cases
+
+    _, project = whereabouts(project)
+    if draft:
+        count = _draft(file, tool, since, limit, project)
+        said = f"{file} has {count} case{'s' * (count > 1)}. Check that each should end as it did."
+        print(json.dumps({"cases": count}) if as_json else printable(said))
+        return
+    if tool or since:
+        raise RequestError("--tool and --since go with --draft")
+    cases, runs, trial = read_cases(file), [], None
+    with ExitStack() as stack:
+        if config_file:
+            config = load_config(config_file)
+            _clean_up_on_sigterm()
+            trial = stack.enter_context(Trial.open(Places.find()))
+            trial.configure(config.document.data)
+        for run in run_cases(cases, project, trial):
+            runs.append(run)
+            if not as_json:
+                print(_verdict(run), flush=True)
+    failed = sum(bool(run.faults()) for run in runs)
+    if as_json:
+        print_json({"failed": failed, "cases": list(map(_as_json, runs))})
+    else:
+        print(f"{len(runs) - failed} passed, {failed} failed")
+    raise typer.Exit(int(bool(failed)))
+
+
+def _draft(file: Path, tool: str | None, since: str | None, limit: int, project: str) -> int:
+    from sandboxd.store import audit_reader
+    from sandboxd.store.documents import write_text
+    from sandboxd.tuning.cases import draft
+
+    if os.path.lexists(file):
+        raise RequestError(f"{file} exists; draft into a new file")
+    wanted = audit_reader.Filter(
+        tool=tool, since=parse_time(since, datetime.now()) if since else None
+    )
+    tables = list(draft(audit_reader.calls(Places.find().database, wanted, limit), project))
+    if not (count := sum(table.startswith("[") for table in tables)):
+        raise RequestError("the audit record has no such call that could be repeated")
+    write_text(file, "\n".join(tables))
+    return count
+
+
+def _call(text: str, server: str | None) -> "Case":
+    from sandboxd.tuning.cases import Case
+
+    try:
+        tool, *arguments = text.split(maxsplit=1)
+        return Case(tool=tool, server=server, arguments=json.loads("".join(arguments) or "{}"))
+    except (ValueError, RecursionError):
+        example = """'git_status {"repo_path": "/srv/app"}'"""
+        raise RequestError(
+            f"--call takes a tool's name and a JSON object, as in {example}"
+        ) from None
+
+
+def _accept(widening: "Widening", home: str, yes: bool) -> bool:
+    hazard = widening.hazard(home)
+    question = printable(f"  allow {widening}{f', although {hazard}' if hazard else ''}? [y/N] ")
+    print(question, end="", file=sys.stderr, flush=True)
+    if yes:
+        _tell("no; --yes does not accept that" if hazard else "yes")
+        return not hazard
+    answer = sys.stdin.readline()
+    if not sys.stdin.isatty():
+        _tell(answer.strip() or "no; to accept in advance, add --yes")
+    return answer.strip().lower() in ("y", "yes")
+
+
+def _verdict(run: "Run") -> str:
+    if not (faults := run.faults()):
+        return printable(f"ok    {run.case.title}")
+    details = (*faults, *run.report.notes(), *run.output[-500:].splitlines()[-5:])
+    return "\n      ".join(map(printable, (f"FAIL  {run.case.title}", *details)))
+
+
+def _as_json(run: "Run") -> dict[str, object]:
+    return {"name": run.case.title, "faults": run.faults(), "report": run.report.to_json()}
+
+
+def _tell(line: str) -> None:
+    print(printable_lines(line), file=sys.stderr)
+
+
+def _clean_up_on_sigterm() -> None:
+    """Or the trial's daemon would be left running."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))

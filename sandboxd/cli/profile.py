@@ -1,0 +1,149 @@
+"""`sandboxd profile`: shows, explains and compares profiles. `_trying.py` has learn and test."""
+
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sandboxd.cli import _trying
+from sandboxd.cli._output import Json, print_json, print_table, printable_lines, warn
+from sandboxd.cli._trying import ConfigFile, Project, load_config, whereabouts
+from sandboxd.errors import DeniedError, RequestError
+from sandboxd.places import Places
+
+if TYPE_CHECKING:
+    from sandboxd.policy.config import Config
+
+app = typer.Typer(help="Show, explain, compare, learn and test profiles.", no_args_is_help=True)
+
+
+@app.command()
+def show(
+    name: Annotated[str | None, typer.Argument(help="By default, list the profiles.")] = None,
+    config_file: ConfigFile = None,
+    project: Project = None,
+    as_json: Json = False,
+) -> None:
+    """Show a profile as it is enforced, and where each setting came from."""
+    from sandboxd.policy.paths import Anchors
+    from sandboxd.policy.spelling import toml_key, toml_value
+    from sandboxd.tuning.origins import origins
+
+    config, (home, project) = load_config(config_file), whereabouts(project)
+    if name is None:
+        _list(config, as_json)
+        return
+    found = origins(config, name, Anchors(home, project))
+    refusal = _ceilings_refusal(config, name, home, project)
+    if as_json:
+        settings = [asdict(one) | {"key": toml_key(*one.key)} for one in found]
+        print_json({"profile": name, "settings": settings, "ceiling": refusal})
+        return
+    rows = [
+        (toml_key(*o.key), toml_value(o.value), f"{o.profile} ({_short(o.source)})") for o in found
+    ]
+    print_table(("KEY", "VALUE", "FROM"), rows)
+    if refusal:
+        warn(refusal)
+
+
+@app.command()
+def why(
+    name: Annotated[str, typer.Argument(help="The profile.")],
+    target: Annotated[
+        str, typer.Argument(help="A path that starts with /, ~ or ., a syscall, a host or a URL.")
+    ],
+    method: Annotated[str, typer.Option(help="The request's method, for a URL.")] = "GET",
+    config_file: ConfigFile = None,
+    project: Project = None,
+    as_json: Json = False,
+) -> None:
+    """Say whether a profile allows one path, host or syscall, and why."""
+    from sandboxd.policy.paths import Anchors
+    from sandboxd.tuning import answers
+    from sandboxd.tuning.origins import origins, source_of
+
+    config, (home, project) = load_config(config_file), whereabouts(project)
+    profile = config.profile(name, home=home, project=project)
+    if re.match(r"[/~.]|\{project\}", target) or re.match(r"[\w-]+/", target):
+        path = os.path.abspath(os.path.expanduser(target.replace("{project}", project)))
+        answer = answers.of_path(profile, path, config, Places.find())
+    elif re.fullmatch(r"\w+", target) and target != "localhost":
+        answer = answers.of_syscall(profile, target)
+    else:
+        answer = answers.of_host(profile.network, target, method)
+    source = answer.setting and source_of(
+        origins(config, name, Anchors(home, project)), *answer.setting
+    )
+    refusal = _ceilings_refusal(config, name, home, project)
+    if as_json:
+        facts = {key: value for key, value in asdict(answer).items() if key != "setting"}
+        print_json(facts | {"source": source, "ceiling": refusal})
+        return
+    where = f" ({_short(source)})" if source else ""
+    print(
+        printable_lines(f"{answer.kind} {answer.target}: {answer.access}\n  {answer.reason}{where}")
+    )
+    if refusal:
+        warn(refusal)
+
+
+@app.command()
+def diff(
+    old: Annotated[str, typer.Argument(help="A profile's name, or a config file.")],
+    new: Annotated[str, typer.Argument(help="Another of the same kind.")],
+    config_file: ConfigFile = None,
+    as_json: Json = False,
+) -> None:
+    """Say what got wider or narrower. Exits with 1 if anything got wider."""
+    from sandboxd.tuning.difference import between_configs, between_profiles, symbolic
+
+    files = ["/" in one or one.endswith(".toml") for one in (old, new)]
+    if any(files) and (config_file or not all(files)):
+        raise RequestError("compare two profiles of one config, or two config files")
+    if all(files):
+        changes = list(between_configs(load_config(Path(old)), load_config(Path(new))))
+    else:
+        config = load_config(config_file)
+        changes = between_profiles(f"profiles.{new}", symbolic(config, old), symbolic(config, new))
+    wider = any(change.direction == "wider" for change in changes)
+    if as_json:
+        print_json({"wider": wider, "changes": [asdict(change) for change in changes]})
+    else:
+        print(printable_lines("\n".join(map(str, changes))) or "Nothing got wider or narrower.")
+    raise typer.Exit(int(wider))
+
+
+app.command()(_trying.learn)
+app.command("test")(_trying.check_cases)
+
+
+def _list(config: "Config", as_json: bool) -> None:
+    from sandboxd.tuning.origins import users
+
+    used = users(config)
+    if as_json:
+        print_json({"profiles": [{"name": name, "used_by": by} for name, by in used.items()]})
+    else:
+        print_table(("PROFILE", "USED BY"), [(n, ", ".join(by) or None) for n, by in used.items()])
+
+
+def _ceilings_refusal(config: "Config", name: str, home: str, project: str) -> str | None:
+    from sandboxd.store.administration import ADMINISTRATION
+
+    try:
+        ADMINISTRATION.ceiling().admit(
+            config.profile(name, home=home, project=project), None, project
+        )
+    except DeniedError as error:
+        return f"no call runs under this profile: {error}"
+    except RequestError:
+        pass  # it needs a project, and this is none
+    return None
+
+
+def _short(source: str) -> str:
+    return source.removeprefix(f"{Places.find().config_dir}/")

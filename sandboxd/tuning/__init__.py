@@ -1,0 +1,1 @@
+"""Explains, compares, tests and learns profiles."""
