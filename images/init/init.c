@@ -99,17 +99,6 @@ static void *map(int fd, size_t size) {
     return memory;
 }
 
-/* "CPU_MICROSECONDS RSS_KIB" */
-static const char *usage(int who) {
-    static char text[48];
-    struct rusage used;
-    must(getrusage(who, &used), "getrusage");
-    long seconds = used.ru_utime.tv_sec + used.ru_stime.tv_sec;
-    long microseconds = used.ru_utime.tv_usec + used.ru_stime.tv_usec;
-    snprintf(text, sizeof text, "%ld %ld", seconds * 1000000 + microseconds, used.ru_maxrss);
-    return text;
-}
-
 /* Returns the listener for refused syscalls, or -1 if the host has its own. They still fail. */
 static int load_filter(int fd) {
     size_t size = must(lseek(fd, 0, SEEK_END), "lseek");
@@ -157,10 +146,7 @@ static _Noreturn void become_tool(const int *fds) {
     int score = must(open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC), "oom_score_adj");
     must(write(score, "1000", 4), "oom_score_adj");
     if (fds[RULESET] >= 0) must(syscall(LANDLOCK_RESTRICT_SELF, fds[RULESET], 0), "landlock");
-    int listener = load_filter(fds[FILTER]);
-    char text[64];
-    snprintf(text, sizeof text, "ready %s", usage(RUSAGE_SELF));
-    tell(text, listener);
+    tell("ready", load_filter(fds[FILTER]));
     execute(receive(fds[START]));
 }
 
@@ -187,8 +173,12 @@ static _Noreturn void supervise(pid_t tool) {
     int code = wait_for(tool), left_behind = 0;
     kill(-1, SIGKILL);
     while (waitpid(-1, NULL, __WALL) > 0) left_behind++;
+    struct rusage used;
+    must(getrusage(RUSAGE_CHILDREN, &used), "getrusage");
+    long cpu = (used.ru_utime.tv_sec + used.ru_stime.tv_sec) * 1000000;
+    cpu += used.ru_utime.tv_usec + used.ru_stime.tv_usec;
     char text[96];
-    snprintf(text, sizeof text, "exit %d %s %d", code, usage(RUSAGE_CHILDREN), left_behind);
+    snprintf(text, sizeof text, "exit %d %ld %ld %d", code, cpu, used.ru_maxrss, left_behind);
     tell(text, -1);
     /* The cgroup ends with the container, and the daemon has yet to read it. */
     for (;;) receive(control);

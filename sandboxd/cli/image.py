@@ -13,7 +13,9 @@ from sandboxd.places import Places
 if TYPE_CHECKING:
     from sandboxd.policy.config import Config
 
-app = typer.Typer(help="Build, pull and list the container back end's images.", no_args_is_help=True)
+app = typer.Typer(
+    help="Build, pull and list the container back end's images.", no_args_is_help=True
+)
 
 
 class Kind(StrEnum):
@@ -65,7 +67,8 @@ def pull(
         typer.Argument(metavar="[IMAGE]...", help="By default, every profile's image."),
     ] = None,
     update: Annotated[
-        bool, typer.Option("--update", help="Move a name that is already fixed to its newest image.")
+        bool,
+        typer.Option("--update", help="Move a name that is already fixed to its newest image."),
     ] = False,
 ) -> None:
     """Pull the images that are missing, and fix each name to its image."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup
@@ -20,6 +21,9 @@ from sandboxd.sandbox.process import ProcessBackend
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.spec import Spec
 
+if TYPE_CHECKING:
+    from sandboxd.sandbox.container.backend import ContainerBackend
+
 _MAX_PLANS = 256
 _ATTEMPTS = 4
 
@@ -30,7 +34,10 @@ class Sandboxes:
         self._pool: Pool[Sandbox] = Pool(tasks)
         self._plans: dict[Spec, Plan] = {}
         self._process = ProcessBackend(places, config.daemon, Protected.of(places, config))
+        self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy
         self.configure(config)
+        if any(places.state.glob("containers/*")):
+            tasks.start_soon(_remove_leftover_containers, places)
 
     @classmethod
     @asynccontextmanager
@@ -51,12 +58,17 @@ class Sandboxes:
             finally:
                 if sandboxes:
                     sandboxes._process.close()
+                    if sandboxes._container:
+                        sandboxes._container.close()
 
     def configure(self, config: Config) -> None:
         """Sandboxes in use go on as they are. Parked ones are dropped."""
         self._config, self.egress = config, Egress(config, self._places)
         self._process.settings = config.daemon
         self._process.protected = Protected.of(self._places, config)
+        if self._container:
+            self._container.settings = config.daemon
+            self._container.protected = self._process.protected
         self._plans = {}
         self._pool.clear()
 
@@ -113,4 +125,15 @@ class Sandboxes:
     async def _backend(self, name: str) -> Backend:
         if name == "process":
             return self._process
-        raise HostError("the container back end is not available")
+        if self._container is None:
+            from sandboxd.sandbox.container.backend import ContainerBackend
+
+            protected = self._process.protected
+            self._container = ContainerBackend(self._places, self._config.daemon, protected)
+        return self._container
+
+
+async def _remove_leftover_containers(places: Places) -> None:
+    from sandboxd.sandbox.container.owner import sweep
+
+    await anyio.to_thread.run_sync(sweep, places)

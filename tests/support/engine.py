@@ -11,6 +11,7 @@ import fcntl
 import hashlib
 import io
 import itertools
+import json
 import os
 import shlex
 import shutil
@@ -33,13 +34,18 @@ PACKAGES = "python3,ca-certificates,curl,gcc,git,libc6-dev,nodejs,procps"
 CACHE = SYSTEM_CACHE / f"engines-{hashlib.sha256(PACKAGES.encode()).hexdigest()[:12]}"
 BASE_TAR = CACHE / "base.tar"
 
+# An engine dies with the tests, leaves no mount behind, and reaches no network.
+_APART = ["setpriv", "--pdeathsig=TERM", "unshare", "--net", "--mount"]
+_APART += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
 
 class Engine:
-    image = "localhost/sandboxd-test/base:latest"  # Debian with PACKAGES
-    bare_image = "localhost/sandboxd-test/busybox:latest"  # one static program, and no Python
-
-    def __init__(self, socket, process=None):
+    def __init__(self, kind, socket, process=None):
         self.socket, self.process = socket, process
+        # A daemon fixes a name to one image, so two engines' images need two names.
+        names = "localhost/sandboxd-test" + ("/podman" if kind == "podman" else "")
+        self.image = f"{names}/base:latest"  # Debian with PACKAGES
+        self.bare_image = f"{names}/busybox:latest"  # one static program, and no Python
         self.env = {"DOCKER_HOST": f"unix://{socket}"}
         self.config = f'[daemon]\nengine = "{socket}"\n'
         self.api = docker.APIClient(f"unix://{socket}", version="1.41", timeout=600)
@@ -57,6 +63,11 @@ class Engine:
         for step in steps:
             assert "error" not in step, step
         return self.api.inspect_image(tag)["Id"]
+
+    def containers_of(self, daemon):
+        found = self.api.containers(all=True, filters={"label": "sandboxd.owner"})
+        state = f"{daemon.places.state}/"
+        return [one for one in found if one["Labels"]["sandboxd.owner"].startswith(state)]
 
     def answers(self):
         assert self.process.poll() is None, (self.socket.parent / "log").read_text()
@@ -90,7 +101,7 @@ def podman():
 
 def _provide(kind):
     if shared := os.environ.get(SHARED):
-        yield Engine(Path(shared) / kind / "engine.sock")
+        yield Engine(kind, Path(shared) / kind / "engine.sock")
     elif os.geteuid():
         pytest.skip("only root can start an engine; see tests/support/engine.py")
     else:
@@ -102,8 +113,12 @@ def _provide(kind):
 
 
 @contextmanager
-def start(kind, run, *, bare=False):
-    """An engine whose socket is in the directory `run`. A `bare` one has only `bare_image`."""
+def start(kind, run, *, bare=False, settings=None):
+    """An engine whose socket is in the directory `run`.
+
+    A `bare` one has only `bare_image`, and keeps its data in `run`. `settings` are dockerd's.
+    """
+    (run / "daemon.json").write_text(json.dumps(settings or {}))
     with ExitStack() as stack:
         data = run / "data" if bare else stack.enter_context(_free_storage(kind))
         cgroup = f"sandboxd-tests-{os.getpid()}-{run.name}"
@@ -111,7 +126,7 @@ def start(kind, run, *, bare=False):
         command = _COMMANDS[kind](run, data, cgroup)
         with (run / "log").open("w") as log:
             process = subprocess.Popen(
-                ["setpriv", "--pdeathsig=TERM", "unshare", "--net", "--mount", *command],
+                [*_APART, *command],
                 env={"PATH": "/usr/sbin:/usr/bin", "CONTAINERS_CONF": f"{run}/containers.conf"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -119,10 +134,11 @@ def start(kind, run, *, bare=False):
             )
         stack.callback(process.wait)
         stack.callback(process.terminate)
-        started = Engine(run / "engine.sock", process)
+        started = Engine(kind, run / "engine.sock", process)
         stack.callback(started.api.close)
         wait_until(started.answers)
-        started.remove_containers()
+        if not bare:
+            started.remove_containers()  # of a run that was killed
         started.load(started.bare_image, _busybox())
         if not bare:
             with BASE_TAR.open("rb") as archive:
@@ -135,7 +151,6 @@ def start(kind, run, *, bare=False):
 
 
 def _dockerd(run, data, cgroup):
-    (run / "daemon.json").write_text("{}")
     return [
         *("dockerd", f"--config-file={run}/daemon.json", f"--host=unix://{run}/engine.sock"),
         *(f"--data-root={data}", f"--exec-root={run}/exec", f"--pidfile={run}/pid"),

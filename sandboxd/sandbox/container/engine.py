@@ -1,5 +1,6 @@
 """A Docker or Podman engine on this host. Every call blocks, and every failure is a HostError."""
 
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from sandboxd.errors import HostError
 from sandboxd.policy.daemon import DaemonSettings
 
 _TIMEOUT = 60
+
+_log = logging.getLogger(__name__)
 
 
 def find_socket(settings: DaemonSettings) -> str:
@@ -39,7 +42,7 @@ class Engine:
         self.path = path
         _knock(path)
         with self.explained("say what it is"):
-            self.api = docker.APIClient(f"unix://{path}", timeout=_TIMEOUT, max_pool_size=32)
+            self.api: Any = docker.APIClient(f"unix://{path}", timeout=_TIMEOUT, max_pool_size=32)
             self.api.trust_env = False  # proxy settings are not for a unix socket
             version, info = self.api.version(), self.api.info()
         self.is_podman = any("Podman" in part["Name"] for part in version.get("Components", ()))
@@ -78,6 +81,13 @@ class Engine:
             except docker.errors.APIError as error:
                 if error.status_code not in (404, 409):  # gone, or going by itself
                     raise
+
+    def discard(self, name: str) -> None:
+        """Removes it if the engine answers. If not, its label leads a later sweep to it."""
+        try:
+            self.remove(name)
+        except HostError as error:
+            _log.info("%s", error)
 
     def labelled(self, label: str) -> list[dict[str, Any]]:
         with self.explained("list containers"):

@@ -1,0 +1,151 @@
+"""The container back end: a Docker or Podman container, whose PID 1 is sandboxd's own init."""
+
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import anyio
+from anyio.to_thread import run_sync
+
+from sandboxd.errors import HostError, RequestError
+from sandboxd.launcher import landlock
+from sandboxd.launcher.blueprint import User
+from sandboxd.places import Places
+from sandboxd.policy.daemon import DaemonSettings
+from sandboxd.sandbox import blueprints, furnishings, seccomp
+from sandboxd.sandbox.backend import Enclosure, Plan, Streams
+from sandboxd.sandbox.container import images, init, mounts
+from sandboxd.sandbox.container.build import Order, build
+from sandboxd.sandbox.container.engine import Engine, find_socket
+from sandboxd.sandbox.container.owner import Owner, sweep
+from sandboxd.sandbox.guards import Protected
+from sandboxd.sandbox.layout import lay_out, tool_user
+from sandboxd.sandbox.spec import Spec
+
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_ENGINE_CALLS_AT_ONCE = 8
+
+
+class ContainerBackend:
+    def __init__(self, places: Places, settings: DaemonSettings, protected: Protected) -> None:
+        self._places = places
+        self.settings, self.protected = settings, protected
+        self._owners: dict[str, Owner] = {}  # by engine, since a reload may name another
+        self._preparing = Lock()
+        # Threads of its own: an engine that hangs must not hold up the rest of the daemon.
+        self._threads = anyio.CapacityLimiter(_ENGINE_CALLS_AT_ONCE)
+
+    def close(self) -> None:
+        for owner in self._owners.values():
+            owner.close()
+
+    async def plan(self, spec: Spec, extra_files: Mapping[str, bytes]) -> Plan:
+        profile, name = spec.profile, spec.profile.image or ""
+        _refuse_the_impossible(spec)
+        owner, program, image = await run_sync(self._prepare, name, limiter=self._threads)
+        config, user = image.get("Config") or {}, _user(owner.engine)
+        layout = lay_out(spec, self._places, self.protected, extra_files, host_programs=False)
+        accounts = furnishings.files(
+            profile, user["uid"], user["gid"], self.protected.home, layout.survey
+        )
+        layout = replace(layout, files={**layout.files, **accounts})
+        binds, abi = mounts.plan(layout), landlock.kernel_abi()
+        abi = min(abi, self.settings.max_landlock_abi or abi)
+        syscalls = seccomp.compile_filter(seccomp.policy_of(profile))
+        order = Order(
+            owner, program, image["Id"], config, profile, layout, binds, user, syscalls, abi
+        )
+        # An entry point expects the image's own directory, as under `docker run`.
+        keeps_workdir = spec.program or profile.workdir != furnishings.SCRATCH
+        variables = dict(variable.partition("=")[::2] for variable in config.get("Env") or ())
+        return Plan(
+            spec,
+            layout,
+            key=(
+                profile,
+                image["Id"],
+                binds,
+                *layout.files.items(),
+                blueprints.fingerprint(layout),
+            ),
+            build=partial(self._build, order),
+            is_current=lambda: (
+                layout.survey.is_current() and images.fixed(self._places, name) == image["Id"]
+            ),
+            environment={"PATH": _USUAL_PATH, **variables, **layout.environment},
+            workdir=profile.workdir
+            if keeps_workdir
+            else config.get("WorkingDir") or profile.workdir,
+            command=partial(_command, name, config),
+        )
+
+    def _prepare(self, image: str) -> tuple[Owner, Path, dict[str, Any]]:
+        path = find_socket(self.settings)
+        with self._preparing:
+            if path not in self._owners:
+                self._owners[path] = Owner(self._places, Engine(path))
+                sweep(self._places)  # the engine may have been away when the daemon started
+            owner, program = self._owners[path], init.program(self._places)
+            return owner, program, images.resolve(owner.engine, self._places, image)
+
+    @asynccontextmanager
+    async def _build(self, order: Order) -> AsyncIterator[Enclosure]:
+        made = ExitStack()
+        try:
+            # Closed here, before the rest: the event loop watches them.
+            with ExitStack() as pipes:
+                streams, stdio = Streams.open(
+                    pipes, (order.user["host_uid"], order.user["host_gid"])
+                )
+                try:
+                    work = partial(self._build_now, order, streams, stdio, made)
+                    enclosure = await run_sync(work, limiter=self._threads)
+                finally:
+                    for fd in stdio:
+                        os.close(fd)
+                yield enclosure
+        finally:
+            with anyio.CancelScope(shield=True):
+                await run_sync(made.close, limiter=self._threads)
+
+    def _build_now(
+        self, order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
+    ) -> Enclosure:
+        try:
+            return build(order, streams, stdio, stack)
+        except HostError:
+            # If the image has gone since the plan was made, this says so better.
+            images.resolve(order.owner.engine, self._places, order.profile.image or "")
+            raise
+
+
+def _refuse_the_impossible(spec: Spec) -> None:
+    if spec.explain:
+        cause = "name refused files (--explain)"
+    elif "clone3" in spec.profile.allow_syscalls - spec.profile.deny_syscalls:
+        cause = 'allow "clone3" and still forbid user namespaces'
+    else:
+        return
+    raise RequestError(f'a container cannot {cause}; do without, or set backend = "process"')
+
+
+def _user(engine: Engine) -> User:
+    """In a rootless engine's containers, only uid 0 is the engine's own user."""
+    host = tool_user()
+    uid, gid = (0, 0) if engine.is_rootless else (host["host_uid"], host["host_gid"])
+    return User(uid=uid, gid=gid, host_uid=host["host_uid"], host_gid=host["host_gid"])
+
+
+def _command(name: str, config: Mapping[str, Any], argv: Sequence[bytes]) -> Sequence[bytes]:
+    """An empty program stands for the image's entry point."""
+    if argv[0]:
+        return argv
+    words = [*(config.get("Entrypoint") or ()), *(argv[1:] or config.get("Cmd") or ())]
+    if not words:
+        raise RequestError(f"the image {name} has no entry point; set `command`")
+    return [os.fsencode(word) for word in words]

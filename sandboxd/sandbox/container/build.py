@@ -1,0 +1,169 @@
+"""The order in which a container becomes a parked sandbox. It blocks, so it runs in a thread."""
+
+import json
+import os
+import shutil
+import socket
+import stat
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sandboxd.egress.gateway import Listeners
+from sandboxd.errors import HostError
+from sandboxd.launcher import blueprint, landlock, network
+from sandboxd.policy.profile import Profile
+from sandboxd.sandbox.backend import Enclosure, Interrupted, Streams
+from sandboxd.sandbox.container import checks, mounts, settings
+from sandboxd.sandbox.container.container import Container, Workshop
+from sandboxd.sandbox.container.meter import ContainerMeter, ContainerScratch, open_cgroup
+from sandboxd.sandbox.container.mounts import Bind
+from sandboxd.sandbox.container.owner import Owner
+from sandboxd.sandbox.furnishings import SCRATCH
+from sandboxd.sandbox.launching import packet_pair
+from sandboxd.sandbox.layout import Layout
+
+
+@dataclass(frozen=True)
+class Order:
+    owner: Owner
+    init: Path
+    image_id: str
+    image_config: Mapping[str, Any]
+    profile: Profile
+    layout: Layout
+    binds: Sequence[Bind]
+    user: blueprint.User
+    filter: bytes
+    landlock_abi: int
+
+
+def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack) -> Enclosure:
+    """`stack` takes it all down again, however far this gets."""
+    profile, user, engine = order.profile, order.user, order.owner.engine
+    directory = Path(tempfile.mkdtemp(prefix="", dir=order.owner.directory))
+    stack.callback(shutil.rmtree, directory, ignore_errors=True)
+    workshop = Workshop(order.owner, directory, order.init, order.image_id, order.image_config)
+    binds = mounts.furnish(order.binds, order.layout.files, directory / "blank")
+
+    wanted = settings.for_tool(workshop, profile, binds, user["uid"], user["gid"])
+    tool = stack.enter_context(workshop.run("tool", f"{user['uid']}:{user['gid']}", wanted, binds))
+    cgroup = open_cgroup(tool, stack)
+    paths = [*settings.scratch_spaces(workshop, binds), "/dev/shm"]
+    spaces = {path: tool.open(path, stack) for path in paths}
+    with ExitStack() as opened:
+        fds = [tool.open(bind.target, opened) for bind in binds]
+        for target in checks.misplaced(order.layout.view, binds, fds):
+            raise Interrupted(f"{target} was replaced while the container was built")
+        limits = settings.memory_limit(profile.limits), settings.process_limit(profile.limits)
+        if missing := [
+            *checks.not_in_force(tool, user["host_uid"]),
+            *checks.limits_not_in_force(cgroup, *limits),
+            *checks.uncapped(spaces, profile.limits.scratch, binds),
+            *checks.writable_by_mistake(binds, fds),
+        ]:
+            raise HostError(f"{engine.name} here cannot enforce {'; '.join(missing)}")
+        if user["host_uid"] != os.geteuid():
+            _map_owners(tool, user, binds, fds, opened)
+
+    with workshop.run("network", "0:0", settings.for_helper(tool.name)) as helper:
+        listeners = _open_listeners(helper, profile.network.ports, stack)
+    scratch = _scratch(spaces, (user["host_uid"], user["host_gid"]))
+    start, syscalls = _park(tool, order, paths, stdio, stack)
+    meter = ContainerMeter(cgroup)
+    layers = ("namespaces", "seccomp", *(["landlock"] if order.landlock_abi else []), *meter.layers)
+    lost = f"the container was lost; {engine.name} stopped, or something removed the container"
+    return Enclosure(
+        tool.control, start, streams, scratch, listeners, syscalls, meter, layers, lost=lost
+    )
+
+
+def _map_owners(
+    tool: Container,
+    user: blueprint.User,
+    binds: Sequence[Bind],
+    fds: Sequence[int],
+    opened: ExitStack,
+) -> None:
+    wanted = [
+        bind._asdict() | {"fd": fd} for bind, fd in zip(binds, fds, strict=True) if bind.owner
+    ]
+    if not wanted:
+        return
+    namespace = os.open("ns/mnt", os.O_RDONLY, dir_fd=tool.open("/proc/1", opened))
+    opened.callback(os.close, namespace)
+    done = subprocess.run(
+        [sys.executable, "-I", "-m", f"{__package__}.idmap"],
+        input=json.dumps([namespace, user["host_uid"], user["host_gid"], wanted]),
+        pass_fds=[namespace, *fds],
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise HostError(f"a root daemon needs idmapped mounts to grant writes: {cause}")
+
+
+def _open_listeners(helper: Container, ports: Sequence[int], stack: ExitStack) -> Listeners:
+    """As `launcher.network` does, with the helper lending its two capabilities."""
+
+    def route(family: int) -> int:
+        helper.ask(b"send " + network.route_request(family), [netlink.fileno()])
+        return network.route_error(netlink)
+
+    with helper.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
+        if error := route(socket.AF_INET):
+            raise OSError(error, f"adding a route: {os.strerror(error)}")
+        family = socket.AF_INET6 if ports and not route(socket.AF_INET6) else socket.AF_INET
+    dns = stack.enter_context(helper.socket(socket.AF_INET, socket.SOCK_DGRAM))
+    dns.bind((network.DNS_ADDRESS, 53))
+    raw = stack.enter_context(helper.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP))
+    network.watch_resets(raw)
+    bound = (network.listen(helper.socket(family, socket.SOCK_STREAM), port) for port in ports)
+    return Listeners(dns, raw, [stack.enter_context(socket.socket(fileno=fd)) for fd in bound])
+
+
+def _scratch(spaces: Mapping[str, int], owner: tuple[int, int]) -> ContainerScratch:
+    fd = spaces[SCRATCH]
+    os.mkdir("out", dir_fd=fd)
+    os.chmod("out", 0o755, dir_fd=fd)
+    os.chown("out", *owner, dir_fd=fd)
+    return ContainerScratch(fd, owner, [other for other in spaces.values() if other != fd])
+
+
+def _park(
+    tool: Container, order: Order, spaces: Sequence[str], stdio: Sequence[int], stack: ExitStack
+) -> tuple[socket.socket, int | None]:
+    """Returns the socket that takes the command, and the seccomp listener."""
+    start, their_start = packet_pair()
+    stack.enter_context(start)
+    with their_start, open(os.memfd_create("filter"), "wb", 0) as program, ExitStack() as given:
+        program.write(order.filter)
+        fds = [their_start.fileno(), *stdio, program.fileno()]
+        if order.landlock_abi:
+            binds = [*order.binds, *(Bind(path, stat.S_IFDIR, writable=True) for path in spaces)]
+            rules = [_for_landlock(bind) for bind in binds]
+            fds.append(landlock.make_ruleset(order.landlock_abi, rules, tool.open))
+            given.callback(os.close, fds[-1])
+        listener = tool.ask(b"park %d" % settings.INIT_THREADS, fds)
+    for fd in listener:
+        stack.callback(os.close, fd)
+    tool.control.setblocking(False)
+    return start, next(iter(listener), None)
+
+
+def _for_landlock(bind: Bind) -> blueprint.Bind:
+    return blueprint.Bind(
+        target=bind.target,
+        origin="host" if bind.source else "blank",
+        source=bind.source,
+        access="write" if bind.writable else "read",
+        mode=bind.kind,
+        identity=bind.identity,
+        owner=bind.owner,
+    )

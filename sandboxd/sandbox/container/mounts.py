@@ -1,0 +1,103 @@
+"""From a view to the bind mounts that an engine can make."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from sandboxd.errors import RequestError
+from sandboxd.policy.sensitive import is_within
+from sandboxd.sandbox.layout import Layout
+from sandboxd.sandbox.view import Entry, View, ancestors
+
+# An image may keep these closed to the tool, and with them every grant beneath.
+_HOME = re.compile(r"/root(?=/)|/home/[^/]+(?=/)")
+
+Identity = tuple[int, int]  # a device and an inode
+
+
+class Bind(NamedTuple):
+    target: str
+    kind: int  # the file type, as in st_mode
+    source: str = ""  # none for a mask or one of the sandbox's own files, until `furnish`
+    identity: Identity | None = None  # what must be at the target once the container runs
+    writable: bool = False
+    owner: tuple[int, int] | None = None  # under a root daemon, whose files become the tool's
+
+
+def identity_of(info: os.stat_result) -> Identity:
+    return info.st_dev, info.st_ino
+
+
+def plan(layout: Layout) -> tuple[Bind, ...]:
+    """Outermost first. Raises RequestError for what no engine can do."""
+    view = layout.view
+    binds = {bind.target: bind for bind in _from_view(layout)}
+    # An engine makes no links, so what a link leads to is mounted in its place as well.
+    for link in reversed([link for link in view.links if view.at(link) is None]):
+        real = layout.survey.resolve(link).path
+        for target in [target for target in binds if is_within(target, real)]:
+            alias = link + target.removeprefix(real)
+            binds[alias] = binds[target]._replace(target=alias)
+    for home in {found[0] for found in map(_HOME.match, binds) if found}:
+        if not any(is_within(home, target) for target in binds):
+            binds[home] = Bind(home, stat.S_IFDIR)
+    binds |= {path: Bind(path, stat.S_IFREG) for path in layout.files}
+    return tuple(binds[target] for target in sorted(binds))
+
+
+def furnish(binds: Sequence[Bind], files: Mapping[str, bytes], blank: Path) -> list[Bind]:
+    """Makes every target's name beneath `blank`, which is the source of those that have none."""
+    directories = {bind.target for bind in binds if stat.S_ISDIR(bind.kind)}
+    directories |= {parent for bind in binds for parent in ancestors(bind.target)}
+    for directory in sorted(directories):
+        os.makedirs(f"{blank}{directory}")
+        os.chmod(f"{blank}{directory}", 0o755)  # whatever the daemon's umask
+    furnished = []
+    for bind in binds:
+        path = Path(f"{blank}{bind.target}")
+        if bind.target not in directories:
+            path.write_bytes(files.get(bind.target, b""))
+            path.chmod(0o444 if bind.target in files else 0)
+        made = bind._replace(source=str(path), identity=identity_of(path.stat()))
+        furnished.append(bind if bind.source else made)
+    return furnished
+
+
+def _from_view(layout: Layout) -> Iterator[Bind]:
+    view, survey = layout.view, layout.survey
+    for entry in view.entries.values():
+        _check(entry)
+        if entry.access == "hidden":
+            yield Bind(entry.target, stat.S_IFMT(entry.info.st_mode))
+            continue
+        grant, source = _grant_of(view, entry), entry.source or entry.target
+        owner = (grant.info.st_uid, grant.info.st_gid) if grant.as_owner else None
+        # An engine leaves the mounts beneath a read-only one writable, so each is named.
+        for place in {source, *(place for place, _ in survey.submounts(source))}:
+            target = entry.target + place.removeprefix(source)
+            if view.at(target) is entry and (info := survey.lstat(place)):
+                kind, writable = stat.S_IFMT(info.st_mode), entry.access == "write"
+                yield Bind(target, kind, place, identity_of(info), writable, owner)
+
+
+def _check(entry: Entry) -> None:
+    if entry.access == "overlay":
+        cause = f"hold back writes to {entry.target} (`overlay`); use `write`"
+    elif stat.S_ISLNK(entry.info.st_mode):
+        cause = (
+            f"guard the link {entry.target}, which leads to a file that is {entry.why}; "
+            "put that file in the link's place, or grant less"
+        )
+    elif is_within(entry.target, "/sys"):
+        cause = "show the host's / or /sys; grant less"
+    else:
+        return
+    raise RequestError(f'a container cannot {cause}, or set backend = "process"')
+
+
+def _grant_of(view: View, entry: Entry) -> Entry:
+    outward = (view.entries.get(path) for path in (entry.target, *ancestors(entry.target)))
+    return next(one for one in outward if one and one.source)

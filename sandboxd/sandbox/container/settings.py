@@ -1,0 +1,75 @@
+"""What the engine is asked to enforce."""
+
+import posixpath
+from collections.abc import Sequence
+from typing import Any
+
+from sandboxd.errors import RequestError
+from sandboxd.launcher.network import HOSTNAME
+from sandboxd.policy.profile import Limits, Profile
+from sandboxd.sandbox.container import seccomp
+from sandboxd.sandbox.container.container import Workshop
+from sandboxd.sandbox.container.mounts import Bind
+from sandboxd.sandbox.furnishings import SCRATCH
+from sandboxd.sandbox.view import ancestors
+
+# PID 1 shares the cgroup, and so does the engine's runtime while it starts the container.
+INIT_THREADS = 16
+_INIT_MEMORY, _LEAST_MEMORY = 1024**2, 8 * 1024**2
+
+
+def memory_limit(limits: Limits) -> int:
+    return max(limits.memory + _INIT_MEMORY, _LEAST_MEMORY)
+
+
+def process_limit(limits: Limits) -> int:
+    return limits.processes + INIT_THREADS
+
+
+def for_tool(
+    workshop: Workshop, profile: Profile, binds: Sequence[Bind], uid: int, gid: int
+) -> dict[str, Any]:
+    limits, podman = profile.limits, workshop.owner.engine.is_podman
+    syscalls = seccomp.engine_profile(profile.allow_syscalls)
+    if podman:  # it takes the profile's path
+        (workshop.directory / "seccomp.json").write_text(syscalls)
+        syscalls = str(workshop.directory / "seccomp.json")
+    own = "U,notmpcopyup" if podman else f"uid={uid},gid={gid}"
+    scratch = f"exec,nosuid,nodev,size={limits.scratch},mode=0755,{own}"
+    # Podman would make these writable, and any engine would put an image's volumes on disk.
+    tmpfs = dict.fromkeys(("/run", "/var/tmp") if podman else (), "size=1m,mode=0755,notmpcopyup")
+    tmpfs |= dict.fromkeys(scratch_spaces(workshop, binds), scratch)
+    return {
+        "Hostname": HOSTNAME,
+        "NetworkDisabled": True,  # spares Docker a slow set-up of a network that is not there
+        "HostConfig": {
+            "NetworkMode": "none",
+            "IpcMode": "private",
+            "CgroupnsMode": "private",
+            # For the gateway's listeners, which the daemon binds.
+            "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
+            "SecurityOpt": [f"seccomp={syscalls}"],
+            "Memory": memory_limit(limits),
+            "MemorySwap": memory_limit(limits),
+            "PidsLimit": process_limit(limits),
+            # 1 is the size that also stops a core from being piped to a program of the host's.
+            "Ulimits": [{"Name": "core", "Soft": 1, "Hard": 1}],
+            "ShmSize": limits.scratch,
+            "Tmpfs": {path: tmpfs[path] for path in tmpfs.keys() - {b.target for b in binds}},
+        },
+    }
+
+
+def for_helper(tool: str) -> dict[str, Any]:
+    """It prepares the network of the container `tool`, and is gone before that runs anything."""
+    return {"HostConfig": {"NetworkMode": f"container:{tool}", "CapAdd": ["NET_ADMIN", "NET_RAW"]}}
+
+
+def scratch_spaces(workshop: Workshop, binds: Sequence[Bind]) -> list[str]:
+    """Each is a tmpfs of its own."""
+    volumes = {posixpath.normpath(f"/./{path}") for path in workshop.config.get("Volumes") or ()}
+    targets = {bind.target for bind in binds}
+    for volume in volumes - targets:
+        if targets.intersection(ancestors(volume)):  # the engine would make it on the host, as root
+            raise RequestError(f"the image's volume {volume} lies within a grant; grant less")
+    return sorted({SCRATCH, "/tmp", *volumes} - targets)
