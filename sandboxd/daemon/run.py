@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import suppress
+from functools import partial
 
 import anyio
 from anyio.abc import ByteReceiveStream, ObjectReceiveStream, ObjectSendStream, TaskGroup
@@ -17,7 +18,7 @@ from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.tools.caller import Caller, Json
-from sandboxd.tools.command import PIPE_CLOSED, ending, sandbox_for
+from sandboxd.tools.execution import PIPE_CLOSED, Files, execute, sandbox_for
 from sandboxd.tools.output import MAX_OUTPUT
 from sandboxd.tools.tool import RUN, Call, Result, Tool
 
@@ -65,27 +66,38 @@ class AdHocCommand(Tool):
         program = os.fsdecode(command.argv[0]) if command.argv else ""
         if not program and profile.backend != "container":
             raise RequestError("name a command to run")
-        timeout = (
-            command.timeout_seconds if 0 < command.timeout_seconds < profile.limits.time else None
-        )
         async with sandbox_for(self._sandboxes, call, profile, program) as sandbox:
             for file in command.files:
                 sandbox.put_file(file.path, file.content)
-            async with anyio.create_task_group() as inputs:
-                async with anyio.create_task_group() as outputs:
-                    with call.span(sandbox, timeout) as span:
-                        sandbox.start(list(command.argv), dict(command.env))
-                        inputs.start_soon(self._obey, sandbox, inputs)
-                        outputs.start_soon(self._relay, sandbox.stdout, "stdout")
-                        outputs.start_soon(self._relay, sandbox.stderr, "stderr")
-                        exit_code = await sandbox.wait()
-                        limit = min(profile.limits.output, MAX_OUTPUT)
-                        files = sandbox.output_files(limit) if command.return_files else []
-                inputs.cancel_scope.cancel()
+            if command.no_input:
+                result, files = await self._execute(call, profile, sandbox)
+            else:
+                async with anyio.create_task_group() as inputs:
+                    inputs.start_soon(self._obey, sandbox, inputs)
+                    result, files = await self._execute(call, profile, sandbox)
+                    inputs.cancel_scope.cancel()
         for path, content in files:
             returned = wire.File(path=wire_text(path), content=content)
             await self._exchange.send(wire.RunResponse(file=returned))
-        return ending(span, exit_code)
+        return result
+
+    async def _execute(
+        self, call: Call, profile: Profile, sandbox: Sandbox
+    ) -> tuple[Result, Files]:
+        command, limits = self._command, profile.limits
+        return await execute(
+            call,
+            sandbox,
+            command.argv,
+            stdin=b"" if command.no_input else None,
+            readers=[
+                partial(self._relay, sandbox.stdout, "stdout"),
+                partial(self._relay, sandbox.stderr, "stderr"),
+            ],
+            max_file_bytes=min(limits.output, MAX_OUTPUT) if command.return_files else None,
+            env=command.env,
+            timeout=min(command.timeout_seconds or limits.time, limits.time),
+        )
 
     async def _relay(self, stream: ByteReceiveStream, field: str) -> None:
         with suppress(*PIPE_CLOSED):

@@ -1,12 +1,7 @@
 """A command from the config, offered as an MCP tool."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
-
-import anyio
-from anyio.abc import ByteSendStream
+from functools import cached_property, partial
 
 from sandboxd.errors import RequestError
 from sandboxd.policy.annotations import of_profile
@@ -17,14 +12,10 @@ from sandboxd.policy.profile import Profile
 from sandboxd.policy.tools import ToolSettings
 from sandboxd.report import Outcome
 from sandboxd.sandbox.manager import Sandboxes
-from sandboxd.sandbox.sandbox import Sandbox
-from sandboxd.sandbox.span import Span
-from sandboxd.sandbox.spec import Spec
 from sandboxd.tools.caller import Caller, Json
+from sandboxd.tools.execution import execute, sandbox_for
 from sandboxd.tools.output import Output
 from sandboxd.tools.tool import Call, Result, Tool
-
-PIPE_CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
 class CommandTool(Tool):
@@ -53,23 +44,20 @@ class CommandTool(Tool):
     async def run(self, call: Call, profile: Profile) -> Result:
         invocation = self._render(call)
         output = Output(profile.limits.output)
-        async with (
-            sandbox_for(self._sandboxes, call, profile, invocation.argv[0]) as sandbox,
-            anyio.create_task_group() as tasks,
-        ):
-            with call.span(sandbox) as span:
-                sandbox.start(invocation.argv)
-                tasks.start_soon(output.stdout.read, sandbox.stdout)
-                tasks.start_soon(output.stderr.read, sandbox.stderr)
-                if invocation.stdin:
-                    tasks.start_soon(_feed, sandbox.stdin, invocation.stdin)
-                else:
-                    await sandbox.stdin.aclose()
-                exit_code = await sandbox.wait()
-                output.files = sandbox.output_files(output.limit)
+        async with sandbox_for(self._sandboxes, call, profile, invocation.argv[0]) as sandbox:
+            result, output.files = await execute(
+                call,
+                sandbox,
+                invocation.argv,
+                stdin=invocation.stdin,
+                readers=[
+                    partial(output.stdout.read, sandbox.stdout),
+                    partial(output.stderr.read, sandbox.stderr),
+                ],
+                max_file_bytes=output.limit,
+            )
         call.denials += output.denials()
-        result = ending(span, exit_code)
-        body: Json = {"content": output.content(exit_code, call.usage.scratch_bytes)}
+        body: Json = {"content": output.content(result.exit_code, call.usage.scratch_bytes)}
         if self._output_schema and result.outcome is Outcome.OK:
             try:
                 body["structuredContent"] = _structured(output, self._output_schema)
@@ -85,28 +73,6 @@ class CommandTool(Tool):
     @cached_property
     def _output_schema(self) -> Schema | None:
         return Schema(self.settings.output_schema) if self.settings.output_schema else None
-
-
-@asynccontextmanager
-async def sandbox_for(
-    sandboxes: Sandboxes, call: Call, profile: Profile, program: str
-) -> AsyncIterator[Sandbox]:
-    caller = call.caller
-    spec = Spec(profile, program, caller.search_path, caller.client, explain=call.explain)
-    async with sandboxes.take(spec) as sandbox:
-        call.usage = replace(call.usage, setup_ms=sandbox.setup_ms)
-        yield sandbox
-
-
-def ending(span: Span, exit_code: int) -> Result:
-    outcome = span.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
-    return Result(outcome, exit_code=exit_code, reason=span.reason)
-
-
-async def _feed(stdin: ByteSendStream, data: bytes) -> None:
-    with suppress(*PIPE_CLOSED):
-        await stdin.send(data)
-    await stdin.aclose()
 
 
 def _structured(output: Output, schema: Schema) -> Json:

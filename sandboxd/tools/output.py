@@ -88,7 +88,7 @@ class Output:
             hint += f", or raise limits.output from {format_size(self.limit)}"
         return (Denial(DenialKind.LIMIT, "output", 1, hint),)
 
-    def content(self, exit_code: int, scratch_bytes: int | None) -> list[Json]:
+    def content(self, exit_code: int | None, scratch_bytes: int | None) -> list[Json]:
         # Each stream is sure of half, and gets what the other leaves.
         for_stderr = min(self.stderr.size, max(self.limit // 2, self.limit - self.stdout.size))
         blocks = []

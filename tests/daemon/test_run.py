@@ -29,6 +29,16 @@ def test_a_command_ends_although_its_input_is_still_open(wire):
     assert run.finish().report.outcome == "ok"
 
 
+def test_with_no_input_the_request_stream_need_not_be_closed(wire):
+    run = wire.start("cat; echo a; echo b >&2", no_input=True).finish()
+    assert (run.stdout, run.stderr, run.report.outcome) == (b"a\n", b"b\n", "ok")
+
+
+def test_a_timeout_cannot_lengthen_the_profiles_limit(wire):
+    wire.daemon.configure('[profiles.default]\nlimits.time = "0.1s"')
+    assert "limits.time" in wire.run("sleep 600", timeout_seconds=float("inf")).report.reason
+
+
 def test_a_signal_gets_through_a_full_input_pipe(wire):
     run = wire.start("echo ready; exec sleep 600")
     run.next("stdout")

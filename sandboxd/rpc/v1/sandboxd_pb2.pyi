@@ -346,6 +346,7 @@ class Command(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
     RETURN_FILES_FIELD_NUMBER: _builtins.int
+    NO_INPUT_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """Empty means "default"."""
     timeout_seconds: _builtins.float
@@ -354,6 +355,8 @@ class Command(_message.Message):
     """Also report the files that the command was refused. Slows it down."""
     return_files: _builtins.bool
     """Send back what the command leaves in /scratch/out."""
+    no_input: _builtins.bool
+    """No further request is read, and standard input is empty. Quicker than closing the stream."""
     @_builtins.property
     def caller(self) -> _caller_pb2.Caller: ...
     @_builtins.property
@@ -392,10 +395,11 @@ class Command(_message.Message):
         timeout_seconds: _builtins.float | None = ...,
         explain: _builtins.bool = ...,
         return_files: _builtins.bool = ...,
+        no_input: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "caller", b"caller", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "argv", b"argv", "caller", b"caller", "env", b"env", "explain", b"explain", "files", b"files", "network", b"network", "profile", b"profile", "read", b"read", "return_files", b"return_files", "timeout_seconds", b"timeout_seconds", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "argv", b"argv", "caller", b"caller", "env", b"env", "explain", b"explain", "files", b"files", "network", b"network", "no_input", b"no_input", "profile", b"profile", "read", b"read", "return_files", b"return_files", "timeout_seconds", b"timeout_seconds", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015

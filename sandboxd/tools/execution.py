@@ -1,0 +1,79 @@
+"""Runs one command to its end in a fresh sandbox."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from select import PIPE_BUF
+
+import anyio
+from anyio.abc import ByteSendStream
+
+from sandboxd.policy.profile import Profile
+from sandboxd.report import Outcome
+from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.sandbox import Sandbox
+from sandboxd.sandbox.spec import Spec
+from sandboxd.tools.tool import Call, Result
+
+PIPE_CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
+
+# Tasks that read the output cost more than a short command does. So the output waits in its
+# pipes this long, and if the command has ended by then, it is read with no task at all.
+_HEAD_START_SECONDS = 0.005
+
+Files = list[tuple[str, bytes]]
+
+
+@asynccontextmanager
+async def sandbox_for(
+    sandboxes: Sandboxes, call: Call, profile: Profile, program: str
+) -> AsyncIterator[Sandbox]:
+    caller = call.caller
+    spec = Spec(profile, program, caller.search_path, caller.client, explain=call.explain)
+    async with sandboxes.take(spec) as sandbox:
+        call.usage = replace(call.usage, setup_ms=sandbox.setup_ms)
+        yield sandbox
+
+
+async def execute(
+    call: Call,
+    sandbox: Sandbox,
+    argv: Sequence[str | bytes],
+    *,
+    stdin: bytes | None,
+    readers: Sequence[Callable[[], Awaitable[None]]],
+    max_file_bytes: int | None,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+) -> tuple[Result, Files]:
+    """Each of `readers` reads one output to its end. Without `stdin`, the caller feeds it."""
+    unstarted = list(readers)
+
+    def start_readers() -> None:
+        while unstarted and sandbox.is_alive():
+            tasks.start_soon(unstarted.pop())
+
+    async with anyio.create_task_group() as tasks:
+        if stdin is not None and len(stdin) <= PIPE_BUF:  # any pipe has room for it
+            await _feed(sandbox.stdin, stdin)
+        elif stdin:
+            tasks.start_soon(_feed, sandbox.stdin, stdin)
+        with call.span(sandbox, timeout) as span:
+            sandbox.start(argv, env)
+            timer = asyncio.get_running_loop().call_later(_HEAD_START_SECONDS, start_readers)
+            try:
+                exit_code = await sandbox.wait()
+            finally:
+                timer.cancel()
+            files = [] if max_file_bytes is None else sandbox.output_files(max_file_bytes)
+        for read in unstarted:
+            await read()
+    outcome = span.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
+    return Result(outcome, exit_code=exit_code, reason=span.reason), files
+
+
+async def _feed(stdin: ByteSendStream, data: bytes) -> None:
+    with suppress(*PIPE_CLOSED):
+        await stdin.send(data)
+    await stdin.aclose()
