@@ -69,6 +69,23 @@ class Flag:
 
 
 @dataclass(frozen=True)
+class Changes:
+    """What was written under `overlay` grants and held back. Each list has at most 100 paths."""
+
+    created: tuple[str, ...]
+    changed: tuple[str, ...]
+    deleted: tuple[str, ...]
+    count: int  # of them all
+
+    def summary(self) -> str:
+        lists = {"created": self.created, "changed": self.changed, "deleted": self.deleted}
+        named = {verb: paths[:10] for verb, paths in lists.items() if paths}
+        parts = [f"{verb} {', '.join(map(printable, paths))}" for verb, paths in named.items()]
+        more = self.count - sum(map(len, named.values()))
+        return "; ".join([*parts, f"and {more} more"] if more else parts)
+
+
+@dataclass(frozen=True)
 class Report:
     call_id: str
     outcome: Outcome
@@ -80,15 +97,16 @@ class Report:
     flags: tuple[Flag, ...] = ()
     approval_id: str | None = None
     replay_of: str | None = None
+    changes: Changes | None = None
 
     def to_json(self) -> dict[str, Any]:
         # By hand, since `asdict` copies deeply and this is on the path of every call.
         parts = {
             "usage": _present(vars(self.usage)),
-            "denials": [dict(vars(denial)) for denial in self.denials],
-            "enforced": self.enforced
-            and vars(self.enforced) | {"layers": list(self.enforced.layers)},
-            "flags": [vars(flag) | {"calls": list(flag.calls)} for flag in self.flags] or None,
+            "denials": [_listed(denial) for denial in self.denials],
+            "enforced": self.enforced and _listed(self.enforced),
+            "flags": [_listed(flag) for flag in self.flags] or None,
+            "changes": self.changes and _listed(self.changes),
         }
         return _present(vars(self) | parts)
 
@@ -98,7 +116,16 @@ class Report:
         for denial in self.denials:
             what = "limit reached:" if denial.kind is DenialKind.LIMIT else f"refused {denial.kind}"
             lines.append(f"{what} {printable(denial.target)}; {printable(denial.hint)}")
+        if self.changes:
+            lines.append(
+                f"writes were held back for review: {self.changes.summary()}. The user can run "
+                f"`sandboxd changes show {self.call_id}`, then `apply` or `discard`"
+            )
         return lines
+
+
+def _listed(part: object) -> dict[str, Any]:
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in vars(part).items()}
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,8 @@ def notification(method: str, params: Json) -> wire.Notification:
 
 
 def reply(method: str, result: Result, report: Report) -> wire.Reply:
-    message = _body(method, result, report.notes())
+    worth_telling = result.outcome is not Outcome.OK or result.annotate or report.changes
+    message = _body(method, result, report.notes() if worth_telling else [])
     if (size := message.ByteSize()) > _MAX_BODY_BYTES:
         note = f"the result is {size} bytes, and a reply holds 63 MiB; ask for less"
         message = _body(method, Result(Outcome.FAILED), [note])
@@ -43,7 +44,6 @@ def _body(method: str, result: Result, notes: list[str]) -> wire.Reply:
     body: Json = {"content": [], "isError": True} if result.body is None else dict(result.body)
     if isinstance(meta := body.get("_meta"), dict) and META_KEY in meta:
         body["_meta"] = {key: value for key, value in meta.items() if key != META_KEY}
-    worth_telling = result.outcome is not Outcome.OK or result.annotate
-    if text and worth_telling and isinstance(body.get("content"), list):
+    if text and isinstance(body.get("content"), list):
         body["content"] = [*body["content"], text_block(text)]
     return wire.Reply(result_json=encode(body))

@@ -96,7 +96,7 @@ class AdHocCommand(Tool):
             ],
             max_file_bytes=min(limits.output, MAX_OUTPUT) if command.return_files else None,
             env=command.env,
-            timeout=min(command.timeout_seconds or limits.time, limits.time),
+            seconds=min(command.timeout_seconds or limits.time, limits.time),
         )
 
     async def _relay(self, stream: ByteReceiveStream, field: str) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import anyio
 
 from sandboxd.daemon import logs
+from sandboxd.daemon.changes import HeldChanges
 from sandboxd.daemon.connections import Connections
 from sandboxd.daemon.live_config import LiveConfig
 from sandboxd.daemon.requests import Requests
@@ -36,6 +37,7 @@ class Daemon:
     connections: Connections
     slots: Slots
     gate: Gate
+    changes: HeldChanges
     requests: Requests = field(default_factory=Requests)
     tally: Tally = field(default_factory=Tally)
     stopping: anyio.Event = field(default_factory=anyio.Event)
@@ -47,7 +49,7 @@ class Daemon:
     async def open(cls, places: Places) -> AsyncIterator["Daemon"]:
         live = LiveConfig(places.config)
         await live.refresh()
-        connections = Connections()
+        connections, held = Connections(), HeldChanges(places)
         with closing(Audit(places.database)) as audit:
             if interrupted := audit.recover():
                 logs.event("recovered", interrupted_calls=interrupted)
@@ -63,7 +65,9 @@ class Daemon:
                     lambda _: connections.announce_new_lists(),
                 ]
                 with closing(Gate(places.state, audit, catalog, lambda: sandboxes.egress)) as gate:
-                    yield cls(places, live, audit, sandboxes, catalog, connections, slots, gate)
+                    yield cls(
+                        places, live, audit, sandboxes, catalog, connections, slots, gate, held
+                    )
 
     @property
     def config(self) -> Config:

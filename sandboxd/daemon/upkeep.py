@@ -40,8 +40,9 @@ async def prune(daemon: Daemon) -> None:
                     daemon.audit.prune, *limits, abandon_on_cancel=True
                 ):
                     logs.event("pruned", events=count, audit_head=daemon.audit_head)
-            except HostError as error:
-                log.warning("cannot prune the audit record: %s", error)
+                await daemon.changes.expire(settings.changes_max_age)
+            except (HostError, OSError) as error:
+                log.warning("cannot remove old records: %s", error)
         await anyio.sleep(_PRUNE_SECONDS)
 
 

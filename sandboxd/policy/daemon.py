@@ -43,6 +43,10 @@ class DaemonSettings(Settings):
         default=None,
         description="Use no Landlock feature newer than this ABI, as on an older kernel.",
     )
+    changes_max_age: Duration = Field(
+        default=7 * 86400.0,
+        description="Change sets that were neither applied nor discarded are removed after this.",
+    )
     audit_max_age: Duration = Field(
         default=90 * 86400.0, description="Audit records older than this are removed."
     )

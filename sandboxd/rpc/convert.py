@@ -3,7 +3,7 @@
 import grpc
 
 from sandboxd import errors
-from sandboxd.report import Denial, DenialKind, Enforced, Flag, Outcome, Report, Usage
+from sandboxd.report import Changes, Denial, DenialKind, Enforced, Flag, Outcome, Report, Usage
 from sandboxd.rpc.v1 import report_pb2
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -66,12 +66,22 @@ def report_to_wire(report: Report) -> report_pb2.Report:
         ],
         approval_id=report.approval_id or "",
         replay_of=report.replay_of or "",
+        changes=_changes_to_wire(report.changes) if report.changes else None,
+    )
+
+
+def _changes_to_wire(changes: Changes) -> report_pb2.Changes:
+    return report_pb2.Changes(
+        created=map(wire_text, changes.created),
+        changed=map(wire_text, changes.changed),
+        deleted=map(wire_text, changes.deleted),
+        count=changes.count,
     )
 
 
 def report_from_wire(report: report_pb2.Report) -> Report:
     """A newer daemon's unknown outcome reads as `failed`, and its unknown denial as a limit."""
-    enforced = report.enforced
+    enforced, held = report.enforced, report.changes
     return Report(
         call_id=report.call_id,
         outcome=_OUTCOME.get(report.outcome, Outcome.FAILED),
@@ -88,4 +98,7 @@ def report_from_wire(report: report_pb2.Report) -> Report:
         flags=tuple(Flag(f.kind, f.message, tuple(f.calls)) for f in report.flags),
         approval_id=report.approval_id or None,
         replay_of=report.replay_of or None,
+        changes=Changes(tuple(held.created), tuple(held.changed), tuple(held.deleted), held.count)
+        if report.HasField("changes")
+        else None,
     )

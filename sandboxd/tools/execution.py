@@ -1,10 +1,11 @@
 """Runs one command to its end in a fresh sandbox."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from select import PIPE_BUF
+from typing import Any
 
 import anyio
 from anyio.abc import ByteSendStream
@@ -42,10 +43,10 @@ async def execute(
     argv: Sequence[str | bytes],
     *,
     stdin: bytes | None,
-    readers: Sequence[Callable[[], Awaitable[None]]],
+    readers: Sequence[Callable[[], Coroutine[Any, Any, None]]],
     max_file_bytes: int | None,
     env: Mapping[str, str] | None = None,
-    timeout: float | None = None,
+    seconds: float | None = None,
 ) -> tuple[Result, Files]:
     """Each of `readers` reads one output to its end. Without `stdin`, the caller feeds it."""
     unstarted = list(readers)
@@ -59,7 +60,7 @@ async def execute(
             await _feed(sandbox.stdin, stdin)
         elif stdin:
             tasks.start_soon(_feed, sandbox.stdin, stdin)
-        with call.span(sandbox, timeout) as span:
+        with call.span(sandbox, seconds) as span:
             sandbox.start(argv, env)
             timer = asyncio.get_running_loop().call_later(_HEAD_START_SECONDS, start_readers)
             try:

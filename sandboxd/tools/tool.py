@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from sandboxd.policy.governed import Governed
 from sandboxd.policy.profile import Profile
-from sandboxd.report import Denial, Enforced, Outcome, Report, Usage
+from sandboxd.report import Changes, Denial, Enforced, Outcome, Report, Usage
 from sandboxd.tools.caller import Caller, Json, NoAnswerError
 
 if TYPE_CHECKING:
     from sandboxd.sandbox.sandbox import Sandbox
     from sandboxd.sandbox.span import Span
+    from sandboxd.store.changes.store import Draft
 
 CALL_TOOL = "tools/call"
 # The method and the name of an ad-hoc command. No tool can have that name.
@@ -56,6 +57,8 @@ class Call:
     denials: tuple[Denial, ...] = ()
     enforced: Enforced | None = None
     hosts: Sequence[Mapping[str, Any]] = ()  # reached, for the audit record
+    draft: "Draft | None" = None  # where its `overlay` grants are written
+    changes: Changes | None = None
 
     async def ask(self, method: str, params: Json) -> Json:
         """Puts a question to the host that made this call. Raises NoAnswerError."""
@@ -66,6 +69,7 @@ class Call:
     @contextmanager
     def span(self, sandbox: "Sandbox", timeout: float | None = None) -> Iterator["Span"]:
         """`sandbox.span`, with its measurements kept for this call however the block ends."""
+        self.draft = sandbox.claim_draft()
         self.enforced = sandbox.enforced
         span = sandbox.span(timeout)
         try:
@@ -90,6 +94,7 @@ class Call:
             self.denials,
             self.enforced,
             result.reason,
+            changes=self.changes,
         )
 
 

@@ -5,7 +5,17 @@ import grpc
 import pytest
 
 from sandboxd import errors
-from sandboxd.report import Denial, DenialKind, Denials, Enforced, Flag, Outcome, Report, Usage
+from sandboxd.report import (
+    Changes,
+    Denial,
+    DenialKind,
+    Denials,
+    Enforced,
+    Flag,
+    Outcome,
+    Report,
+    Usage,
+)
 from sandboxd.rpc.convert import error_of, report_from_wire, report_to_wire, status_of
 
 FULL = Report(
@@ -19,6 +29,7 @@ FULL = Report(
     (Flag("kind", "message", ("earlier",)),),
     "approval",
     "replayed",
+    Changes(("/a",), ("/b",), ("/c",), 3),
 )
 
 
@@ -43,6 +54,13 @@ def test_a_newer_daemons_report_can_be_read():
     newer.usage.MergeFromString(b"\xf8\x07\x01")  # field 127
     report = report_from_wire(newer)
     assert (report.outcome, report.usage) == (Outcome.FAILED, FULL.usage)
+
+
+def test_notes_name_a_few_held_changes_and_count_the_rest():
+    changes = Changes(tuple(f"/{n}" for n in range(100)), (), ("/\x1b",), 500)
+    (note,) = Report("id", Outcome.OK, changes=changes).notes()
+    assert "/8, /9; deleted /\\x1b; and 489 more" in note
+    assert "sandboxd changes show id" in note
 
 
 def test_each_error_keeps_its_kind():
