@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from guest import MIB, configure, sh
+from guest import MIB, SANDBOXD, configure, sh
 
 from sandboxd.places import Places
 
@@ -85,3 +85,23 @@ class Work:
         result = client.run(["unshare", "--user", "true"])
         assert result.exit_code == 1
         assert [denial.target for denial in result.report.denials] == ["unshare"]
+
+    def test_an_overlay_holds_writes_back_until_they_are_applied(self, client, project):
+        configure("""
+            [profiles.draft]
+            overlay = ["{project}"]
+            workdir = "{project}"
+            deny_paths = ["{project}/.env"]
+        """)
+        sh("sh", "-c", "mkdir old; echo 1 | tee old/file edited gone .env", cwd=project)
+        script = "grep 1 .env && exit 1; echo 2 >>edited; rm gone; mv old new"
+        call_id = client.run(["sh", "-ec", script], profile="draft").check().report.call_id
+        assert sorted(os.listdir(project)) == [".env", "edited", "gone", "old"]
+        sh(SANDBOXD, "changes", "apply", call_id)
+        assert sorted(os.listdir(project)) == [".env", "edited", "new"]
+        assert (project / "edited").read_text() + (project / "new/file").read_text() == "1\n2\n1\n"
+
+    def test_explain_names_a_refused_file(self, client, project):
+        (note := project / "note").write_text("hello")
+        denials = client.run(["cat", note], explain=True).report.denials
+        assert str(note) in [denial.target for denial in denials]
