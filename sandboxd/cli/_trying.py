@@ -98,7 +98,7 @@ def learn(
         learnt = Learner(
             work, trial, lambda one: _accept(one, work.home, yes), _tell, narrow=narrow
         ).learn()
-    name = name or (work.base if narrow and work.base != "default" else "learnt")
+    name = name or (work.base if narrow and work.base not in ("default", "project") else "learnt")
     changes = between_profiles(f"profiles.{name}", learnt.before, learnt.after, home)
     unmet = [run for run in learnt.runs if run.case.outcome != "ok" and run.faults()]
     if as_json:

@@ -53,7 +53,7 @@ def excess(profile: Profile, bound: Profile, home: str) -> list[Excess]:
     for name, value in asdict(profile.limits).items():
         most = getattr(bound.limits, name)
         if most is not None and (value is None or value > most):
-            what = f"has limits.{name} = {spell_limit(name, value)}, over {spell_limit(name, most)}"
+            what = f"has limits.{name} above {spell_limit(name, most)} ({spell_limit(name, value)})"
             found.append(Excess(("limits", name), what))
     for name in SWITCHES:
         if getattr(profile, name) > getattr(bound, name):

@@ -22,7 +22,9 @@ class LimitSettings(Settings):
         default=None, description="How many processes and threads it may have at once."
     )
     scratch: Annotated[Size, at_least(4096)] | None = Field(
-        default=None, description="Space for files in `/scratch` and `/tmp`."
+        default=None,
+        description="Space for files in `/scratch` and `/tmp` and, apart from that, for writes "
+        "held back by `overlay`.",
     )
     output: Size | None = Field(
         default=None,

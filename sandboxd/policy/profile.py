@@ -31,6 +31,7 @@ class Profile:
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
     overlay: tuple[str, ...] = ()
+    pending: tuple[str, ...] = ()  # the change sets that show through `overlay`, oldest first
     deny_paths: tuple[str, ...] = ()
     workdir: str = "/scratch"
     env: tuple[tuple[str, str], ...] = ()
