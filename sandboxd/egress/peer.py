@@ -1,12 +1,15 @@
 """One end of an HTTP/1 conversation."""
 
+import ssl
 from contextlib import suppress
 
 import anyio
 import h11
 from anyio.abc import ByteStream
+from anyio.streams.tls import TLSAttribute
 
 MAX_HEAD_BYTES = 128 * 1024
+_RECORD_BYTES = 16 * 1024
 
 
 class Peer:
@@ -15,6 +18,7 @@ class Peer:
     def __init__(self, stream: ByteStream, our_role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
         self.http = h11.Connection(our_role, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self._tls = stream.extra(TLSAttribute.ssl_object, None)
         self._cut_short = False
 
     async def next(self) -> h11.Event:
@@ -25,11 +29,16 @@ class Peer:
 
     async def listen(self) -> bool:
         """Takes in one more chunk. False at the end of the stream."""
-        data = b""
-        with suppress(anyio.EndOfStream):
-            data = await self.stream.receive()
-        self.http.receive_data(data)
-        return bool(data)
+        try:
+            self.http.receive_data(await self.stream.receive())
+        except anyio.EndOfStream:
+            self.http.receive_data(b"")
+            return False
+        # TLS gives one small record at a time. Those that came with it are cheaper handled as one.
+        with suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+            while self._tls and (record := self._tls.read(_RECORD_BYTES)):
+                self.http.receive_data(record)
+        return True
 
     async def send(self, *events: h11.Event) -> None:
         if data := b"".join(self.http.send(event) or b"" for event in events):

@@ -35,14 +35,18 @@ def read_authorities(paths: Iterable[str]) -> Certificates:
     certificates: list[bytes] = []
     for path in paths:
         try:
-            found = _read(Path(path).expanduser())
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=b"".join(found))
+            certificates += _checked(tuple(_read(Path(path).expanduser())))
         except (ssl.SSLError, ValueError):
             raise HostError(f"authorities: {path} is not a file of PEM certificates") from None
         except OSError as error:
             raise HostError(f"authorities: cannot read {path}: {error.strerror}") from None
-        certificates += found
     return tuple(certificates)
+
+
+@lru_cache(maxsize=16)
+def _checked(certificates: Certificates) -> Certificates:
+    ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=b"".join(certificates))
+    return certificates
 
 
 @lru_cache(maxsize=16)

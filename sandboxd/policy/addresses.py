@@ -1,6 +1,7 @@
 """Tells public addresses from internal ones."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 Address = IPv4Address | IPv6Address
@@ -31,10 +32,16 @@ _INTERNAL = tuple(
 )
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
+_LONGEST_SPELLING = 45
 
 
 def parse_address(text: str) -> Address | None:
     """The address that `text` spells in the usual way, if any. IPv4-mapped becomes IPv4."""
+    return _parsed(text) if len(text) <= _LONGEST_SPELLING else None
+
+
+@lru_cache(maxsize=1024)  # every rule asks, for every request
+def _parsed(text: str) -> Address | None:
     try:
         address = ip_address(text)
     except ValueError:

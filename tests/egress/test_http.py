@@ -2,6 +2,7 @@
 
 import http.client
 import queue
+import random
 import ssl
 import threading
 
@@ -158,6 +159,22 @@ def test_ambiguous_framing_is_refused(gateway, start):
     assert bed.traffic().sent_bytes == 0
     two = bed.say("api.test", 80, b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n" * 2)
     assert two.count(b"HTTP/1.1 200") == 2
+
+
+def test_damaged_requests_break_nothing_and_pass_no_rule(gateway, start):
+    mock = start(HttpMock())
+    bed = gateway(mock.allow("api.test") + RULES)
+    whole = (
+        b"POST /repos/acme/a/issues HTTP/1.1\r\nHost: api.test\r\nUpgrade: websocket\r\n"
+        b"Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n"
+        b"DELETE /admin HTTP/1.1\r\nHost: api.test\r\n\r\n"
+    )
+    seeded = random.Random(0)
+    for _ in range(200):
+        at = seeded.randrange(len(whole))
+        damage = bytes(seeded.choices(b"\0\r\n \t:;%/[0\xff", k=seeded.randrange(3)))
+        bed.say("api.test", mock.port, whole[:at] + damage + whole[at + seeded.randrange(3) :])
+    assert {request.method for request in mock.requests} == {"POST"}
 
 
 def test_a_refusal_is_a_403_that_names_the_rule(limited):

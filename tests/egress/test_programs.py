@@ -3,6 +3,7 @@
 import base64
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -175,6 +176,26 @@ def test_the_audit_record_has_hosts_bytes_and_inspected_requests(daemon, profile
     assert (api["host"], api["requests"]) == ("api.test", [{"method": "GET", "path": "/a/1"}])
     assert (other["host"], "requests" in other) == ("other.test", False)
     assert api["sent_bytes"] + other["sent_bytes"] == report.usage.net_sent_bytes
+
+
+@pytest.mark.parametrize("secret", [None, ["api.test"]], ids=["relayed", "inspected"])
+def test_large_bodies_stream_both_ways_in_bounded_memory(daemon, profile, start, secret):
+    def mirror(exchange):
+        exchange.stream(exchange.body[at : at + 2**20] for at in range(0, size, 2**20))
+
+    size = 64 * 2**20
+    mock = start(HttpMock({"/big": mirror}, tls=["api.test"]))
+    profile(mock.allow("api.test"), secret)
+    succeeded(daemon.run([need("curl"), "-sS", mock.url("api.test")]))
+    Path(f"/proc/{daemon.pid}/clear_refs").write_text("5")  # resets the peak
+    before = peak_memory(daemon.pid)
+    script = f"head -c {size} /dev/zero | curl -sS -T - {mock.url('api.test', '/big')} | wc -c"
+    assert succeeded(daemon.sh(script)) == str(size)
+    assert peak_memory(daemon.pid) - before < 20 * 2**20
+
+
+def peak_memory(pid):
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def test_a_tool_that_exits_at_once_has_its_bytes_sent_and_its_refusals_named(daemon, start):
