@@ -159,9 +159,9 @@ def test_a_call_whose_secret_cannot_be_read_does_not_run(daemon, profile):
     profile('network = ["api.test"]\n', secret=["api.test"])
     assert succeeded(daemon.sh("echo ran")) == "ran"
     (daemon.home / "token").unlink()
-    result = daemon.cli("run", "--", "echo", "ran")
-    assert (result.stdout, bool(result.returncode)) == ("", True)
-    assert "secret TOKEN" in result.stderr
+    result = daemon.sh("echo ran")
+    assert (result.stdout, result.report.outcome) == (b"", "sandbox_error")
+    assert "secret TOKEN" in result.report.reason
 
 
 def test_the_audit_record_has_hosts_bytes_and_inspected_requests(daemon, profile, start):
@@ -219,7 +219,7 @@ def test_the_daemons_proxy_variables_carry_traffic_and_stay_outside(own_daemon, 
     proxy = start(ProxyMock({"api.test": mock.address}, "Basic bWU6czNzYW1l"))
     own_daemon.env["https_proxy"] = f"http://me:s3same@127.0.0.1:{proxy.port}"
     own_daemon.configure(f'[profiles.default]\nnetwork = ["api.test:{mock.port}"]\n{trusting}')
-    result = own_daemon.cli("run", "--", "sh", "-c", f"env; curl -sS {mock.url('api.test')}")
-    assert result.stdout.endswith("hello\n"), result.stderr
-    assert "s3same" not in result.stdout
+    output = succeeded(own_daemon.start().sh(f"env; curl -sS {mock.url('api.test')}"))
+    assert output.endswith("hello")
+    assert "s3same" not in output
     assert proxy.connections == 1
