@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from sandboxd.report import Denial as Denial
     from sandboxd.report import DenialKind as DenialKind
     from sandboxd.report import Enforced as Enforced
+    from sandboxd.report import Flag as Flag
     from sandboxd.report import Outcome as Outcome
     from sandboxd.report import Report as Report
     from sandboxd.report import Usage as Usage
@@ -34,7 +35,7 @@ else:
         "client.results": "CallResult RunResult ToolError",
         "errors": "BusyError ConfigError DeniedError HostError RequestError SandboxdError "
         "UnavailableError UnknownToolError",
-        "report": "Denial DenialKind Enforced Outcome Report Usage",
+        "report": "Denial DenialKind Enforced Flag Outcome Report Usage",
     }
     _MODULE = {name: module for module, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(_MODULE)

@@ -34,12 +34,16 @@ class AsyncLink:
         self.link = link
         self._channel: grpc.aio.Channel | None = None
 
-    async def stub(self) -> "SandboxServiceAsyncStub":
+    async def channel(self) -> grpc.aio.Channel:
         if not self.link.is_up():
             await asyncio.to_thread(self.link.ensure)
         if not self._channel:
             self._channel = self.link.async_channel()
             self._stub = SandboxServiceStub(self._channel)
+        return self._channel
+
+    async def stub(self) -> "SandboxServiceAsyncStub":
+        await self.channel()
         return self._stub
 
     async def aclose(self) -> None:
@@ -74,6 +78,7 @@ class AsyncClient:
     ) -> RunResult:
         """Runs a command to its end."""
         command = requests.command(self._caller, argv, options)
+        command.command.no_input = stdin is None
         output = RunCollector(on_stdout, on_stderr)
         stub = await self._daemon.stub()
         input_errors: list[Exception] = []

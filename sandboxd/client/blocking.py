@@ -58,6 +58,7 @@ class Client:
         output = RunCollector(on_stdout, on_stderr)
         self._link.ensure()
         if stdin is None:
+            command.command.no_input = True
             _drain(self._run_without_input(command), output)
         else:
             run_fed(self._stub, Feed(command, stdin), output)

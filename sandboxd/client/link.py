@@ -6,12 +6,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
+from typing import Any, cast
 
 import grpc
 
-from sandboxd.errors import HostError, UnavailableError
+from sandboxd.errors import UnavailableError
 from sandboxd.places import Places
-from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, error_of
+from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, NOT_RUN, error_of
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -26,11 +27,16 @@ _OPTIONS = (
 )
 
 
+class NotRunError(UnavailableError):
+    """The daemon started nothing, so it is safe to try again."""
+
+
 class Link:
-    """Knows whether the daemon runs, at the cost of one syscall while it does."""
+    """Knows whether the daemon runs, at the cost of two syscalls while it does."""
 
     def __init__(self, places: Places | None = None, *, start: bool = True) -> None:
         self.places = places or Places.find()
+        self._socket = str(self.places.socket)
         self._start = start
         self._lock = threading.Lock()
         self._pidfd: FileIO | None = None
@@ -40,7 +46,8 @@ class Link:
             return False
         exited = select.poll()
         exited.register(pidfd, select.POLLIN)
-        return not exited.poll(0)
+        # A daemon that is stopping has removed its socket.
+        return not exited.poll(0) and os.access(self._socket, os.F_OK)
 
     def ensure(self) -> None:
         """Returns once a daemon listens, which may take a second."""
@@ -80,10 +87,10 @@ def converted_errors() -> Iterator[None]:
         status, message = error.code(), error.details() or ""
         if status is grpc.StatusCode.DEADLINE_EXCEEDED:
             raise TimeoutError("the call was stopped at the caller's timeout") from None
+        if any(key == NOT_RUN for key, _ in cast(Any, error.trailing_metadata()) or ()):
+            raise NotRunError(message) from None
         if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             raise UnavailableError(f"the daemon went away during the call: {message}") from None
-        if status is grpc.StatusCode.UNIMPLEMENTED:
-            raise HostError("the daemon is an older version; `sandboxd stop` ends it") from None
         raise error_of(status, message) from None
 
 

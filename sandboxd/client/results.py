@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from sandboxd.errors import DeniedError, HostError, SandboxdError, UnavailableError
-from sandboxd.report import Outcome, Report
+from sandboxd.report import META_KEY, Outcome, Report
 from sandboxd.rpc.convert import report_from_wire
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 
@@ -57,7 +57,6 @@ class RunResult:
 @dataclass(frozen=True)
 class CallResult:
     raw: dict[str, Any]
-    """The MCP result, as a host would get it."""
     report: Report
 
     @property
@@ -81,6 +80,12 @@ class CallResult:
         if self.is_error:
             raise failure(self.report, self.text)
         return self
+
+    def to_json(self) -> dict[str, Any]:
+        """The MCP result as a host gets it, with the report in its `_meta`."""
+        meta = self.raw.get("_meta")
+        theirs = meta if isinstance(meta, dict) else {}
+        return self.raw | {"_meta": theirs | {META_KEY: self.report.to_json()}}
 
 
 class RunCollector:

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 
+from sandboxd import service
 from sandboxd.errors import HostError, UnavailableError
 from sandboxd.places import Places
 
@@ -50,6 +51,8 @@ def is_locked(places: Places) -> bool:
 
 def start(places: Places) -> None:
     """Returns once a daemon listens."""
+    if service.start_installed(places):
+        return
     environment = dict(os.environ)
     if places == Places.under(places.config_dir):
         environment["SANDBOXD_HOME"] = str(places.config_dir)

@@ -1,0 +1,68 @@
+"""`sandboxd mcp`."""
+
+import signal
+import threading
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from sandboxd.cli._calling import ClientName, Project
+from sandboxd.errors import RequestError, SandboxdError
+
+app = typer.Typer()
+
+
+@app.command()
+def mcp(
+    client: ClientName = None,
+    only: Annotated[
+        str, typer.Option(metavar="SERVER", help="Offer only this server, under its own names.")
+    ] = "",
+    project: Project = None,
+    http: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[HOST:]PORT",
+            help="Serve Streamable HTTP at /mcp. HOST is 127.0.0.1 if absent.",
+        ),
+    ] = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Ask for no bearer token. Only on loopback.")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Also accept this Host header, as from a proxy."),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Also accept this Origin header.")
+    ] = None,
+) -> None:
+    """Serve the tools to an MCP host, over stdio or HTTP."""
+    if http is None and (no_auth or allow_host or allow_origin):
+        raise RequestError("--no-auth, --allow-host and --allow-origin go with --http")
+    if http is not None and client and not no_auth:
+        raise RequestError("over HTTP the token names the client; drop --client or add --no-auth")
+    from sandboxd.client import requests
+    from sandboxd.client.link import Link
+
+    caller = requests.caller(client, project)
+    caller.only_server = only
+    link = Link()
+
+    def start_daemon() -> None:
+        with suppress(SandboxdError):  # the first request tries again, and tells the host
+            link.ensure()
+
+    # The daemon starts while the SDK is imported.
+    threading.Thread(target=start_daemon, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if http is None:
+        from sandboxd.shim import stdio
+
+        stdio.serve(link, caller)
+    else:
+        from sandboxd.shim.http import Endpoint, serve
+
+        endpoint = Endpoint(http, not no_auth, allow_host or [], allow_origin or [])
+        serve(link, caller, endpoint)

@@ -1,0 +1,67 @@
+"""`sandboxd status`."""
+
+from typing import Any
+
+import typer
+
+from sandboxd.cli._output import Json, duration, print_fields, print_json, print_table, warn
+from sandboxd.places import Places
+
+app = typer.Typer()
+
+# As with `systemctl status`.
+NOT_RUNNING = 3
+
+
+@app.command()
+def status(as_json: Json = False) -> None:
+    """Show what the daemon is doing. The status is 3 if none runs; this starts none."""
+    from importlib.metadata import version
+
+    from sandboxd.client import control
+
+    found = control.status(Places.find())
+    if as_json:
+        print_json({"running": found is not None, **(found or {})})
+    elif found:
+        _show(found)
+    else:
+        print("The daemon is not running. Any call starts it.")
+    if not found:
+        raise typer.Exit(NOT_RUNNING)
+    if found["version"] != (installed := version("sandboxd")):
+        warn(f"version {installed} is installed; after `sandboxd stop` the next call starts it")
+
+
+def _show(found: dict[str, Any]) -> None:
+    pools = ", ".join(f"{pool['profile']}: {pool['parked']}" for pool in found["pools"])
+    print_fields(
+        {
+            "daemon": f"version {found['version']}, pid {found['pid']}, "
+            f"up {duration(found['uptime_seconds'])}",
+            "config": found["config_path"],
+            "policy": found["policy_sha256"] or None,
+            "calls": f"{found['running_calls']} running, {found['queued_calls']} queued",
+            "parked": f"{found['parked_sandboxes']}" + (f" ({pools})" if pools else ""),
+            "hosts": f"{found['connections']} connected",
+        }
+    )
+    if found["calls"]:
+        print()
+        print_table(("CALL", "CLIENT", "TOOL", "STATE", "FOR"), map(_call_row, found["calls"]))
+    if found["tools"]:
+        print()
+        print_table(("TOOL", "CALLS", "MEDIAN", "P99", "OUTCOMES"), map(_tool_row, found["tools"]))
+    if found["config_error"]:
+        warn(f"the config is not in force: {found['config_error']}")
+
+
+def _call_row(call: dict[str, Any]) -> tuple[object, ...]:
+    state = "queued" if call["queued"] else "running"
+    return call["call_id"], call["client"] or None, call["tool"], state, duration(call["seconds"])
+
+
+def _tool_row(tool: dict[str, Any]) -> tuple[object, ...]:
+    times = (duration(tool[figure] / 1000) for figure in ("median_ms", "p99_ms"))
+    outcomes = ", ".join(f"{count} {name}" for name, count in sorted(tool["outcomes"].items()))
+    return tool["name"], tool["calls"], *times, outcomes

@@ -1,0 +1,15 @@
+"""`sandboxd stop`."""
+
+import typer
+
+from sandboxd.places import Places
+
+app = typer.Typer()
+
+
+@app.command()
+def stop() -> None:
+    """Stop the daemon, and wait until it is gone. The next call starts it again."""
+    from sandboxd.client import control
+
+    print("Stopped." if control.stop(Places.find()) else "The daemon is not running.")

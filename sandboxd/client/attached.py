@@ -1,0 +1,97 @@
+"""A command with this process's streams and signals attached, as if it were the command itself."""
+
+import errno
+import os
+import select
+import signal
+import stat
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import NoReturn
+
+from sandboxd.client.blocking import run_fed
+from sandboxd.client.feed import Feed
+from sandboxd.client.link import daemon_channel
+from sandboxd.client.requests import STDIN_CHUNK
+from sandboxd.client.results import RunCollector, RunResult
+from sandboxd.errors import HostError
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
+
+# Not SIGQUIT: Ctrl-\ ends this process, and so the sandbox, whatever the command ignores.
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_STREAMS = {1: wire.OUTPUT_STREAM_STDOUT, 2: wire.OUTPUT_STREAM_STDERR}
+_STUCK_AFTER = 1.0
+
+
+class AttachedCommand:
+    def __init__(self, command: wire.RunRequest) -> None:
+        self._feed = Feed(command, _standard_input())
+        self._closed: set[int] = set()
+        self._writing: int | None = None
+        # The signals that this process would have met if it were the command.
+        self.signals: set[int] = set()
+
+    def run(self, *, capture: bool) -> RunResult:
+        writers = (None, None) if capture else (partial(self._write, 1), partial(self._write, 2))
+        output = RunCollector(*writers)
+        with daemon_channel() as channel:
+            # In the background, reading the terminal would stop a command that wants no input.
+            signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+            for number in _FORWARDED:
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    signal.signal(number, self._forward)
+            run_fed(SandboxServiceStub(channel), self._feed, output)
+        return output.result()
+
+    def _forward(self, number: int, _: object) -> None:
+        self.signals.add(number)
+        self._feed.send(wire.RunRequest(signal=number))
+        # Behind a reader that has stalled, the command's end would never be heard of.
+        stalled = self._writing and not select.select([], [self._writing], [], _STUCK_AFTER)[1]
+        if stalled and number in _ENDING:
+            die_of(number)
+
+    def _write(self, fd: int, data: bytes) -> None:
+        rest = memoryview(data)
+        self._writing = fd
+        while rest and fd not in self._closed:
+            try:
+                rest = rest[os.write(fd, rest) :]
+            except BlockingIOError:
+                select.select([], [fd], [])
+            except BrokenPipeError:
+                self._closed.add(fd)
+                self.signals.add(signal.SIGPIPE)
+                self._feed.send(wire.RunRequest(close_output=_STREAMS[fd]))
+            except OSError as error:
+                raise HostError(f"cannot write the command's output: {error.strerror}") from None
+        self._writing = None
+
+
+def die_of(number: int) -> NoReturn:
+    """A shell stops a loop or a script only if its child really died of the signal."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)
+
+
+def _standard_input() -> Iterator[bytes]:
+    while True:
+        try:
+            chunk = os.read(0, STDIN_CHUNK)
+        except BlockingIOError:
+            select.select([0], [], [])
+        except OSError as error:
+            if error.errno == errno.EIO and stat.S_ISCHR(os.fstat(0).st_mode):
+                time.sleep(0.2)  # until the job is in the foreground again
+            elif error.errno == errno.EBADF:
+                return  # as under nohup
+            else:
+                raise HostError(f"cannot read standard input: {error.strerror}") from None
+        else:
+            if not chunk:
+                return
+            yield chunk

@@ -1,0 +1,63 @@
+"""Looks at the daemon and stops it, without ever starting one."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+
+from sandboxd.client import starter
+from sandboxd.client.link import Link, converted_errors
+from sandboxd.errors import HostError, UnavailableError
+from sandboxd.places import Places
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
+
+_ANSWER_TIME = 30.0
+_EXIT_TIME = 120.0
+
+
+def status(places: Places) -> dict[str, Any] | None:
+    """The fields of status.proto, or None if no daemon runs."""
+    places.create()
+    if starter.listener(places) is None:
+        return None
+    try:
+        with Link(places).channel() as channel, converted_errors():
+            stub = SandboxServiceStub(channel)
+            found = stub.GetStatus(wire.GetStatusRequest(), timeout=_ANSWER_TIME).status
+    except TimeoutError:
+        raise HostError(f"the daemon does not answer; see {places.log}") from None
+    fields = MessageToDict(
+        found, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+    # Protobuf's JSON spells 64-bit numbers as strings.
+    for figures, tool in zip(fields["tools"], found.tools, strict=True):
+        figures.update(calls=tool.calls, outcomes=dict(tool.outcomes))
+    return fields
+
+
+def stop(places: Places) -> bool:
+    """Returns once the daemon is gone. False if none ran."""
+    places.create()
+    if not starter.is_locked(places):
+        return False
+    deadline = time.monotonic() + _EXIT_TIME
+    asked = None
+    while starter.is_locked(places):
+        if time.monotonic() > deadline:
+            raise HostError(f"the daemon (pid {asked}) has not stopped; see {places.log}")
+        pid = starter.listener(places)
+        if asked is None and pid is not None:
+            asked = pid
+            _ask_to_stop(places)
+        elif pid not in (None, asked):
+            break  # a client has already started the next one
+        time.sleep(0.02)
+    return True
+
+
+def _ask_to_stop(places: Places) -> None:
+    gone_or_stuck = suppress(UnavailableError, TimeoutError)
+    with gone_or_stuck, Link(places).channel() as channel, converted_errors():
+        SandboxServiceStub(channel).Stop(wire.StopRequest(), timeout=_ANSWER_TIME)

@@ -1,0 +1,182 @@
+"""One host's connection to the daemon, kept up across the daemon's restarts."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from sandboxd.client import starter
+from sandboxd.client.asynchronous import AsyncLink
+from sandboxd.client.link import NotRunError, converted_errors
+from sandboxd.client.requests import as_json, check_size
+from sandboxd.errors import SandboxdError, UnavailableError
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.rpc.v1.caller_pb2 import Caller
+from sandboxd.shim.payloads import Json, error_object
+
+Event = wire.Notification | wire.Question | wire.Reply | Exception
+Listener = Callable[[wire.Notification], Awaitable[None]]
+
+_ATTEMPTS = 3
+_LOOK_AGAIN_AFTER = 2.0
+_MAX_BACKLOG = 1000
+_LISTS = ("tools", "prompts", "resources")
+
+
+class Exchange:
+    """A request in flight. It outlives the host's request while the host is asked a question."""
+
+    def __init__(self) -> None:
+        self.tag = secrets.token_hex(8)
+        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self.task: asyncio.Task[None] | None = None
+
+    def cancel(self) -> None:
+        if self.task:
+            self.task.cancel()
+
+
+class Attachment:
+    def __init__(self, daemon: AsyncLink, caller: Caller, listener: Listener) -> None:
+        self.caller = caller  # as of the latest request, since a token may be refreshed
+        self._daemon = daemon
+        self._listener = listener
+        self._exchanges: dict[str, Exchange] = {}
+        self._connecting = asyncio.Lock()
+        self._id = ""
+        self._outbox: asyncio.Queue[wire.ConnectRequest] = asyncio.Queue()
+        self._reader: asyncio.Task[None] | None = None
+
+    def start(self, request: wire.CallToolRequest | wire.ForwardRequest) -> Exchange:
+        """The exchange's last event is a reply or an exception."""
+        check_size(request.ByteSize())
+        exchange = Exchange()
+        request.tag = exchange.tag
+        self._exchanges[exchange.tag] = exchange
+        exchange.task = asyncio.create_task(self._pump(request, exchange))
+        exchange.task.add_done_callback(lambda _: self._exchanges.pop(exchange.tag))
+        return exchange
+
+    async def list_tools(self, caller: Caller) -> wire.ListToolsResponse:
+        request = wire.ListToolsRequest(caller=caller)
+        listing: wire.ListToolsResponse = await self._send(request, lambda s: s.ListTools(request))
+        return listing
+
+    def answer(self, question: wire.Question, result: Json) -> None:
+        answer = wire.Answer(question_id=question.id, result_json=as_json(result))
+        self._outbox.put_nowait(wire.ConnectRequest(answer=answer))
+
+    def refuse(self, question: wire.Question, error: Json) -> None:
+        answer = wire.Answer(question_id=question.id, error_json=as_json(error))
+        self._outbox.put_nowait(wire.ConnectRequest(answer=answer))
+
+    def close(self) -> None:
+        for exchange in self._exchanges.values():
+            exchange.cancel()
+        if self._reader:
+            self._reader.cancel()
+
+    async def _pump(
+        self, request: wire.CallToolRequest | wire.ForwardRequest, exchange: Exchange
+    ) -> None:
+        async def relay(stub: Any) -> wire.Reply:
+            rpc = stub.CallTool if isinstance(request, wire.CallToolRequest) else stub.Forward
+            responses, reply = rpc(request), None
+            try:
+                async for response in responses:
+                    if response.HasField("reply"):
+                        reply = response.reply
+                    elif exchange.events.qsize() < _MAX_BACKLOG:
+                        exchange.events.put_nowait(response.notification)
+            finally:
+                responses.cancel()
+            if not isinstance(reply, wire.Reply):
+                raise UnavailableError("the daemon ended the call without a reply")
+            return reply
+
+        try:
+            exchange.events.put_nowait(await self._send(request, relay))
+        except Exception as error:
+            exchange.events.put_nowait(error)
+
+    async def _send(self, request: Any, rpc: Callable[[Any], Awaitable[Any]]) -> Any:
+        """Tries again only when the daemon says that nothing ran."""
+        attempts_left = _ATTEMPTS
+        while True:
+            attempts_left -= 1
+            try:
+                stub = await self._daemon.stub()
+                request.caller.connection_id = await self._connect(stub)
+                with converted_errors():
+                    return await rpc(stub)
+            except NotRunError:
+                if not attempts_left:
+                    raise
+                if self._id == request.caller.connection_id:
+                    self._id = ""
+                await asyncio.sleep(0.2)
+
+    async def _connect(self, stub: Any) -> str:
+        async with self._connecting:
+            if self._id:
+                return self._id
+            stream = stub.Connect()
+            try:
+                with converted_errors():
+                    # A stream that is already refused says why when it is read.
+                    with suppress(asyncio.InvalidStateError):
+                        await stream.write(wire.ConnectRequest(caller=self.caller))
+                    self._id = str((await stream.read()).connection_id)
+            except UnavailableError as error:
+                raise NotRunError(str(error)) from None
+            finally:
+                if not self._id:
+                    stream.cancel()
+            earlier = self._reader
+            self._outbox = asyncio.Queue()
+            self._reader = asyncio.create_task(self._hold(stream, restarted=earlier is not None))
+            if earlier:
+                earlier.cancel()
+            return self._id
+
+    async def _hold(self, stream: Any, restarted: bool) -> None:
+        writer = asyncio.create_task(_write(self._outbox, stream))
+        try:
+            # The config may have changed while no daemon ran.
+            for kind in _LISTS if restarted else ():
+                await self._listener(wire.Notification(method=f"notifications/{kind}/list_changed"))
+            with suppress(SandboxdError), converted_errors():
+                while response := await stream.read():
+                    await self._dispatch(response)
+        finally:
+            writer.cancel()
+            stream.cancel()
+        self._id = ""
+        await self._await_next_daemon()
+
+    async def _dispatch(self, response: wire.ConnectResponse) -> None:
+        if response.HasField("notification"):
+            await self._listener(response.notification)
+        elif exchange := self._exchanges.get(response.question.tag):
+            exchange.events.put_nowait(response.question)
+        elif response.HasField("question"):
+            self.refuse(response.question, error_object("the host can be asked only during a call"))
+
+    async def _await_next_daemon(self) -> None:
+        """Only a request starts one, or `sandboxd stop` would never last."""
+        while not self._id:
+            await asyncio.sleep(_LOOK_AGAIN_AFTER)
+            if starter.listener(self._daemon.link.places) is not None:
+                try:
+                    await self._connect(await self._daemon.stub())
+                except UnavailableError:
+                    continue
+                except SandboxdError:
+                    return  # such as a token that has expired; the next request brings a new one
+
+
+async def _write(outbox: asyncio.Queue[wire.ConnectRequest], stream: Any) -> None:
+    with suppress(SandboxdError, asyncio.InvalidStateError), converted_errors():
+        while True:
+            await stream.write(await outbox.get())

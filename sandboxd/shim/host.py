@@ -1,0 +1,200 @@
+"""One host: its requests go to the daemon, and the daemon's news comes back."""
+
+import logging
+from contextlib import suppress
+from typing import Any, get_args
+
+import anyio
+from mcp import MCPError
+from mcp.server.session import ServerSession
+from mcp.server.subscriptions import (
+    InMemorySubscriptionBus,
+    ListenHandler,
+    PromptsListChanged,
+    ResourcesListChanged,
+    ResourceUpdated,
+    ServerEvent,
+    ToolsListChanged,
+)
+from mcp_types import (
+    CLIENT_CAPABILITIES_META_KEY,
+    CLIENT_INFO_META_KEY,
+    INTERNAL_ERROR,
+    LOG_LEVEL_META_KEY,
+    PROTOCOL_VERSION_META_KEY,
+    LoggingLevel,
+    Notification,
+    RequestId,
+    SubscriptionsListenRequestParams,
+    SubscriptionsListenResult,
+)
+
+from sandboxd.client import requests
+from sandboxd.client.asynchronous import AsyncLink
+from sandboxd.client.results import CallResult
+from sandboxd.errors import SandboxdError
+from sandboxd.rpc.convert import report_from_wire
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.rpc.v1.caller_pb2 import Caller
+from sandboxd.shim import payloads, questions
+from sandboxd.shim.attachment import Attachment, Exchange
+from sandboxd.shim.payloads import Json, error_object, is_modern, load
+from sandboxd.shim.questions import Context, WaitingCalls
+
+log = logging.getLogger(__name__)
+
+_LEVELS = get_args(LoggingLevel)
+# These describe the hop between the host and the shim.
+_ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
+_NOT_FORWARDED = ("_meta", "requestState", "inputResponses")
+_LIST_CHANGES: dict[str, ServerEvent] = {
+    "notifications/tools/list_changed": ToolsListChanged(),
+    "notifications/prompts/list_changed": PromptsListChanged(),
+    "notifications/resources/list_changed": ResourcesListChanged(),
+}
+
+
+class Host:
+    """A host of an earlier revision has a `session`. Others get news on `subscriptions/listen`."""
+
+    def __init__(self, daemon: AsyncLink, caller: Caller, session: ServerSession | None) -> None:
+        self.log_level = _LEVELS[0]
+        self._session = session
+        self._attachment = Attachment(daemon, caller, self._announce)
+        self._waiting = WaitingCalls(self._attachment)
+        self._bus = InMemorySubscriptionBus()
+        self._listen = ListenHandler(self._bus)
+        self._problems: set[str] = set()
+
+    def close(self) -> None:
+        self._listen.close()
+        self._attachment.close()
+
+    async def listing(self, caller: Caller) -> wire.ListToolsResponse:
+        self._attachment.caller = caller
+        listing = await self._attachment.list_tools(caller)
+        for problem in sorted(set(listing.problems) - self._problems):
+            log.warning("%s", problem)
+        self._problems = set(listing.problems)
+        return listing
+
+    async def relay(self, ctx: Context, caller: Caller) -> Json:
+        if ctx.method == "tools/list":
+            tools = map(load, (await self.listing(caller)).tools_json)
+            return {"tools": [payloads.tool_for(ctx.protocol_version, tool) for tool in tools]}
+        self._attachment.caller = caller
+        exchange = self._waiting.resume(ctx) or self._attachment.start(_request(ctx, caller))
+        try:
+            end = await self._follow(ctx, exchange)
+            if isinstance(end, wire.Question):
+                return self._waiting.hold(ctx, exchange, end)
+        except BaseException:
+            exchange.cancel()
+            raise
+        if isinstance(end, Exception):
+            raise end
+        return payloads.result_for(ctx.protocol_version, _result(end))
+
+    async def listen(
+        self, ctx: Context, caller: Caller, params: SubscriptionsListenRequestParams
+    ) -> SubscriptionsListenResult:
+        with suppress(SandboxdError):  # a broken config is the very thing whose mending is news
+            await self.listing(caller)
+        for uri in params.notifications.resource_subscriptions or ():
+            subscribe = wire.ForwardRequest(
+                caller=caller,
+                method="resources/subscribe",
+                params_json=requests.as_json({"uri": uri}),
+            )
+            await self._follow(ctx, self._attachment.start(subscribe))
+        return await self._listen(ctx, params)
+
+    async def _follow(
+        self, ctx: Context, exchange: Exchange
+    ) -> wire.Reply | wire.Question | Exception:
+        """Passes events on, up to the one that ends the host's request."""
+        end = None
+        async with anyio.create_task_group() as asking:
+            while end is None:
+                event = await exchange.events.get()
+                if isinstance(event, wire.Notification):
+                    await self._notify(ctx, event)
+                elif not isinstance(event, wire.Question):
+                    end = event
+                elif not questions.can_answer(ctx, event):
+                    self._attachment.refuse(event, error_object("the host cannot answer this"))
+                elif is_modern(ctx.protocol_version):
+                    return event
+                else:
+                    asking.start_soon(questions.ask_during_call, ctx, self._attachment, event)
+            asking.cancel_scope.cancel()
+        return end
+
+    async def _notify(self, ctx: Context, news: wire.Notification) -> None:
+        params, meta = load(news.params_json), _meta(ctx)
+        if news.method == "notifications/progress":
+            params["progressToken"] = meta.get("progressToken")
+            wanted = params["progressToken"] is not None
+        elif news.method == "notifications/message":
+            wanted = _at_least(
+                params, self.log_level if self._session else meta.get(LOG_LEVEL_META_KEY)
+            )
+        else:
+            return await self._announce(news)
+        if wanted:
+            await _send(ctx.session, news.method, params, ctx.request_id)
+        return None
+
+    async def _announce(self, news: wire.Notification) -> None:
+        """News that is about no request."""
+        with suppress(MCPError):
+            params = load(news.params_json)
+            if self._session:
+                if news.method != "notifications/message" or _at_least(params, self.log_level):
+                    await _send(self._session, news.method, params)
+            elif news.method in _LIST_CHANGES:
+                await self._bus.publish(_LIST_CHANGES[news.method])
+            elif news.method == "notifications/resources/updated":
+                await self._bus.publish(ResourceUpdated(uri=str(params.get("uri"))))
+
+
+def _meta(ctx: Context) -> Json:
+    meta = (ctx.params or {}).get("_meta") or {}
+    return {key: value for key, value in meta.items() if key not in _ENVELOPE}
+
+
+def _request(ctx: Context, caller: Caller) -> wire.CallToolRequest | wire.ForwardRequest:
+    params, meta = ctx.params or {}, _meta(ctx)
+    if ctx.method == "tools/call":
+        return requests.tool_call(
+            caller, params["name"], params.get("arguments"), meta, None, False
+        )
+    forwarded = {key: value for key, value in params.items() if key not in _NOT_FORWARDED}
+    if meta:
+        forwarded["_meta"] = meta
+    return wire.ForwardRequest(
+        caller=caller, method=ctx.method, params_json=requests.as_json(forwarded)
+    )
+
+
+def _result(reply: wire.Reply) -> Json:
+    if reply.HasField("error_json"):
+        error = load(reply.error_json)
+        code = error.get("code")
+        code = code if type(code) is int else INTERNAL_ERROR
+        raise MCPError(code, str(error.get("message")), error.get("data"))
+    result = load(reply.result_json)
+    if not reply.HasField("report"):
+        return result
+    return CallResult(result, report_from_wire(reply.report)).to_json()
+
+
+def _at_least(message: Json, level: object) -> bool:
+    return level in _LEVELS and message.get("level") in _LEVELS[_LEVELS.index(level) :]
+
+
+async def _send(
+    session: ServerSession, method: str, params: Json, about: RequestId | None = None
+) -> None:
+    raw: Any = Notification[Json | None, str](method=method, params=params or None)
+    await session.send_notification(raw, about)

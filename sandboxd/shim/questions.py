@@ -1,0 +1,131 @@
+"""Puts the daemon's questions to the host, in the way of the host's era."""
+
+import asyncio
+import hashlib
+import json
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from mcp import MCPError
+from mcp.server.context import ServerRequestContext
+from mcp.shared.message import ServerMessageMetadata
+from mcp_types import INVALID_PARAMS, Request
+from pydantic import RootModel
+
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.shim.attachment import Attachment, Exchange
+from sandboxd.shim.payloads import Json, error_object, has, is_modern, load
+
+Context = ServerRequestContext[Any, Any]
+
+_PATIENCE = 600.0
+_MAX_WAITING = 64
+_CAPABILITY = {
+    "elicitation/create": "elicitation",
+    "sampling/createMessage": "sampling",
+    "roots/list": "roots",
+}
+_CAN_ASK_FOR_INPUT = ("tools/call", "prompts/get", "resources/read")
+
+
+def capabilities(ctx: Context) -> Json:
+    declared = ctx.session.client_capabilities
+    found = declared.model_dump(by_alias=True, mode="json", exclude_none=True) if declared else {}
+    return {name: value for name, value in found.items() if has(ctx.protocol_version, name)}
+
+
+def can_answer(ctx: Context, question: wire.Question) -> bool:
+    """The SDK would ask a host that never said it could answer."""
+    declared = capabilities(ctx).get(_CAPABILITY.get(question.method, ""))
+    if declared is None or (
+        is_modern(ctx.protocol_version) and ctx.method not in _CAN_ASK_FOR_INPUT
+    ):
+        return False
+    if question.method != "elicitation/create":
+        return True
+    return str(load(question.params_json).get("mode", "form")) in (declared or {"form"})
+
+
+async def ask_during_call(ctx: Context, attachment: Attachment, question: wire.Question) -> None:
+    """Before 2026-07-28, a question is a request to the host."""
+    params = load(question.params_json)
+    if params.get("mode") == "url":
+        params.setdefault("elicitationId", question.id)
+    try:
+        answer = await ctx.session.send_request(
+            Request[Json, str](method=question.method, params=params),  # type: ignore[arg-type]
+            RootModel[Json],
+            metadata=ServerMessageMetadata(related_request_id=ctx.request_id),
+        )
+        attachment.answer(question, answer.root)
+    except MCPError as error:
+        attachment.refuse(question, error.error.model_dump(mode="json", exclude_none=True))
+    except ValueError:
+        attachment.refuse(question, error_object("the host's answer is malformed"))
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    request: bytes
+    exchange: Exchange
+    question: wire.Question
+    expiry: asyncio.TimerHandle
+
+
+class WaitingCalls:
+    """From 2026-07-28, a question ends the request, and the host repeats it with the answer.
+
+    The call waits here meanwhile. Its `requestState` is a random handle and carries nothing, so it
+    cannot be forged. It works once, for the same request of the same host, until it expires.
+    """
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._calls: dict[str, _Waiting] = {}
+
+    def hold(self, ctx: Context, exchange: Exchange, question: wire.Question) -> Json:
+        """The result that asks the host."""
+        asked = {"method": question.method, "params": load(question.params_json)}
+        if len(self._calls) >= _MAX_WAITING:
+            self._abandon(next(iter(self._calls)))
+        state = secrets.token_urlsafe(32)
+        expiry = asyncio.get_running_loop().call_later(_PATIENCE, self._abandon, state)
+        self._calls[state] = _Waiting(_fingerprint(ctx), exchange, question, expiry)
+        return {
+            "resultType": "input_required",
+            "inputRequests": {"question": asked},
+            "requestState": state,
+        }
+
+    def resume(self, ctx: Context) -> Exchange | None:
+        """The call that this request continues. Answers that come without a state are ignored."""
+        params = ctx.params or {}
+        if not is_modern(ctx.protocol_version) or params.get("requestState") is None:
+            return None
+        state = str(params["requestState"])
+        waiting = self._calls.get(state)
+        if not waiting or waiting.request != _fingerprint(ctx):
+            raise MCPError(
+                INVALID_PARAMS,
+                "this requestState is used up, has expired, or belongs to another request; "
+                "make the call again without it",
+            )
+        self._calls.pop(state).expiry.cancel()
+        match params.get("inputResponses"):
+            case {"question": dict(answer)}:
+                self._attachment.answer(waiting.question, answer)
+            case _:
+                waiting.exchange.events.put_nowait(waiting.question)
+        return waiting.exchange
+
+    def _abandon(self, state: str) -> None:
+        waiting = self._calls.pop(state)
+        waiting.expiry.cancel()
+        waiting.exchange.cancel()
+
+
+def _fingerprint(ctx: Context) -> bytes:
+    params = ctx.params or {}
+    request = [ctx.method, params.get("name"), params.get("uri"), params.get("arguments") or {}]
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).digest()

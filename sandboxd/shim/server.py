@@ -1,0 +1,187 @@
+"""The MCP server. The SDK does the framing, the handshakes and the checks of a request."""
+
+import asyncio
+import logging
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+from mcp import MCPError
+from mcp.server.context import CallNext, HandlerResult
+from mcp.server.lowlevel import NotificationOptions, Server
+from mcp.server.models import InitializationOptions
+from mcp_types import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    RequestParams,
+    SetLevelRequestParams,
+    SubscriptionsListenRequestParams,
+)
+
+from sandboxd.client.asynchronous import AsyncLink
+from sandboxd.client.requests import as_json
+from sandboxd.errors import RequestError, SandboxdError, UnknownToolError, first_of
+from sandboxd.rpc.v1.caller_pb2 import Caller
+from sandboxd.shim.host import Host
+from sandboxd.shim.payloads import Json, is_modern
+from sandboxd.shim.questions import Context, capabilities
+
+_CACHE_NOTHING = {"ttlMs": 0, "cacheScope": "private"}
+# What is relayed, each with the least result that the SDK takes for it.
+_RELAYED: dict[str, Json] = {
+    "tools/list": {"tools": [], **_CACHE_NOTHING},
+    "tools/call": {"content": []},
+    "prompts/list": {"prompts": [], **_CACHE_NOTHING},
+    "prompts/get": {"messages": []},
+    "resources/list": {"resources": [], **_CACHE_NOTHING},
+    "resources/templates/list": {"resourceTemplates": [], **_CACHE_NOTHING},
+    "resources/read": {"contents": [], **_CACHE_NOTHING},
+    "resources/subscribe": {},
+    "resources/unsubscribe": {},
+    "completion/complete": {"completion": {"values": []}},
+}
+# How long an opening waits for the servers' instructions. Hosts give a probe only a few seconds.
+_OPENINGS = {"initialize": 20.0, "server/discover": 1.5}
+_RESOURCE_NOT_FOUND = -32002
+_IDLE_TIME = 1800.0
+
+
+@dataclass
+class _Entry:
+    host: Host
+    requests: int = 0
+    expiry: asyncio.TimerHandle | None = None
+
+
+class Shim(Server[Any]):
+    def __init__(self, daemon: AsyncLink, caller: Caller) -> None:
+        super().__init__("sandboxd", version=version("sandboxd"))
+        self._daemon = daemon
+        self._caller = caller
+        self._hosts: dict[Hashable, _Entry] = {}
+        for method in _RELAYED:
+            self.add_request_handler(method, RequestParams, _least_result)
+        self.add_request_handler("logging/setLevel", SetLevelRequestParams, self._set_level)
+        self.add_request_handler(
+            "subscriptions/listen", SubscriptionsListenRequestParams, self._listen
+        )
+        self.middleware.append(self._intercept)
+
+    def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
+        changing = NotificationOptions(
+            prompts_changed=True, resources_changed=True, tools_changed=True
+        )
+        return super().create_initialization_options(changing)
+
+    def close(self) -> None:
+        for key in list(self._hosts):
+            self._forget(key)
+
+    async def _intercept(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        """Answers in the handlers' place, whose results the SDK strips of unknown fields."""
+        envelope = await call_next(ctx)
+        if ctx.request_id is None or not isinstance(envelope, dict):
+            return envelope
+        if ctx.method in _OPENINGS:
+            return envelope | await self._instructions(ctx)
+        if ctx.method not in _RELAYED:
+            return envelope
+        result = await self._relay(ctx)
+        if not is_modern(ctx.protocol_version):
+            return result
+        kept = {key: envelope[key] for key in ("resultType", *_CACHE_NOTHING) if key in envelope}
+        meta = result.get("_meta")
+        return (
+            kept | result | {"_meta": (meta if isinstance(meta, dict) else {}) | envelope["_meta"]}
+        )
+
+    async def _relay(self, ctx: Context) -> Json:
+        try:
+            with self._host(ctx) as host:
+                return await host.relay(ctx, self._caller_of(ctx))
+        except ExceptionGroup as group:
+            raise first_of(group) from None
+        except RequestError as error:
+            missing = isinstance(error, UnknownToolError) and ctx.method.startswith("resources/")
+            own_code = missing and not is_modern(ctx.protocol_version)
+            raise MCPError(
+                _RESOURCE_NOT_FOUND if own_code else INVALID_PARAMS, str(error)
+            ) from None
+        except SandboxdError as error:
+            if ctx.method != "tools/call":
+                raise MCPError(INTERNAL_ERROR, f"sandboxd: {error}") from None
+            # Hosts show a model the text of a result, and often not that of an error.
+            return {"content": [{"type": "text", "text": f"sandboxd: {error}"}], "isError": True}
+
+    async def _instructions(self, ctx: Context) -> Json:
+        patience = anyio.move_on_after(_OPENINGS[ctx.method])
+        with suppress(SandboxdError), patience, self._host(ctx) as host:
+            if text := (await host.listing(self._caller_of(ctx))).instructions:
+                return {"instructions": text}
+        return {}
+
+    async def _set_level(self, ctx: Context, params: SetLevelRequestParams) -> None:
+        with self._host(ctx) as host:
+            host.log_level = params.level
+
+    async def _listen(
+        self, ctx: Context, params: SubscriptionsListenRequestParams
+    ) -> HandlerResult:
+        with self._host(ctx) as host:
+            return await host.listen(ctx, self._caller_of(ctx), params)
+
+    def _caller_of(self, ctx: Context) -> Caller:
+        caller = Caller(capabilities_json=as_json(capabilities(ctx)))
+        caller.MergeFrom(self._caller)
+        if bearer := _bearer(ctx):
+            caller.token = bearer.token
+        return caller
+
+    @contextmanager
+    def _host(self, ctx: Context) -> Iterator[Host]:
+        """A session is a host. Without sessions, whoever holds a token is."""
+        session = None if is_modern(ctx.protocol_version) else ctx.session
+        # The SDK has no public way to learn that a session has ended.
+        connection = session and session._connection
+        key = id(connection) if connection else (bearer := _bearer(ctx)) and bearer.client_id
+        if key not in self._hosts:
+            self._hosts[key] = _Entry(Host(self._daemon, self._caller_of(ctx), session))
+            if connection:
+                connection.exit_stack.callback(self._forget, key)
+        entry = self._hosts[key]
+        entry.requests += 1
+        if entry.expiry:
+            entry.expiry.cancel()
+        try:
+            yield entry.host
+        finally:
+            entry.requests -= 1
+            if ctx.request and not session and not entry.requests:
+                entry.expiry = asyncio.get_running_loop().call_later(_IDLE_TIME, self._forget, key)
+
+    def _forget(self, key: Hashable) -> None:
+        if entry := self._hosts.pop(key, None):
+            entry.host.close()
+
+
+async def _least_result(ctx: Context, _: RequestParams) -> Json:
+    return {**_RELAYED[ctx.method], "resultType": "complete"}
+
+
+def _bearer(ctx: Context) -> Any:
+    """What the HTTP front end learnt of this request's token, if it asks for one."""
+    user = ctx.request and ctx.request.scope.get("user")
+    return user.access_token if user else None
+
+
+def log_to_stderr() -> None:
+    def unless_told_to_host(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and isinstance(record.exc_info[1], MCPError))
+
+    handler = logging.StreamHandler()
+    handler.addFilter(unless_told_to_host)
+    logging.basicConfig(format="sandboxd: %(message)s", handlers=[handler])
+    logging.getLogger("sandboxd").setLevel(logging.INFO)
