@@ -177,6 +177,7 @@ def _rule(found: Excess, written: set[str]) -> tuple[str, ...] | None:
     """The key of `[grants]` that bounds it, if any does."""
     bounds = {
         "overlay": ["read"],
+        "inputs": ["read"],
         "write": ["write", "read"],
         "resolve": ["network"],
         "internal_hosts": ["internal_hosts", "network"],

@@ -40,6 +40,7 @@ def with_real_paths(profile: Profile, real: Callable[[str], str]) -> Profile:
         read=tuple(map(real, profile.read)),
         write=tuple(map(real, profile.write)),
         overlay=tuple(map(real, profile.overlay)),
+        inputs=tuple(map(real, profile.inputs)),
         deny_paths=tuple(map(real, profile.deny_paths)),
     )
 
@@ -84,6 +85,10 @@ def _paths(profile: Profile, bound: Profile, home: str) -> Iterator[Excess]:
         ours, theirs = access(profile, path, home), access(bound, path, home)
         if ours and ACCESS.index(ours) > ACCESS.index(theirs or "deny_paths"):
             yield Excess((theirs if theirs == "deny_paths" else ours,), f"{verbs[ours]} {path}")
+    within_reach = replace(bound, read=bound.read + bound.inputs)
+    for path in profile.inputs:
+        if access(within_reach, path, home) in (None, "deny_paths"):
+            yield Excess(("inputs",), f"takes input files from {path}")
 
 
 @lru_cache(maxsize=256)

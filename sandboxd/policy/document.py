@@ -3,6 +3,7 @@
 import re
 import tomllib
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice, takewhile
@@ -101,12 +102,14 @@ def _syntax_cause(message: str, line: str, column: int) -> str:
 def _statements(text: str) -> Iterator[tuple[Key, int]]:
     """The full key of each header and assignment. tomllib keeps no positions."""
     table: Key = ()
+    repeats: Counter[Key] = Counter()
     text = _LONG_STRING.sub(lambda string: "\n" * string[0].count("\n"), text)
     for number, line in enumerate(text.split("\n"), start=1):
         if found := _STATEMENT.match(line):
             key = tuple(part.strip("\"'") for part in re.findall(_PART, found[2]))
             if found[1]:
-                table = key
+                table = (*key, repeats[key]) if found[1] == "[[" else key
+                repeats[key] += 1
                 yield table, number
             elif found[0].endswith("="):
                 yield table + key, number

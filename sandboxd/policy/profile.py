@@ -32,6 +32,7 @@ class Profile:
     write: tuple[str, ...] = ()
     overlay: tuple[str, ...] = ()
     pending: tuple[str, ...] = ()  # the change sets that show through `overlay`, oldest first
+    inputs: tuple[str, ...] = ()  # a sandboxed function may be handed single files from these
     deny_paths: tuple[str, ...] = ()
     workdir: str = "/scratch"
     env: tuple[tuple[str, str], ...] = ()

@@ -67,6 +67,11 @@ class ProfileSettings(NetworkSettings, Settings):
         default=[],
         description="Host directories that look writable. Writes are held back as a change set.",
     )
+    inputs: list[HostPath] = Field(
+        default=[],
+        description="Directories from which a sandboxed function may be handed single files, "
+        "read-only. They are not themselves readable.",
+    )
     deny_paths: list[HostPath] = Field(
         default=[], description="Paths that stay hidden, whatever is granted."
     )
@@ -112,6 +117,7 @@ class ProfileSettings(NetworkSettings, Settings):
             read=paths(self.read),
             write=paths(self.write),
             overlay=paths(self.overlay),
+            inputs=paths(self.inputs),
             deny_paths=paths(self.deny_paths),
             workdir=anchors.path(self.workdir),
             env=environment.fill(self.env, anchors),

@@ -20,6 +20,7 @@ from sandboxd.tuning.widenings import PATH_KEYS, Widening
 from sandboxd.tuning.work import CANDIDATE, Work
 
 _MAX_ROUNDS, _MAX_RAISES = 40, 3
+_NOT_RUN = (Outcome.DENIED, Outcome.APPROVAL_REQUIRED, Outcome.SANDBOX_ERROR)
 _LISTS = (*PATH_KEYS, "network", "internal_hosts")
 _SWITCHES = ("toolchains", "git_identity", "cache")
 
@@ -85,6 +86,8 @@ class Learner:
             self._say(f"run {number}: {failed[0].report.outcome if failed else 'ok'}")
             if not failed:
                 return held
+            if failed[0].report.outcome in _NOT_RUN:
+                raise _stuck(failed, "the work was not run")
             for group in self._candidates(failed, held):
                 if granted := self._offer(group, held):
                     held = [one for one in held if not _replaced(one, granted)] + granted

@@ -33,7 +33,7 @@ def origins(config: Config, name: str, anchors: Anchors) -> list[Origin]:
         found[key,] = Origin((key,), ProfileSettings.model_fields[key].default, "default", BUILT_IN)
     for layer in config.layers(name):
         for path, value, adds in _leaves(layer.values):
-            if path[0] in (*ACCESS, "workdir"):
+            if path[0] in (*ACCESS, "inputs", "workdir"):
                 with suppress(RequestError):
                     value = anchors.path(value)
             origin = Origin(path, value, layer.profile, _source(layer, path))
