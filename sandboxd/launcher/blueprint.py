@@ -38,3 +38,4 @@ class Blueprint(TypedDict):
     rlimits: dict[int, tuple[int, int]]
     landlock_abi: int
     filter: bytes
+    template: bool  # it will build sandboxes inside itself

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import resource
 from collections.abc import Iterable
@@ -21,7 +22,8 @@ def confine(blueprint: Blueprint, channels: Channels, trees: dict[int, int] | No
     identity.become(blueprint["user"])
     listeners = network.open_listeners(blueprint["ports"])
     filesystem.build_root(blueprint, trees)
-    identity.forbid_user_namespaces()
+    if not blueprint["template"]:
+        identity.forbid_user_namespaces()
     identity.drop_privileges()
     _fork_supervisor(channels)
     # PID 1 stays outside all that follows: the tool can't signal it, starve it or be billed for it.
@@ -29,12 +31,11 @@ def confine(blueprint: Blueprint, channels: Channels, trees: dict[int, int] | No
     handed_over = [linux.open_path("/scratch"), linux.open_path("/proc"), *listeners]
     landlock.restrict(blueprint["landlock_abi"], blueprint["binds"])
     _accept_limits(blueprint, channels)
-    handed_over += seccomp.load(blueprint["filter"])
+    handed_over += seccomp.load(blueprint["filter"], listen=not blueprint["template"])
     return _park(blueprint, channels, handed_over)
 
 
 def execute(command: Command) -> NoReturn:
-    """Every descriptor but the three streams closes here."""
     environment = dict(variable.split(b"=", 1) for variable in command.environment)
     program = command.argv[0]
     search = [] if b"/" in program else environment.get(b"PATH", b"").split(b":")
@@ -68,6 +69,7 @@ def _accept_limits(blueprint: Blueprint, channels: Channels) -> None:
         resource.setrlimit(which, limits)
     for fd in channels.cgroups:
         os.write(fd, b"0")
+        os.close(fd)
 
 
 def _park(blueprint: Blueprint, channels: Channels, handed_over: list[int]) -> Command:
@@ -77,6 +79,10 @@ def _park(blueprint: Blueprint, channels: Channels, handed_over: list[int]) -> C
         os.close(fd)
     command = Command.decode(protocol.receive_payload(channels.start)[0])
     os.chdir(command.directory)
+    channels.control.close()  # or the tool could speak for PID 1
+    with channels.start:
+        if blueprint["template"]:
+            fcntl.fcntl(channels.start, fcntl.F_DUPFD, protocol.TEMPLATE_FD)
     return command
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -46,6 +47,7 @@ _NUMBERS = {
 _libc = ctypes.PyDLL(None, use_errno=True)
 _syscall, _prctl, _mount = _libc.syscall, _libc.prctl, _libc.mount
 _umount2, _capset, _signalfd = _libc.umount2, _libc.capset, _libc.signalfd
+_sigprocmask = _libc.sigprocmask
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 _PATH_WITHOUT_LINKS = struct.pack(
     "3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS
@@ -78,6 +80,10 @@ def capset_none() -> None:
     _checked(_capset(struct.pack("Ii", 0x20080522, 0), bytes(24)), "capset")
 
 
+def block_all_signals() -> None:
+    _checked(_sigprocmask(0, b"\xff" * 128, None), "sigprocmask")
+
+
 def signalfd(signal: int) -> int:
     return _checked(_signalfd(-1, struct.pack("Q120x", 1 << signal - 1), os.O_CLOEXEC), "signalfd")
 
@@ -92,7 +98,19 @@ def umount2(target: bytes, flags: int) -> None:
 
 def open_path(path: str) -> int:
     """Follows no link. A link at the very end is opened itself."""
-    return syscall("openat2", AT_FDCWD, os.fsencode(path), _PATH_WITHOUT_LINKS, 24)
+    try:
+        return syscall("openat2", AT_FDCWD, os.fsencode(path), _PATH_WITHOUT_LINKS, 24)
+    except OSError as error:
+        if error.errno != errno.ENOSYS:  # which is what a root daemon's template is told
+            raise
+    fd = os.open("/" if path.startswith("/") else ".", os.O_PATH)
+    for name in filter(None, path.split("/")):
+        parent = fd
+        try:
+            fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+        finally:
+            os.close(parent)
+    return fd
 
 
 def open_tree(fd: int) -> int:

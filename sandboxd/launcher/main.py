@@ -50,7 +50,7 @@ def serve(daemon: socket.socket) -> Command:
         channels = Channels.of(fds)
         try:
             if command := _launch(_blueprint(payload), channels):
-                daemon.detach()
+                daemon.detach()  # its number was closed with the rest, and may be in use again
                 return command
         except OSError as error:
             _report(channels, error)

@@ -20,7 +20,9 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_MAX_PACKET = 4096
+TEMPLATE_FD = 200  # where a template finds `start`, on which it is then asked like the launcher
+
+_MAX_PACKET, _MAX_PAYLOAD = 4096, 128 << 20
 _MAX_RIGHTS = socket.CMSG_SPACE(4 * 128)
 _RIGHTS = (int(socket.SOL_SOCKET), int(socket.SCM_RIGHTS))
 _NO_SIGNAL, _CLOSE_ON_EXEC = int(socket.MSG_NOSIGNAL), int(socket.MSG_CMSG_CLOEXEC)
@@ -86,7 +88,7 @@ def receive_payload(channel: socket.socket) -> tuple[bytes, list[int]]:
     size, fds = receive(channel)
     if not size:
         raise EOFError
-    payload = os.pread(fds[0], int(size), 0)
+    payload = os.pread(fds[0], min(int(size), _MAX_PAYLOAD), 0)
     os.close(fds[0])
     return payload, fds[1:]
 

@@ -15,13 +15,14 @@ def sock_fprog(instructions: ctypes.Array[ctypes.c_char]) -> bytes:
     return struct.pack("HP", len(instructions) // 8, ctypes.addressof(instructions))
 
 
-def load(program: bytes) -> list[int]:
-    """Returns the listener for refused syscalls, if there can be one. With none they still fail."""
+def load(program: bytes, listen: bool) -> list[int]:
+    """Returns the listener for refused syscalls, if there is one. With none they still fail."""
     instructions = ctypes.create_string_buffer(program, len(program))
+    flags = _NEW_LISTENER if listen else 0
     try:
-        return [linux.syscall("seccomp", _SET_MODE_FILTER, _NEW_LISTENER, sock_fprog(instructions))]
+        listener = linux.syscall("seccomp", _SET_MODE_FILTER, flags, sock_fprog(instructions))
     except OSError as error:
-        if error.errno != errno.EBUSY:  # the host has its own listener, as under WSL2
-            raise
-    linux.syscall("seccomp", _SET_MODE_FILTER, 0, sock_fprog(instructions))
-    return []
+        if error.errno == errno.EBUSY and listen:  # the host has its own, as under WSL2
+            return load(program, listen=False)
+        raise
+    return [listener] if listen else []

@@ -37,7 +37,7 @@ def usage(who: int) -> bytes:
 
 
 def _wait_for(tool: int, control: socket.socket) -> int:
-    signal.pthread_sigmask(signal.SIG_BLOCK, [linux.SIGCHLD])
+    linux.block_all_signals()
     children = linux.signalfd(linux.SIGCHLD)
     events = select.poll()
     events.register(children, select.POLLIN)

@@ -61,6 +61,7 @@ class Enclosure:
     # What the parked process had used, which the kernel's figures for the tool will include.
     parked_cpu_seconds: float = 0
     parked_rss_bytes: int = 0
+    pid: int = 0  # of the process that will run the tool, where the kernel vouched for it
     draft: Draft | None = None  # where writes under `overlay` go
     lost: str = "the sandbox was lost"  # said if its PID 1 goes away
 

@@ -42,6 +42,7 @@ def draw(
         rlimits=rlimits(profile.limits, has_cgroup),
         landlock_abi=landlock_abi,
         filter=syscall_filter,
+        template=False,
     )
 
 

@@ -41,7 +41,7 @@ class CgroupMeter:
     enforces = True
 
     def __init__(self, directories: Mapping[str, str]) -> None:
-        self._directories = directories
+        self.directories = directories
         self._v1 = "memory" in directories
         self.layers: tuple[str, ...] = ("cgroup1" if self._v1 else "cgroup2",)
 
@@ -63,7 +63,7 @@ class CgroupMeter:
 
     def _number(self, name: str, key: bytes | None = None) -> int | None:
         """None if this kernel has no such file."""
-        directory = self._directories[name.partition(".")[0] if self._v1 else UNIFIED]
+        directory = self.directories[name.partition(".")[0] if self._v1 else UNIFIED]
         try:
             fd = os.open(f"{directory}/{name}", os.O_RDONLY)
         except FileNotFoundError:

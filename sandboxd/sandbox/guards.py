@@ -55,7 +55,7 @@ class Protected:
         code = [sys.prefix, sys.base_prefix, site.getusersitepackages(), *sandboxd.__path__]
         return cls(
             str(Path.home().resolve()),
-            _absolute([*own, *sockets, *secrets]),
+            _absolute([*own, *sockets, *secrets, os.environ.get("CREDENTIALS_DIRECTORY", "")]),
             _absolute([*(str(one.config_dir) for one in both), *sessions]),
             _absolute([*code, *site.getsitepackages(), sys.executable, "/etc/sandboxd"]),
         )

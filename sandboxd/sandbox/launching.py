@@ -1,38 +1,26 @@
-"""The daemon's side of the launcher: keeps one running, and has it build sandboxes."""
+"""The daemon's side of the launcher: keeps one running, and reads its sandboxes' packets."""
 
 import errno
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import NamedTuple
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 import anyio
 
 import sandboxd
 from sandboxd.errors import HostError
 from sandboxd.launcher import protocol
-from sandboxd.sandbox.backend import Interrupted, Streams
+from sandboxd.sandbox.backend import Interrupted
 from sandboxd.sandbox.diagnosis import likely_cause
 
-BUILD_SECONDS = 60
 _START = "import sys; sys.path.append(sys.argv[1]); from launcher.main import main; main()"
 _REFUSALS = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.ENOSYS, errno.EINVAL)
 
 _log = logging.getLogger(__name__)
-
-
-class Parked(NamedTuple):
-    control: socket.socket
-    start: socket.socket
-    streams: Streams
-    pid: int  # of its PID 1
-    figures: list[int]  # these two are what came with "ready"
-    fds: list[int]
 
 
 class Launcher:
@@ -71,42 +59,6 @@ def packet_pair() -> tuple[socket.socket, socket.socket]:
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     ours.setblocking(False)
     return ours, theirs
-
-
-@asynccontextmanager
-async def launch(
-    ask: Callable[[Sequence[int]], None], cgroups: Sequence[int], owner: tuple[int, int]
-) -> AsyncIterator[Parked]:
-    """Takes over the `cgroups` descriptors. On leaving, every process of the sandbox is dead."""
-    pidfd = None
-    with ExitStack() as ours:
-        try:
-            with ExitStack() as given:
-                for fd in cgroups:
-                    given.callback(os.close, fd)
-                streams, stdio = Streams.open(ours, owner)
-                for fd in stdio:
-                    given.callback(os.close, fd)
-                control, their_control = packet_pair()
-                ours.enter_context(control), given.enter_context(their_control)
-                start, their_start = packet_pair()
-                ours.enter_context(start), given.enter_context(their_start)
-                ask([their_control.fileno(), their_start.fileno(), *stdio, *cgroups])
-            # Shielded, so that no sandbox is born with nobody to wait for its end.
-            with anyio.move_on_after(BUILD_SECONDS, shield=True) as patience:
-                (pid,), (pidfd,) = await expect(control, b"born", ours)
-                figures, fds = await expect(control, b"ready", ours)
-            if patience.cancelled_caught:
-                raise HostError(
-                    f"no sandbox was ready after {BUILD_SECONDS} s; is a grant hanging?"
-                )
-            yield Parked(control, start, streams, pid, figures, fds)
-        finally:
-            if pidfd is not None:
-                with suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-                with anyio.move_on_after(BUILD_SECONDS, shield=True):
-                    await anyio.wait_readable(pidfd)
 
 
 async def expect(

@@ -20,6 +20,7 @@ from sandboxd.sandbox.pool import Pool
 from sandboxd.sandbox.process import ProcessBackend
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.spec import Spec
+from sandboxd.sandbox.templates.templates import Templates
 
 if TYPE_CHECKING:
     from sandboxd.sandbox.container.backend import ContainerBackend
@@ -34,6 +35,7 @@ class Sandboxes:
         self._pool: Pool[Sandbox] = Pool(tasks)
         self._plans: dict[Spec, Plan] = {}
         self._process = ProcessBackend(places, config.daemon, Protected.of(places, config))
+        self._templates = Templates(self._process, tasks)
         self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy
         self.configure(config)
         if any(places.state.glob("containers/*")):
@@ -71,10 +73,16 @@ class Sandboxes:
             self._container.protected = self._process.protected
         self._plans = {}
         self._pool.clear()
+        self._templates.clear()
 
     @property
     def parked(self) -> dict[str, int]:
         return Counter(sandbox.enforced.profile for sandbox in self._pool.parked())
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """By what is preloaded: "" if calls are forked, or else why they start the ordinary way."""
+        return self._templates.states
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -115,6 +123,8 @@ class Sandboxes:
         if plan is None or not plan.is_current():
             backend = await self._backend(spec.profile.backend)
             plan = await backend.plan(spec, egress.trust_files(spec.profile.network))
+            if spec.preload and not spec.explain:  # which must see the imports too
+                plan = await self._templates.plan(plan, spec.preload, egress)
             if old and old.key != plan.key:
                 self._pool.drop((old.key, egress))
         plans[spec] = plan

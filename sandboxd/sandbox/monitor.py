@@ -76,7 +76,8 @@ class Monitor:
         """It lies on the host's disk, where nothing else bounds it."""
         while self.running:
             await anyio.sleep(_LONGEST_UNGUARDED if self.watchers else _LONGEST)
-            if self.running and await anyio.to_thread.run_sync(draft.is_too_large):
+            too_large = await anyio.to_thread.run_sync(draft.is_too_large)
+            if too_large and self.running:
                 self.end(Outcome.FAILED, f"stopped for its writes, as {draft.too_large()}")
 
     def _read(self) -> Reading:

@@ -51,7 +51,7 @@ class Runtimes:
         if trusted or self._view.at(found.path):
             self._show(found)
             trusted &= not any(is_within(found.path, tree) for tree in self._writable)
-            if interpreter := _interpreter(self._survey.head(found.path)):
+            if interpreter := interpreter_of(self._survey.head(found.path)):
                 self.add_program(interpreter, trusted=trusted)
         self._add_companion(os.path.dirname(found.path))
 
@@ -145,7 +145,7 @@ class Runtimes:
         return first
 
 
-def _interpreter(script: str) -> str | None:
+def interpreter_of(script: str) -> str | None:
     # The second form is how pip and uv spell a path that is too long for a `#!` line.
     if wrapped := re.match(r"#!/bin/sh\n'''exec' ['\"]?(/[^'\"\n]+?)['\"]? \"\$0\"", script):
         return wrapped[1]

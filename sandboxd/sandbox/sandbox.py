@@ -28,12 +28,12 @@ class Sandbox:
 
     def __init__(self, plan: Plan, enclosure: Enclosure, egress: Egress, tasks: TaskGroup) -> None:
         profile = plan.spec.profile
-        self._plan, self._enclosure, self._tasks = plan, enclosure, tasks
+        self._plan, self.enclosure, self._tasks = plan, enclosure, tasks
         self.stdin, self.stdout, self.stderr = enclosure.streams
         self.enforced = Enforced(profile.backend, profile.name, enclosure.layers)
         self._denials = Denials()
         self._gateway = Gateway(profile.network, self._denials, egress)
-        self._monitor = Monitor(enclosure, profile.limits, self.kill)
+        self.monitor = Monitor(enclosure, profile.limits, self.kill)
         self._environment: Mapping[str, str] = {}
         self._ended = asyncio.Event()
         self._result: int | HostError = HostError(enclosure.lost)
@@ -62,7 +62,7 @@ class Sandbox:
     async def assign(self, plan: Plan) -> None:
         """Readies it for the caller who took it. Secrets are read now, not when it was parked."""
         profile = plan.spec.profile
-        if plan.spec.explain and self._enclosure.syscalls is None:
+        if plan.spec.explain and self.enclosure.syscalls is None:
             raise HostError("--explain needs a seccomp listener, and this host gives none")
         gateway = await self._gateway.environment()
         secrets = {secret.name: gateway[secret.name] for secret in profile.network.secrets}
@@ -80,11 +80,11 @@ class Sandbox:
 
     def put_file(self, path: str, content: bytes) -> None:
         """Into /scratch, before `start`."""
-        self._enclosure.scratch.put(path, content)
+        self.enclosure.scratch.put(path, content)
 
     def span(self, timeout: float | None = None) -> Span:
         """One call. `timeout` takes the place of the profile's time limit."""
-        return Span(self._monitor, self._enclosure.scratch, self._denials, self._traffic, timeout)
+        return Span(self.monitor, self.enclosure.scratch, self._denials, self._traffic, timeout)
 
     def start(self, argv: Sequence[str | bytes], env: Mapping[str, str] | None = None) -> None:
         variables = {"PWD": self._plan.workdir, **self._environment, **(env or {})}
@@ -98,11 +98,11 @@ class Sandbox:
         except ValueError as error:
             raise RequestError(str(error)) from None
         with suppress(ConnectionError):  # `wait` will say that it was lost
-            protocol.send_payload(self._enclosure.start, payload)
+            protocol.send_payload(self.enclosure.start, payload)
         if self.is_alive():
-            self._monitor.start()
-            if self._enclosure.draft:
-                self._tasks.start_soon(self._monitor.watch_draft, self._enclosure.draft)
+            self.monitor.start()
+            if self.enclosure.draft:
+                self._tasks.start_soon(self.monitor.watch_draft, self.enclosure.draft)
 
     async def wait(self) -> int:
         """The exit code, or 128 plus the signal, once every process is dead."""
@@ -116,26 +116,26 @@ class Sandbox:
         """To the tool's process group."""
         if self.is_alive() and 0 < number < signal.NSIG:
             with suppress(OSError):
-                protocol.send(self._enclosure.control, b"%d" % number)
+                protocol.send(self.enclosure.control, b"%d" % number)
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
 
     def claim_draft(self) -> Draft | None:
         """What is written under `overlay` grants. Unclaimed, it is removed with the sandbox."""
-        if self._enclosure.draft:
-            self._enclosure.draft.claimed = True
-        return self._enclosure.draft
+        if self.enclosure.draft:
+            self.enclosure.draft.claimed = True
+        return self.enclosure.draft
 
     def memory_bytes(self) -> int | None:
-        level = self._monitor.level()
+        level = self.monitor.level()
         return level.memory if level else None
 
     def output_files(self, max_bytes: int) -> list[tuple[str, bytes]]:
         """What was left in /scratch/out. Nothing while a process could still be changing it."""
         if self.is_alive():
             return []
-        files, left_out = self._enclosure.scratch.outputs(max_bytes)
+        files, left_out = self.enclosure.scratch.outputs(max_bytes)
         if left_out:
             hint = (
                 f"{left_out[0]} was not returned, since a result holds {MAX_FILES} files and "
@@ -147,7 +147,7 @@ class Sandbox:
 
     def _hear_from_init(self) -> None:
         try:
-            packet = self._enclosure.control.recv(4096)
+            packet = self.enclosure.control.recv(4096)
         except ConnectionError:
             packet = b""
         kind, _, rest = packet.partition(b" ")
@@ -160,14 +160,14 @@ class Sandbox:
         self._end(ending)
 
     def _end(self, ending: Ending | None) -> None:
-        self._unwatch(self._enclosure.control.fileno())
-        self._monitor.stop(ending)
-        for stream in self._enclosure.streams:
+        self._unwatch(self.enclosure.control.fileno())
+        self.monitor.stop(ending)
+        for stream in self.enclosure.streams:
             stream.tool_died()
         self._ended.set()
 
     def _watch_syscalls(self) -> None:
-        if (fd := self._enclosure.syscalls) is None:
+        if (fd := self.enclosure.syscalls) is None:
             return
         policy = seccomp.policy_of(self._plan.spec.profile)
         listener = seccomp.Listener(
@@ -180,12 +180,12 @@ class Sandbox:
         self._watch(fd, lambda: None if listener.answer() else self._unwatch(fd))
 
     def _open_gateway(self) -> None:
-        listeners = self._enclosure.listeners
+        listeners = self.enclosure.listeners
         self._unwatch(*(one.fileno() for one in (listeners.dns, listeners.refusals) if one))
         self._tasks.start_soon(self._gateway.serve, listeners)
 
     def _traffic(self) -> Traffic:
-        self._gateway.settle(self._enclosure.listeners)
+        self._gateway.settle(self.enclosure.listeners)
         return self._gateway.drain()
 
     def _watch(self, fd: int, when_readable: Callable[[], object]) -> None:

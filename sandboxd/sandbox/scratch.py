@@ -20,6 +20,10 @@ class Scratch:
         self._fd, self._owner = fd, owner
         self._free_at_first = os.fstatvfs(fd).f_bfree
 
+    @property
+    def device(self) -> int:
+        return os.fstat(self._fd).st_dev
+
     def used_bytes(self) -> int:
         space = os.fstatvfs(self._fd)
         return max(0, self._free_at_first - space.f_bfree) * space.f_frsize

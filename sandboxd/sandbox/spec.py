@@ -15,6 +15,15 @@ class Mount:
 
 
 @dataclass(frozen=True)
+class Preload:
+    """Fork the sandbox from an interpreter that has done a Python program's imports."""
+
+    name: str  # for `status`
+    command: tuple[str, ...]  # what will be started; `start` may add arguments at its end
+    modules: tuple[str, ...] = ()  # besides those at the top of the program's main file
+
+
+@dataclass(frozen=True)
 class Spec:
     profile: Profile
     program: str  # whose runtime is needed; "" is an image's entry point
@@ -22,3 +31,4 @@ class Spec:
     client: str = ""  # a lasting cache is kept for each
     mounts: tuple[Mount, ...] = ()
     explain: bool = False
+    preload: Preload | None = None

@@ -13,7 +13,7 @@ _BLOCK = 4096
 
 
 def size_of(directory: str, limit: int) -> int:
-    """Stops counting past `limit`. Each name costs a block, which also bounds how many there are."""
+    """Stops counting past `limit`. Each name costs a block, which bounds their number too."""
     total, pending = 0, [directory]
     while pending and total <= limit:
         with suppress(OSError), os.scandir(pending.pop()) as entries:

@@ -1,0 +1,115 @@
+"""Has the launcher, or a template, build one sandbox, and sees it to its end."""
+
+import os
+import signal
+import socket
+import struct
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+import anyio
+
+from sandboxd.egress.gateway import Listeners
+from sandboxd.errors import HostError
+from sandboxd.policy.profile import Limits
+from sandboxd.sandbox.backend import Enclosure, Streams
+from sandboxd.sandbox.cgroups import Cgroups
+from sandboxd.sandbox.launching import expect, packet_pair
+from sandboxd.sandbox.layout import tool_user
+from sandboxd.sandbox.scratch import Scratch
+from sandboxd.sandbox.watchdog import Watchdog
+
+BUILD_SECONDS = 60
+_BUILDS_AT_ONCE = 16  # the launcher's socket must never fill
+_CREDENTIALS = struct.Struct("3i")
+
+
+class Builder:
+    def __init__(self, ask: Callable[[bytes, Sequence[int]], None], layers: tuple[str, ...]):
+        self._ask, self.layers = ask, layers
+        self._building = anyio.Semaphore(_BUILDS_AT_ONCE, fast_acquire=True)
+        user = tool_user()
+        self._owner = user["host_uid"], user["host_gid"]
+
+    @asynccontextmanager
+    async def build(
+        self, blueprint: bytes, limits: Limits, cgroups: Cgroups | None
+    ) -> AsyncIterator[Enclosure]:
+        """On leaving, every process of the sandbox is dead and its cgroup is gone."""
+        pidfd = None
+        with ExitStack() as ours:
+            try:
+                async with self._building:
+                    meter, doors = (
+                        ours.enter_context(cgroups.make(limits)) if cgroups else (None, [])
+                    )
+                    control, start, streams = self._request(blueprint, doors, ours)
+                    # Shielded, so that no sandbox is born with nobody to wait for its end.
+                    with anyio.fail_after(BUILD_SECONDS, shield=True):
+                        _, (pidfd,) = await expect(control, b"born", ours)
+                        pid = await _next_sender(control)
+                        (ports, cpu_us, rss_kib), fds = await expect(control, b"ready", ours)
+                scratch_fd, proc, *network = fds[: 4 + ports]
+                dns, refusals, *tcp = (_borrowed_socket(fd, ours) for fd in network)
+                scratch = Scratch(scratch_fd, self._owner)
+            except TimeoutError:
+                raise HostError(f"no sandbox was ready after {BUILD_SECONDS} s") from None
+            except ValueError:  # a template's code may have been tampered with
+                raise HostError("the sandbox's first messages made no sense") from None
+            else:
+                watched = meter or Watchdog(proc, limits, scratch.used_bytes)
+                yield Enclosure(
+                    control,
+                    start,
+                    streams,
+                    scratch,
+                    Listeners(dns, refusals, tcp),
+                    syscalls=next(iter(fds[4 + ports :]), None),
+                    meter=watched,
+                    layers=(*self.layers, *watched.layers),
+                    parked_cpu_seconds=cpu_us / 1e6,
+                    parked_rss_bytes=rss_kib * 1024,
+                    pid=pid,
+                )
+            finally:
+                if pidfd is not None:
+                    await _destroy(pidfd)
+
+    def _request(
+        self, blueprint: bytes, doors: Sequence[int], ours: ExitStack
+    ) -> tuple[socket.socket, socket.socket, Streams]:
+        with ExitStack() as theirs:
+            for fd in doors:
+                theirs.callback(os.close, fd)
+            streams, stdio = Streams.open(ours, self._owner)
+            for fd in stdio:
+                theirs.callback(os.close, fd)
+            sockets, given = [], []
+            for _ in range(2):
+                near, far = packet_pair()
+                sockets.append(ours.enter_context(near))
+                given.append(theirs.enter_context(far).fileno())
+            control, start = sockets
+            control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            self._ask(blueprint, [*given, *stdio, *doors])
+        return control, start, streams
+
+
+async def _next_sender(control: socket.socket) -> int:
+    """Its pid, from the kernel. The packet and its descriptors stay queued."""
+    await anyio.wait_readable(control)
+    _, extras, _, _ = control.recvmsg(1, socket.CMSG_LEN(_CREDENTIALS.size), socket.MSG_PEEK)
+    return int(_CREDENTIALS.unpack(extras[0][2])[0]) if extras else 0
+
+
+def _borrowed_socket(fd: int, stack: ExitStack) -> socket.socket:
+    borrowed = socket.socket(fileno=fd)
+    stack.callback(borrowed.detach)
+    return borrowed
+
+
+async def _destroy(pidfd: int) -> None:
+    """When PID 1 dies, the kernel ends and waits for every other process in its namespace."""
+    with suppress(OSError), anyio.move_on_after(BUILD_SECONDS, shield=True):
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+        await anyio.wait_readable(pidfd)

@@ -1,0 +1,47 @@
+"""Checks a fork from outside. It confined itself with code that an import may have changed."""
+
+import os
+from pathlib import Path
+
+from sandboxd.errors import HostError
+from sandboxd.sandbox.backend import Enclosure
+from sandboxd.sandbox.cgroups import CgroupMeter, directories_of
+
+_NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts")
+
+
+def inspect(fork: Enclosure, template: Enclosure) -> None:
+    """Raises HostError. Landlock is the one layer that the kernel does not show."""
+    ours, theirs = _status(fork.pid), _status(template.pid)
+    scratch = fork.scratch.device
+    findings = {
+        "no capabilities": not any(int(ours[kind], 16) for kind in ("CapPrm", "CapBnd")),
+        "a syscall filter": int(ours["Seccomp_filters"]) > int(theirs["Seccomp_filters"]),
+        "a real seccomp listener": fork.syscalls is None
+        or os.readlink(f"/proc/self/fd/{fork.syscalls}") == "anon_inode:seccomp notify",
+        "its own namespaces": all(
+            os.readlink(f"/proc/{fork.pid}/ns/{kind}")
+            != os.readlink(f"/proc/{template.pid}/ns/{kind}")
+            for kind in _NAMESPACES
+        ),
+        "its own scratch space": _mounted(fork.pid).get("/scratch") == (scratch, "tmpfs")
+        and (scratch, "tmpfs") not in _mounted(template.pid).values(),
+        "its own cgroup": not isinstance(fork.meter, CgroupMeter)
+        or fork.meter.directories.items() <= directories_of(fork.pid).items(),
+    }
+    if lacking := [what for what, holds in findings.items() if not holds]:
+        raise HostError(f"a fork of the template lacks {lacking[0]}; set preload = false")
+
+
+def _status(pid: int) -> dict[str, str]:
+    lines = Path(f"/proc/{pid}/status").read_text("latin-1").split("\n")
+    return {name: value for name, _, value in (line.partition(":\t") for line in lines)}
+
+
+def _mounted(pid: int) -> dict[str, tuple[int, str]]:
+    """The device and the kind of file system at each place."""
+    lines = Path(f"/proc/{pid}/mountinfo").read_text("latin-1").split("\n")
+    return {
+        row[4]: (os.makedev(*map(int, row[2].split(":"))), row[row.index("-") + 1])
+        for row in (line.split(" ") for line in lines if line)
+    }
