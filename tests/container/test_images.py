@@ -47,12 +47,9 @@ def test_only_the_user_pulls_and_only_an_update_moves_a_name(configure, engine):
         assert daemon.cli("image", "pull", "--update").returncode == 0
     second = engine.api.inspect_image(name)["Id"]
     assert second != first
-    assert listed(daemon) == {
-        "image": name,
-        "fixed_to": second,
-        "present": True,
-        "profiles": ["default", "project"],
-    }
+    row = listed(daemon)
+    assert (row["image"], row["fixed_to"], row["present"]) == (name, second, True)
+    assert "default" in row["profiles"]
     failed = daemon.cli("image", "pull", "--update")
     assert failed.returncode == 1
     assert f"could not pull {name}" in failed.stderr

@@ -130,7 +130,10 @@ def test_what_an_engine_silently_drops_is_refused_by_name(own_daemon, engine, ru
     """The runtime is runc, behind a script that edits its instructions when told to."""
     runtime, order = run_directory / "careless", run_directory / "careless.sed"
     runtime.write_text(f"""#!/bin/sh
-        for word; do [ "$last" = --bundle ] && sed -Ei -f {order} $word/config.json; last=$word; done
+        for word; do
+            [ "$last" = --bundle ] && sed -Ei -f {order} $word/config.json
+            last=$word
+        done
         exec runc "$@"
     """)
     runtime.chmod(0o755)

@@ -146,7 +146,7 @@ def start(kind, run, *, bare=False, settings=None):
         try:
             yield started
         finally:
-            if process.poll() is None:
+            with suppress(OSError):  # a test may have stopped it
                 started.remove_containers()
 
 

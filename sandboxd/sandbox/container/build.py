@@ -71,7 +71,7 @@ def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
         if user["host_uid"] != os.geteuid():
             _map_owners(tool, user, binds, fds, opened)
 
-    with workshop.run("network", "0:0", settings.for_helper(tool.name)) as helper:
+    with workshop.run("network", "0:0", settings.for_helper(tool.name, profile.limits)) as helper:
         listeners = _open_listeners(helper, profile.network.ports, stack)
     scratch = _scratch(spaces, (user["host_uid"], user["host_gid"]))
     start, syscalls = _park(tool, order, paths, stdio, stack)

@@ -1,12 +1,14 @@
 """What the engine is asked to enforce."""
 
 import posixpath
+import resource
 from collections.abc import Sequence
 from typing import Any
 
 from sandboxd.errors import RequestError
 from sandboxd.launcher.network import HOSTNAME
 from sandboxd.policy.profile import Limits, Profile
+from sandboxd.sandbox.blueprints import rlimits
 from sandboxd.sandbox.container import seccomp
 from sandboxd.sandbox.container.container import Workshop
 from sandboxd.sandbox.container.mounts import Bind
@@ -16,6 +18,11 @@ from sandboxd.sandbox.view import ancestors
 # PID 1 shares the cgroup, and so does the engine's runtime while it starts the container.
 INIT_THREADS = 16
 _INIT_MEMORY, _LEAST_MEMORY = 1024**2, 8 * 1024**2
+_ULIMITS = {
+    resource.RLIMIT_CORE: "core",
+    resource.RLIMIT_NOFILE: "nofile",
+    resource.RLIMIT_NPROC: "nproc",
+}
 
 
 def memory_limit(limits: Limits) -> int:
@@ -52,17 +59,17 @@ def for_tool(
             "Memory": memory_limit(limits),
             "MemorySwap": memory_limit(limits),
             "PidsLimit": process_limit(limits),
-            # 1 is the size that also stops a core from being piped to a program of the host's.
-            "Ulimits": [{"Name": "core", "Soft": 1, "Hard": 1}],
+            "Ulimits": _ulimits(limits),
             "ShmSize": limits.scratch,
             "Tmpfs": {path: tmpfs[path] for path in tmpfs.keys() - {b.target for b in binds}},
         },
     }
 
 
-def for_helper(tool: str) -> dict[str, Any]:
+def for_helper(tool: str, limits: Limits) -> dict[str, Any]:
     """It prepares the network of the container `tool`, and is gone before that runs anything."""
-    return {"HostConfig": {"NetworkMode": f"container:{tool}", "CapAdd": ["NET_ADMIN", "NET_RAW"]}}
+    network = {"NetworkMode": f"container:{tool}", "CapAdd": ["NET_ADMIN", "NET_RAW"]}
+    return {"HostConfig": {**network, "Ulimits": _ulimits(limits)}}
 
 
 def scratch_spaces(workshop: Workshop, binds: Sequence[Bind]) -> list[str]:
@@ -73,3 +80,10 @@ def scratch_spaces(workshop: Workshop, binds: Sequence[Bind]) -> list[str]:
         if targets.intersection(ancestors(volume)):  # the engine would make it on the host, as root
             raise RequestError(f"the image's volume {volume} lies within a grant; grant less")
     return sorted({SCRATCH, "/tmp", *volumes} - targets)
+
+
+def _ulimits(limits: Limits) -> list[dict[str, Any]]:
+    """A process sandbox's. Left to itself, Podman asks for more than some hosts allow."""
+    chosen = rlimits(limits, has_cgroup=True)
+    pairs = {name: chosen.get(one) or resource.getrlimit(one) for one, name in _ULIMITS.items()}
+    return [{"Name": name, "Soft": soft, "Hard": hard} for name, (soft, hard) in pairs.items()]
