@@ -30,7 +30,7 @@ _OPTIONS = [
     ("grpc.http2.lookahead_bytes", 1 << 20),
     ("grpc.enable_channelz", 0),
 ]
-_LAST_REPLIES_SECONDS = 2
+_LAST_REPLIES_SECONDS = 2  # for callers to read how their calls ended
 
 
 def main(places: Places) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 import anyio
 
 from sandboxd.daemon import logs
-from sandboxd.errors import ConfigError
+from sandboxd.daemon.requests import explained
+from sandboxd.errors import ConfigError, SandboxdError
 from sandboxd.policy.config import Config, parse
 from sandboxd.store import config_file
 from sandboxd.store.administration import ADMINISTRATION
@@ -41,23 +42,28 @@ class LiveConfig:
             while (stamp := self._look()) != self._stamp or force:
                 await anyio.sleep(_SETTLE_SECONDS)
                 try:
-                    found: Config | ConfigError = config_file.load(self._path)
-                except ConfigError as error:
-                    found = error
+                    found: Config | SandboxdError = config_file.load(self._path)
+                except Exception as error:
+                    found = explained(error)
                 if self._look() == stamp:
                     self._stamp = stamp
                     self._adopt(found)
                     return
 
-    def _adopt(self, found: Config | ConfigError) -> None:
-        if isinstance(found, ConfigError):
+    def _adopt(self, found: Config | SandboxdError) -> None:
+        if isinstance(found, SandboxdError):
             self.error = str(found)
             logs.event("config_refused", logging.ERROR, error=self.error, old_in_force=self.usable)
             return
-        self.config, self.usable, self.error = found, True, ""
-        for follow in self.followers:
-            follow(found)
-        logs.event("config_loaded", path=str(self._path))
+        try:
+            for follow in self.followers:
+                follow(found)
+        except Exception as error:
+            self.usable = False  # half of the old config and half of the new is neither
+            self._adopt(explained(error))
+        else:
+            self.config, self.usable, self.error = found, True, ""
+            logs.event("config_loaded", path=str(self._path))
 
     def _look(self) -> object:
         return _stamp(self._path), ADMINISTRATION.stamp()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import anyio
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from sandboxd.errors import HostError, RequestError, SandboxdError, UnavailableError, first_of
@@ -37,7 +37,10 @@ class Exchange:
 
     async def receive(self) -> Any:
         """The next request, or None after the last."""
-        request = await self._context.read()
+        try:
+            request = await self._context.read()
+        except DecodeError as error:
+            raise RequestError(f"the request cannot be read: {error}") from None
         return None if request is grpc.aio.EOF else understood(request)
 
     async def send(self, response: Message) -> None:

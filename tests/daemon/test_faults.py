@@ -1,21 +1,22 @@
 """Kills each process of sandboxd at seeded random points under load."""
 
-import json
 import os
 import random
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.daemon.load import CONFIG, Load, alive, census, cgroups_of, descendants
-from tests.daemon.wire import Wire, outcomes, refused, running
+from tests.daemon.wire import NAP, Wire, outcomes, refused, running
 from tests.support import need, wait_until
 from tests.support.daemon import BIN
+from tests.support.mcp_host import Host, report
 
 SEEDS = range(3)
 
@@ -92,7 +93,7 @@ def test_the_launcher_is_killed_and_replaced(loaded):
             wait_until(lambda calls=calls, load=load: load.made.total() >= calls)
         assert not load.lost
         # A call that was cut short says so, and doesn't blame its tool.
-        assert {report.outcome for _, report in load.wrong} <= {"sandbox_error"}
+        assert {wrong.outcome for _, wrong in load.wrong} <= {"sandbox_error"}
         with Wire(loaded) as wire:
             assert wire.run("true").report.outcome == "ok"
     wait_until(lambda: census(loaded) == baseline)
@@ -103,42 +104,19 @@ def test_the_shim_is_killed(loaded):
         wire.run("true")
     baseline = census(loaded)
     for seed in SEEDS[:2]:
-        chance = random.Random(seed)
-        with shim(loaded) as (process, send), at_a_random_point(loaded, seed) as load:
-            for number in range(24):
-                command = "sleep 600.75" if number % 4 == 0 else "true"
-                params = {"name": "run_shell", "arguments": {"command": command}}
-                send(id=number, method="tools/call", params=params)
-            wanted = chance.randrange(1, 18)
-            for line in process.stdout:
-                if "result" in (message := json.loads(line)):
-                    report = message["result"]["_meta"]["sandboxd/report"]
-                    loaded.replies[report["call_id"]] = report["outcome"]
-                    if not (wanted := wanted - 1):
-                        break
-            process.kill()
+        with Host(loaded) as host, at_a_random_point(loaded, seed) as load:
+            calls = [
+                host.start("tools/call", {"name": "run_shell", "arguments": {"command": command}})
+                for command in [f"sleep {NAP}", "true", "true", "true"] * 6
+            ]
+            for call in islice(as_completed(calls), random.Random(seed).randrange(1, 18)):
+                loaded.replies[report(call.result())["call_id"]] = "ok"
+            host.kill()
         assert not load.wrong + load.lost
     wait_until(lambda: census(loaded) == baseline)
-    assert not running("600.75")
+    assert not running()
     with Wire(loaded) as wire:
         assert wire.status().connections == 0
-
-
-@contextmanager
-def shim(daemon):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    argv = [BIN / "sandboxd", "mcp"]
-    with subprocess.Popen(argv, env=daemon.env, cwd=daemon.project, **pipes) as process:
-
-        def send(**message):
-            print(json.dumps({"jsonrpc": "2.0", **message}), file=process.stdin, flush=True)
-
-        host = {"name": "test", "version": "1"}
-        params = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": host}
-        send(id="hello", method="initialize", params=params)
-        assert "result" in json.loads(process.stdout.readline())
-        send(method="notifications/initialized")
-        yield process, send
 
 
 def test_a_full_disk_refuses_calls_clearly_and_recovers_by_itself(own_daemon):

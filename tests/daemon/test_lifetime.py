@@ -6,7 +6,7 @@ import psutil
 
 from sandboxd.daemon.logs import MAX_FILE_BYTES
 from sandboxd.rpc.v1 import sandboxd_pb2 as pb
-from tests.daemon.wire import Wire, events, outcomes, running
+from tests.daemon.wire import NAP, Wire, events, outcomes, running
 from tests.support import wait_until
 from tests.support.daemon import BIN
 
@@ -46,7 +46,7 @@ def test_stop_drains_and_the_next_daemon_takes_over(own_daemon):
 def test_stop_kills_what_outlasts_the_drain_and_tells_its_caller(own_daemon):
     own_daemon.configure('[daemon]\ndrain_time = "0.1s"\nmax_calls = 2')
     with Wire(own_daemon.start()) as wire:
-        held, unread = wire.hold(), wire.start([b"yes", b"outlasts-the-drain"])
+        held, unread = wire.hold(), wire.start([b"yes", NAP.encode()])
         unread.next("stdout")
         queued = wire.start("sleep 600")
         wait_until(lambda: wire.status().queued_calls)
@@ -55,16 +55,16 @@ def test_stop_kills_what_outlasts_the_drain_and_tells_its_caller(own_daemon):
             assert run.finish().report.outcome == "cancelled"
             assert "stopped" in run.report.reason
     assert list(outcomes(own_daemon).values()) == ["cancelled"] * 3
-    assert not running("outlasts-the-drain")
+    assert not running()
 
 
 def test_after_sigkill_no_tool_runs_on_and_the_call_is_marked_interrupted(own_daemon):
     with Wire(own_daemon.start()) as wire:
-        run = wire.start("setsid sleep 600.5 & sleep 600.5")
-        wait_until(lambda: len(running("600.5")) == 2)
+        run = wire.start(f"setsid sleep {NAP} & sleep {NAP}")
+        wait_until(lambda: len(running()) == 2)
         own_daemon.kill()
         wait_until(run.responses.done)
-    wait_until(lambda: not running("600.5"))
+    wait_until(lambda: not running())
     assert list(outcomes(own_daemon.start()).values()) == ["interrupted"]
 
 

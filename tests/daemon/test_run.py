@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from sandboxd.rpc.v1 import sandboxd_pb2 as pb
-from tests.daemon.wire import Run, outcomes, refused, running
+from tests.daemon.wire import NAP, Run, outcomes, refused, running
 from tests.support import wait_until
 
 
@@ -58,9 +58,9 @@ def test_closing_an_output_raises_sigpipe(wire):
 def test_a_slow_reader_holds_the_command_back(wire):
     process = psutil.Process(wire.daemon.pid)
     before = process.memory_info().rss
-    run = wire.start([b"yes", b"unread-output"], timeout_seconds=1)
+    run = wire.start([b"yes", NAP.encode()], timeout_seconds=1)
     run.next("stdout")
-    wait_until(lambda: not running("unread-output"))
+    wait_until(lambda: not running())
     assert process.memory_info().rss - before < 50 << 20
     assert run.finish().report.outcome == "timeout"
 
@@ -99,6 +99,12 @@ def test_a_wrong_command_is_refused_with_its_cause(wire, argv, fields, cause):
         wire.run(argv, **fields)
 
 
+def test_a_request_that_is_not_protobuf_is_refused(wire):
+    raw = wire.channel.stream_stream("/sandboxd.v1.SandboxService/Run")
+    with refused("INVALID_ARGUMENT", "cannot be read"):
+        list(raw(iter([b"\xff\xff"])))
+
+
 def test_requests_out_of_order_are_refused(wire):
     run = Run(wire.stub.Run, pb.RunRequest)
     run.send(stdin=b"early")
@@ -113,21 +119,21 @@ def test_requests_out_of_order_are_refused(wire):
 
 @pytest.mark.parametrize("way", ["run", "tool"])
 def test_a_cancellation_kills_the_sandbox_and_is_audited(wire, way):
-    script = "sleep 600.125 & setsid sleep 600.125"
+    script = f"sleep {NAP} & setsid sleep {NAP}"
     rpc = (
         wire.start(script).responses
         if way == "run"
         else wire.begin("run_shell", {"command": script})
     )
-    wait_until(lambda: len(running("600.125")) == 2)
+    wait_until(lambda: len(running()) == 2)
     (call,) = wire.status().calls
     rpc.cancel()
     wait_until(lambda: outcomes(wire.daemon)[call.call_id] == "cancelled")
-    wait_until(lambda: not running("600.125"))
+    wait_until(lambda: not running())
 
 
 def test_a_deadline_kills_the_sandbox(wire):
     with refused("DEADLINE_EXCEEDED"):
-        wire.start([b"sleep", b"600.25"], deadline=0.5).finish()
+        wire.start([b"sleep", NAP.encode()], deadline=0.5).finish()
     wire.until_idle()
-    wait_until(lambda: not running("600.25"))
+    wait_until(lambda: not running())

@@ -1,6 +1,7 @@
 """Speaks to a daemon with nothing but the generated code, as a client in any language would."""
 
 import json
+import os
 import queue
 import sqlite3
 from contextlib import closing, contextmanager
@@ -16,6 +17,8 @@ from sandboxd.rpc.v1 import caller_pb2, sandboxd_pb2_grpc
 from sandboxd.rpc.v1 import sandboxd_pb2 as pb
 from tests.support import wait_until
 
+# An argument for `sleep` or `yes` by which this test process knows its own tools.
+NAP = f"600.{os.getpid()}"
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.use_local_subchannel_pool", 1),
@@ -150,6 +153,6 @@ def events(daemon, name):
     return [e for e in (json.loads(x) for x in lines if x.startswith("{")) if e["event"] == name]
 
 
-def running(marker):
-    """The daemon's tools that have this word in their command line."""
-    return [p for p in psutil.process_iter(["cmdline"]) if marker in (p.info["cmdline"] or ())]
+def running():
+    """The processes that were given NAP."""
+    return [p for p in psutil.process_iter(["cmdline"]) if NAP in (p.info["cmdline"] or ())]
