@@ -22,7 +22,7 @@ IDLE_SECONDS = 15 * 60
 # How long a client has to show that it speaks TLS or HTTP, where that is expected and elsewhere.
 OPENING_SECONDS = 10
 PAUSE_SECONDS = 0.25
-LINGER_SECONDS = 1
+LINGER_SECONDS = 10
 
 _log = logging.getLogger(__name__)
 
@@ -79,9 +79,7 @@ class Connection:
             return False
         # Where the name is likely to matter, a client has a moment to say it.
         patience = 4 if self._to.port in WEB_PORTS else 1 if self._to.likeliest.proxy else 0
-        with anyio.move_on_after(patience * PAUSE_SECONDS):
-            await self._client.wait_readable()
-        if self._client.is_readable():
+        if await self._client_speaks(patience * PAUSE_SECONDS):
             return False
         await self._upstream.connect(self._to.likeliest)
 
@@ -99,14 +97,19 @@ class Connection:
             either.cancel_scope.cancel()
         return spoke.is_set()
 
+    async def _client_speaks(self, seconds: float) -> bool:
+        """The socket decides, not the timer, which also runs out when the daemon is slow."""
+        if not self._client.is_readable():
+            with anyio.move_on_after(seconds):
+                await self._client.wait_readable()
+        return self._client.is_readable()
+
     async def _read_opening(self) -> Opening:
         expected = self._to.is_limited or self._to.port in WEB_PORTS
+        deadline = anyio.current_time() + (OPENING_SECONDS if expected else PAUSE_SECONDS)
         data, opening = b"", None
-        with (
-            suppress(anyio.EndOfStream),
-            anyio.move_on_after(OPENING_SECONDS if expected else PAUSE_SECONDS),
-        ):
-            while opening is None:
+        with suppress(anyio.EndOfStream):
+            while opening is None and await self._client_speaks(deadline - anyio.current_time()):
                 data += await self._client.receive()
                 opening = _read(data, self._to.likeliest)
         if not data and self._client.delivered and self._to.is_limited:

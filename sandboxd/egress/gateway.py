@@ -34,7 +34,7 @@ MAX_LOOKUPS = 512  # waiting for their answer
 # Of queries, of resets and of new connections on a port. Any more wait in the kernel's queue.
 MAX_PER_SECOND = 1000
 MAX_SETTLED = 128
-FINISH_SECONDS = 1
+FINISH_SECONDS = 2
 
 _log = logging.getLogger(__name__)
 

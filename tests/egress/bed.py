@@ -88,7 +88,7 @@ class Bed:
 
     def context(self):
         """Verifies strictly, against what the sandbox is given to trust."""
-        bundle = self.egress.trust_files(self.policy)[trust.BUNDLE].decode()
+        bundle = self.egress.trust_files(self.policy)[trust.EXTRA].decode()
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_verify_locations(cadata=bundle)
         context.verify_flags |= ssl.VERIFY_X509_STRICT

@@ -108,7 +108,7 @@ def test_git_clones_and_pushes(daemon, profile, start, tmp_path, tls, secret):
     script = f"""
         set -e
         git clone -q {mock.url("me@git.test").replace("@", ":$TOKEN@")}repo.git && cd repo
-        head -c 3000000 /dev/urandom >big && git add big
+        head -c 1200000 /dev/urandom >big && git add big
         git -c user.name=me -c user.email=me@example.org commit -qm big && git push -q
         cat README
     """

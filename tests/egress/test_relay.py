@@ -158,6 +158,12 @@ def test_stalling_gets_no_name_past_the_check(gateway, start, message):
     assert "too slowly" in bed.denials()[f"a.test:{mock.port}"]
 
 
+def test_a_slow_daemon_does_not_take_a_client_for_stalling(gateway, start, monkeypatch):
+    monkeypatch.setattr(connection, "PAUSE_SECONDS", 0)
+    mock, hello = start(TcpMock()), client_hello("a.test")
+    assert gateway(mock.allow("a.test")).say("a.test", mock.port, hello) == hello
+
+
 def test_what_a_tool_sends_just_before_it_exits_arrives(gateway, start):
     heard = queue.Queue()
     mock = start(TcpMock(lambda peer: heard.put(read_all(peer))))
