@@ -223,5 +223,6 @@ def _status(daemon: Daemon) -> status_pb2.Status:
         pools=[status_pb2.Pool(profile=name, parked=n) for name, n in sorted(parked.items())],
         policy_sha256=policy_digest(daemon.config) if daemon.live_config.usable else "",
         process_layers=daemon.sandboxes.layers,
+        templates={name: wire_text(why) for name, why in daemon.sandboxes.templates.items()},
         tools=daemon.tally.to_wire(),
     )

@@ -52,6 +52,12 @@ def _check_output(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
+def check_module(name: str) -> str:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"{name!r} is not a module's name as `import` takes it")
+    return name
+
+
 def _not_one_string(command: object) -> object:
     if isinstance(command, str):
         raise ValueError('no shell splits it, so write a list of words, as in ["wc", "-l"]')
@@ -91,6 +97,11 @@ class ToolSettings(Governed):
     secrets: dict[VariableName, SecretSettings] = Field(
         default={}, description="Credentials for this tool alone, written as in a profile."
     )
+    preload: list[Annotated[str, AfterValidator(check_module)]] = Field(
+        default=[],
+        description="For a Python program: modules to import once, in a template that each call "
+        "is forked from.",
+    )
     enabled: bool = Field(default=True, description="Whether the tool is offered.")
 
     @model_validator(mode="after")
@@ -119,6 +130,12 @@ class ToolSettings(Governed):
     @property
     def placeholders(self) -> set[str]:
         return {name for template in self._templates().values() for name in template.names}
+
+    @cached_property
+    def fixed_words(self) -> int:
+        """How many words the command starts with that hold nothing of a call's."""
+        varying = (set(Template(word).names) - {"project"} for word in self.command)
+        return next((index for index, names in enumerate(varying) if names), len(self.command))
 
     @cached_property
     def input_schema(self) -> dict[str, Any]:

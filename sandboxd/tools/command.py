@@ -12,6 +12,7 @@ from sandboxd.policy.profile import Profile
 from sandboxd.policy.tools import ToolSettings
 from sandboxd.report import Outcome
 from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.spec import Preload
 from sandboxd.tools.caller import Caller, Json
 from sandboxd.tools.execution import execute, sandbox_for
 from sandboxd.tools.output import Output
@@ -30,6 +31,7 @@ class CommandTool(Tool):
             self.definition["description"] = self.settings.description
         if self.settings.output_schema:
             self.definition["outputSchema"] = self.settings.output_schema
+        self.preloads = bool(self.settings.preload)
         self._config = config
         self._sandboxes = sandboxes
 
@@ -44,7 +46,9 @@ class CommandTool(Tool):
     async def run(self, call: Call, profile: Profile) -> Result:
         invocation = self._render(call)
         output = Output(profile.limits.output)
-        async with sandbox_for(self._sandboxes, call, profile, invocation.argv[0]) as sandbox:
+        fixed = tuple(invocation.argv[: self.settings.fixed_words])
+        preload = Preload(self.name, fixed, tuple(self.settings.preload)) if self.preloads else None
+        async with sandbox_for(self._sandboxes, call, profile, fixed[0], preload) as sandbox:
             result, output.files = await execute(
                 call,
                 sandbox,

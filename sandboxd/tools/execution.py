@@ -14,7 +14,7 @@ from sandboxd.policy.profile import Profile
 from sandboxd.report import Outcome
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.sandbox import Sandbox
-from sandboxd.sandbox.spec import Spec
+from sandboxd.sandbox.spec import Preload, Spec
 from sandboxd.tools.tool import Call, Result
 
 PIPE_CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
@@ -28,10 +28,12 @@ Files = list[tuple[str, bytes]]
 
 @asynccontextmanager
 async def sandbox_for(
-    sandboxes: Sandboxes, call: Call, profile: Profile, program: str
+    sandboxes: Sandboxes, call: Call, profile: Profile, program: str, preload: Preload | None = None
 ) -> AsyncIterator[Sandbox]:
     caller = call.caller
-    spec = Spec(profile, program, caller.search_path, caller.client, explain=call.explain)
+    spec = Spec(
+        profile, program, caller.search_path, caller.client, explain=call.explain, preload=preload
+    )
     async with sandboxes.take(spec) as sandbox:
         call.usage = replace(call.usage, setup_ms=sandbox.setup_ms)
         yield sandbox

@@ -88,6 +88,11 @@ def test_a_tool_that_needs_a_project_says_so():
         render(tool(["ls", "{project}"], ""), project=None)
 
 
+def test_the_words_that_a_template_is_given_hold_nothing_of_a_call():
+    assert tool(["python3", "{project}/x.py", "--a={a}", "-v"]).fixed_words == 2
+    assert tool(["python3", "-"]).fixed_words == 2
+
+
 def test_a_reference_keeps_meaning_its_own_arguments_schema():
     schema = 'arguments.a = { "$ref" = "#/$defs/n", "$defs" = { n = { type = "integer" } } }'
     assert render(tool(["echo", "{a}"], schema), a=1).argv == ["echo", "1"]
@@ -111,6 +116,7 @@ def test_a_reference_keeps_meaning_its_own_arguments_schema():
         (["x"], 'arguments.project = { type = "string" }', "another name"),
         (["x"], 'output_schema = { type = "array" }', 'type = "object"'),
         (["x"], f'allow_options = ["b"]\n{STRING}', "unknown argument 'b'"),
+        (["x"], 'preload = ["scikit-learn"]', "not a module's name"),
         (["x"], 'profile = "defualt"', "did you mean 'default'"),
     ],
 )

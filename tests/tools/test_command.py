@@ -69,6 +69,15 @@ def test_the_built_in_tools_need_no_config(wire):
     assert wire.shell("true").text == "[no output]"
 
 
+def test_a_tool_can_preload_modules(wire):
+    code = {"code": "import sys; print('fractions' in sys.modules)"}
+    assert wire.call("run_python", code).text == "False\n"
+    wire.daemon.configure('[tools.run_python]\npreload = ["fractions"]')
+    reply = wire.call("run_python", code)
+    assert (reply.text, "preload" in reply.report.enforced.layers) == ("True\n", True)
+    assert wire.status().templates == {"run_python": ""}
+
+
 def test_a_failure_shows_both_streams_and_the_exit_code(wire):
     reply = wire.shell(r"printf 'out\377'; printf err >&2; exit 3")
     assert reply.text == "out\ufffd\n[stderr]\nerr\n[exit code 3]"

@@ -22,6 +22,26 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Status(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TemplatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
@@ -36,6 +56,7 @@ class Status(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     POLICY_SHA256_FIELD_NUMBER: _builtins.int
     PROCESS_LAYERS_FIELD_NUMBER: _builtins.int
+    TEMPLATES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The daemon's version of sandboxd."""
     pid: _builtins.int
@@ -63,6 +84,12 @@ class Status(_message.Message):
     def process_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The layers that a process sandbox gets from this daemon, named as in Enforced.layers."""
 
+    @_builtins.property
+    def templates(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each tool or server that has asked for preloading: why it starts the ordinary way, or ""
+        if it is forked from a template.
+        """
+
     def __init__(
         self,
         *,
@@ -80,10 +107,11 @@ class Status(_message.Message):
         tools: _abc.Iterable[Global___ToolFigures] | None = ...,
         policy_sha256: _builtins.str = ...,
         process_layers: _abc.Iterable[_builtins.str] | None = ...,
+        templates: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "config_error", b"config_error", "config_path", b"config_path", "connections", b"connections", "parked_sandboxes", b"parked_sandboxes", "pid", b"pid", "policy_sha256", b"policy_sha256", "pools", b"pools", "process_layers", b"process_layers", "queued_calls", b"queued_calls", "running_calls", b"running_calls", "tools", b"tools", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "config_error", b"config_error", "config_path", b"config_path", "connections", b"connections", "parked_sandboxes", b"parked_sandboxes", "pid", b"pid", "policy_sha256", b"policy_sha256", "pools", b"pools", "process_layers", b"process_layers", "queued_calls", b"queued_calls", "running_calls", b"running_calls", "templates", b"templates", "tools", b"tools", "uptime_seconds", b"uptime_seconds", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
