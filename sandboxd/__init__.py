@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from sandboxd.client.asynchronous import AsyncClient as AsyncClient
     from sandboxd.client.blocking import Client as Client
+    from sandboxd.client.functions.decorator import FunctionResult as FunctionResult
+    from sandboxd.client.functions.decorator import sandboxed as sandboxed
+    from sandboxd.client.functions.values import InputFile as InputFile
     from sandboxd.client.results import CallResult as CallResult
     from sandboxd.client.results import RunResult as RunResult
     from sandboxd.client.results import ToolError as ToolError
@@ -32,6 +35,8 @@ else:
     _EXPORTS = {
         "client.asynchronous": "AsyncClient",
         "client.blocking": "Client",
+        "client.functions.decorator": "FunctionResult sandboxed",
+        "client.functions.values": "InputFile",
         "client.results": "CallResult RunResult ToolError",
         "errors": "BusyError ConfigError DeniedError HostError RequestError SandboxdError "
         "UnavailableError UnknownToolError",

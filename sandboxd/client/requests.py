@@ -32,7 +32,7 @@ class RunOptions(TypedDict, total=False):
 
 def caller(name: str | None = None, project: StrPath | None = None) -> Caller:
     who = Caller()
-    with _as_request_error():
+    with as_request_error():
         who.client = name or ""
         if project := project or os.environ.get("CLAUDE_PROJECT_DIR"):
             who.project = os.path.abspath(os.path.expanduser(project))
@@ -46,7 +46,7 @@ def caller(name: str | None = None, project: StrPath | None = None) -> Caller:
 def command(who: Caller, argv: Sequence[StrPath | bytes], options: RunOptions) -> wire.RunRequest:
     if unknown := options.keys() - RunOptions.__optional_keys__:
         raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
-    with _as_request_error():
+    with as_request_error():
         request = wire.RunRequest(
             command=wire.Command(
                 caller=who,
@@ -79,7 +79,7 @@ def tool_call(
 ) -> wire.CallToolRequest:
     if idempotency_key is not None:
         meta = {**(meta or {}), "sandboxd/idempotency-key": idempotency_key}
-    with _as_request_error():
+    with as_request_error():
         request = wire.CallToolRequest(
             caller=who,
             name=tool,
@@ -126,7 +126,7 @@ def _grant(path: StrPath) -> str:
 
 
 @contextmanager
-def _as_request_error() -> Iterator[None]:
+def as_request_error() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, RecursionError) as error:

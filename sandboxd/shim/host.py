@@ -128,6 +128,7 @@ class Host:
                 else:
                     asking.start_soon(questions.ask_during_call, ctx, self._attachment, event)
             asking.cancel_scope.cancel()
+        assert end is not None
         return end
 
     async def _notify(self, ctx: Context, news: wire.Notification) -> None:

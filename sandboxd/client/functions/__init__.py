@@ -1,0 +1,1 @@
+"""`@sandboxed`: finds a function's code, sends it to a sandbox, and checks what comes back."""

@@ -1,0 +1,118 @@
+"""A function's arguments and its result, as JSON that is checked against the type hints."""
+
+import base64
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from sandboxd.client.functions.runner import JSON_SETTINGS
+from sandboxd.client.requests import as_request_error
+from sandboxd.errors import RequestError
+
+
+class _Input:
+    """Marks a parameter as an input file."""
+
+
+InputFile = Annotated[Path, _Input]
+
+_PLAIN = (str, int, float, bool, NoneType, None, Any, list, dict)
+
+
+class Values:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        if any(one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in parameters):
+            raise TypeError("*args and **kwargs cannot be sent; name each parameter")
+        # Without their metadata: a validator has had its turn, and may not bear another.
+        hints = get_type_hints(function)
+        marked = get_type_hints(function, include_extras=True)
+        result = hints.pop("return", Any)
+        self._image = result if hasattr(result, "to_image_content") else None
+        self._result = _adapter("the result", dict[str, str] if self._image else result)
+        self._adapters = {p.name: _adapter(p.name, hints.get(p.name, Any)) for p in parameters}
+        self._inputs = [name for name in hints if _has_input(marked[name])]
+        self.positional = [one.name for one in parameters if one.kind is one.POSITIONAL_ONLY]
+        self.typed = [name for name, hint in hints.items() if not _is_plain(hint)]
+
+    def encode(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[bytes, list[str]]:
+        """The arguments as JSON, and the input files among them."""
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        fields, files = [], list[str]()
+        for name, value in bound.arguments.items():
+            adapter = self._adapters[name]
+            # As in `limit: int = None`.
+            if value is None and self._signature.parameters[name].default is None:
+                fields.append(b'"%s":null' % name.encode())
+                continue
+            try:
+                (value,) = adapter.validate_python((value,))
+            except ValidationError as error:
+                raise RequestError(f"{name}: {_first_problem(error)}") from None
+            with as_request_error():
+                if name in self._inputs:
+                    value = _resolved(value, files)
+                text = adapter.dump_json((value,), round_trip=True, by_alias=True)
+            fields.append(b'"%s":%s' % (name.encode(), text[1:-1]))
+        return b"{%s}" % b",".join(fields), list(dict.fromkeys(files))
+
+    def decode(self, data: bytes) -> Any:
+        """Raises ValueError. The data comes from the sandbox, and may be anything."""
+        try:
+            (value,) = self._result.validate_json(data, strict=True)
+        except ValidationError as error:
+            raise ValueError(_first_problem(error)) from None
+        if self._image is None:
+            return value
+        if not value.keys() >= {"data", "format"}:
+            raise ValueError("it is no image")
+        return self._image(data=base64.b64decode(value["data"]), format=value["format"])
+
+
+def _adapter(name: str, hint: Any) -> TypeAdapter[Any]:
+    try:
+        # In a tuple, because a model by itself takes no settings.
+        return TypeAdapter(tuple[hint], config=JSON_SETTINGS)
+    except PydanticUserError:
+        raise TypeError(f"{name} cannot cross as JSON, since it is a {hint}") from None
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    place = ".".join(map(str, problem["loc"][1:]))
+    return problem["msg"] + (f" (at {place[:200]})" if place else "")
+
+
+def _is_plain(hint: Any) -> bool:
+    """Whether json.loads gives it back, so that the sandbox need not import pydantic."""
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is Literal:
+        return all(type(part) in _PLAIN for part in parts)
+    if origin is dict and parts and parts[0] is not str:
+        return False
+    return (
+        all(map(_is_plain, parts)) if origin in (list, dict, Union, UnionType) else hint in _PLAIN
+    )
+
+
+def _has_input(hint: Any) -> bool:
+    return hint is _Input or any(map(_has_input, get_args(hint)))
+
+
+def _resolved(value: Any, files: list[str]) -> Any:
+    """The value with each path made real, which is where the sandbox will have the file."""
+    if isinstance(value, Path):
+        files.append(os.path.realpath(os.path.expanduser(value)))
+        return Path(files[-1])
+    if isinstance(value, dict):
+        return {key: _resolved(one, files) for key, one in value.items()}
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(_resolved(one, files) for one in value)
+    return value

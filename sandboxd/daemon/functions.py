@@ -1,0 +1,35 @@
+"""FunctionService: a function takes the same path as an ad-hoc command."""
+
+from typing import Any
+
+from sandboxd.daemon.call import perform
+from sandboxd.daemon.requests import Exchange, understood
+from sandboxd.daemon.service import admit, rpc
+from sandboxd.daemon.state import Daemon
+from sandboxd.rpc.convert import report_to_wire, wire_text
+from sandboxd.rpc.v1 import function_pb2_grpc
+from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest, CallFunctionResponse
+from sandboxd.rpc.v1.sandboxd_pb2 import File
+from sandboxd.tools.function import FunctionTool
+from sandboxd.tools.tool import RUN, Call
+
+_MAX_LOG_BYTES = 64 << 10
+
+
+class FunctionService(function_pb2_grpc.FunctionServiceServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
+
+    @rpc
+    async def CallFunction(self, request: CallFunctionRequest, _: Exchange) -> Any:
+        caller = await admit(self.daemon, understood(request).caller, RUN)
+        tool = FunctionTool(request, self.daemon.config, self.daemon.sandboxes)
+        call = Call(caller, RUN, tool.name, tool.describe())
+        _result, report = await perform(self.daemon, call, tool)
+        output = tool.output
+        return CallFunctionResponse(
+            result=output.stdout.whole or b"",
+            log=output.stderr.text(min(output.limit, _MAX_LOG_BYTES)),
+            files=[File(path=wire_text(path), content=content) for path, content in output.files],
+            report=report_to_wire(report),
+        )
