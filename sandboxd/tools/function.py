@@ -67,7 +67,9 @@ class FunctionTool(Tool):
     def check(self, call: Call) -> None:
         if not self._request.interpreter:
             raise RequestError("name the interpreter")
-        check_command_line([w.encode() for w in (self._request.interpreter, *self._request.preload)], {})
+        check_command_line(
+            [w.encode() for w in (self._request.interpreter, *self._request.preload)], {}
+        )
 
     async def run(self, call: Call, profile: Profile) -> Result:
         request, caller = self._request, call.caller
@@ -76,7 +78,9 @@ class FunctionTool(Tool):
         argv, preload = (python, *_START), None
         if self.preloads:
             preload = Preload(self.name, argv, tuple(request.preload))
-        spec = Spec(profile, python, caller.search_path, caller.client, preload=preload, inputs=inputs)
+        spec = Spec(
+            profile, python, caller.search_path, caller.client, preload=preload, inputs=inputs
+        )
         output = self.output = Output(profile.limits.output)
         # The next call is unlikely to name the same files.
         async with self._sandboxes.take(spec, refill=not inputs) as sandbox:
