@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -13,11 +13,6 @@ from sandboxd.errors import RequestError
 
 if TYPE_CHECKING:
     from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
-
-Project = Annotated[
-    str | None,
-    typer.Option(metavar="DIR", help="What {project} stands for. By default, this directory."),
-]
 
 
 @contextmanager

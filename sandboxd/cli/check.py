@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sandboxd.cli._calling import Project
 from sandboxd.cli._output import Json, print_json
-from sandboxd.cli._trust import Project, trust_service
+from sandboxd.cli._trust import trust_service
 from sandboxd.errors import ConfigError, DeniedError, RequestError
 from sandboxd.places import Places
 from sandboxd.policy.surface import Finding

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sandboxd.cli._calling import Project
 from sandboxd.cli._output import Json, print_json, print_table, warn
-from sandboxd.cli._trust import Project, confirm, on_terminal, trust_service, word
+from sandboxd.cli._trust import confirm, on_terminal, trust_service, word
 from sandboxd.errors import RequestError
 from sandboxd.text import printable
 

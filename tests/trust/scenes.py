@@ -14,7 +14,6 @@ from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
 from sandboxd.store import audit_reader
 
-LEGACY, MODERN = "2025-11-25", "2026-07-28"
 ACCEPT = {"action": "accept", "content": {"approve": True}}
 
 _SERVER = Path(__file__).with_name("server.py").read_text()

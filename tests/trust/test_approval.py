@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import pytest
-from tests.support.mcp_host import Host, RpcError, report, text
 
 from sandboxd.daemon.trust.approvals import MAX_REQUESTS
 from sandboxd.errors import BusyError, RequestError
 from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest, ListApprovalsRequest
 from tests.support import wait_until
 from tests.support.daemon import BIN
-from tests.trust.scenes import ACCEPT, LEGACY, MODERN, fresh, on_record, service
+from tests.support.mcp_host import LEGACY, MODERN, Host, RpcError, report, text
+from tests.trust.scenes import ACCEPT, fresh, on_record, service
 
 ASK = """
 [clients.default]

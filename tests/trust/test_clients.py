@@ -1,9 +1,9 @@
 """A client sees and calls only what its lists say."""
 
 import pytest
-from tests.support.mcp_host import Host, RpcError, text
 
 from sandboxd.errors import DeniedError, UnknownToolError
+from tests.support.mcp_host import Host, RpcError, text
 from tests.trust.scenes import fresh, last_on_record, listing, server, tool
 
 

@@ -1,11 +1,11 @@
 """A file is read, a page is fetched, and a post is attempted."""
 
 import pytest
-from tests.support.mcp_host import Host, report, text
 
 from tests.support import need
+from tests.support.mcp_host import LEGACY, Host, report, text
 from tests.support.mocks import HttpMock
-from tests.trust.scenes import LEGACY, on_record
+from tests.trust.scenes import on_record
 
 
 @pytest.fixture

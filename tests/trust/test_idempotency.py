@@ -3,10 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tests.support.mcp_host import Host, report, text
 
 from sandboxd.errors import UnavailableError
 from tests.support import wait_until
+from tests.support.mcp_host import Host, report, text
 from tests.trust.scenes import fresh, last_on_record, on_record, stored_bytes
 
 KEY = "sandboxd/idempotency-key"

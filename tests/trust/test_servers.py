@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from tests.support.mcp_host import Host, RpcError, report, text
 
 from sandboxd.errors import RequestError
 from sandboxd.rpc.v1.trust_pb2 import AcceptPinsRequest, ListPinsRequest
 from tests.support import wait_until
+from tests.support.mcp_host import Host, RpcError, report, text
 from tests.trust.scenes import fresh, listing, server, service, tool
 
 

@@ -3,14 +3,16 @@
 import json
 import time
 
+import httpx
 import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from sandboxd.errors import DeniedError, HostError, UnauthenticatedError
-from sandboxd.rpc.v1.trust_pb2 import AuthenticateRequest, GetResourceMetadataRequest
+from sandboxd.rpc.v1.trust_pb2 import AuthenticateRequest
+from tests.support.mcp_host import MODERN, http_shim
 from tests.support.mocks import HttpMock
-from tests.trust.scenes import listing, service, stored_bytes
+from tests.trust.scenes import fresh, last_on_record, listing, server, service, stored_bytes, tool
 
 CLIENTS = """
 [clients.ci]
@@ -109,10 +111,39 @@ def test_keys_are_fetched_once_however_many_unknown_ones_are_named(daemon):
             authenticate(daemon, signed())
 
 
-def test_the_metadata_says_where_to_get_a_token(daemon):
-    daemon.configure(oauth("/keys"))
-    with service(daemon) as trust:
-        found = trust.GetResourceMetadata(GetResourceMetadataRequest())
-    assert found.metadata_url == "https://tools.test/.well-known/oauth-protected-resource/mcp"
-    metadata = json.loads(found.metadata_json)
+def test_over_http_a_jwt_opens_the_door_and_is_not_passed_on(daemon, tmp_path):
+    name, token = fresh("s"), signed()
+    (tmp_path / "keys").write_text(KEYS)
+    config = oauth(tmp_path / "keys").replace("run_shell", f"server:{name}")
+    daemon.configure(server(name, [tool("echo")]) + config)
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": MODERN,
+        "io.modelcontextprotocol/clientCapabilities": {},
+    }
+    with http_shim(daemon) as url:
+
+        def call(token, tool=f"{name}_echo"):
+            headers = {
+                "Authorization": f"Bearer {token}",
+                "Accept": "application/json, text/event-stream",
+                "MCP-Protocol-Version": MODERN,
+                "Mcp-Method": "tools/call",
+                "Mcp-Name": tool,
+            }
+            params = {"name": tool, "arguments": {}, "_meta": meta}
+            body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+            return httpx.post(url, json=body, headers=headers, timeout=60)
+
+        echoed = call(token).text
+        assert f'"{name} {{' in echoed
+        assert token not in echoed
+        assert last_on_record(daemon)["client"] == "ci"
+        assert "-32602" in call(token, "run_shell").text
+        assert call(signed(scope="other")).status_code == 403
+        refused = call(signed(OTHER_KEY))
+        path = "/.well-known/oauth-protected-resource/mcp"
+        assert refused.status_code == 401
+        assert f'"https://tools.test{path}"' in refused.headers["WWW-Authenticate"]
+        metadata = httpx.get(url.removesuffix("/mcp") + path, timeout=60).json()
     assert (metadata["resource"], metadata["authorization_servers"]) == (AUDIENCE, [ISSUER])
+    assert token.encode() not in stored_bytes(daemon)
