@@ -51,7 +51,7 @@ async def _run(daemon: Daemon, case: Case, tool: Tool, profile: Profile, slot: S
     """The tool takes a sandbox, runs, kills what is left and measures."""
     try:
         with slot.scope:
-            case.result = await tool.run(case.call, profile)
+            case.result = await daemon.changes.run(tool, case.call, profile)
         if slot.scope.cancelled_caught:
             case.result = _STOPPED
     except Exception as error:

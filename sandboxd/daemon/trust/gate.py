@@ -183,7 +183,7 @@ class Gate:
 
 def _admit(ceiling: Ceiling, config: Config, caller: Caller, tool: Tool, profile: Profile) -> None:
     server = config.settings.servers.get(tool.server or "")
-    ceiling.admit(profile, server, caller.project)
+    ceiling.admit(profile, server, caller.project, preload=tool.preloads)
 
 
 def _withheld(server: str) -> str:
