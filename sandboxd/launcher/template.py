@@ -39,7 +39,8 @@ def main() -> NoReturn:
     before = set(sys.modules)
     try:
         for name in (*modules, *_imported_at_the_top(kind, target)):
-            _import(name, required=name in modules)
+            with suppress(ImportError):  # left to fail in the call that needs it, which says so
+                importlib.import_module(name)
         hazard = _hazard(daemon)
     except BaseException as error:
         hazard = f"importing it raised {error!r}"
@@ -78,12 +79,6 @@ def _imported_at_the_top(kind: str, target: str) -> list[str]:
         elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
             break
     return names
-
-
-def _import(name: str, required: bool) -> None:
-    """A program's own failing import is left to fail in the call, where it is reported."""
-    with suppress(*[] if required else [ImportError]):
-        importlib.import_module(name)
 
 
 def _hazard(daemon: socket.socket) -> str:

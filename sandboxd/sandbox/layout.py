@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -52,6 +53,10 @@ def lay_out(
     environment = furnishings.environment(profile)
     mounts = [*spec.mounts, *([_cache(spec, places)] if profile.cache else [])]
 
+    for path in spec.inputs:
+        found = survey.resolve(path)
+        if found.links or not (found.info and stat.S_ISREG(found.info.st_mode)):
+            raise RequestError(f"the input file {path} is no longer a plain file")
     grants.grant(view, profile, survey, taken=[*files, *(one.target for one in mounts)])
     if host_programs:
         furnishings.add_system(view, survey)

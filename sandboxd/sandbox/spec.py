@@ -30,5 +30,6 @@ class Spec:
     search_path: str = ""  # the caller's PATH
     client: str = ""  # a lasting cache is kept for each
     mounts: tuple[Mount, ...] = ()
+    inputs: tuple[str, ...] = ()  # grants that were checked as plain files, and must still be
     explain: bool = False
     preload: Preload | None = None
