@@ -67,7 +67,7 @@ def identify(path: Path, home: Path) -> tuple[Host, Path | None]:
                 return host, root if is_project else None
     if path.name == "claude_desktop_config.json":
         return HOSTS[0], None
-    return CODEX if path.suffix == ".toml" else OTHER, None
+    return CODEX if path.suffix.lower() == ".toml" else OTHER, None
 
 
 def find(home: Path, project: Path | None) -> list[Path]:

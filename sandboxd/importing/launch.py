@@ -69,6 +69,10 @@ def read_launch(file: HostFile, entry: Entry, home: str) -> Launch:
     if directory := _typed(table, "cwd", str):
         launch.directory = launch.absolute(variables.fill(directory), home)
         launch.enter_directory = True
+    if table.get("sandboxEnabled"):
+        launch.notes.append(
+            "switch off `sandboxEnabled`, or the host may cut it off from the daemon"
+        )
     if name := _typed(table, "envFile", str):
         read_env_file(launch, variables.fill(name), home)
     for name in _typed(table, "env_vars", list):

@@ -112,7 +112,8 @@ def test_variables_mean_what_they_mean_to_that_host(proposed, monkeypatch, file,
 
 def test_a_token_becomes_a_secret_for_its_hosts_and_a_setting_does_not(proposed, machine):
     env = {"GITHUB_TOKEN": TOKEN, "DB": "postgres://me:pw@localhost/x", "AUTH": True, "PORT": 80}
-    _, server = proposed("github-mcp-server stdio", env=env | {"DB": "x", "MAX_TOKENS": "40000"})
+    more = {"DB": "x", "MAX_TOKENS": "40000", "HTTPS_PROXY": "http://proxy.test:3128"}
+    _, server = proposed("github-mcp-server stdio", env=env | more)
     assert server["env"] == {"DB": "x", "AUTH": "true", "PORT": "80", "MAX_TOKENS": "40000"}
     assert server["secrets"]["GITHUB_TOKEN"] == {
         "file": f"{machine.places.config_dir}/secrets/s/GITHUB_TOKEN",

@@ -1,0 +1,69 @@
+"""`add` and `import` as a user runs them, with real servers."""
+
+import json
+import tomllib
+
+from tests.support.mcp_host import Host, report, text
+from tests.support.toolbox import node_tool, tool
+
+TOKEN = "ghp_0123456789abcdefghij"
+
+
+def as_entry(command, **keys):
+    return {"command": command[0], "args": command[1:], **keys}
+
+
+def test_a_hosts_servers_work_under_their_old_names_after_an_import(own_daemon):
+    daemon, notes = own_daemon, own_daemon.home / "notes"
+    notes.mkdir()
+    (notes / "today").write_text("a note")
+    servers = {
+        "my files": as_entry(
+            [*node_tool("mcp-server-filesystem"), str(notes)], env={"TOKEN": TOKEN}
+        ),
+        "broken": as_entry(["sh", "-c", "echo no luck >&2"]),
+        "remote": {"url": "https://example.org/mcp"},
+    }
+    (path := daemon.home / ".claude.json").write_text(
+        original := json.dumps({"mcpServers": servers})
+    )
+
+    preview = daemon.cli("import")
+    assert 'write = ["~/notes"]' in preview.stdout
+    assert "remote: left alone, as it is remote" in preview.stdout
+    assert TOKEN not in preview.stdout
+
+    refused = daemon.cli("import", path, "--write")
+    assert refused.returncode == 1
+    assert "no luck" in refused.stderr
+    assert "--skip broken" in refused.stderr
+    assert path.read_text() == original
+    assert not daemon.places.config.exists()
+    assert not (daemon.sandboxd_home / "secrets").exists()
+
+    written = daemon.cli("import", path, "--write", "--skip", "broken", "--json")
+    assert json.loads(written.stdout)["files"][0]["backup"], written.stderr
+    entry = json.loads(path.read_text())["mcpServers"]["my files"]
+    with Host(daemon, command=[entry["command"], *entry["args"]]) as host:
+        read = host.call("read_text_file", {"path": str(notes / "today")})
+        assert (text(read), report(read)["enforced"]["profile"]) == ("a note", "my-files")
+        overwritten = host.call("write_file", {"path": str(notes / "today"), "content": ""})
+        assert report(overwritten)["outcome"] == "approval_required"
+
+    assert daemon.cli("import", path, "--undo").returncode == 0
+    assert path.read_text() == original
+
+
+def test_add_writes_a_server_only_once_it_has_started(own_daemon):
+    daemon, server = own_daemon, tool("mcp-server-time")
+    daemon.configure("# mine\n")
+    assert "[servers.time]" in daemon.cli("add", "time", "--dry-run", "--", server).stdout
+    assert daemon.cli("add", "time", "--", "false").returncode == 1
+    assert daemon.places.config.read_text() == "# mine\n"
+
+    added = daemon.cli("add", "time", "--read", ".", "--env", "TZ=UTC", "--", server)
+    assert "with 2 tools" in added.stderr
+    config = tomllib.loads(daemon.places.config.read_text())
+    assert config["profiles"]["time"] == {"read": [str(daemon.project)]}
+    assert "UTC" in daemon.call("time_get_current_time", {"timezone": "UTC"}).check().text
+    assert "choose another name" in daemon.cli("add", "time", "--", "other").stderr
