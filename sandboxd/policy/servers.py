@@ -95,6 +95,10 @@ class ServerSettings(Governed):
         default=False,
         description="Let calls overlap even if they can write to the same files.",
     )
+    preload: bool = Field(
+        default=False,
+        description="Import a Python server's modules once, and fork each instance from that.",
+    )
     sampling: bool = Field(
         default=False, description="Let the server put prompts to the host's model."
     )

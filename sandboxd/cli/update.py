@@ -1,0 +1,53 @@
+"""`sandboxd update`."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from sandboxd.cli._calling import Project
+from sandboxd.cli._output import Json, print_json
+from sandboxd.errors import RequestError
+from sandboxd.text import printable
+
+app = typer.Typer()
+
+
+@app.command()
+def update(
+    name: Annotated[str, typer.Argument(help="A server that comes from npx, uvx or an image.")],
+    project: Project = None,
+    as_json: Json = False,
+) -> None:
+    """Move a server to the newest version that its command allows.
+
+    The version in use stays unless the new one starts.
+    """
+    from sandboxd.client.requests import caller
+    from sandboxd.places import Places
+    from sandboxd.policy.settings import suggest
+    from sandboxd.store import config_file
+    from sandboxd.tools.caller import Caller
+    from sandboxd.tools.servers import trial
+
+    def progress(line: str) -> None:
+        print(printable(f"{name}: {line}"), file=sys.stderr)
+
+    places = Places.find()
+    config = config_file.load(places.config)
+    if name not in config.settings.servers:
+        raise RequestError(f"unknown server {name!r}{suggest(name, config.settings.servers)}")
+    asking = caller(None, project)
+    here = Caller(
+        os.path.realpath(os.path.expanduser("~")),
+        project=os.path.realpath(asking.project) if asking.project else None,
+        search_path=asking.search_path,
+    )
+    old, new = trial.update(places, config, name, here, progress)
+    if as_json:
+        print_json({"server": name, "old_version": old, "version": new})
+    elif old == new:
+        print(f"{name} stays at {new}")
+    else:
+        print(f"{name} is now at {new}" + (f"; it was at {old}" if old else ""))

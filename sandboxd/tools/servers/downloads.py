@@ -1,0 +1,187 @@
+"""Downloads a package once, in a sandbox that has the network and none of the user's files."""
+
+import fcntl
+import re
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import anyio
+
+from sandboxd.errors import DeniedError, HostError
+from sandboxd.policy.addresses import parse_address
+from sandboxd.policy.hosts import LOCALHOST, endpoint
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.settings import shorten
+from sandboxd.report import Outcome
+from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.spec import Mount, Spec
+from sandboxd.store.administration import ADMINISTRATION
+from sandboxd.text import printable
+from sandboxd.tools.servers import records
+from sandboxd.tools.servers.failure import ServerError, Tail
+from sandboxd.tools.servers.launch import Launch
+from sandboxd.tools.servers.registries import registries
+from sandboxd.tools.servers.runners import LEFTOVERS, PACKAGES, Runner
+
+Progress = Callable[[str], None]
+
+_LIMITS = {"time": "10m", "cpu_time": "20m", "memory": "2GiB", "processes": 1024}
+_PROGRESS_SECONDS = 1.0
+_LOCK_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Package:
+    directory: str  # beside its record
+    program: str  # beneath that directory
+    version: str
+
+
+def installed(record: Path) -> Package | None:
+    match records.read(record):
+        case {"directory": str(directory), "program": str(program), "version": str(version)}:
+            if (record.parent / directory).is_dir():
+                return Package(directory, program, version)
+    return None
+
+
+async def ensure(sandboxes: Sandboxes, launch: Launch, record: Path, progress: Progress) -> Package:
+    if package := installed(record):
+        return package
+    async with locked(record):
+        if not (package := installed(record)):
+            package = await download(sandboxes, launch, record, progress)
+            commit(record, package)
+    return package
+
+
+def commit(record: Path, package: Package) -> None:
+    """The version before stays on disk, since a connection may still be running it."""
+    keep = {one.directory for one in (package, installed(record)) if one}
+    records.write(record, asdict(package))
+    for other in record.parent.iterdir():
+        if other.is_dir() and other.name not in keep:
+            shutil.rmtree(other, ignore_errors=True)
+
+
+def discard(record: Path, package: Package) -> None:
+    shutil.rmtree(record.parent / package.directory, ignore_errors=True)
+
+
+@asynccontextmanager
+async def locked(record: Path) -> AsyncIterator[None]:
+    """One download at a time, among the daemon's tasks and `sandboxd update` alike."""
+    try:
+        record.parent.mkdir(0o700, parents=True, exist_ok=True)
+        lock = record.with_name("lock").open("w")
+    except OSError as error:
+        raise HostError(f"cannot use {record.parent}: {error.strerror}") from error
+    with lock:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            await anyio.sleep(_LOCK_SECONDS)
+        yield
+
+
+async def download(
+    sandboxes: Sandboxes, launch: Launch, record: Path, progress: Progress
+) -> Package:
+    """Into a new directory, which nothing uses before `commit`. Hold the lock."""
+    runner = launch.runner
+    assert runner
+    what = " ".join(runner.packages)
+    root = Path(tempfile.mkdtemp(prefix="download-", dir=record.parent))
+    try:
+        (root / LEFTOVERS).mkdir()
+        progress(f"downloading {what}")
+        await _install(sandboxes, launch, runner, root, progress)
+        try:
+            program, version = runner.inspect(root)
+        except LookupError as error:
+            raise ServerError(printable(f"the package {what} {error.args[0]}")) from None
+    except BaseException:
+        shutil.rmtree(root, ignore_errors=True)
+        raise
+    await anyio.to_thread.run_sync(shutil.rmtree, root / LEFTOVERS, True)
+    version = printable(shorten(version, 64))
+    progress(f"downloaded {what}, version {version}")
+    return Package(root.name, program, version)
+
+
+async def _install(
+    sandboxes: Sandboxes, launch: Launch, runner: Runner, root: Path, progress: Progress
+) -> None:
+    settings, tail = launch.settings, Tail()
+    argv, environment = runner.install()
+    sources = registries(runner, settings.registry, dict(launch.profile.env), launch.caller.home)
+    named = [*sources.values(), *(option.partition("=")[2] for option in runner.options)]
+    mount = Mount(str(root), PACKAGES, writable=True)
+    spec = Spec(_profile(launch, named), runner.installer, launch.search_path, mounts=(mount,))
+    environment |= sources | {"TMPDIR": f"{PACKAGES}/{LEFTOVERS}"}
+    async with sandboxes.take(spec, refill=False) as sandbox:
+        with sandbox.span() as span:
+            sandbox.start(argv, environment)
+            await sandbox.stdin.aclose()
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(Tail().read, sandbox.stdout)
+                tasks.start_soon(tail.read, sandbox.stderr)
+                await _show(tail, progress)
+            exit_code = await sandbox.wait()
+    if exit_code:
+        why = span.reason or f"{runner.installer} exited with code {exit_code}"
+        reason = f"server {launch.name!r} could not be downloaded: {why}"
+        hint = "to allow it, add it to the server's `download_network`"
+        denials = [replace(d, hint=hint) if d.kind == "network" else d for d in span.denials]
+        outcome = span.outcome or Outcome.FAILED
+        raise ServerError(reason, _without_passwords(tail), tuple(denials), outcome, exit_code)
+
+
+async def _show(tail: Tail, progress: Progress) -> None:
+    shown = ""
+    while not tail.ended.is_set():
+        if (line := _without_passwords(tail).rpartition("\n")[2]) != shown:
+            progress(shorten(shown := line, 160))
+        with anyio.move_on_after(_PROGRESS_SECONDS):
+            await tail.ended.wait()
+
+
+def _without_passwords(tail: Tail) -> str:
+    return re.sub(r"://[^/\s]*@", "://", str(tail))
+
+
+def _profile(launch: Launch, addresses: list[str]) -> Profile:
+    """Made from nothing, since even `default` may have been given files, variables or secrets."""
+    hosts, internal = list(launch.settings.download_network), []
+    for address in addresses:
+        with suppress(ValueError):
+            if (url := urlsplit(address)).scheme in ("http", "https") and url.hostname:
+                hosts.append(endpoint(url.hostname, url.port))
+                if url.hostname != LOCALHOST and parse_address(url.hostname) is None:
+                    internal.append(url.hostname)  # a company's registry often is
+    extra = {"network": hosts, "internal_hosts": internal, "limits": _LIMITS}
+    wide = launch.config.profile("default", home=launch.caller.home, project="/none", extra=extra)
+    own = launch.profile.network
+    network = replace(
+        own,
+        allow=wide.network.allow[len(wide.network.allow) - len(hosts) :],
+        internal=wide.network.internal,
+        secrets=(),
+    )
+    profile = Profile("(download)", wide.limits, network=network)
+    ceiling = ADMINISTRATION.ceiling()
+    try:
+        ceiling.admit(profile)
+    except DeniedError:
+        profile = replace(profile, limits=launch.profile.limits)
+        try:
+            ceiling.admit(profile)
+        except DeniedError as error:
+            raise DeniedError(f"{error}; narrow the server's `download_network`") from None
+    return profile

@@ -1,0 +1,168 @@
+"""Everything that decides how an instance of a server is started, and so who may be given it."""
+
+import hashlib
+import json
+import os
+import shutil
+import stat
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from sandboxd.errors import RequestError
+from sandboxd.places import Places
+from sandboxd.policy.config import Config
+from sandboxd.policy.paths import Anchors
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.sensitive import is_within
+from sandboxd.policy.servers import ServerSettings
+from sandboxd.sandbox.runtimes import SYSTEM_PATH
+from sandboxd.store.administration import ADMINISTRATION
+from sandboxd.tools.caller import Caller
+from sandboxd.tools.servers.runners import Runner, recognise
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Equal launches under one config share parked instances and a listing."""
+
+    name: str
+    profile: Profile
+    argv: tuple[str, ...]
+    client: str
+    search_path: str
+    declared: str  # the client capabilities that the server is told of, as JSON
+    state: Path | None
+    explain: bool
+    caller: Caller = field(compare=False)
+    config: Config = field(compare=False)
+    places: Places = field(compare=False)
+    # Of a launch under another profile than the server's own: the one that lists the server.
+    origin: "Launch | None" = field(default=None, compare=False)
+
+    @classmethod
+    def plan(cls, places: Places, config: Config, name: str, caller: Caller) -> "Launch":
+        """Under the server's own profile. Raises RequestError."""
+        settings = config.settings.servers[name]
+        profile = profile_of(config, settings, settings.profile, caller)
+        anchors = Anchors(caller.home, caller.project)
+        argv = tuple(settings.argv(anchors))
+        if not argv[0] and not profile.image:
+            raise RequestError("it needs a `command`, since its profile has no image")
+        if profile.overlay and settings.lifetime == "connection":
+            raise RequestError(
+                'an `overlay` holds one call\'s writes, so it needs lifetime = "call"'
+            )
+        project = caller.project if anchors.used_project or profile.project else None
+        state = places.state / "servers" / name / digest([caller.client, project])
+        questions = ("elicitation", "sampling") if settings.sampling else ("elicitation",)
+        declared = {
+            key: caller.capabilities[key] for key in questions if key in caller.capabilities
+        }
+        return cls(
+            name=name,
+            profile=profile,
+            argv=argv,
+            client=caller.client,
+            search_path=caller.search_path,
+            declared=json.dumps(declared, sort_keys=True),
+            state=state if settings.state else None,
+            explain=False,
+            caller=caller,
+            config=config,
+            places=places,
+        )
+
+    def under(self, profile: Profile, explain: bool) -> "Launch":
+        if profile == self.profile and not explain:
+            return self
+        return replace(self, profile=profile, explain=explain, origin=self)
+
+    @property
+    def settings(self) -> ServerSettings:
+        return self.config.settings.servers[self.name]
+
+    @property
+    def is_kept(self) -> bool:
+        return self.settings.lifetime == "connection"
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        """The host paths that it can change."""
+        return (*self.profile.write, *([str(self.state)] if self.state else []))
+
+    @property
+    def turn(self) -> Hashable | None:
+        """Launches with the same turn could overwrite one another's work, and never run at once."""
+        # A kept instance is one process, which orders its own calls as it would anywhere.
+        shared = self.state or (not self.is_kept and self.profile.write)
+        return (self.name, shared) if shared and not self.settings.parallel else None
+
+    def sees(self, real_paths: list[str]) -> bool:
+        seen = self._real_grants
+        return any(is_within(a, b) or is_within(b, a) for a in real_paths for b in seen)
+
+    @cached_property
+    def _real_grants(self) -> list[str]:
+        return [
+            os.path.realpath(p) for p in (*self.profile.read, *self.profile.overlay, *self.writes)
+        ]
+
+    def admit(self) -> None:
+        """Raises DeniedError. A server is also started outside any call, so it is checked here."""
+        ADMINISTRATION.ceiling().admit(self.profile, self.settings, self.caller.project)
+
+    @cached_property
+    def runner(self) -> Runner | None:
+        """What an image holds is the image's business."""
+        return None if self.profile.image else recognise(self.argv)
+
+    @property
+    def package_record(self) -> Path | None:
+        if not (runner := self.runner):
+            return None
+        wanted = digest([type(runner).__name__, runner.options, runner.packages, runner.command])
+        return self.places.state / "packages" / self.name / wanted / "current.json"
+
+    def stamp(self) -> str:
+        """Changes with the server's code, as far as that can be told without starting it."""
+        marks: list[object] = []
+        files = [os.path.join(self.profile.workdir, word) for word in self.argv]
+        if self.profile.image:
+            from sandboxd.sandbox.container.images import fixed
+
+            marks.append(fixed(self.places, self.profile.image))
+        elif self.package_record:
+            files[0] = str(self.package_record)
+        elif "/" not in self.argv[0]:
+            path = ":".join([self.search_path, *SYSTEM_PATH]).lstrip(":")
+            files[0] = shutil.which(self.argv[0], path=path) or ""
+        for file in files:
+            with suppress(OSError):
+                if stat.S_ISREG((info := os.stat(file)).st_mode):
+                    marks.append([info.st_ino, info.st_size, info.st_mtime_ns])
+        return json.dumps(marks)
+
+    def digest(self) -> str:
+        """The same in every process. PATH is left out: the stamp tells where it leads."""
+        told = [self.name, asdict(self.profile), self.argv, self.client, self.declared]
+        return digest([*told, self.state, self.settings.revision])
+
+
+def profile_of(config: Config, settings: ServerSettings, name: str, caller: Caller) -> Profile:
+    return config.profile(name, home=caller.home, project=caller.project, extra=settings.layer)
+
+
+def is_offered(settings: ServerSettings, caller: Caller) -> bool:
+    roots = (caller.home + root[1:] if root[0] == "~" else root for root in settings.projects)
+    here = any(is_within(caller.project or "", os.path.realpath(root)) for root in roots)
+    return settings.enabled and (here or not settings.projects)
+
+
+def digest(value: object) -> str:
+    def spell(other: object) -> object:
+        return sorted(other) if isinstance(other, frozenset) else str(other)
+
+    return hashlib.sha256(json.dumps(value, default=spell).encode()).hexdigest()[:32]

@@ -1,0 +1,38 @@
+"""Small JSON files in the state directory, which the daemon and the command line share."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from sandboxd.errors import HostError
+from sandboxd.tools.caller import Json
+
+_FORMAT = 1
+
+
+def read(path: Path) -> Json | None:
+    """None if it is missing or damaged. Raises HostError if a newer sandboxd wrote it."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    except OSError as error:
+        raise HostError(f"cannot read {path}: {error.strerror}") from error
+    match record:
+        case {"format": int(version)} if version > _FORMAT:
+            raise HostError(f"{path} was written by a newer sandboxd; upgrade sandboxd")
+        case {"format": int()}:
+            return dict(record)
+    return None
+
+
+def write(path: Path, record: Json) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+            json.dump({"format": _FORMAT, **record}, draft)
+        os.replace(draft.name, path)
+    except OSError as error:
+        raise HostError(f"cannot write {path}: {error.strerror}") from error
