@@ -50,9 +50,11 @@ class AttachedCommand:
         self.signals.add(number)
         self._feed.send(wire.RunRequest(signal=number))
         # Behind a reader that has stalled, the command's end would never be heard of.
-        stalled = self._writing and not select.select([], [self._writing], [], _STUCK_AFTER)[1]
-        if stalled and number in _ENDING:
-            die_of(number)
+        if number in _ENDING and (fd := self._writing):
+            self._writing = None  # so that another signal does not start the wait anew
+            if not select.select([], [fd], [], _STUCK_AFTER)[1]:
+                die_of(number)
+            self._writing = fd
 
     def _write(self, fd: int, data: bytes) -> None:
         rest = memoryview(data)

@@ -5,6 +5,7 @@ import select
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from io import FileIO
 from typing import Any, cast
 
@@ -68,15 +69,25 @@ class Link:
                 self._pidfd = FileIO(os.pidfd_open(pid or 0))
 
     def channel(self) -> grpc.Channel:
-        return grpc.insecure_channel(self.places.address(), _OPTIONS)
+        return grpc.insecure_channel(self._address(), _OPTIONS)
 
     def async_channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self.places.address(), _OPTIONS)
+        return grpc.aio.insecure_channel(self._address(), _OPTIONS)
+
+    def _address(self) -> str:
+        self.places.create()
+        return _address_of(self.places, self.places.runtime.stat().st_ino)
 
     def close(self) -> None:
         pidfd, self._pidfd = self._pidfd, None
         if pidfd:
             pidfd.close()
+
+
+@cache
+def _address_of(places: Places, _inode: int) -> str:
+    """Once for each directory, since a long address keeps a descriptor open."""
+    return places.address()
 
 
 @contextmanager

@@ -17,6 +17,8 @@ STDIN_CHUNK = 64 << 10
 # The daemon always takes this many chunks, so a signal never waits behind them.
 STDIN_WINDOW = 16
 
+_LITERALLY = str.maketrans({"{": "{{", "}": "}}", "$": "{$}", "*": "{*}"})
+
 
 class RunOptions(TypedDict, total=False):
     profile: str | None
@@ -120,9 +122,11 @@ def _list(name: str, values: Iterable[Any]) -> Iterable[Any]:
 
 
 def _grant(path: StrPath) -> str:
-    """The daemon has another working directory. It expands `~` and `{project}` itself."""
+    """A real path, spelt as in the config. Only a leading `{project}` is left to the daemon."""
     text = os.fspath(path)
-    return text if not text or text.startswith(("/", "~", "{")) else os.path.abspath(text)
+    if not text or text.startswith("{project}"):
+        return text
+    return os.path.abspath(os.path.expanduser(text)).translate(_LITERALLY)
 
 
 @contextmanager
