@@ -11,7 +11,7 @@ from sandboxd.egress.shared import Egress
 from sandboxd.policy import masking
 from sandboxd.policy.access import Decision
 from sandboxd.policy.approval import Answer
-from sandboxd.report import Outcome, Report
+from sandboxd.report import Changes, Outcome, Report
 from sandboxd.store.audit import Audit, Intent
 from sandboxd.tools.tool import CALL_TOOL
 
@@ -46,7 +46,7 @@ class Record:
     def ended(self, case: Case) -> Report:
         report = kept = case.report()
         hosts = case.call.hosts
-        if report.reason or report.denials or hosts:
+        if report.reason or report.denials or report.changes or hosts:
             kept, hosts = self._discreet(case, report)
         if case.begun:
             self._audit.ended(kept, hosts)
@@ -81,6 +81,10 @@ class Record:
             reason = "not kept, as it may quote a sensitive argument"
         denials = (replace(d, target=clean(d.target), hint=clean(d.hint)) for d in report.denials)
         hosts = masking.mapped(list(case.call.hosts), clean) if found else case.call.hosts
+        if found and (changes := report.changes):
+            lists = (changes.created, changes.changed, changes.deleted)
+            created, changed, deleted = (tuple(map(clean, paths)) for paths in lists)
+            report = replace(report, changes=Changes(created, changed, deleted, changes.count))
         return replace(report, reason=reason, denials=tuple(denials)), hosts
 
     def _intent(self, case: Case, decision: str) -> Intent:
