@@ -11,17 +11,22 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from sandboxd.daemon import logs, systemd, upkeep
+from sandboxd.daemon.functions import FunctionService
 from sandboxd.daemon.service import Service
 from sandboxd.daemon.state import VERSION, Daemon
 from sandboxd.daemon.trust.service import TrustService
 from sandboxd.errors import HostError, first_of
 from sandboxd.places import Places
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES
-from sandboxd.rpc.v1 import sandboxd_pb2_grpc, trust_pb2_grpc
+from sandboxd.rpc.v1 import function_pb2_grpc, sandboxd_pb2_grpc, trust_pb2_grpc
 
 log = logging.getLogger(__name__)
 
-_SERVICES = ["sandboxd.v1.SandboxService", "sandboxd.v1.TrustService"]
+_SERVICES = [
+    "sandboxd.v1.SandboxService",
+    "sandboxd.v1.TrustService",
+    "sandboxd.v1.FunctionService",
+]
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -65,6 +70,7 @@ async def _listen(daemon: Daemon) -> grpc.aio.Server:
     server = grpc.aio.server(options=_OPTIONS)
     sandboxd_pb2_grpc.add_SandboxServiceServicer_to_server(Service(daemon), server)
     trust_pb2_grpc.add_TrustServiceServicer_to_server(TrustService(daemon), server)
+    function_pb2_grpc.add_FunctionServiceServicer_to_server(FunctionService(daemon), server)
     checks = health.aio.HealthServicer()
     for name in _SERVICES:
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
