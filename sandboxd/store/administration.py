@@ -86,18 +86,21 @@ def policy_digest(config: Config) -> str:
 
 
 def _disabled(ceiling: Ceiling, config: Config, home: str, project: str | None) -> Iterator[str]:
-    uses = [(f"tools.{n}", tool.profile, tool.layer, None) for n, tool in config.tools.items()]
+    uses = [
+        (f"tools.{name}", tool.profile, tool.layer, None, bool(tool.preload))
+        for name, tool in config.tools.items()
+    ]
     served = [
-        (f"servers.{name}", profile, server.layer, server)
+        (f"servers.{name}", profile, server.layer, server, False)
         for name, server in config.settings.servers.items()
         if server.enabled
         for _, profile in server.profile_references()
     ]
-    for what, name, layer, server in (*uses, *served):
+    for what, name, layer, server, preload in (*uses, *served):
         for place in (project, "/{project}"):  # the second, where this is run from no project
             try:
                 profile = config.profile(name, home=home, project=place, extra=layer)
-                ceiling.admit(profile, server, place)
+                ceiling.admit(profile, server, place, preload=preload)
             except RequestError:
                 continue
             except DeniedError as error:

@@ -85,6 +85,12 @@ def test_a_changed_ceiling_disables_only_what_goes_beyond_it_from_the_next_call(
     assert daemon.call("plain").report.outcome == "approval_required"
     assert daemon.call("wide").report.outcome == "ok"
 
+    daemon.configure('tools.run_python.preload = ["fractions"]')
+    assert daemon.call("run_python", {"code": ""}).report.outcome == "ok"
+    machine.put("ceiling.toml", "preload = false")
+    assert "ceiling.toml:1: preload" in daemon.call("run_python", {"code": ""}).text
+    assert "tools.run_python is disabled" in machine.cli("check").stdout
+
 
 @pytest.mark.root
 def test_a_ceiling_that_cannot_be_trusted_refuses_every_call(machine):
