@@ -1,0 +1,150 @@
+"""What a broad grant leaves hidden or read-only."""
+
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import sandboxd
+from sandboxd.launcher import landlock
+from sandboxd.policy.sensitive import host_executes
+from tests.support import need
+
+
+@pytest.fixture
+def home(daemon):
+    yield daemon.home
+    shutil.rmtree(daemon.home)
+    daemon.home.mkdir()
+
+
+def test_credential_stores_stay_hidden_unless_named(box, home):
+    box.files({".ssh/key": "key ", ".ssh/known_hosts": "hosts ", ".netrc": "login ", "a": "a"}, home)
+    look = f"cd {home}; cat .ssh/key .ssh/known_hosts .netrc a"
+    assert box.sh(look, write=["~"]).stdout == b"a"
+    assert box.sh(look, read=["~", "~/.ssh", "~/.netrc"]).stdout == b"key hosts login a"
+
+
+def test_naming_one_file_of_a_store_shows_only_that(process, home):
+    process.files({".ssh/key": "key ", ".ssh/known_hosts": "hosts"}, home)
+    seen = process.sh(f"cat {home}/.ssh/*", read=["~", "~/.ssh/known_hosts"])
+    assert seen.stdout == b"hosts"
+
+
+def test_a_store_is_hidden_where_its_link_leads(box, home):
+    (home / ".aws").symlink_to(box.files({"aws/key": "canary", "a": "a"}) / "aws")
+    assert box.sh(f"cd {box.host}; cat a aws/key", read=[str(box.host)]).stdout == b"a"
+
+
+def test_deny_paths_wins_over_every_grant(box):
+    box.files({"a": "a", "sub/.env": "canary", "private/b": "canary"})
+    denied = [box.host / "sub/.env", box.host / "private"]
+    box.configure(write=[box.host], read=[box.host / "private/b"], deny_paths=denied)
+    script = "cat a sub/.env private/b; chmod 644 sub/.env; ln sub/.env l; mv sub moved; cat l */.env"
+    assert box.sh(f"cd {box.host}; {script}").stdout == b"a"
+    assert sorted(path.name for path in box.host.iterdir()) == ["a", "private", "sub"]
+
+
+def test_a_secrets_file_is_hidden_from_other_profiles(process):
+    process.files({"token": "canary", "a": "a"})
+    secret = f'secrets.T = {{ file = "{process.host}/token", hosts = ["api.test"] }}'
+    process.configure(f'[profiles.other]\nnetwork = ["api.test"]\n{secret}', read=[process.host])
+    assert process.sh(f"cd {process.host}; cat token a").stdout == b"a"
+
+
+@pytest.mark.parametrize("abi", [2, 1000])
+def test_sandboxds_socket_config_and_state_are_masked(box, abi):
+    places, around = box.daemon.places, box.daemon.sandboxd_home.parent
+    box.files({"visible": ""}, box.daemon.project)
+    box.configure(daemon=f"max_landlock_abi = {abi}", write=[around, places.config_dir, places.state])
+    *own, control = box.probe(f"""
+        say([
+            attempt(socket.socket(socket.AF_UNIX).connect, "{places.socket}"),
+            attempt(write, "{places.config}"),
+            attempt(os.rename, "{places.config_dir}", "{around}/moved"),
+            attempt(open, "{places.database}"),
+            attempt(write, "{box.daemon.project}/visible"),
+        ])
+    """)
+    assert "ok" not in own
+    assert control == "ok"
+
+
+def test_the_engines_socket_is_masked(process):
+    with socket.socket(socket.AF_UNIX) as engine:
+        engine.bind(path := f"{process.host}/engine.sock")
+        engine.listen()
+        dial = f'say(attempt(socket.socket(socket.AF_UNIX).connect, "{path}"))'
+        process.configure(daemon="max_landlock_abi = 2", read=[process.host])
+        assert process.probe(dial) == "ok"
+        process.configure(daemon=f'max_landlock_abi = 2\nengine = "{path}"', read=[process.host])
+        assert process.probe(dial) != "ok"
+
+
+def test_from_landlock_9_a_socket_in_a_grant_must_be_named(process):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(path := f"{process.host}/app.sock")
+        server.listen()
+        dial = f"""
+            own = socket.socket(socket.AF_UNIX)
+            own.bind("/tmp/own")
+            own.listen()
+            say([attempt(socket.socket(socket.AF_UNIX).connect, p) for p in ("{path}", "/tmp/own")])
+        """
+        unnamed = "EACCES" if landlock.kernel_abi() >= 9 else "ok"
+        assert process.probe(dial, write=[str(process.host)]) == [unnamed, "ok"]
+        assert process.probe(dial, read=[path]) == ["ok", "ok"]
+
+
+def test_sandboxds_own_code_is_read_only(process):
+    package = sandboxd.__path__[0]
+    process.configure(write=[f"{package}/..", f"{package}/launcher", sys.prefix, process.host])
+    places = [package, f"{package}/launcher", sys.prefix, str(process.host)]
+    assert process.probe(f"say([os.access(p, os.W_OK) for p in {places}])") == [False] * 3 + [True]
+
+
+def test_files_that_the_host_runs_are_read_only_unless_named(box):
+    repository = box.host / "code/repository"
+    subprocess.run([need("git"), "init", "-q", repository], check=True)
+    guarded = [".bashrc", ".vscode/tasks.json", "code/repository/.mcp.json"]
+    guarded += [f"code/repository/.git/{n}" for n in ("hooks/pre-commit", "modules/lib/config")]
+    others = [f"code/repository/.git/modules/lib/{name}" for name in ("HEAD", "objects/a")]
+    box.files(dict.fromkeys([*guarded, *others], ""))
+    guarded.append("code/repository/.git/config")
+    code = f"""
+        os.chdir("{box.host}")
+        moved = [attempt(os.rename, d, d + "2") for d in ("code", "code/repository/.git")]
+        say([[attempt(write, p) for p in paths] for paths in ({guarded}, {others})] + [moved])
+    """
+    before = sorted(box.host.rglob("*"))
+    box.configure(write=[box.host])
+    assert box.probe(code) == [["EROFS"] * len(guarded), ["ok"] * 2, ["EBUSY"] * 2]
+    assert sorted(box.host.rglob("*")) == before
+    box.configure(write=[box.host, repository / ".git/config"])
+    assert box.probe(code)[0] == ["EROFS"] * (len(guarded) - 1) + ["ok"]
+
+
+def test_a_guarded_link_can_be_neither_turned_nor_written_through(process):
+    (process.files({"dotfiles/rc": ""}) / ".bashrc").symlink_to("dotfiles/rc")
+    process.configure(write=[process.host])
+    assert process.probe(f"""
+        os.chdir("{process.host}")
+        say([attempt(os.unlink, ".bashrc"), attempt(write, ".bashrc"), attempt(write, "other")])
+    """) == ["EBUSY", "EROFS", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("path", "runs"),
+    [
+        ("/p/.git/hooks/pre-commit", True),
+        ("/p/.git/commondir", True),
+        ("/p/.git/modules/a/config", True),
+        (".vscode/tasks.json", True),
+        ("/p/.git/refs/heads/config", False),
+        ("/p/src/config", False),
+    ],
+)
+def test_a_path_is_known_as_one_that_the_host_runs(path, runs):
+    assert host_executes(path) == runs

@@ -1,0 +1,99 @@
+"""Limits and usage: under whatever cgroup this host gives, under the watchdog, in a container."""
+
+import pytest
+
+from tests.sandbox.conftest import Box
+
+MIB = 1 << 20
+HOG = "import time; held = bytearray(b'x') * ({} << 20); time.sleep({})"
+
+
+@pytest.fixture(params=["process", "watchdog", "container"])
+def limited(request, daemon, host):
+    """Gives a box with the given limits."""
+    engine = request.getfixturevalue("engine") if request.param == "container" else None
+    box = Box(daemon, host, engine)
+
+    def with_limits(limits=""):
+        box.configure(f"limits = {{ {limits} }}", 'cgroups = "off"' * (request.param == "watchdog"))
+        return box
+
+    return with_limits
+
+
+def reached(report):
+    return {denial.target: denial.hint for denial in report.denials if denial.kind == "limit"}
+
+
+def test_wall_time(limited):
+    result = limited('time = "1s"').sh("echo early; trap '' TERM; sleep 600")
+    assert (result.report.outcome, result.stdout) == ("timeout", b"early\n")
+    assert "limits.time" in result.report.reason
+    assert result.report.usage.wall_ms >= 990
+
+
+def test_cpu_time_is_summed_over_the_tree_and_reported_after_the_kill(limited):
+    spin = "(while :; do :; done) & "
+    report = limited('cpu_time = "0.4s", time = "100s"').sh(f"{spin * 3} wait").report
+    assert report.outcome == "cpu_limit"
+    assert "limits.cpu_time" in report.reason
+    assert report.usage.cpu_ms >= 380
+
+
+def test_memory_is_summed_over_the_tree(limited):
+    box = limited('memory = "96MiB"')
+    one = f'python3 -c "{HOG.format(40, 20)}" & '
+    report = box.sh(f"{one * 3} wait").report
+    assert report.outcome == "out_of_memory"
+    assert "limits.memory" in report.reason
+    report = box.python(HOG.format(40, 0)).check().report
+    assert 40 * MIB < report.usage.peak_memory_bytes < 96 * MIB
+
+
+def test_address_space_is_not_memory(limited):
+    code = "import mmap; say(len(mmap.mmap(-1, 8 << 30, mmap.MAP_PRIVATE, 0)))"
+    assert limited('memory = "64MiB"').probe(code) == 8 << 30
+
+
+def test_processes(limited):
+    box = limited("processes = 8")
+    code = """
+        import time
+        def start():
+            os.fork() or time.sleep(600)
+        say([attempt(start) for _ in range({})].count("ok"))
+    """
+    assert box.probe(code.format(20)) in (6, 7)  # a container's PID 1 counts
+    assert "limits.processes" in reached(box.last.report)["processes"]
+    assert box.probe(code.format(3)) == 3
+    assert not reached(box.last.report)
+    assert box.last.report.usage.peak_processes in (4, 5)
+
+
+def test_scratch(limited):
+    box = limited('scratch = "1MiB"')
+    report = box.sh("head -c 1048576 /dev/zero >a && echo more >b").report
+    assert report.outcome == "failed"
+    assert "limits.scratch" in reached(report)["scratch"]
+    report = box.sh("head -c 524288 /dev/zero >a").check().report
+    assert (report.usage.scratch_bytes, report.denials) == (MIB // 2, ())
+
+
+def test_usage_holds_nothing_of_sandboxd_or_an_earlier_call(limited):
+    box = limited()
+    heavy = box.python(f"{HOG.format(64, 0)}; sum(range(10**7))").report.usage
+    light = box.daemon.run(["true"]).report.usage
+    assert (light.peak_memory_bytes or 0) < 4 * MIB < 64 * MIB < heavy.peak_memory_bytes
+    assert light.cpu_ms < heavy.cpu_ms / 2
+    assert light.scratch_bytes == light.net_sent_bytes == 0
+
+
+def test_the_report_names_what_held_the_limits(process):
+    process.configure(daemon='cgroups = "off"')
+    assert process.sh("true").report.enforced.layers[-2:] == ("rlimits", "watchdog")
+    process.configure()
+    has_cgroup = process.sh("true").report.enforced.layers[-1].startswith("cgroup")
+    process.configure(daemon='cgroups = "required"')
+    report = process.sh("true").report
+    assert report.outcome == ("ok" if has_cgroup else "sandbox_error")
+    assert has_cgroup or "none can be made" in report.reason
