@@ -3,3 +3,7 @@
 Only the standard library and relative imports are used, so that nothing else is loaded there.
 Start reading at `confine.py`.
 """
+
+import os
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__))  # where sandboxd is installed

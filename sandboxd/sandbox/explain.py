@@ -51,7 +51,7 @@ _PATHS: dict[str, tuple[_Path, ...]] = {
 
 # What programs try as they start, and do without.
 _NOISE = re.compile(
-    r"/(sys|run/nscd|run/systemd|var/run/nscd|var/cache/fontconfig|var/tmp|usr/tmp)(/|$)"
+    r"/(sys|run/nscd|run/systemd|var/run/nscd|var/cache/fontconfig)(/|$)|/(var|usr)/tmp$"
     r"|/etc/(ld\.so\..*|locale.*|default/.*|host\.conf|gai\.conf|timezone|hostname|machine-id"
     r"|git(config|attributes)|bash\.bashrc|profile.*|inputrc|selinux.*|gnutls.*|gcrypt.*|perl.*"
     r"|ssl|pki.*|pip\.conf|xdg.*|npmrc|lsb-release|mtab|fstab)$"

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import sandboxd
+from sandboxd.launcher import PACKAGE
 from sandboxd.places import Places
 from sandboxd.policy.config import Config
 from sandboxd.policy.profile import Profile
@@ -52,7 +52,7 @@ class Protected:
         own = [str(path) for one in both for path in (one.config, one.state, one.runtime)]
         documents = (config.document, *config.supplied)
         secrets = [os.path.expanduser(file) for d in documents for file in _secret_files(d.data)]
-        code = [sys.prefix, sys.base_prefix, site.getusersitepackages(), *sandboxd.__path__]
+        code = [sys.prefix, sys.base_prefix, site.getusersitepackages(), PACKAGE]
         return cls(
             str(Path.home().resolve()),
             _absolute([*own, *sockets, *secrets, os.environ.get("CREDENTIALS_DIRECTORY", "")]),

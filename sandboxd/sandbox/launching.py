@@ -11,9 +11,8 @@ from contextlib import ExitStack
 
 import anyio
 
-import sandboxd
 from sandboxd.errors import HostError
-from sandboxd.launcher import protocol
+from sandboxd.launcher import PACKAGE, protocol
 from sandboxd.sandbox.backend import Interrupted
 from sandboxd.sandbox.diagnosis import likely_cause
 
@@ -33,7 +32,7 @@ class Launcher:
         if self._running is None:
             ours, theirs = packet_pair()
             with theirs:
-                command = [sys.executable, "-ISXutf8", "-c", _START, sandboxd.__path__[0]]
+                command = [sys.executable, "-ISXutf8", "-c", _START, PACKAGE]
                 fd = theirs.fileno()
                 process = subprocess.Popen(
                     command, stdin=fd, stdout=2, env={}, cwd="/", start_new_session=True

@@ -39,7 +39,10 @@ def test_refused_syscalls_stay_refused_and_named(process):
     process.configure('syscalls.deny = ["mkdir", "mkdirat"]')
     result = process.sh("mkdir a || unshare --user true", explain=True)
     assert result.exit_code == 1
-    assert {denial.target.removesuffix("at") for denial in result.report.denials} == {"mkdir", "unshare"}
+    assert {denial.target.removesuffix("at") for denial in result.report.denials} == {
+        "mkdir",
+        "unshare",
+    }
 
 
 @pytest.mark.root

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from sandboxd.errors import RequestError
 from tests.support import need
 
 
@@ -68,9 +69,8 @@ def test_a_link_that_a_tool_could_plant_does_not_move_a_grant(box):
     assert box.sh(f"cat {box.host}/work/data/a").stdout == b"note"
     (box.host / "work/data").rename(box.host / "work/old")
     (box.host / "work/data").symlink_to(box.host / "secret")
-    result = box.sh(f"cat {box.host}/work/data/a")
-    assert result.stdout == b""
-    assert "a link that a tool could have made" in result.report.reason
+    with pytest.raises(RequestError, match="a link that a tool could have made"):
+        box.sh(f"cat {box.host}/work/data/a")
 
 
 @pytest.mark.parametrize(
@@ -78,10 +78,8 @@ def test_a_link_that_a_tool_could_plant_does_not_move_a_grant(box):
 )
 def test_a_grant_that_cannot_be_made_is_named_and_nothing_runs(box, path, cause):
     box.configure(read=[path])
-    result = box.sh("echo ran")
-    assert (result.stdout, result.exit_code) == (b"", None)
-    assert path in result.report.reason
-    assert cause in result.report.reason
+    with pytest.raises(RequestError, match=f"{path}.*{cause}"):
+        box.sh("true")
 
 
 def test_any_name_can_be_granted(box):
@@ -159,7 +157,8 @@ def test_outputs_are_regular_files_reached_through_no_link(box):
 def test_inputs_stay_inside_the_scratch_directory(box):
     assert box.sh("cat d/a; rm d/a", files={"d/a": b"given"}).check().stdout == b"given"
     for path in ("../a", "/etc/a"):
-        assert "relative path" in box.sh("true", files={path: b""}).report.reason
+        with pytest.raises(RequestError, match="relative path"):
+            box.sh("true", files={path: b""})
 
 
 def test_files_written_to_a_grant_belong_to_the_user(box):

@@ -21,7 +21,9 @@ def home(daemon):
 
 
 def test_credential_stores_stay_hidden_unless_named(box, home):
-    box.files({".ssh/key": "key ", ".ssh/known_hosts": "hosts ", ".netrc": "login ", "a": "a"}, home)
+    box.files(
+        {".ssh/key": "key ", ".ssh/known_hosts": "hosts ", ".netrc": "login ", "a": "a"}, home
+    )
     look = f"cd {home}; cat .ssh/key .ssh/known_hosts .netrc a"
     assert box.sh(look, write=["~"]).stdout == b"a"
     assert box.sh(look, read=["~", "~/.ssh", "~/.netrc"]).stdout == b"key hosts login a"
@@ -42,7 +44,9 @@ def test_deny_paths_wins_over_every_grant(box):
     box.files({"a": "a", "sub/.env": "canary", "private/b": "canary"})
     denied = [box.host / "sub/.env", box.host / "private"]
     box.configure(write=[box.host], read=[box.host / "private/b"], deny_paths=denied)
-    script = "cat a sub/.env private/b; chmod 644 sub/.env; ln sub/.env l; mv sub moved; cat l */.env"
+    script = (
+        "cat a sub/.env private/b; chmod 644 sub/.env; ln sub/.env l; mv sub moved; cat l */.env"
+    )
     assert box.sh(f"cd {box.host}; {script}").stdout == b"a"
     assert sorted(path.name for path in box.host.iterdir()) == ["a", "private", "sub"]
 
@@ -58,7 +62,9 @@ def test_a_secrets_file_is_hidden_from_other_profiles(process):
 def test_sandboxds_socket_config_and_state_are_masked(box, abi):
     places, around = box.daemon.places, box.daemon.sandboxd_home.parent
     box.files({"visible": ""}, box.daemon.project)
-    box.configure(daemon=f"max_landlock_abi = {abi}", write=[around, places.config_dir, places.state])
+    box.configure(
+        daemon=f"max_landlock_abi = {abi}", write=[around, places.config_dir, places.state]
+    )
     *own, control = box.probe(f"""
         say([
             attempt(socket.socket(socket.AF_UNIX).connect, "{places.socket}"),

@@ -2,6 +2,7 @@ import itertools
 from contextlib import asynccontextmanager
 
 import anyio
+import anyio.lowlevel
 import pytest
 
 from sandboxd.sandbox.pool import Pool
@@ -15,7 +16,7 @@ class Maker:
 
     @asynccontextmanager
     async def __call__(self):
-        await anyio.sleep(0)
+        await anyio.lowlevel.checkpoint()
         if self.broken:
             raise OSError("cannot be made")
         self.alive.add(number := next(self._numbers))

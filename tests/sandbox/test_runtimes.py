@@ -46,7 +46,9 @@ def test_a_node_package_gets_its_neighbours_and_not_the_project(process):
 def test_the_home_directory_is_never_a_runtime(own_daemon):
     (own_daemon.home / "conda-meta").mkdir()
     (own_daemon.home / "secret").write_text("canary")
-    script = executable(own_daemon.home / "bin/tool", f"#!/bin/sh\necho ran; cat {own_daemon.home}/secret")
+    script = executable(
+        own_daemon.home / "bin/tool", f"#!/bin/sh\necho ran; cat {own_daemon.home}/secret"
+    )
     assert own_daemon.start().run([script]).stdout == b"ran\n"
 
 
@@ -63,7 +65,13 @@ def test_a_tool_cannot_plant_its_way_to_a_host_file(process):
 def test_toolchains_are_what_the_callers_path_leads_to(process, venv):
     executable(process.host / "own/bin/greet", "#!/bin/sh\necho hello")
     env = {"PATH": f"{venv}/bin:{process.host}/own/bin:/usr/bin"}
-    command = ("run", "--", "sh", "-c", f"greet; python -m installed; cat {venv}/.env; touch {venv}/bin/a")
+    command = (
+        "run",
+        "--",
+        "sh",
+        "-c",
+        f"greet; python -m installed; cat {venv}/.env; touch {venv}/bin/a",
+    )
     assert process.daemon.cli(*command, env=env).stdout == ""
     process.configure("toolchains = true")
     assert process.daemon.cli(*command, env=env).stdout == "hello\nimported\n"

@@ -59,11 +59,14 @@ def test_no_namespace_can_be_made_even_where_the_syscall_is_allowed(process):
 
 
 def test_socket_families_are_allowed_by_list(box):
-    assert box.probe("""
+    assert (
+        box.probe("""
         kinds = [(1, 1, 0), (2, 1, 0), (2, 2, 0), (16, 3, 0), (40, 1, 0), (38, 5, 0), (17, 3, 0),
                  (16, 3, 9), (2, 1, 132)]
         say([attempt(socket.socket, *kind) for kind in kinds])
-    """) == ["ok"] * 4 + ["EAFNOSUPPORT"] * 5
+    """)
+        == ["ok"] * 4 + ["EAFNOSUPPORT"] * 5
+    )
 
 
 if platform.machine() == "x86_64":
@@ -72,7 +75,9 @@ if platform.machine() == "x86_64":
         source = box.files({"abi.c": 'int main() { asm("int $0x80" :: "a"(20)); return 0; }'})
         subprocess.run([need("gcc"), "-static", "-o", "abi", "abi.c"], cwd=source, check=True)
         box.configure(read=[source])
-        result = box.sh(f"{source}/abi; echo $?; python3 -c 'import ctypes; ctypes.CDLL(None).syscall(0x40000027)'; echo $?")
+        result = box.sh(
+            f"{source}/abi; echo $?; python3 -c 'import ctypes; ctypes.CDLL(None).syscall(0x40000027)'; echo $?"
+        )
         outside = subprocess.run([source / "abi"]).returncode
         # A kernel without 32-bit support faults the first before the filter sees it.
         assert result.stdout.split() == [b"159" if outside == 0 else b"139", b"159"]

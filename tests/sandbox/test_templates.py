@@ -126,7 +126,10 @@ def test_a_hostile_import_reaches_no_ungranted_file_or_host(preloading, process)
     [
         ("m['_sandboxd.seccomp'].load = lambda *_, **__: []", "a syscall filter"),
         ("m['_sandboxd.identity'].drop_privileges = lambda: None", "no capabilities"),
-        ("m['_sandboxd.linux'].open_path = (lambda real: lambda p: real(p.replace('/scratch', '/usr') if p[0] == '/' else p))(m['_sandboxd.linux'].open_path)", "its own scratch"),
+        (
+            "m['_sandboxd.linux'].open_path = (lambda real: lambda p: real(p.replace('/scratch', '/usr') if p[0] == '/' else p))(m['_sandboxd.linux'].open_path)",
+            "its own scratch",
+        ),
     ],
 )
 def test_a_fork_that_skipped_a_layer_is_given_no_call(preloading, tampering, lacking):

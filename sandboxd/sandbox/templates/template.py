@@ -13,10 +13,9 @@ from functools import partial
 import anyio
 from anyio.abc import ByteReceiveStream
 
-from sandboxd import launcher
 from sandboxd.egress.gateway import Egress
 from sandboxd.errors import SandboxdError
-from sandboxd.launcher import protocol
+from sandboxd.launcher import PACKAGE, protocol
 from sandboxd.launcher.blueprint import Blueprint
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.policy.syscalls import SyscallPolicy
@@ -32,7 +31,7 @@ from sandboxd.text import printable
 
 IMPORT_SECONDS, IDLE_SECONDS = 60, 300
 MAX_FORKS = 1024
-_CODE = Mount(launcher.__path__[0], "/_sandboxd", writable=False)
+_CODE = Mount(f"{PACKAGE}/launcher", "/_sandboxd", writable=False)
 _START = "import sys; sys.path.insert(0, '/'); from _sandboxd.template import main; main()"
 # What building a sandbox takes, on top of what the profile allows.
 _BUILDING = frozenset(
