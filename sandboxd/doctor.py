@@ -14,16 +14,14 @@ from typing import Literal
 import anyio
 
 from sandboxd import service
+from sandboxd.client import control
 from sandboxd.client.blocking import Client
-from sandboxd.client.link import daemon_channel
 from sandboxd.errors import ConfigError, DeniedError, HostError, SandboxdError
 from sandboxd.importing.survey import unsandboxed
 from sandboxd.launcher.landlock import kernel_abi
 from sandboxd.places import Places
 from sandboxd.policy.config import Config, parse
 from sandboxd.policy.profile import Profile
-from sandboxd.rpc.v1.sandboxd_pb2 import GetStatusRequest
-from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 from sandboxd.sandbox.container import images
 from sandboxd.sandbox.container.engine import Engine
 from sandboxd.sandbox.manager import Sandboxes
@@ -79,7 +77,7 @@ def examine(places: Places, project: Path | None) -> Findings:
         )
     found.checks += [
         _process(found, config),
-        _daemon(found),
+        _daemon(found, places),
         _service(places),
         *_layers(found, places),
         *_containers(found, config, places),
@@ -97,24 +95,24 @@ def _process(found: Findings, config: Config) -> Check:
     return Check("process", "ok", "a sandbox was built and ran `true`")
 
 
-def _daemon(found: Findings) -> Check:
+def _daemon(found: Findings, places: Places) -> Check:
     """It may have other rights than this process, so what it enforces is what counts."""
     try:
-        with daemon_channel() as channel:
-            status = SandboxServiceStub(channel).GetStatus(GetStatusRequest(), timeout=60).status
-        found.policy_sha256 = status.policy_sha256 or None
-        if status.version != found.version:
-            detail = f"version {status.version} is running, and {found.version} is installed"
-            return Check("daemon", "warning", detail, "sandboxd stop")
-        if status.process_layers:
-            found.layers["process"] = tuple(status.process_layers)
         # The policy may let this caller run nothing, and a broken config has its own line.
         with suppress(DeniedError, ConfigError), Client() as client:
             client.run(["true"]).check()
-    except (SandboxdError, TimeoutError) as error:
+        status = control.status(places)
+    except SandboxdError as error:
         return Check("daemon", "failed", str(error))
-    policy = f"policy {status.policy_sha256[:12]}" if status.policy_sha256 else "no policy in force"
-    return Check("daemon", "ok", f"pid {status.pid}, {policy}")
+    if not status:
+        return Check("daemon", "failed", f"it stopped; see {places.log}")
+    found.policy_sha256 = digest = status["policy_sha256"] or None
+    if "process" in found.layers:
+        found.layers["process"] = tuple(status["process_layers"])
+    if status["version"] != found.version:
+        detail = f"version {status['version']} is running, and {found.version} is installed"
+        return Check("daemon", "warning", detail, "sandboxd stop")
+    return Check("daemon", "ok", f"pid {status['pid']}, policy {digest[:12] if digest else 'none'}")
 
 
 def _service(places: Places) -> Check:
