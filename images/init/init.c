@@ -16,6 +16,8 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -33,7 +35,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { LANDLOCK_RESTRICT_SELF = 446, SET_MODE_FILTER = 1, NEW_LISTENER = 8 };
+enum { LANDLOCK_RESTRICT_SELF = 446 };
 enum { START, STDIN, STDOUT, STDERR, FILTER, RULESET, MAX_FDS }; /* what comes with "park" */
 
 struct packet {
@@ -99,16 +101,41 @@ static void *map(int fd, size_t size) {
     return memory;
 }
 
+/* PID 1 has the tool's uid and cgroup, so the tool could lower its priority or its limits until it
+ * can't end the tool. Every id below the tool's own is one of PID 1's threads. */
+static void shield_init(unsigned tool) {
+    enum { NUMBER = 0, FIRST = 16, SECOND = 24 }; /* in seccomp_data; an argument's low half */
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, NUMBER),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_setpriority, 0, 4),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, FIRST),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, PRIO_USER, 10, 0), /* to refuse */
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SECOND),
+        BPF_STMT(BPF_JMP | BPF_JA, 6), /* to compare */
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_prlimit64, 4, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_sched_setaffinity, 3, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_sched_setattr, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_sched_setparam, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_sched_setscheduler, 0, 4), /* else to allow */
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, FIRST),
+        /* compare: 0 is the caller itself */
+        BPF_JUMP(BPF_JMP | BPF_JEQ, 0, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JGE, tool, 1, 0),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM), /* refuse */
+        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),         /* allow */
+    };
+    struct sock_fprog program = {sizeof code / sizeof *code, code};
+    must(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program), "seccomp");
+}
+
 /* Returns the listener for refused syscalls, or -1 if the host has its own. They still fail. */
 static int load_filter(int fd) {
     size_t size = must(lseek(fd, 0, SEEK_END), "lseek");
-    struct {
-        unsigned short length;
-        void *instructions;
-    } program = {size / 8, map(fd, size)};
-    int listener = syscall(SYS_seccomp, SET_MODE_FILTER, NEW_LISTENER, &program);
+    struct sock_fprog program = {size / 8, map(fd, size)};
+    int listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER,
+                           SECCOMP_FILTER_FLAG_NEW_LISTENER, &program);
     if (listener >= 0 || errno != EBUSY) return must(listener, "seccomp");
-    must(syscall(SYS_seccomp, SET_MODE_FILTER, 0, &program), "seccomp");
+    must(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program), "seccomp");
     return -1;
 }
 
@@ -146,6 +173,7 @@ static _Noreturn void become_tool(const int *fds) {
     int score = must(open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC), "oom_score_adj");
     must(write(score, "1000", 4), "oom_score_adj");
     if (fds[RULESET] >= 0) must(syscall(LANDLOCK_RESTRICT_SELF, fds[RULESET], 0), "landlock");
+    shield_init(getpid());
     tell("ready", load_filter(fds[FILTER]));
     execute(receive(fds[START]));
 }
@@ -159,7 +187,7 @@ static int wait_for(pid_t tool) {
     struct signalfd_siginfo ignored;
     for (pid_t pid; (pid = must(waitpid(-1, &status, WNOHANG | __WALL), "waitpid")) != tool;) {
         /* While there are orphans to reap, still look at the control socket in between. */
-        if (poll(events, 2, pid ? 0 : -1) <= 0) continue;
+        must(poll(events, 2, pid ? 0 : -1), "poll");
         if (events[0].revents) must(read(children, &ignored, sizeof ignored), "read");
         if (events[1].revents) {
             int number = atoi(receive(control).text);

@@ -20,7 +20,7 @@ def either(request):
 def test_a_call_is_confined_and_measured_in_an_image_without_python(configure, either):
     daemon = configure(engine=either, image=either.bare_image)
     result = daemon.sh("""
-        id -u; grep -E '^(Cap(Eff|Bnd)|NoNewPrivs|Seccomp_filters)' /proc/self/status
+        id -u; grep -E '^(Cap(Eff|Bnd)|NoNewPrivs|Seccomp:)' /proc/self/status
         for place in / /etc /run /var/tmp /scratch /tmp; do touch $place/x && echo $place; done
         sleep 60 & sleep 60 &
         head -c 20000000 /dev/zero >/tmp/big
@@ -29,7 +29,7 @@ def test_a_call_is_confined_and_measured_in_an_image_without_python(configure, e
     """)
     assert result.stdout.decode().split() == [
         *(str(os.geteuid() or 65534), "CapEff:", "0" * 16, "CapBnd:", "0" * 16),
-        *("NoNewPrivs:", "1", "Seccomp_filters:", "2", "/scratch", "/tmp"),
+        *("NoNewPrivs:", "1", "Seccomp:", "2", "/scratch", "/tmp"),
     ], result
     report = result.report
     assert (report.outcome, report.exit_code, report.enforced.backend) == ("failed", 3, "container")
@@ -56,7 +56,7 @@ def test_the_memory_limit_is_named(configure, either):
 
 
 def test_grants_masks_and_guards_hold(configure, either, tmp_path):
-    (tree := tmp_path / "a, b: c").mkdir(0o700)
+    (tree := tmp_path / "a b:c=é").mkdir(0o700)
     (tree / ".git/hooks").mkdir(parents=True)
     (tree / ".git/objects").mkdir()
     for name in (".env", ".git/HEAD", "note"):
@@ -68,7 +68,7 @@ def test_grants_masks_and_guards_hold(configure, either, tmp_path):
             cd "$tree"; cat note .env; touch .git/hooks/x; mv .git moved; echo >>new
         done
     """)
-    assert result.stdout == b"notenote"
+    assert result.stdout == b"notenote", result
     assert sorted(os.listdir(tree)) == [".env", ".git", "new", "note"]
     assert not os.listdir(tree / ".git/hooks")
     assert ((tree / "new").stat().st_uid, (tree / "new").read_text()) == (os.geteuid(), "\n\n")
@@ -77,7 +77,7 @@ def test_grants_masks_and_guards_hold(configure, either, tmp_path):
 def test_the_engine_shows_a_container_that_a_policy_would_accept(configure, engine):
     daemon = configure(parked=1)
     daemon.run(["true"])
-    wait_until(lambda: json.loads(daemon.cli("status", "--json").stdout)["parked"])
+    wait_until(lambda: json.loads(daemon.cli("status", "--json").stdout)["parked_sandboxes"])
     (parked,) = wait_until(lambda: len(found := engine.containers_of(daemon)) == 1 and found)
     details = engine.api.inspect_container(parked)
     host = details["HostConfig"]
@@ -149,6 +149,13 @@ def test_what_no_engine_can_enforce_is_refused_by_name(configure, profile, named
         configure(profile).run(["true"])
 
 
+def test_a_comma_in_a_path_never_becomes_a_mount_option(configure, podman, tmp_path):
+    (tree := tmp_path / "a,ro=false").mkdir()
+    assert configure(f'read = ["{tree}"]').run(["ls", tree]).report.outcome == "ok"
+    with pytest.raises(RequestError, match="Podman cannot mount"):
+        configure(f'read = ["{tree}"]', engine=podman).run(["true"])
+
+
 def test_a_guarded_link_is_refused_since_it_cannot_be_pinned(configure):
     daemon = configure('write = ["{project}"]')
     (link := daemon.project / ".mcp.json").symlink_to("elsewhere")
@@ -158,6 +165,30 @@ def test_a_guarded_link_is_refused_since_it_cannot_be_pinned(configure):
     finally:
         link.unlink()
     assert daemon.run(["true"]).report.outcome == "ok"
+
+
+def test_a_tool_can_slow_its_own_processes_but_not_pid_1(configure):
+    script = """if True:
+        import os, resource
+        def attempts(pid, pgid):
+            for attempt in (
+                lambda: resource.prlimit(pid, resource.RLIMIT_NOFILE, (64, 64)),
+                lambda: os.setpriority(os.PRIO_PROCESS, pid, 19),
+                lambda: os.setpriority(os.PRIO_PGRP, pgid, 19),
+                lambda: os.sched_setaffinity(pid, os.sched_getaffinity(0)),
+                lambda: os.sched_setscheduler(pid, os.SCHED_BATCH, os.sched_param(0)),
+            ):
+                try:
+                    yield attempt() or "done"
+                except PermissionError:
+                    pass
+        threads = [int(name) for name in os.listdir("/proc/1/task")]
+        print([len([*attempts(*ids)]) for ids in ((1, 1), (max(threads), 1), (os.getpid(), 0))])
+        os.setpriority(os.PRIO_USER, 0, 19)
+    """
+    result = configure().run(["python3", "-c", script])
+    assert result.stdout == b"[0, 0, 5]\n"
+    assert b"PermissionError" in result.stderr
 
 
 def test_allowing_unshare_still_gives_no_user_namespace(configure):

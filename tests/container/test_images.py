@@ -1,6 +1,7 @@
 """`sandboxd image`, and which image a name means."""
 
 import json
+import secrets
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def listed(daemon):
 
 
 def test_only_the_user_pulls_and_only_an_update_moves_a_name(configure, engine):
-    with registry(engine, "one") as port:
+    with registry(engine, secrets.token_hex()) as port:
         name = f"127.0.0.1:{port}/tool"
         daemon = configure(image=name)
         assert f"run `sandboxd image pull {name}`" in daemon.run(["true"]).report.reason
@@ -40,7 +41,7 @@ def test_only_the_user_pulls_and_only_an_update_moves_a_name(configure, engine):
         assert "Pull complete" in pulled.stderr
     first = engine.api.inspect_image(name)["Id"]
     assert pulled.stdout == f"{name} is fixed to {first[7:19]}\n"
-    with registry(engine, "two", port):
+    with registry(engine, secrets.token_hex(), port):
         engine.api.pull(name)
         assert daemon.cli("image", "pull", name).stdout == pulled.stdout
         engine.api.remove_image(name)

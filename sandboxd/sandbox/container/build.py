@@ -48,7 +48,9 @@ def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
     profile, user, engine = order.profile, order.user, order.owner.engine
     directory = Path(tempfile.mkdtemp(prefix="", dir=order.owner.directory))
     stack.callback(shutil.rmtree, directory, ignore_errors=True)
-    workshop = Workshop(order.owner, directory, order.init, order.image_id, order.image_config)
+    workshop = Workshop(
+        order.owner, directory, order.init, order.image_id, order.image_config, stack
+    )
     binds = mounts.furnish(order.binds, order.layout.files, directory / "blank")
 
     wanted = settings.for_tool(workshop, profile, binds, user["uid"], user["gid"])
@@ -73,6 +75,7 @@ def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
 
     with workshop.run("network", "0:0", settings.for_helper(tool.name, profile.limits)) as helper:
         listeners = _open_listeners(helper, profile.network.ports, stack)
+        helper.dismiss()
     scratch = _scratch(spaces, (user["host_uid"], user["host_gid"]))
     start, syscalls = _park(tool, order, paths, stdio, stack)
     meter = ContainerMeter(cgroup)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandboxd.errors import HostError
+from sandboxd.errors import HostError, RequestError
 from sandboxd.launcher import linux, protocol
 from sandboxd.sandbox.container.engine import Engine
 from sandboxd.sandbox.container.mounts import Bind
@@ -51,6 +51,11 @@ class Container:
         protocol.send(self.control, request, fds)
         return _answer(self.control)
 
+    def dismiss(self) -> None:
+        """Waits until its init has exited, which is long before the engine knows."""
+        self.control.shutdown(socket.SHUT_WR)
+        self.control.recv(1)
+
     def socket(self, family: int, kind: int, number: int = 0) -> socket.socket:
         """A socket in the container's network namespace, made with its init's capabilities."""
         (fd,) = self.ask(b"socket %d %d %d" % (family, kind, number))
@@ -66,18 +71,23 @@ class Workshop:
     init: Path
     image_id: str
     config: Mapping[str, Any]  # the image's
+    afterwards: ExitStack  # unwound with the sandbox
 
     @contextmanager
     def run(
         self, role: str, user: str, settings: Mapping[str, Any], binds: Sequence[Bind] = ()
     ) -> Iterator[Container]:
-        """`settings` are added to the HostConfig. Nothing of the image's own is run."""
+        """On leaving, its init exits. `settings` add to those that every container has."""
         engine, name = self.owner.engine, f"sandboxd-{role}-{self.directory.name}"
         door = self.directory / f"{role}.sock"
         mounts = [(str(self.init), _INIT, False), (str(door), _SOCKET, False)]
         mounts += [(bind.source, bind.target, bind.writable) for bind in binds]
+        for path in (path for mount in mounts for path in mount[:2]):
+            # Its API joins a mount's fields with commas, and then reads them as CSV.
+            if engine.is_podman and set(path) & set(',"\r\n'):
+                raise RequestError(f"Podman cannot mount {path!r}; rename it, or grant less")
+        self.afterwards.callback(engine.discard, name)
         with ExitStack() as stack:
-            stack.callback(engine.discard, name)
             # It takes one connection. Later the tool sees a socket that leads nowhere.
             with _listening(door) as listener:
                 engine.create(name, self._config(user, settings, mounts))

@@ -1,8 +1,9 @@
 """What the engine is asked to enforce."""
 
 import posixpath
-import resource
 from collections.abc import Sequence
+from pathlib import Path
+from resource import RLIMIT_CORE, RLIMIT_NOFILE, RLIMIT_NPROC, getrlimit
 from typing import Any
 
 from sandboxd.errors import RequestError
@@ -18,11 +19,6 @@ from sandboxd.sandbox.view import ancestors
 # PID 1 shares the cgroup, and so does the engine's runtime while it starts the container.
 INIT_THREADS = 16
 _INIT_MEMORY, _LEAST_MEMORY = 1024**2, 8 * 1024**2
-_ULIMITS = {
-    resource.RLIMIT_CORE: "core",
-    resource.RLIMIT_NOFILE: "nofile",
-    resource.RLIMIT_NPROC: "nproc",
-}
 
 
 def memory_limit(limits: Limits) -> int:
@@ -84,6 +80,8 @@ def scratch_spaces(workshop: Workshop, binds: Sequence[Bind]) -> list[str]:
 
 def _ulimits(limits: Limits) -> list[dict[str, Any]]:
     """A process sandbox's. Left to itself, Podman asks for more than some hosts allow."""
+    most = int(Path("/proc/sys/kernel/pid_max").read_text())  # Podman lowers its own to this
+    nproc = [min(n, most) if n >= 0 else most for n in getrlimit(RLIMIT_NPROC)]
     chosen = rlimits(limits, has_cgroup=True)
-    pairs = {name: chosen.get(one) or resource.getrlimit(one) for one, name in _ULIMITS.items()}
-    return [{"Name": name, "Soft": soft, "Hard": hard} for name, (soft, hard) in pairs.items()]
+    pairs = {"core": chosen[RLIMIT_CORE], "nofile": chosen[RLIMIT_NOFILE], "nproc": nproc}
+    return [{"Name": name, "Soft": pair[0], "Hard": pair[1]} for name, pair in pairs.items()]
