@@ -128,7 +128,7 @@ def _open(path: str, expected: tuple[int, int] | None) -> int:
     try:
         fd = linux.open_path(path)
     except OSError as error:
-        code = errno.ESTALE if error.errno in (errno.ENOENT, errno.ELOOP) else error.errno
+        code = errno.ESTALE if error.errno in (errno.ENOENT, errno.ELOOP) else errno.EOPNOTSUPP
         raise OSError(code, error.strerror, path.lstrip(".")) from None
     if expected is not None:
         found = os.fstat(fd)

@@ -3,6 +3,7 @@
 import os
 import pwd
 import site
+import stat
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -79,13 +80,31 @@ def guard(view: View, profile: Profile, protected: Protected, survey: Survey) ->
     ):
         for found in map(survey.resolve, paths):
             _hide(view, survey, found, why, wholly=True)
+    for directory in sorted(_unguardable(view, survey)):
+        _hide(view, survey, survey.resolve(directory), "closed by its mode", wholly=True)
     _pin_ancestors(view, survey)
+
+
+def _unguardable(view: View, survey: Survey) -> Iterator[str]:
+    """Directories in which a guard may be needed, and cannot be put."""
+    for directory in survey.closed:
+        # One call could close it to hide its contents from us, and the next open it again.
+        info = survey.lstat(directory)
+        if info and info.st_uid == os.geteuid() and view.access(directory) in ("write", "overlay"):
+            yield directory
+    # A root daemon sees into directories that its sandbox cannot enter.
+    guarded = [e.target for e in view.entries.values() if not e.source and os.geteuid() == 0]
+    for directory in {parent for target in guarded for parent in ancestors(target)}:
+        outer, info = view.at(directory), survey.lstat(directory)
+        own = outer and info and outer.as_owner and info.st_uid == outer.info.st_uid
+        if outer and info and not (own or info.st_mode & stat.S_IXOTH):
+            yield directory
 
 
 def _hide(view: View, survey: Survey, found: Resolved, why: str, wholly: bool = False) -> None:
     _pin_links(view, survey, found, why)
-    for target in view.beneath(found.path) if wholly else ():
-        del view.entries[target]
+    for target in view.beneath(found.path) if wholly else [found.path]:
+        view.entries.pop(target, None)
     if found.info and view.access(found.path) not in (None, "hidden"):
         survey.stamp(found.path)
         view.add(Entry(found.path, "hidden", why, found.info, final=wholly))
@@ -138,7 +157,8 @@ def _executed_by_host(tree: str, survey: Survey) -> Iterator[str]:
         yield from (f"{directory}/{n}" for n in HOST_EXECUTES if n.partition("/")[0] in names)
         if names.get(".git") is False:  # a file that says where the repository is
             yield f"{directory}/.git"
-        if "HEAD" in names and ("objects" in names or "commondir" in names):
+        in_git = "/.git/" in f"{directory}/" and not names.keys().isdisjoint(GIT_EXECUTES)
+        if in_git or {"HEAD", "objects", "refs"} <= names.keys():
             yield from (f"{directory}/{name}" for name in GIT_EXECUTES if name in names)
             pending += [(f"{directory}/{n}", 0) for n in ("modules", "worktrees") if names.get(n)]
             continue

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from sandboxd.policy.sensitive import is_within
 
 _MAX_LINKS = 40
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG)
 
 
 class Resolved(NamedTuple):
@@ -52,10 +53,18 @@ class Survey:
         self._listings: dict[str, dict[str, bool]] = {}
         self._trees: set[str] = set()
         self._mounts = _mount_table().current()
+        self.closed: set[str] = set()  # directories whose mode kept something from being seen
 
     def lstat(self, path: str) -> os.stat_result | None:
         if path not in self._seen:
-            self._seen[path] = _lstat(path)
+            try:
+                self._seen[path] = os.lstat(path)
+            except OSError as error:
+                if error.errno not in _NOT_THERE:
+                    raise
+                self._seen[path] = None
+                if error.errno == errno.EACCES:
+                    self.closed.add(os.path.dirname(path))
         return self._seen[path]
 
     def stamp(self, path: str) -> int | None:
@@ -92,9 +101,15 @@ class Survey:
         if directory not in self._listings:
             self.stamp(directory)
             self._listings[directory] = {}
-            with suppress(OSError), os.scandir(directory) as entries:
-                found = sorted((one.name, one.is_dir(follow_symlinks=False)) for one in entries)
-                self._listings[directory] = dict(found)
+            try:
+                with (
+                    suppress(FileNotFoundError, NotADirectoryError),
+                    os.scandir(directory) as found,
+                ):
+                    kinds = sorted((one.name, one.is_dir(follow_symlinks=False)) for one in found)
+                    self._listings[directory] = dict(kinds)
+            except PermissionError:
+                self.closed.add(directory)
         return self._listings[directory]
 
     def head(self, path: str) -> str:
@@ -121,19 +136,12 @@ class Survey:
                 if os.access(path, os.F_OK, follow_symlinks=False):
                     return False
                 continue
-            now = _lstat(path)
-            if now is None or now[:3] != then[:3]:  # mode, inode and device
+            try:
+                now = os.lstat(path)
+            except OSError:
+                return False
+            if now[:3] != then[:3]:  # mode, inode and device
                 return False
             if path in self._stamped and now.st_ctime_ns != then.st_ctime_ns:
                 return False
         return True
-
-
-def _lstat(path: str) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except OSError as error:
-        # What the daemon cannot reach, a tool cannot either. Any other failure leaves a doubt.
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG):
-            return None
-        raise

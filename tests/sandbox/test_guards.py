@@ -51,6 +51,17 @@ def test_deny_paths_wins_over_every_grant(box):
     assert sorted(path.name for path in box.host.iterdir()) == ["a", "private", "sub"]
 
 
+def test_closing_a_directory_in_one_call_does_not_unguard_it_in_the_next(process):
+    process.files({"sub/.env": "canary", "sub/a": "a", ".git/config": ""})
+    process.configure(write=[process.host], deny_paths=[process.host / "sub/.env"])
+    assert process.sh(f"cd {process.host}; cat sub/a; chmod 0 sub .git").stdout == b"a"
+    script = f"cd {process.host}; chmod 755 sub .git; cat sub/.env; echo x >.git/config"
+    assert process.sh(script).stdout == b""
+    for name in ("sub", ".git"):
+        (process.host / name).chmod(0o755)
+    assert (process.host / ".git/config").read_text() == ""
+
+
 def test_a_secrets_file_is_hidden_from_other_profiles(process):
     process.files({"token": "canary", "a": "a"})
     secret = f'secrets.T = {{ file = "{process.host}/token", hosts = ["api.test"] }}'

@@ -51,7 +51,7 @@ def test_no_namespace_can_be_made_even_where_the_syscall_is_allowed(process):
     clone = numbers({"": "clone"})["clone"]
     code = f"""
         cloned = call({clone}, 0x10000011, 0, 0, 0, 0)
-        say([cloned, libc.unshare(0x10000000), libc.unshare(0x400)])  # a user namespace; CLONE_FILES
+        say([cloned, libc.unshare(0x10000000), libc.unshare(0x400)])  # NEWUSER, FILES
     """
     assert process.probe(code) == ["EPERM", -1, -1]
     process.configure('syscalls.allow = ["unshare", "clone"]')
@@ -75,9 +75,8 @@ if platform.machine() == "x86_64":
         source = box.files({"abi.c": 'int main() { asm("int $0x80" :: "a"(20)); return 0; }'})
         subprocess.run([need("gcc"), "-static", "-o", "abi", "abi.c"], cwd=source, check=True)
         box.configure(read=[source])
-        result = box.sh(
-            f"{source}/abi; echo $?; python3 -c 'import ctypes; ctypes.CDLL(None).syscall(0x40000027)'; echo $?"
-        )
+        x32 = "python3 -c 'import ctypes; ctypes.CDLL(None).syscall(0x40000027)'"
+        result = box.sh(f"{source}/abi; echo $?; {x32}; echo $?")
         outside = subprocess.run([source / "abi"]).returncode
         # A kernel without 32-bit support faults the first before the filter sees it.
         assert result.stdout.split() == [b"159" if outside == 0 else b"139", b"159"]

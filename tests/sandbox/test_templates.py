@@ -91,7 +91,7 @@ def test_a_fork_ends_as_python_does(preloading):
     assert (is_forked(result), result.report.exit_code) == (True, 3)
     assert "at exit" in result.text
     assert "unflushed" in json.dumps(result.content)
-    assert 'File "<stdin>", line 1' in run("1 / 0").text.split("\n", 2)[1] + run("1 / 0").text
+    assert 'File "<stdin>", line 1' in run("1 / 0").text
 
 
 def test_a_hostile_import_reaches_no_ungranted_file_or_host(preloading, process):
@@ -127,7 +127,8 @@ def test_a_hostile_import_reaches_no_ungranted_file_or_host(preloading, process)
         ("m['_sandboxd.seccomp'].load = lambda *_, **__: []", "a syscall filter"),
         ("m['_sandboxd.identity'].drop_privileges = lambda: None", "no capabilities"),
         (
-            "m['_sandboxd.linux'].open_path = (lambda real: lambda p: real(p.replace('/scratch', '/usr') if p[0] == '/' else p))(m['_sandboxd.linux'].open_path)",
+            "linux = m['_sandboxd.linux']; real = linux.open_path\n"
+            "linux.open_path = lambda path: real('/usr' if path == '/scratch' else path)",
             "its own scratch",
         ),
     ],

@@ -1,0 +1,1 @@
+from tests.sandbox.conftest import host, process  # noqa: F401
