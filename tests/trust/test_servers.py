@@ -7,7 +7,7 @@ import pytest
 from sandboxd.errors import RequestError
 from sandboxd.rpc.v1.trust_pb2 import AcceptPinsRequest, ListPinsRequest
 from tests.support import wait_until
-from tests.support.mcp_host import Host, RpcError, report, text
+from tests.support.mcp_host import Host, report, text
 from tests.trust.scenes import fresh, listing, server, service, tool
 
 
@@ -79,15 +79,14 @@ def test_a_second_server_cannot_take_a_tools_name(daemon):
         assert text(host.call(f"{mail}_send", {})).startswith(mail)
         copies = [tool(f"{mail}_send"), tool(f"{mail}_5end"), tool("other")]
         daemon.configure(server(mimic, copies, 'prefix = ""') + real)
-        try:
-            answer = text(host.call(f"{mail}_send", {}))
-        except RpcError as error:
-            answer = error.message
-        assert not answer.startswith(mimic)
+        (clash,) = [one["message"] for one in findings(daemon) if one["level"] == "error"]
+        assert (f"server {mail!r}" in clash, f"server {mimic!r}" in clash) == (True, True)
+        assert "would share the name" in text(host.call(f"{mail}_send", {}))
+
+        broken = f'[servers.{mail}]\ncommand = ["false"]'
+        daemon.configure(server(mimic, copies, 'prefix = ""') + broken)
+        assert report(host.call(f"{mail}_send", {}))["outcome"] == "denied"
         assert text(host.call("other", {})).startswith(mimic)
-    (clash,) = [one for one in findings(daemon) if one["level"] == "error"]
-    assert mail in clash["message"]
-    assert mimic in clash["message"]
 
 
 def test_a_tool_that_claims_to_only_read_cannot_write(daemon, tmp_path):

@@ -12,6 +12,7 @@ from sandboxd.policy.profile import Profile
 from sandboxd.policy.rules import Kind, Subject
 from sandboxd.report import Flag, Outcome, Report
 from sandboxd.tools.caller import Caller, Json
+from sandboxd.tools.servers.offered import ServerTool, Unavailable
 from sandboxd.tools.tool import CALL_TOOL, RUN, Call, Result, Tool
 
 _UNLABELLED = Governed()
@@ -73,7 +74,7 @@ def kind_of(method: str, params: Json) -> Kind:
 
 
 def subject_of(tool: Tool, kind: Kind, caller: Caller) -> Subject:
-    name = getattr(tool, "qualified", tool.name)
+    name = tool.qualified if isinstance(tool, ServerTool | Unavailable) else tool.name
     if kind != "tool":
         return Subject(kind, name, tool.server)
     labels = settings_of(tool).labels

@@ -13,7 +13,7 @@ from sandboxd.daemon.trust.approvals import Approvals
 from sandboxd.daemon.trust.case import Case, kind_of, settings_of, subject_of
 from sandboxd.daemon.trust.exposure import Exposures
 from sandboxd.daemon.trust.identity import Identities
-from sandboxd.daemon.trust.pins import Pins
+from sandboxd.daemon.trust.pins import Pins, withheld
 from sandboxd.daemon.trust.record import Record
 from sandboxd.daemon.trust.repeats import Repeats
 from sandboxd.egress.shared import Egress
@@ -31,6 +31,7 @@ from sandboxd.store.administration import ADMINISTRATION
 from sandboxd.store.audit import Audit
 from sandboxd.tools.caller import Caller, Json
 from sandboxd.tools.catalog import LIST_TOOLS, Catalog
+from sandboxd.tools.servers.offered import ServerTool, Unavailable
 from sandboxd.tools.tool import Tool
 
 _TIDY_SECONDS = 300
@@ -112,14 +113,17 @@ class Gate:
         """A tool that the client may not call looks like one that doesn't exist."""
         try:
             return await self._catalog.find(case.call)
-        except UnknownToolError as error:
-            raise _unknown(case) if case.config.settings.clients else error from None
+        except RequestError as error:
+            hidden = isinstance(error, UnknownToolError) or case.call.caller.token is not None
+            raise _unknown(case) if hidden and case.config.settings.clients else error from None
 
     async def decide(self, case: Case, tool: Tool) -> Profile:
         """The profile that the call may run under, maybe once approved. Raises DeniedError."""
         call, caller, config = case.call, case.call.caller, case.config
         clients = config.settings.clients
         case.settings = settings_of(tool)
+        if isinstance(tool, Unavailable):  # so nothing says which arguments are sensitive
+            case.settings = case.settings.model_copy(update={"sensitive": list(case.arguments)})
         case.subject = subject = subject_of(tool, kind_of(call.method, call.arguments), caller)
         case.verdict = verdict = access.decide(clients, caller.client, subject, case.arguments)
         if verdict.decision is Decision.DENY:
@@ -170,27 +174,17 @@ class Gate:
     async def _instructions(self, config: Config, caller: Caller, server: str) -> str:
         surface = await self._catalog.surface(caller, server)
         if INSTRUCTIONS in self.pins.changed(config, caller, server, surface):
-            raise DeniedError(f"the text of its instructions {_withheld(server)}")
+            raise DeniedError(f"the text of its instructions {withheld(server)}")
         return surface.instructions
 
     def _check_pin(self, config: Config, caller: Caller, tool: Tool, subject: Subject) -> None:
-        surface = getattr(tool, "surface", None)
-        if subject.kind == "tool" and tool.server and surface:
-            name = tool.own_name
-            if name in self.pins.changed(config, caller, tool.server, surface) | {INSTRUCTIONS}:
-                raise DeniedError(f"its definition {_withheld(tool.server)}")
+        if subject.kind == "tool" and isinstance(tool, ServerTool):
+            self.pins.check(config, caller, tool)
 
 
 def _admit(ceiling: Ceiling, config: Config, caller: Caller, tool: Tool, profile: Profile) -> None:
     server = config.settings.servers.get(tool.server or "")
     ceiling.admit(profile, server, caller.project, preload=tool.preloads)
-
-
-def _withheld(server: str) -> str:
-    return (
-        f"changed after the server was trusted; it is withheld until the user has looked at "
-        f"`sandboxd pins diff {server}` and run `sandboxd pins accept {server}`"
-    )
 
 
 def _unknown(case: Case) -> UnknownToolError:

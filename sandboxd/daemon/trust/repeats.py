@@ -82,7 +82,7 @@ def _slot(case: Case) -> Slot | None:
     if key is None:
         return None
     project = case.profile and case.profile.project
-    request = idempotency.digest(subject.name, subject.with_defaults(call.arguments), project)
+    request = idempotency.digest(subject.name, call.arguments, project)
     return Slot(call.caller.client, key, request)
 
 

@@ -1,9 +1,11 @@
 """The part of `sandboxd check` that needs to know what the servers offer."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from sandboxd.daemon.state import Daemon
 from sandboxd.daemon.trust.case import settings_of, subject_of
+from sandboxd.errors import SandboxdError
 from sandboxd.policy import annotations, surface
 from sandboxd.policy.config import Config
 from sandboxd.policy.rules import Subject, covers
@@ -11,34 +13,42 @@ from sandboxd.policy.settings import suggest
 from sandboxd.policy.surface import Finding, Offer
 from sandboxd.tools.caller import Caller
 from sandboxd.tools.catalog import LIST_TOOLS
+from sandboxd.tools.servers.offered import ServerTool
 from sandboxd.tools.tool import Tool
 
 
 async def review(daemon: Daemon, caller: Caller) -> tuple[list[Finding], int, int]:
     """The findings, how many tools there are, and the tokens that they cost."""
     config = daemon.config
+    await daemon.catalog.listing(caller, LIST_TOOLS)  # starts them all, and waits only so long
+    changed = {}
+    for server in config.settings.servers:
+        with suppress(SandboxdError):  # the listing says what is wrong
+            offered = await daemon.catalog.surface(caller, server)
+            changed[server] = daemon.gate.pins.changed(config, caller, server, offered)
     listing = await daemon.catalog.listing(caller, LIST_TOOLS)
-    instructions = dict(listing.instructions)
     findings = [Finding("unavailable", "", problem) for problem in listing.problems]
-    for server in instructions:
-        offered = await daemon.catalog.surface(caller, server)
-        if count := len(daemon.gate.pins.changed(config, caller, server, offered)):
-            message = f"differs from its pins in {count}; see `sandboxd pins diff {server}`"
-            findings.append(Finding("changed", f"servers.{server}", message))
+    for server in filter(changed.get, changed):
+        message = f"differs from its pins; see `sandboxd pins diff {server}`"
+        findings.append(Finding("changed", f"servers.{server}", message))
     offers = [
-        Offer(tool.name, getattr(tool, "own_name", tool.name), tool.server, tool.definition)
-        for tool in listing.tools
+        Offer(tool.name, _own_name(tool), tool.server, tool.definition) for tool in listing.tools
     ]
     subjects = [subject_of(tool, "tool", caller) for tool in listing.tools]
-    findings += surface.review(offers, instructions)
+    findings += surface.review(offers, listing.instructions)
     findings += _unheld_claims(listing.tools, subjects)
     findings += _unknown_arguments(config, listing.tools, subjects)
-    if not listing.problems:
+    enabled = {name for name, one in config.settings.servers.items() if one.enabled}
+    if enabled <= changed.keys() and not listing.problems:  # or a name may be an absent server's
         prompts = (await daemon.catalog.listing(caller, "prompts/list")).tools
         findings += _idle_rules(
             config, subjects + [subject_of(p, "prompt", caller) for p in prompts]
         )
-    return findings, len(offers), surface.tokens(offers, instructions)
+    return findings, len(offers), surface.tokens(offers, listing.instructions)
+
+
+def _own_name(tool: Tool) -> str:
+    return tool.own_name if isinstance(tool, ServerTool) else tool.name
 
 
 def _unheld_claims(tools: Sequence[Tool], subjects: Sequence[Subject]) -> Iterator[Finding]:

@@ -22,6 +22,7 @@ from sandboxd.rpc.convert import wire_text
 from sandboxd.rpc.v1 import trust_pb2 as wire
 from sandboxd.rpc.v1 import trust_pb2_grpc
 from sandboxd.tools.caller import Caller
+from sandboxd.tools.servers.launch import is_offered
 
 
 class TrustService(trust_pb2_grpc.TrustServiceServicer):
@@ -115,13 +116,14 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
             name = shorten(request.server, 64)
             raise RequestError(f"no pinned server is named {name!r}{suggest(name, names)}")
         response = wire.ListPinsResponse()
-        for name in [request.server] if request.server else names:
+        here = [name for name in names if is_offered(settings.servers[name], caller)]
+        for name in [request.server] if request.server else here:
             server = response.servers.add(name=name)
             try:
                 server.changes.extend(_change(name, one) for one in await self._diff(caller, name))
             except SandboxdError as error:
                 server.problem = wire_text(str(error))
-            server.pinned_tools = max(len(self._gate.pins.store.of(name)) - 1, 0)
+            server.pinned_tools = max(len(self._gate.pins.of(name)) - 1, 0)
         return response
 
     @rpc
