@@ -19,17 +19,18 @@ def main():
 
     from benchmarks.frame import Bench
     from tests.daemon.load import CONFIG, Load, census
-    from tests.daemon.wire import outcomes
+    from tests.daemon.wire import Wire, outcomes
 
     bench = Bench(quick=False, chart=None)
     with bench.daemon(CONFIG) as daemon:
+        with Wire(daemon) as wire:
+            wire.run("true")
+        baseline = census(daemon)
         process, load = psutil.Process(daemon.pid), Load(daemon, options.seed)
-        memory, baseline = [], None
+        memory = []
         start = time.monotonic()
         for _ in range(10):
             load.run(options.calls // 10, options.callers)
-            # Not before: SQLite keeps one more descriptor from its first checkpoint on.
-            baseline = baseline or census(daemon)
             memory.append(process.memory_info().rss)
             bench.figure(f"memory after {load.made.total():,} calls", memory[-1] / 2**20, "MiB")
         bench.figure("calls per second", load.made.total() / (time.monotonic() - start))

@@ -104,6 +104,7 @@ class Tool(ABC):
     name: str  # as the caller knows it
     definition: Json  # the MCP object that lists it
     server: str | None = None  # the [servers.NAME] that offers it
+    own_name: str  # its name on that server, if there is one
     settings: Governed | None = None  # its [tools.NAME] or [servers.NAME]
     preloads = False  # it is forked from a template, which the ceiling may forbid
     keeps_sandbox = False  # for a whole connection, so that one call's profile cannot be narrowed

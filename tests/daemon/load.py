@@ -1,5 +1,6 @@
 """A mixed load whose every reply can be checked, and a census of what a daemon holds."""
 
+import os
 import random
 import time
 from collections import Counter
@@ -128,6 +129,12 @@ def cgroups_of(pid):
     return [*branches, *(path for branch in branches for path in branch.iterdir() if path.is_dir())]
 
 
+def _descriptors(daemon):
+    """From its first checkpoint on, SQLite keeps a second one for the audit record."""
+    process, database = psutil.Process(daemon.pid), os.path.realpath(daemon.places.database)
+    return process.num_fds() - min(2, sum(file.path == database for file in process.open_files()))
+
+
 def census(daemon):
     """Of a daemon with no call running. A reload first drops its parked sandboxes."""
     daemon.configure(CONFIG)
@@ -137,7 +144,7 @@ def census(daemon):
     last = None
     while True:
         now = {
-            "descriptors": psutil.Process(pid).num_fds(),
+            "descriptors": _descriptors(daemon),
             "processes": len(descendants(pid)),
             "cgroups": len(cgroups_of(pid)),
         }
