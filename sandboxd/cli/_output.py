@@ -1,6 +1,5 @@
 """Printing for people and for programs. Data is escaped, and never read as markup."""
 
-import json
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,24 +7,12 @@ from typing import Annotated
 
 import typer
 
+from sandboxd.cli._plain import print_json as print_json
+from sandboxd.cli._plain import printable_lines as printable_lines
+from sandboxd.cli._plain import warn as warn
 from sandboxd.text import printable
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-
-
-def print_json(value: object) -> None:
-    """One line of ASCII, which is safe on a terminal too."""
-    print(json.dumps(value))
-
-
-def printable_lines(text: str) -> str:
-    """Like `printable`, but newlines and tabs stay."""
-    lines = text.replace("\r\n", "\n").split("\n")
-    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in lines)
-
-
-def warn(message: str) -> None:
-    print(f"sandboxd: {printable_lines(message)}", file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

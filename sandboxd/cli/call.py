@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from sandboxd.cli._calling import ClientName, Explain, Project, Timeout, print_notes, seconds
+from sandboxd.cli._calling import ClientName, Explain, Project, Timeout
 from sandboxd.cli._output import Json, print_json, printable_lines, size, warn
+from sandboxd.cli._plain import print_notes, seconds
 from sandboxd.errors import RequestError
 
 app = typer.Typer()

@@ -1,22 +1,15 @@
 """`sandboxd run`."""
 
-import os
-import signal
-import sys
-from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from sandboxd.cli._calling import ClientName, Explain, Project, Timeout, print_notes, seconds
-from sandboxd.cli._output import Json, print_json, warn
-from sandboxd.errors import RequestError, SandboxdError
+from sandboxd.cli import _run
+from sandboxd.cli._calling import ClientName, Explain, Project, Timeout
+from sandboxd.cli._output import Json
 
 app = typer.Typer()
-
-# As with env, timeout and docker run, so that it is not taken for the command's own status.
-OWN_FAILURE = 125
 
 
 class _Command(TyperCommand):
@@ -24,7 +17,7 @@ class _Command(TyperCommand):
         try:
             return super().parse_args(ctx, args)
         except typer.TyperException as error:
-            error.exit_code = OWN_FAILURE
+            error.exit_code = _run.OWN_FAILURE
             raise
 
 
@@ -55,54 +48,5 @@ def run(
     Its input, output, signals and exit status pass through. If sandboxd itself fails or refuses,
     the status is 125.
     """
-    _fill_closed_streams()
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-    from sandboxd.client import requests
-    from sandboxd.client.attached import AttachedCommand, die_of
-
-    try:
-        options = requests.RunOptions(
-            profile=profile,
-            read=read or (),
-            write=write or (),
-            network=network or (),
-            env=dict(map(_variable, env or ())),
-            timeout=seconds(timeout),
-            explain=explain,
-        )
-        request = requests.command(requests.caller(client, project), command, options)
-        attached = AttachedCommand(request)
-        result = attached.run(capture=as_json)
-    except SandboxdError as error:
-        warn(str(error))
-        sys.exit(OWN_FAILURE)
-    with suppress(BrokenPipeError):
-        if as_json:
-            streams = {"stdout": result.stdout, "stderr": result.stderr}
-            texts = {name: data.decode(errors="replace") for name, data in streams.items()}
-            print_json(texts | {"report": result.report.to_json()})
-            sys.stdout.flush()
-        else:
-            print_notes(result.report)
-    status = OWN_FAILURE if result.exit_code is None else result.exit_code
-    if status - 128 in attached.signals:
-        die_of(status - 128)
-    # Tearing down the interpreter and gRPC would take longer than the call did.
-    os._exit(status)
-
-
-def _variable(setting: str) -> tuple[str, str]:
-    name, has_value, value = setting.partition("=")
-    if not has_value and name not in os.environ:
-        raise RequestError(f"--env {name}: there is no such variable; write {name}=VALUE")
-    return name, value if has_value else os.environ[name]
-
-
-def _fill_closed_streams() -> None:
-    """Or the connection to the daemon could become this process's input or output."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(fd)
-    sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115
-    sys.stderr = sys.stderr or open(2, "w")  # noqa: SIM115
+    lists = (read or [], write or [], network or [], env or [])
+    _run.run(_run.Options(command, profile, *lists, timeout, client, project, explain, as_json))

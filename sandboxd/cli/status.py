@@ -54,7 +54,9 @@ def _show(found: dict[str, Any]) -> None:
         print_table(("TOOL", "CALLS", "MEDIAN", "P99", "OUTCOMES"), map(_tool_row, found["tools"]))
     if found["templates"]:
         print()
-        ways = {name: f"anew: {why}" if why else "forked" for name, why in found["templates"].items()}
+        ways = {
+            name: f"anew: {why}" if why else "forked" for name, why in found["templates"].items()
+        }
         print_table(("PRELOADED", "STARTS"), sorted(ways.items()))
     if found["config_error"]:
         warn(f"the config is not in force: {found['config_error']}")

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from sandboxd.cli import _run, run
 from sandboxd.client import control
 from tests.support import wait_until
 from tests.support.daemon import BIN
@@ -75,7 +76,7 @@ def test_nothing_is_left_running_behind_a_reader_that_stalled(daemon, number):
 def test_json_holds_both_streams_and_the_report(daemon):
     (daemon.project / "note").write_text("granted")
     script = f"cat {daemon.project}/note; printf '\\377'; printf $A$B >&2; exit 2"
-    options = ["--json", "--read", "note", "--env", "A=1=", "--env", "B"]
+    options = ["--json", "--read", "note", "--env=A=1=", "--env", "B"]
     done = daemon.cli("run", *options, "sh", "-c", script, env={"B": "2"})
     shown = json.loads(done.stdout)
     assert (shown["stdout"], shown["stderr"]) == ("granted\ufffd", "1=2")
@@ -103,9 +104,32 @@ def test_sandboxds_own_failures_exit_with_125(daemon, words, message):
     assert message in done.stderr
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ls -l --json",
+        "--read a --read b --write c --network d --env e --json -- --explain -- x",
+        "--profile -- --timeout 1s --client c --project p --explain --profile q x",
+    ],
+)
+def test_the_quick_reading_of_options_agrees_with_the_declared_one(line, monkeypatch):
+    declared = []
+    monkeypatch.setattr(_run, "run", declared.append)
+    run.app(line.split(), standalone_mode=False)
+    assert declared == [_run.parse(line.split())]
+
+
 def test_run_imports_nothing_heavy(daemon):
     command = [sys.executable, "-X", "importtime", "-m", "sandboxd", "run", "true"]
     done = subprocess.run(command, env=daemon.env, input="", capture_output=True, text=True)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "sandboxd.client.attached" in loaded
-    assert not loaded & {"pydantic", "rich", "mcp", "anyio", "psutil", "importlib.metadata"}
+    assert not loaded & {
+        "typer",
+        "pydantic",
+        "rich",
+        "mcp",
+        "anyio",
+        "psutil",
+        "importlib.metadata",
+    }

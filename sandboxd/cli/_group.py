@@ -1,0 +1,73 @@
+"""Finds the commands, and imports only the one that runs."""
+
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+
+class _Commands(Mapping[str, Any]):
+    def __init__(self) -> None:
+        stems = (
+            name[:-3]
+            for name in sorted(os.listdir(os.path.dirname(__file__)))
+            if name.endswith(".py")
+        )
+        self._modules = {s.rstrip("_").replace("_", "-"): s for s in stems if s[0].isalpha()}
+
+    def __getitem__(self, name: str) -> Any:
+        app = importlib.import_module(f"{__package__}.{self._modules[name]}").app
+        app.rich_markup_mode = None
+        command = typer.main.get_command(app)
+        command.name = name
+        # Completion is installed once, from the top.
+        command.params = [p for p in command.params if not str(p.name).endswith("_completion")]
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+
+class _Group(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        settings["commands"] = _Commands()
+        super().__init__(**settings)
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(self.commands)
+
+
+_app = typer.Typer(
+    cls=_Group,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"sandboxd {version('sandboxd')}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _top(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run each MCP tool call, or any command, in a fresh Linux sandbox."""
+
+
+def command() -> Any:
+    return typer.main.get_command(_app)

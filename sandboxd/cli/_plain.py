@@ -1,0 +1,40 @@
+"""What needs no typer, so that `sandboxd run` can do without it."""
+
+import json
+import sys
+
+from sandboxd.errors import RequestError
+from sandboxd.report import Report
+from sandboxd.text import printable
+
+
+def print_json(value: object) -> None:
+    """One line of ASCII, which is safe on a terminal too."""
+    print(json.dumps(value))
+
+
+def printable_lines(text: str) -> str:
+    """Like `printable`, but newlines and tabs stay."""
+    lines = text.replace("\r\n", "\n").split("\n")
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in lines)
+
+
+def warn(message: str) -> None:
+    print(f"sandboxd: {printable_lines(message)}", file=sys.stderr)
+
+
+def seconds(timeout: str | None) -> float | None:
+    if timeout is None:
+        return None
+    from sandboxd.policy.units import parse_duration
+
+    try:
+        return parse_duration(timeout)
+    except ValueError as error:
+        raise RequestError(f"--timeout: {error}") from None
+
+
+def print_notes(report: Report, already_said: str = "") -> None:
+    for note in dict.fromkeys([*report.notes(), *(flag.message for flag in report.flags)]):
+        if note not in already_said:
+            warn(note)

@@ -1,0 +1,107 @@
+"""What `sandboxd run` does. run.py declares its options, for help, completion and mistakes."""
+
+import gc
+import os
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from sandboxd.cli._plain import print_json, print_notes, seconds, warn
+from sandboxd.errors import RequestError, SandboxdError
+
+# As with env, timeout and docker run, so that it is not taken for the command's own status.
+OWN_FAILURE = 125
+
+
+@dataclass
+class Options:
+    command: list[str]
+    profile: str = "default"
+    read: list[str] = field(default_factory=list)
+    write: list[str] = field(default_factory=list)
+    network: list[str] = field(default_factory=list)
+    env: list[str] = field(default_factory=list)
+    timeout: str | None = None
+    client: str | None = None
+    project: str | None = None
+    explain: bool = False
+    json: bool = False
+
+
+def parse(words: list[str]) -> Options | None:
+    """None unless every option is known and spelt as `--name` or `--name value`."""
+    options, rest = Options([]), list(words)
+    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+        name = word.removeprefix("--")
+        if name in ("explain", "json"):
+            setattr(options, name, True)
+        elif name in ("read", "write", "network", "env") and rest:
+            getattr(options, name).append(rest.pop(0))
+        elif name in ("profile", "timeout", "client", "project") and rest:
+            setattr(options, name, rest.pop(0))
+        else:
+            return None
+    options.command = rest
+    return options if rest else None
+
+
+def run(options: Options) -> NoReturn:
+    _fill_closed_streams()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.disable()  # the imports make much to look through and nothing to free
+    from sandboxd.client import requests
+    from sandboxd.client.attached import AttachedCommand, die_of
+
+    gc.freeze()
+    gc.enable()
+
+    try:
+        wanted = requests.RunOptions(
+            profile=options.profile,
+            read=options.read,
+            write=options.write,
+            network=options.network,
+            env=dict(map(_variable, options.env)),
+            timeout=seconds(options.timeout),
+            explain=options.explain,
+        )
+        request = requests.command(
+            requests.caller(options.client, options.project), options.command, wanted
+        )
+        attached = AttachedCommand(request)
+        result = attached.run(capture=options.json)
+    except SandboxdError as error:
+        warn(str(error))
+        sys.exit(OWN_FAILURE)
+    with suppress(BrokenPipeError):
+        if options.json:
+            streams = {"stdout": result.stdout, "stderr": result.stderr}
+            texts = {name: data.decode(errors="replace") for name, data in streams.items()}
+            print_json(texts | {"report": result.report.to_json()})
+            sys.stdout.flush()
+        else:
+            print_notes(result.report)
+    status = OWN_FAILURE if result.exit_code is None else result.exit_code
+    if status - 128 in attached.signals:
+        die_of(status - 128)
+    # Tearing down the interpreter and gRPC would take longer than the call did.
+    os._exit(status)
+
+
+def _variable(setting: str) -> tuple[str, str]:
+    name, has_value, value = setting.partition("=")
+    if not has_value and name not in os.environ:
+        raise RequestError(f"--env {name}: there is no such variable; write {name}=VALUE")
+    return name, value if has_value else os.environ[name]
+
+
+def _fill_closed_streams() -> None:
+    """Or the connection to the daemon could become this process's input or output."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+    sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(2, "w")  # noqa: SIM115
