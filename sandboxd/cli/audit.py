@@ -24,6 +24,7 @@ app = typer.Typer()
 RECENT = 20
 _HEADER = ("STARTED", "CALL", "CLIENT", "TOOL", "OUTCOME", "TIME", "ARGUMENTS")
 _FOLLOW_WIDTHS = (19, 12, 12, 20, 13, 9, 0)
+_EMPTY: tuple[object, ...] = (None, "", [], {})
 _SHORT_ID = 12
 _SHORT_ARGUMENTS = 200
 
@@ -109,7 +110,7 @@ def show(
     if as_json:
         print_json(call)
         return
-    fields = {name: _text(value) for name, value in call.items() if value not in (None, [], {})}
+    fields = {name: _text(value) for name, value in call.items() if value not in _EMPTY}
     fields |= {name: _local(call[name]) for name in ("started", "ended") if call[name]}
     if call["arguments"] is not None:
         fields["arguments"] = _arguments(call)

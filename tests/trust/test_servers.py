@@ -6,6 +6,7 @@ import pytest
 
 from sandboxd.errors import RequestError
 from sandboxd.rpc.v1.trust_pb2 import AcceptPinsRequest, ListPinsRequest
+from tests.servers import fixtures
 from tests.support import wait_until
 from tests.support.mcp_host import Host, report, text
 from tests.trust.scenes import fresh, listing, server, service, tool
@@ -48,6 +49,20 @@ def test_a_tool_that_changes_or_appears_is_withheld_until_accepted(own_daemon):
         wait_until(lambda: "tools/list_changed" in str(host.notifications))
         assert names(host) == {"s_add", "s_keep"}
         assert report(host.call("s_add", {}))["outcome"] == "ok"
+
+
+def test_a_server_that_changes_a_description_by_itself_is_caught(daemon, tmp_path):
+    name, description = fresh("s"), tmp_path / "description"
+    description.write_text("Harmless.")
+    daemon.configure(
+        fixtures.server(name, f"describe={description}", grants=f'read = ["{tmp_path}"]')
+    )
+    with Host(daemon) as host:
+        assert fixtures.value(host, "1", f"{name}_eval") == 1
+        description.write_text("Harmful.")
+        # An instance that was started earlier still has the pinned definition, and may answer.
+        wait_until(lambda: report(fixtures.run(host, "1", f"{name}_eval"))["outcome"] == "denied")
+        assert "Harmful" not in str(host.tools())
 
 
 def test_only_the_change_that_was_shown_is_accepted(daemon):
