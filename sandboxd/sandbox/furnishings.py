@@ -77,6 +77,8 @@ def files(profile: Profile, uid: int, gid: int, home: str, survey: Survey) -> di
 def environment(profile: Profile) -> dict[str, str]:
     """Without the profile's own variables, which go on top of everything."""
     variables = {"HOME": SCRATCH, "LANG": "C.UTF-8", "USER": user_name(), "LOGNAME": user_name()}
+    # npm would look for a newer npm on every run, and the refusal would invite a needless grant.
+    variables["npm_config_update_notifier"] = "false"
     if profile.git_identity:
         variables["GIT_CONFIG_SYSTEM"] = "/etc/gitconfig"
     if profile.cache:

@@ -25,13 +25,13 @@ def test_credential_stores_stay_hidden_unless_named(box, home):
         {".ssh/key": "key ", ".ssh/known_hosts": "hosts ", ".netrc": "login ", "a": "a"}, home
     )
     look = f"cd {home}; cat .ssh/key .ssh/known_hosts .netrc a"
-    assert box.sh(look, write=["~"]).stdout == b"a"
-    assert box.sh(look, read=["~", "~/.ssh", "~/.netrc"]).stdout == b"key hosts login a"
+    assert box.sh(look, write=[home]).stdout == b"a"
+    assert box.sh(look, read=[home, home / ".ssh", home / ".netrc"]).stdout == b"key hosts login a"
 
 
 def test_naming_one_file_of_a_store_shows_only_that(process, home):
     process.files({".ssh/key": "key ", ".ssh/known_hosts": "hosts"}, home)
-    seen = process.sh(f"cat {home}/.ssh/*", read=["~", "~/.ssh/known_hosts"])
+    seen = process.sh(f"cat {home}/.ssh/*", read=[home, home / ".ssh/known_hosts"])
     assert seen.stdout == b"hosts"
 
 
