@@ -105,7 +105,8 @@ def learn(
         result = {"name": name, "profile": learnt.table, "changes": list(map(asdict, changes))}
         print_json(result | {"cases": list(map(_as_json, learnt.runs))})
     else:
-        for line in (*learnt.done_without, *(changes if narrow else ()), *map(_verdict, unmet)):
+        refused = [f"it passes although this is refused: {one}" for one in learnt.done_without]
+        for line in (*refused, *(changes if narrow else ()), *map(_verdict, unmet)):
             _tell(str(line))
         print(toml_table(f"[{toml_key('profiles', name)}]", learnt.table), end="")
     raise typer.Exit(int(bool(unmet)))

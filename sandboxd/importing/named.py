@@ -81,10 +81,10 @@ class NamedPaths:
         return None
 
     def _with_its_package(self, path: str) -> str:
-        if not _SCRIPT.search(path):
-            return path
         if "/node_modules/" in path:
             return path[: path.index("/node_modules/")] + "/node_modules"
+        if not _SCRIPT.search(path):
+            return path
         if path.startswith(PROJECT):
             return PROJECT
         near = [d for d in Path(path).parents[:3] if not is_within(self._home, str(d))]

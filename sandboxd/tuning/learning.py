@@ -12,7 +12,7 @@ from sandboxd.policy.layers import merge
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.sensitive import is_within
 from sandboxd.policy.spelling import config_path
-from sandboxd.report import Outcome
+from sandboxd.report import Outcome, Report
 from sandboxd.tuning import widenings
 from sandboxd.tuning.cases import Case, Run
 from sandboxd.tuning.trials import Trial, run_cases
@@ -31,7 +31,11 @@ class Learnt:
     before: Profile
     after: Profile
     runs: list[Run]  # the replay
-    done_without: list[str]  # what is still refused
+
+    @property
+    def done_without(self) -> list[str]:
+        passing = [run.report for run in self.runs if run.case.outcome == Outcome.OK]
+        return sorted({f"{one.kind} {one.target}" for report in passing for one in report.denials})
 
 
 class Learner:
@@ -55,6 +59,7 @@ class Learner:
         if self._before.workdir == "/scratch":
             self._workdir = work.directory
         self._asked: set[Widening] = set()
+        self._passed: list[Report] = []  # of the last run that did
 
     def learn(self) -> Learnt:
         """Raises RequestError if no widening that is accepted makes the work pass."""
@@ -65,17 +70,13 @@ class Learner:
             self._start[switch] = False
             self._start[switch] = not self._passes(held, f"without {switch}")
         self._say("replaying under the result")
-        runs = self._run(held, explain=True)
-        refused = {f"{d.kind} {d.target}" for run in runs for d in run.report.denials}
-        done_without = [f"it passes although this is refused: {one}" for one in sorted(refused)]
-        limits = widenings.with_headroom([run.report for run in runs], self._profile(held).limits)
+        limits = widenings.with_headroom(self._passed, self._profile(held).limits)
         keys = {one.key for one in limits}
         # A server's start-up can need more than its calls, which is all that a report counts.
         for result in ([*(one for one in held if one.key not in keys), *limits], held):
-            runs = self._run(result, explain=False, cases=self._work.cases)
+            runs = self._run(result, explain=True, cases=self._work.cases)
             if all(run.works for run in runs if run.case.outcome == Outcome.OK):
-                table, after = self._table(result), self._profile(result)
-                return Learnt(table, self._before, after, runs, done_without)
+                return Learnt(self._table(result), self._before, self._profile(result), runs)
         raise _stuck(runs, "the work passed once but not when repeated; it must be repeatable")
 
     def _widen(self) -> list[Widening]:
@@ -153,7 +154,10 @@ class Learner:
         cases = cases or [case for case in self._work.cases if case.outcome == Outcome.OK]
         self._trial.configure(self._work.with_profile(self._table(held)))
         under = [c.model_copy(update={"profile": CANDIDATE, "client": None}) for c in cases]
-        return list(run_cases(under, self._work.project, self._trial, explain=explain))
+        runs = list(run_cases(under, self._work.project, self._trial, explain=explain))
+        if all(run.works for run in runs):
+            self._passed = [run.report for run in runs]
+        return runs
 
     def _table(self, held: Sequence[Widening]) -> dict[str, Any]:
         home, project = self._work.home, self._work.usable_project

@@ -36,8 +36,12 @@ class Work:
 
     @cached_property
     def usable_project(self) -> str | None:
-        with suppress(RequestError):
-            return Anchors(self.home, self.project).use_project()
+        """None for a tool that is tied to its paths: the next caller's project may be another."""
+        tables = [self.config.document.data.get(s, {}).get(name) for s, name in self._owners]
+        tables += [layer.values for layer in self.config.layers(self.base)]
+        if self.directory or "{project}" in repr([tables, self.cases]):
+            with suppress(RequestError):
+                return Anchors(self.home, self.project).use_project()
         return None
 
     @cached_property
@@ -67,6 +71,7 @@ class Work:
         data = copy.deepcopy(self.config.document.data)
         data.pop("clients", None)
         data.setdefault("profiles", {})[CANDIDATE] = table
+        data.setdefault("daemon", {}).update(parked=0, parked_servers=0)  # each run has new ones
         data.setdefault("trust", {})["combination"] = "off"
         for server in data.get("servers", {}).values():
             server["enabled"] = False

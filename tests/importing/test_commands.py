@@ -3,6 +3,7 @@
 import json
 import tomllib
 
+from tests.servers.fixtures import SCRIPT
 from tests.support.mcp_host import Host, report, text
 from tests.support.toolbox import node_tool, tool
 
@@ -42,7 +43,8 @@ def test_a_hosts_servers_work_under_their_old_names_after_an_import(own_daemon):
     assert not (daemon.sandboxd_home / "secrets").exists()
 
     written = daemon.cli("import", path, "--write", "--skip", "broken", "--json")
-    assert json.loads(written.stdout)["files"][0]["backup"], written.stderr
+    assert written.returncode == 0, written.stderr
+    assert json.loads(written.stdout)["files"][0]["backup"]
     entry = json.loads(path.read_text())["mcpServers"]["my files"]
     with Host(daemon, command=[entry["command"], *entry["args"]]) as host:
         read = host.call("read_text_file", {"path": str(notes / "today")})
@@ -67,3 +69,18 @@ def test_add_writes_a_server_only_once_it_has_started(own_daemon):
     assert config["profiles"]["time"] == {"read": [str(daemon.project)]}
     assert "UTC" in daemon.call("time_get_current_time", {"timezone": "UTC"}).check().text
     assert "choose another name" in daemon.cli("add", "time", "--", "other").stderr
+
+
+def test_a_docker_run_entry_runs_in_a_container_with_its_mounts_and_token(own_daemon, engine):
+    daemon = own_daemon
+    daemon.configure(engine.config)
+    (daemon.project / "server.py").write_text(SCRIPT.read_text())
+    line = f"docker run -i --rm -e TOKEN -v .:/app:ro {engine.image} python3 /app/server.py name=s"
+    entry = as_entry(line.split(), env={"TOKEN": TOKEN})
+    (path := daemon.project / ".mcp.json").write_text(json.dumps({"mcpServers": {"s": entry}}))
+    written = daemon.cli("import", path, "--write", "--no-ask")
+    assert written.returncode == 0, written.stderr
+    entry = json.loads(path.read_text())["mcpServers"]["s"]
+    with Host(daemon, command=[entry["command"], *entry["args"]]) as host:
+        result = host.call("eval", {"code": "len(__import__('os').environ['TOKEN'])"})
+    assert (text(result), report(result)["enforced"]["backend"]) == (str(len(TOKEN)), "container")

@@ -61,7 +61,8 @@ def test_the_git_server_on_a_repository(daemon, files, mocks):
     server = f"[servers.git]\ncommand = {json.dumps([tool('mcp-server-git'), '-r', repository])}\n"
     daemon.configure(server)
     arguments = {"repo_path": repository}
-    text, profile = learn(daemon, "--yes", "--call", f"git_status {json.dumps(arguments)}")
+    call = f"git_status {json.dumps(arguments)}"
+    text, profile = learn(daemon, "--yes", "--call", call, cwd=repository)
     assert (profile["read"], profile.keys()) == ([repository], {"read", "limits"})
     daemon.configure(f'{text}{server}profile = "learnt"')
     assert "input" in daemon.call("git_status", arguments).check().text
