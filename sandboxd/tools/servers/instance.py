@@ -236,7 +236,7 @@ class Instance:
         when: str = "",
         denials: tuple[Denial, ...] = (),
     ) -> ServerError:
-        reason = self._say(when + (f"was stopped: {span.reason}" if span.outcome else what))
+        reason = self._say(when + (f"was {span.reason}" if span.outcome else what))
         if self.connection:
             reason += "; the next call starts it anew, without what it held in memory"
         outcome = span.outcome or Outcome.FAILED

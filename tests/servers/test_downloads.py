@@ -1,0 +1,136 @@
+"""`npx` and `uvx` commands, with the real npm and uv and an index that the test serves."""
+
+import json
+import os
+
+import pytest
+
+from sandboxd.errors import RequestError
+from sandboxd.tools.servers.registries import registries
+from sandboxd.tools.servers.runners import recognise
+from tests.servers.fixtures import run, value
+from tests.servers.index import Index
+from tests.support.toolbox import tool
+
+
+@pytest.fixture
+def index():
+    with Index() as index:
+        yield index
+
+
+def config(command, keys=""):
+    return f'[servers.s]\ncommand = {json.dumps(command)}\nstartup_time = "2m"\n{keys}\n'
+
+
+def test_uvx_downloads_once_and_stays_at_its_version_until_update(own_daemon, index):
+    daemon = own_daemon
+    (pip := daemon.home / ".config/pip").mkdir(parents=True)
+    (pip / "pip.conf").write_text(f"[global]\nindex-url = {index.url('localhost', '/simple')}\n")
+    index.publish_wheel("1.0")
+    daemon.configure(config([tool("uvx"), "acme-server@latest", "flag=--with"]))
+    daemon.start()
+    assert value(daemon.client(), "[VERSION, OPTIONS]") == ["1.0", {"flag": "--with"}]
+    assert "Read-only" in run(daemon.client(), "write('/packages/planted', '')").text
+
+    index.publish_wheel("2.0")
+    index.requests.clear()
+    daemon.stop()
+    daemon.start()
+    assert value(daemon.client(), "VERSION") == "1.0"
+    assert not index.requests
+
+    updated = daemon.cli("update", "s", "--json")
+    assert json.loads(updated.stdout) == {"server": "s", "old_version": "1.0", "version": "2.0"}
+    assert "downloading acme-server" in updated.stderr
+    assert value(daemon.client(), "VERSION") == "2.0"
+    assert os.listdir(daemon.home) == [".config"]
+
+
+def test_npx_installs_with_none_of_the_users_files_and_a_bad_update_is_undone(own_daemon, index):
+    daemon = own_daemon
+    (canary := daemon.project / "canary").write_text("private")
+    (daemon.home / ".npmrc").write_text(f"@acme:registry={index.url('localhost')}\n")
+    index.publish_npm("1.0.0", on_install=f"(echo ran $TOKEN; cat {canary}) >seen; true")
+    daemon.configure(
+        config([tool("npx"), "-y", "@acme/server", "--port"])
+        + '[profiles.default]\nread = ["{project}"]\nenv = { TOKEN = "private" }'
+    )
+    daemon.start()
+    client = daemon.client()
+    look = f"[__dirname + '/seen', '{canary}'].map((path) => fs.readFileSync(path, 'utf8'))"
+    assert value(client, look) == ["ran\n", "private"]
+    index.requests.clear()
+    assert value(client, "process.argv.slice(2)") == ["--port"]
+    assert not index.requests
+
+    index.publish_npm("2.0.0", script="#!/bin/sh\necho cannot start >&2")
+    refused = daemon.cli("update", "s")
+    assert (refused.returncode, "cannot start" in refused.stderr) == (1, True)
+    assert value(client, "require('./package.json').version") == "1.0.0"
+    assert os.listdir(daemon.home) == [".npmrc"]
+
+
+def test_a_failed_download_says_why_and_leaves_nothing(daemon, configure, index):
+    address = index.url("localhost", "/simple").replace("://", "://me:hunter2@")
+    configure(config([tool("uvx"), "acme-missing"], f'registry = "{address}"'))
+    result = daemon.call("s_eval")
+    assert "could not be downloaded" in result.text
+    assert "acme-missing" in result.text
+    assert "hunter2" not in result.text + daemon.log()
+    assert index.requests
+    assert not list(daemon.places.state.glob("packages/s/*/download-*"))
+
+
+def test_update_needs_a_server_with_a_version(daemon, configure):
+    configure(config(["cat"]))
+    assert "fixes no version" in daemon.cli("update", "s").stderr
+    assert "did you mean 's'" in daemon.cli("update", "ss").stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("npx -y a@1 -y x", ("npm", (), ("a@1",), "", ("-y", "x"))),
+        ("/n/npx --yes --package=a -p b c d", ("/n/npm", (), ("a", "b"), "c", ("d",))),
+        ("npx --registry http://r -- a", ("npm", ("--registry=http://r",), ("a",), "", ())),
+        ("uvx a-b[c]==1 -v", ("uv", (), ("a-b[c]==1",), "a-b", ("-v",))),
+        (
+            "uvx -q -p 3.12 --from git+https://h/r c",
+            ("uv", ("-p=3.12",), ("git+https://h/r",), "c", ()),
+        ),
+        ("uv tool run --with=x a.b@2", ("uv", ("--with=x",), ("a.b@2",), "a.b", ())),
+        ("uv run a", None),
+    ],
+)
+def test_a_command_is_split_as_its_runner_would(line, expected):
+    runner = recognise(line.split())
+    assert (runner and tuple(vars(runner).values())) == expected
+
+
+@pytest.mark.parametrize("line", ["npx", "npx -y", "uvx --from", "uvx --env-file .env a"])
+def test_a_command_that_cannot_work_is_refused(line):
+    with pytest.raises(RequestError):
+        recognise(line.split())
+
+
+@pytest.mark.parametrize(
+    ("runner", "path", "text"),
+    [
+        (
+            "npx",
+            ".npmrc",
+            '\ufeff; mine\r\nregistry = "http://r.test"\r\n//r.test/:_authToken=x\r\n',
+        ),
+        ("uvx", ".config/uv/uv.toml", '[[index]]\nurl = "http://r.test"\ndefault = true'),
+        ("uvx", ".config/uv/uv.toml", 'index-url = "http://r.test"'),
+        ("uvx", ".pip/pip.conf", "[global]\r\nindex_url: http://r.test\r\n"),
+    ],
+)
+def test_the_registry_comes_from_the_users_configuration(tmp_path, monkeypatch, runner, path, text):
+    monkeypatch.setattr(os, "environ", {})
+    (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / path).write_text(text)
+    found = recognise([runner, "a"])
+    assert list(registries(found, None, {}, str(tmp_path)).values()) == ["http://r.test"]
+    assert list(registries(found, "http://key", {}, str(tmp_path)).values()) == ["http://key"]
