@@ -56,13 +56,15 @@ def between_configs(old: Config, new: Config) -> Iterator[Change]:
     for subject, profile in after.items():
         server = subject.partition(".tools.")[0]
         was = before.get(subject) or before.get(server) or before["profiles.default"]
-        for change in between_profiles(subject, was, profile):
-            # What holds for a profile is said once, and not again for all that uses it.
-            fact = (profile.name, change.key, change.what)
-            if fact not in said or was.name != profile.name:
-                yield change
-            if subject.startswith("profiles."):
-                said.add(fact)
+        changes = between_profiles(subject, was, profile)
+        # What holds for a profile is said once, and not again for all that uses it.
+        known = [one for one in changes if (profile.name, one.key, one.what) in said]
+        yield from (one for one in changes if one not in known)
+        if known and was.name != profile.name:
+            moved = f"now runs under {profile.name!r}, in place of {was.name!r}"
+            yield Change(subject, known[0].direction, "profile", moved)  # the wider come first
+        if subject.startswith("profiles."):
+            said |= {(profile.name, one.key, one.what) for one in changes}
     for subject, profile in before.items():
         if subject not in after:
             if heir := after.get(subject.partition(".tools.")[0]):

@@ -157,6 +157,14 @@ def test_diff_sees_a_server_gain_rights_while_no_profile_changes(before, after, 
     assert {one[:2] for one in found} == {("wider", subject)}
 
 
+def test_diff_says_once_what_a_profile_gains_and_names_who_moves_to_it():
+    new = 'profiles.p.read = ["/a"]\ntools.run_shell.profile = "p"'
+    assert changes("", new) == [
+        ("wider", "profiles.p", "read"),
+        ("wider", "tools.run_shell", "profile"),
+    ]
+
+
 def test_diff_fails_on_wider_alone(own_daemon, tmp_path):
     old, new = tmp_path / "old.toml", tmp_path / "new.toml"
     old.write_text(CONFIG)
