@@ -29,8 +29,8 @@ from sandboxd.errors import (
 from sandboxd.rpc.v1 import trust_pb2
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
+from sandboxd.shim.ancestry import host_process
 from sandboxd.shim.server import Shim, log_to_stderr
-from sandboxd.shim.stdio import host_process
 
 log = logging.getLogger(__name__)
 

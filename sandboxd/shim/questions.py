@@ -10,7 +10,7 @@ from typing import Any
 from mcp import MCPError
 from mcp.server.context import ServerRequestContext
 from mcp.shared.message import ServerMessageMetadata
-from mcp_types import INVALID_PARAMS, Request
+from mcp_types import INVALID_PARAMS, ClientCapabilities, Request
 from pydantic import RootModel
 
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
@@ -31,6 +31,8 @@ _CAN_ASK_FOR_INPUT = ("tools/call", "prompts/get", "resources/read")
 
 def capabilities(ctx: Context) -> Json:
     declared = ctx.session.client_capabilities
+    if ctx.method == "initialize":  # the session has them only afterwards
+        declared = ClientCapabilities.model_validate((ctx.params or {})["capabilities"])
     found = declared.model_dump(by_alias=True, mode="json", exclude_none=True) if declared else {}
     return {name: value for name, value in found.items() if has(ctx.protocol_version, name)}
 

@@ -73,11 +73,11 @@ def test_nothing_is_left_running_behind_a_reader_that_stalled(daemon, number):
     wait_until(lambda: not control.status(daemon.places)["running_calls"], timeout=20)
 
 
-def test_json_holds_both_streams_and_the_report(daemon):
-    (daemon.project / "note").write_text("granted")
-    script = f"cat {daemon.project}/note; printf '\\377'; printf $A$B >&2; exit 2"
+def test_json_holds_both_streams_and_the_report(daemon, tmp_path):
+    (tmp_path / "note").write_text("granted")
+    script = f"cat {tmp_path}/note; printf '\\377'; printf $A$B >&2; exit 2"
     options = ["--json", "--read", "note", "--env=A=1=", "--env", "B"]
-    done = daemon.cli("run", *options, "sh", "-c", script, env={"B": "2"})
+    done = daemon.cli("run", *options, "sh", "-c", script, env={"B": "2"}, cwd=tmp_path)
     shown = json.loads(done.stdout)
     assert (shown["stdout"], shown["stderr"]) == ("granted\ufffd", "1=2")
     assert done.returncode == shown["report"]["exit_code"] == 2

@@ -1,0 +1,133 @@
+"""The shim over Streamable HTTP: who gets in, and what is kept for whom."""
+
+import json
+
+import httpx
+import pytest
+
+from sandboxd.client import control
+from tests.support import wait_until
+from tests.support.mcp_host import LEGACY, MODERN, http_shim, text
+
+SPEC = "io.modelcontextprotocol/"
+ENVELOPE = {f"{SPEC}protocolVersion": MODERN, f"{SPEC}clientCapabilities": {"elicitation": {}}}
+HELLO = {"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": {"name": "t", "version": ""}}
+INSTANCE = {"name": "s_eval", "arguments": {"code": "ID"}}
+
+
+@pytest.fixture(scope="module")
+def url(serving):
+    with http_shim(
+        serving, "--allow-host", "tools.test", "--allow-origin", "https://app.test"
+    ) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def tokens(serving):
+    return [serving.cli("tokens", "create").stdout.strip() for _ in range(2)]
+
+
+def post(url, token, method, params, timeout=120, **more):
+    headers = {"accept": "application/json, text/event-stream"}
+    headers |= {"authorization": f"Bearer {token}"} if token else {}
+    headers |= {name.replace("_", "-"): value for name, value in more.items()}
+    message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+    return httpx.post(url, json=message, headers=headers, timeout=timeout)
+
+
+def call(url, token, params=INSTANCE, **more):
+    more |= {"mcp_protocol_version": MODERN, "mcp_method": "tools/call", "mcp_name": params["name"]}
+    return post(url, token, "tools/call", params | {"_meta": ENVELOPE}, **more)
+
+
+def result(response):
+    events = [line[5:] for line in response.text.splitlines() if line.startswith("data:")]
+    return json.loads(events[-1] if events else response.text)["result"]
+
+
+def test_a_token_is_needed(url, tokens):
+    assert url.startswith("http://127.0.0.1:")
+    absent, wrong = call(url, None), call(url, "wrong")
+    assert (absent.status_code, absent.headers["www-authenticate"]) == (401, "Bearer")
+    assert (wrong.status_code, "invalid_token" in wrong.headers["www-authenticate"]) == (401, True)
+    assert httpx.get(f"{url}?access_token={tokens[0]}").status_code == 401
+    assert text(result(call(url, tokens[0])))
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "rebound.test"}, 421),
+        ({"host": "tools.test:8443"}, 200),
+        ({"origin": "https://other.test"}, 403),
+        ({"origin": "http://localhost.other.test"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": "https://app.test"}, 200),
+        ({"origin": "http://localhost:6274"}, 200),
+    ],
+)
+def test_host_and_origin_are_checked(url, tokens, headers, status):
+    assert call(url, tokens[0], **headers).status_code == status
+
+
+def test_without_sessions_the_token_stands_for_the_connection(url, tokens):
+    first, again, other = (text(result(call(url, tokens[n]))) for n in (0, 0, 1))
+    assert first == again != other
+
+
+def test_one_token_cannot_answer_the_question_of_another(url, tokens):
+    form = {"message": "?", "requestedSchema": {"type": "object", "properties": {}}}
+    asking = {"name": "s_eval", "arguments": {"code": f"ask('elicitation/create', {form!r})"}}
+    state = result(call(url, tokens[0], asking))["requestState"]
+    answer = asking | {"requestState": state, "inputResponses": {"question": {"action": "decline"}}}
+    assert call(url, tokens[1], answer).json()["error"]["code"] == -32602
+    assert "decline" in text(result(call(url, tokens[0], answer)))
+
+
+def test_a_session_is_a_connection_of_the_token_that_opened_it(serving, url, tokens):
+    def connections():
+        return control.status(serving.places)["connections"]
+
+    sessions = [post(url, tokens[0], "initialize", HELLO).headers["mcp-session-id"] for _ in "ab"]
+    first, second, stolen = (
+        post(url, token, "tools/call", INSTANCE, mcp_session_id=session)
+        for token, session in [(tokens[0], sessions[0]), *((t, sessions[1]) for t in tokens)]
+    )
+    assert text(result(first)) != text(result(second))
+    assert stolen.status_code == 404
+    before = connections()
+    headers = {"authorization": f"Bearer {tokens[0]}", "mcp-session-id": sessions[0]}
+    httpx.delete(url, headers=headers, timeout=120).raise_for_status()
+    wait_until(lambda: connections() < before)
+
+
+def test_hanging_up_cancels_a_call(serving, url, tokens):
+    def cancelled():
+        figures = control.status(serving.places)["tools"]
+        return sum(tool["outcomes"].get("cancelled", 0) for tool in figures)
+
+    def hang_up():
+        with pytest.raises(httpx.ReadTimeout):
+            call(
+                url,
+                tokens[0],
+                {"name": "run_shell", "arguments": {"command": "sleep 99"}},
+                timeout=0.5,
+            )
+
+    before = cancelled()
+    wait_until(lambda: hang_up() or cancelled() > before)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--http", "0.0.0.0:0", "--no-auth"], "anyone"),
+        (["--http", "0", "--client", "x"], "token names the client"),
+        (["--http", "http://localhost:1"], "HOST:PORT"),
+    ],
+)
+def test_unsafe_or_wrong_options_are_refused(serving, words, message):
+    done = serving.cli("mcp", *words)
+    assert (done.returncode, message in done.stderr) == (1, True), done.stderr
