@@ -9,7 +9,9 @@ from tests.support.mcp_host import Host, text
 
 def test_the_python_server(daemon, tmp_path):
     (tmp_path / "sales.csv").write_text("day,total\n1,2\n2,5\n")
-    with Host(daemon, command=[sys.executable, ROOT / "examples/python_server.py"], cwd=tmp_path) as host:
+    with Host(
+        daemon, command=[sys.executable, ROOT / "examples/python_server.py"], cwd=tmp_path
+    ) as host:
         assert text(host.call("calculate", {"expression": "sqrt(16)"})) == "4.0"
         failed = host.call("calculate", {"expression": "1/0"})
         assert (failed["isError"], "ZeroDivisionError" in text(failed)) == (True, True)
