@@ -42,7 +42,7 @@ def describe() -> dict[str, str]:
 
 def _failure() -> str:
     """Why the service did not start, as far as the journal knows."""
-    log = _run("journalctl", "--user", "--quiet", "--output=cat", "--lines=6", "--unit", UNIT)
+    log = _run("journalctl", "--user", "--quiet", "--output=cat", "--lines=9", "--unit", UNIT)
     return (
         f"the sandboxd service did not start.\n{log.stdout}"
         "See `journalctl --user -u sandboxd`. If sandboxd moved, run `sandboxd service install`."
