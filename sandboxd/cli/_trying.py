@@ -220,6 +220,6 @@ def _tell(line: str) -> None:
 
 
 def _clean_up_on_sigterm() -> None:
-    """Or the trial's daemon would be left running."""
+    """Or the trial's files would be left behind."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -31,11 +31,7 @@ class Learnt:
     before: Profile
     after: Profile
     runs: list[Run]  # the replay
-
-    @property
-    def done_without(self) -> list[str]:
-        passing = [run.report for run in self.runs if run.case.outcome == Outcome.OK]
-        return sorted({f"{one.kind} {one.target}" for report in passing for one in report.denials})
+    done_without: list[str]  # what was still refused when it first passed
 
 
 class Learner:
@@ -64,6 +60,7 @@ class Learner:
     def learn(self) -> Learnt:
         """Raises RequestError if no widening that is accepted makes the work pass."""
         held = self._widen()
+        refused = sorted({f"{d.kind} {d.target}" for one in self._passed for d in one.denials})
         for one in sorted(held, key=lambda one: str(one.value), reverse=True):
             held = self._without(one, held)
         for switch in [name for name in _SWITCHES if self._start.get(name)]:
@@ -74,9 +71,11 @@ class Learner:
         keys = {one.key for one in limits}
         # A server's start-up can need more than its calls, which is all that a report counts.
         for result in ([*(one for one in held if one.key not in keys), *limits], held):
-            runs = self._run(result, explain=True, cases=self._work.cases)
+            runs = self._run(result, explain=False, cases=self._work.cases)
             if all(run.works for run in runs if run.case.outcome == Outcome.OK):
-                return Learnt(self._table(result), self._before, self._profile(result), runs)
+                return Learnt(
+                    self._table(result), self._before, self._profile(result), runs, refused
+                )
         raise _stuck(runs, "the work passed once but not when repeated; it must be repeatable")
 
     def _widen(self) -> list[Widening]:

@@ -1,7 +1,9 @@
 """Runs cases, on the user's daemon or on a throwaway one with a config of its own."""
 
+import ctypes
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +29,7 @@ from sandboxd.store.documents import write_text
 from sandboxd.tuning.cases import Case, Run
 
 _MAX_OUTPUT = 4 * 1024**2
+_PR_SET_PDEATHSIG = 1
 
 
 class Trial:
@@ -59,11 +62,18 @@ class Trial:
 @contextmanager
 def _serving(places: Places) -> Iterator[None]:
     environment = os.environ | {"SANDBOXD_HOME": str(places.config_dir), "NOTIFY_SOCKET": ""}
+    prctl = ctypes.CDLL(None).prctl
     command = [sys.executable, "-P", "-m", "sandboxd", "serve"]
     with (
         places.log.open("wb") as log,
         subprocess.Popen(
-            command, env=environment, cwd="/", stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            command,
+            env=environment,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # if we are killed
         ) as daemon,
     ):
         try:

@@ -116,11 +116,11 @@ def test_no_variable_moves_the_ceiling_and_learning_stays_beneath_it(machine, tm
     (note := machine.daemon.home / "note").write_text("text")
     machine.put("ceiling.toml", 'grants.read = ["~"]')  # the account's home, which $HOME is not
     machine.start(XDG_CONFIG_HOME=str(tmp_path), XDG_CONFIG_DIRS=str(tmp_path))
-    assert machine.daemon.run(["cat", note], read=["~"]).report.outcome == "denied"
+    assert machine.daemon.run(["cat", note], read=[note.parent]).report.outcome == "denied"
     learnt = machine.cli("profile", "learn", "--yes", "--", "cat", note)
     assert (learnt.returncode, "administrator's ceiling" in learnt.stderr) == (1, True)
     machine.put("ceiling.toml", f'grants.read = ["{note.parent}"]')
-    assert machine.daemon.run(["cat", note], read=["~"]).stdout == b"text"
+    assert machine.daemon.run(["cat", note], read=[note.parent]).stdout == b"text"
 
 
 @pytest.mark.root

@@ -2,13 +2,18 @@ import json
 import shlex
 import subprocess
 import tomllib
+from contextlib import suppress
 
+import psutil
 import pytest
 
+from sandboxd.client.starter import listener
+from sandboxd.places import Places
 from sandboxd.policy.profile import Limits
 from sandboxd.report import Denial, DenialKind, Outcome, Report
 from sandboxd.tuning.widenings import Widening, folded, wanted
-from tests.support import need
+from tests.support import need, wait_until
+from tests.support.daemon import BIN
 from tests.support.mocks import HttpMock
 from tests.support.toolbox import node_tool, tool
 
@@ -29,7 +34,7 @@ def mocks():
 
 
 def learn(daemon, *words, **options):
-    result = daemon.cli("profile", "learn", *words, **options)
+    result = daemon.cli("profile", "learn", *words, timeout=None, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout, tomllib.loads(result.stdout)["profiles"].popitem()[1]
 
@@ -121,6 +126,18 @@ def test_narrowing_takes_away_and_never_adds(own_daemon, files):
     assert profile == {"read": [f"{files}/data/input"], "env": {"NAME": "input"}}
     beyond = f'show {{"more": "{files}/canary"}}'
     assert own_daemon.cli("profile", "learn", "--narrow", "--yes", "--call", beyond).returncode == 1
+
+
+def test_no_daemon_outlives_a_learner_that_is_killed(own_daemon):
+    command = [BIN / "sandboxd", "profile", "learn", "--", "sleep", "600"]
+    with subprocess.Popen(command, env=own_daemon.env, cwd=own_daemon.project) as learner:
+        wait_until(lambda: list(own_daemon.places.state.glob("trial-*/run/*.sock")))
+        (trial,) = psutil.Process(learner.pid).children()
+        learner.kill()
+    with suppress(psutil.NoSuchProcess):
+        wait_until(lambda: trial.status() == "zombie" and trial.num_threads() == 1)
+    (home,) = own_daemon.places.state.glob("trial-*")
+    assert listener(Places.under(home)) is None
 
 
 @pytest.mark.parametrize(
