@@ -122,6 +122,12 @@ def test_the_entry_point_runs_as_the_image_describes(configure, engine, tag):
     assert daemon.run(["pwd"]).stdout == b"/scratch\n"
 
 
+def test_the_working_directory_may_be_the_images_own(configure):
+    assert configure('workdir = "/usr/lib"').run(["pwd"]).stdout == b"/usr/lib\n"
+    with pytest.raises(RequestError, match="/missing is neither in the image nor granted"):
+        configure('workdir = "/missing"').run(["pwd"])
+
+
 def test_an_image_cannot_turn_scratch_space_into_a_grant(configure, engine, tag, tmp_path):
     engine.build(tag, f"FROM {engine.bare_image}\nRUN ln -s {tmp_path} /scratch")
     report = configure(f'write = ["{tmp_path}"]', image=tag).run(["true"]).report

@@ -126,6 +126,24 @@ def test_an_engine_that_stops_ends_its_calls_and_can_come_back(own_daemon, engin
 
 
 @pytest.mark.root
+def test_a_call_outlives_an_engine_that_is_killed(own_daemon, engine, run_directory):
+    with start("docker", run_directory, bare=True) as mortal, ThreadPoolExecutor() as threads:
+        configure(own_daemon, mortal, parked=0)
+        call = begin_a_call(own_daemon.start(), threads)
+        (container,) = mortal.api.containers(filters={"name": "sandboxd-tool"})
+        init = psutil.Process(mortal.api.inspect_container(container)["State"]["Pid"])
+        mortal.process.kill()
+        (own_daemon.project / "go").touch()
+        assert call.result().stdout == b"done\n"
+        wait_until(lambda: not init.is_running())
+        own_daemon.stop()
+    with start("docker", run_directory, bare=True) as again:
+        own_daemon.start()
+        wait_until(lambda: not leftovers(own_daemon))
+        assert not again.api.containers(all=True)
+
+
+@pytest.mark.root
 def test_what_an_engine_silently_drops_is_refused_by_name(own_daemon, engine, run_directory):
     """The runtime is runc, behind a script that edits its instructions when told to."""
     runtime, order = run_directory / "careless", run_directory / "careless.sed"

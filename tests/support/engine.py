@@ -148,9 +148,12 @@ def start(kind, run, *, bare=False, settings=None):
         finally:
             with suppress(OSError):  # a test may have stopped it
                 started.remove_containers()
+                started.api.prune_images()
 
 
 def _dockerd(run, data, cgroup):
+    # After a kill, dockerd would wait for a containerd that is dead and not yet reaped.
+    (run / "exec/containerd/containerd.pid").unlink(missing_ok=True)
     return [
         *("dockerd", f"--config-file={run}/daemon.json", f"--host=unix://{run}/engine.sock"),
         *(f"--data-root={data}", f"--exec-root={run}/exec", f"--pidfile={run}/pid"),

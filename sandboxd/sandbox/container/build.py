@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from sandboxd.egress.gateway import Listeners
-from sandboxd.errors import HostError
+from sandboxd.errors import HostError, RequestError
 from sandboxd.launcher import blueprint, landlock, network
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.backend import Enclosure, Interrupted, Streams
@@ -73,6 +73,7 @@ def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
         if user["host_uid"] != os.geteuid():
             _map_owners(tool, user, binds, fds, opened)
 
+    _check_workdir(tool, profile.workdir)
     with workshop.run("network", "0:0", settings.for_helper(tool.name, profile.limits)) as helper:
         listeners = _open_listeners(helper, profile.network.ports, stack)
         helper.dismiss()
@@ -84,6 +85,16 @@ def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
     return Enclosure(
         tool.control, start, streams, scratch, listeners, syscalls, meter, layers, lost=lost
     )
+
+
+def _check_workdir(tool: Container, workdir: str) -> None:
+    try:
+        os.close(tool.open(workdir, flags=os.O_PATH | os.O_DIRECTORY))
+    except (FileNotFoundError, NotADirectoryError):
+        raise RequestError(
+            f"the working directory {workdir} is neither in the image nor granted; "
+            "grant it with `read` or `write`, or change the profile's `workdir`"
+        ) from None
 
 
 def _map_owners(
