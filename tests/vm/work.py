@@ -105,3 +105,11 @@ class Work:
         (note := project / "note").write_text("hello")
         denials = client.run(["cat", note], explain=True).report.denials
         assert str(note) in [denial.target for denial in denials]
+
+    def test_a_fork_of_a_template_has_limits_of_its_own(self, client):
+        configure('[tools.run_python]\npreload = ["decimal"]\nprofile = "small"')
+        first = client.call("run_python", {"code": "import sys; print('decimal' in sys.modules)"})
+        assert (first.text, "preload" in first.report.enforced.layers) == ("True\n", True)
+        hog = client.call("run_python", {"code": HOG.format(300) + "; time.sleep(60)"})
+        assert hog.report.outcome == "out_of_memory"
+        assert "preload" in client.call("run_python", {"code": ""}).check().report.enforced.layers
