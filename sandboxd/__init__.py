@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from sandboxd.errors import SandboxdError as SandboxdError
     from sandboxd.errors import UnavailableError as UnavailableError
     from sandboxd.errors import UnknownToolError as UnknownToolError
+    from sandboxd.report import Changes as Changes
     from sandboxd.report import Denial as Denial
     from sandboxd.report import DenialKind as DenialKind
     from sandboxd.report import Enforced as Enforced
@@ -40,7 +41,7 @@ else:
         "client.results": "CallResult RunResult ToolError",
         "errors": "BusyError ConfigError DeniedError HostError RequestError SandboxdError "
         "UnavailableError UnknownToolError",
-        "report": "Denial DenialKind Enforced Flag Outcome Report Usage",
+        "report": "Changes Denial DenialKind Enforced Flag Outcome Report Usage",
     }
     _MODULE = {name: module for module, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(_MODULE)

@@ -77,4 +77,10 @@ def test_own_modules_are_sent_in_part_and_libraries_only_named(author):
     shipment = Shipment(served.f, lambda _: False)
     assert shipment.sources().keys() == {"app", "app.served", "app.settings", "app.lazy"}
     assert "hunter2" not in str(shipment.sources())
-    assert shipment.libraries == ["numpy.linalg"]
+    assert shipment.libraries == ["numpy", "numpy.linalg"]
+
+
+def test_the_packages_above_a_module_come_along_empty(author):
+    served = author("def f(): pass", {"app/__init__.py": "TOKEN = 1"}, name="app.plain.served")
+    sources = Shipment(served.f, lambda _: False).sources()
+    assert (sources["app"][1], sources["app.plain"][1]) == ("\n", "\n")

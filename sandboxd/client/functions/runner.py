@@ -78,11 +78,13 @@ def _as_json(value: "Any") -> object:
 
 def _rebuild(function: "Any", name: str, value: object) -> object:
     from inspect import unwrap
+    from pathlib import Path
     from typing import get_type_hints
 
+    if (hint := get_type_hints(unwrap(function))[name]) is Path:
+        return Path(str(value))  # an input file's call is never preloaded
     from pydantic import TypeAdapter
 
-    hint = get_type_hints(unwrap(function))[name]
     adapter = TypeAdapter(tuple[hint], config=JSON_SETTINGS)  # type: ignore[valid-type]
     return adapter.validate_json(json.dumps([value]))[0]
 

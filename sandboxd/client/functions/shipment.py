@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
+from itertools import accumulate
 from pathlib import PurePath
 from types import FunctionType
 
@@ -31,6 +32,8 @@ class Shipment:
         own = self._modules[self.module] = self._parse(path, namespace)
         if not own.defines(function.__name__):
             raise TypeError(f"{function.__name__} must be defined at the top level of {path}")
+        if "." in self.module:
+            self._load(self.module.rpartition(".")[0])
         self._want(self.module, function.__name__)
 
     def sources(self) -> dict[str, tuple[str, str]]:
@@ -47,7 +50,10 @@ class Shipment:
     def _follow(self, node: Import, package: str) -> None:
         for alias in node.names:
             if isinstance(node, ast.Import):
-                self._want(alias.name, EVERYTHING)
+                # `import a.b` gives the use of `a` too.
+                parts = [alias.name] if alias.asname else alias.name.split(".")
+                for name in accumulate(parts, "{}.{}".format):
+                    self._want(name, EVERYTHING)
             elif package or not node.level:
                 source = resolve_name("." * node.level + (node.module or ""), package)
                 self._want(source, alias.name)
