@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from sandboxd.errors import RequestError, SandboxdError, UnknownToolError
 from sandboxd.places import Places
 from sandboxd.policy.config import Config
-from sandboxd.policy.settings import shorten
+from sandboxd.policy.settings import shorten, suggest
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.tools.caller import Caller
 from sandboxd.tools.command import CommandTool
@@ -108,6 +108,7 @@ class Catalog:
                 problems.append(f"server {launch.name!r} is still {inquiry.doing}")
             else:
                 instructions[launch.name] = surface.instructions
+                problems += _stray_settings(launch, surface)
                 for own_name in surface.lists.get(method, ()):
                     tool = ServerTool(launch, method, own_name, surface, self._dispatcher)
                     by_name[tool.name].append(tool)
@@ -215,6 +216,16 @@ def _not_offered(server: str) -> str:
 
 def _problem(server: str, error: SandboxdError) -> str:
     return str(error) if isinstance(error, ServerError) else f"server {server!r}: {error}"
+
+
+def _stray_settings(launch: Launch, surface: Surface) -> list[str]:
+    """A misspelt name would quietly leave its tool under the server's own profile."""
+    return [
+        f"server {launch.name!r} has no tool {name!r}, which its `tools` table names"
+        + suggest(name, surface.tools)
+        for name in launch.settings.tools
+        if "*" not in name and name not in surface.tools
+    ]
 
 
 def _collision(rivals: Sequence[Tool]) -> str:

@@ -132,6 +132,13 @@ def test_reading_tools_get_less_than_writing_ones(daemon, configure, tmp_path):
     assert file.read_text() == "put"
 
 
+def test_a_misspelt_tool_in_the_config_is_reported(daemon, configure):
+    configure(server("s", keys='tools.evel.profile = "default"'))
+    assert (
+        "no tool 'evel', which its `tools` table names; did you mean 'eval'" in listing(daemon)[1]
+    )
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -210,7 +217,8 @@ def test_the_time_that_a_person_takes_to_answer_is_not_counted(daemon, configure
 def test_a_listing_starts_nothing_until_something_changes(own_daemon, tmp_path):
     (script := tmp_path / "server.py").write_text(SCRIPT.read_text())
     (starts := tmp_path / "starts").mkdir()
-    command = ["/usr/bin/python3", str(script), f"first=write('{starts}/' + ID, '')"]
+    logs = f"first=write('{starts}/' + ID, ''); write('{starts}/log', ID)"
+    command = ["/usr/bin/python3", str(script), logs, f"{starts}/log"]
     own_daemon.configure(
         f'[profiles.default]\nread = ["{script}"]\nwrite = ["{starts}"]\n'
         f'syscalls.deny = ["chmod", "fchmod", "mkdir"]\n[servers.s]\ncommand = {json.dumps(command)}\n'
@@ -220,7 +228,7 @@ def test_a_listing_starts_nothing_until_something_changes(own_daemon, tmp_path):
         own_daemon.start()
         assert listing(own_daemon) == listing(own_daemon) == (["s_eval"], "")
         own_daemon.stop()
-    assert len(list(starts.iterdir())) == 1
+    assert len(set(starts.iterdir()) - {starts / "log"}) == 1
     own_daemon.start()
     script.write_text(script.read_text().replace('"tools", "eval"', '"tools", "other"'))
     assert listing(own_daemon) == (["s_other"], "")

@@ -17,7 +17,12 @@ from tests.support.mcp_host import MODERN, Host, RpcError, report, text
 from tests.support.mocks import HttpMock
 from tests.support.toolbox import node_tool, tool
 
-PAGE = b"""<title>Start</title><button id="go" onclick="document.title = 'Clicked'">Go</button>"""
+PAGE = b"""<title>Start</title><button id="go" onclick="document.title = 'Clicked'">Go</button>
+<p>Some prose.</p>"""
+
+
+def page(exchange):
+    exchange.reply(PAGE, headers={"Content-Type": "text/html"})
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +98,13 @@ def test_git(daemon, shim, serve):
 
 
 def test_fetch(daemon, shim, serve):
-    with HttpMock() as web, HttpMock() as other:
+    with HttpMock({"/": page}) as web, HttpMock() as other:
         command = [tool("mcp-server-fetch"), "--allow-private-ips"]
         serve("fetch", command, f'network = ["localhost:{web.port}"]')
-        with Host(daemon, command=command) as direct:
+        # With Node at hand, the direct one would try to install packages.
+        with Host(daemon, command=command, env={"PATH": "/none"}) as direct:
             result = agree(shim, direct, "fetch_", "fetch", {"url": web.url("localhost")})
-        assert "hello" in text(result)
+        assert "Some prose" in text(result)
         refused = shim.call("fetch_fetch", {"url": other.url("localhost")})
         assert refused["isError"]
         assert f"localhost:{other.port}" in text(refused).partition("sandboxd:")[2]
@@ -204,9 +210,6 @@ def test_postgres_through_the_allow_list(daemon, shim, serve):
 
 
 def test_playwright_navigates_and_then_clicks(shim, serve):
-    def page(exchange):
-        exchange.reply(PAGE, headers={"Content-Type": "text/html"})
-
     with HttpMock({"/": page}) as web:
         options = [
             "--headless",

@@ -30,7 +30,9 @@ class Dispatcher:
             settings = config.settings.servers.get(old.name)
             if settings and is_offered(settings, old.caller):
                 with suppress(SandboxdError):
-                    new = Launch.plan(old.places, config, old.name, old.caller)
+                    planned = Launch.plan(old.places, config, old.name, old.caller)
+                    planned.admit()
+                    new = planned
             if not (new and new.is_kept and new == (old.origin or old)):
                 instance.end()
 

@@ -14,7 +14,8 @@ import anyio
 
 from sandboxd.errors import DeniedError, HostError
 from sandboxd.policy.addresses import parse_address
-from sandboxd.policy.hosts import LOCALHOST, endpoint
+from sandboxd.policy.hosts import LOCALHOST, HostRule, endpoint
+from sandboxd.policy.network import NetworkPolicy, NetworkSettings
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.settings import shorten
 from sandboxd.report import Outcome
@@ -30,7 +31,6 @@ from sandboxd.tools.servers.runners import LEFTOVERS, PACKAGES, Runner
 
 Progress = Callable[[str], None]
 
-_LIMITS = {"time": "10m", "cpu_time": "20m", "memory": "2GiB", "processes": 1024}
 _PROGRESS_SECONDS = 1.0
 _LOCK_SECONDS = 0.2
 
@@ -157,29 +157,36 @@ def _without_passwords(tail: Tail) -> str:
 
 
 def _profile(launch: Launch, addresses: list[str]) -> Profile:
-    """Made from nothing, since even `default` may have been given files, variables or secrets."""
+    """It takes the server's restrictions and none of its grants."""
     hosts, internal = list(launch.settings.download_network), []
     for address in addresses:
         with suppress(ValueError):
             if (url := urlsplit(address)).scheme in ("http", "https") and url.hostname:
-                hosts.append(endpoint(url.hostname, url.port))
+                hosts.append(str(HostRule.parse(endpoint(url.hostname, url.port))))
                 if url.hostname != LOCALHOST and parse_address(url.hostname) is None:
                     internal.append(url.hostname)  # a company's registry often is
-    extra = {"network": hosts, "internal_hosts": internal, "limits": _LIMITS}
-    wide = launch.config.profile("default", home=launch.caller.home, project="/none", extra=extra)
-    own = launch.profile.network
+    own = launch.profile
+    wanted = NetworkPolicy.of(NetworkSettings(network=hosts, internal_hosts=internal))
+    named = {rule.pattern for rule in wanted.allow}
     network = replace(
-        own,
-        allow=wide.network.allow[len(wide.network.allow) - len(hosts) :],
-        internal=wide.network.internal,
+        own.network,
+        allow=wanted.allow,
+        internal=wanted.internal,
+        resolve=tuple(entry for entry in own.network.resolve if entry[0] in named),
         secrets=(),
     )
-    profile = Profile("(download)", wide.limits, network=network)
+    profile = Profile(
+        "(download)",
+        replace(own.limits, time=600, cpu_time=1200, memory=2 << 30, processes=1024),
+        network=network,
+        deny_paths=own.deny_paths,
+        deny_syscalls=own.deny_syscalls,
+    )
     ceiling = ADMINISTRATION.ceiling()
     try:
         ceiling.admit(profile)
     except DeniedError:
-        profile = replace(profile, limits=launch.profile.limits)
+        profile = replace(profile, limits=own.limits)
         try:
             ceiling.admit(profile)
         except DeniedError as error:

@@ -102,7 +102,7 @@ class Instance:
         stack.callback(tasks.cancel_scope.cancel)
         trouble = None
         with sandbox.span(launch.settings.startup_time) as span:
-            sandbox.start(argv)
+            sandbox.start(argv, launch.environment)
             tasks.start_soon(session.peer.read, sandbox.stdout)
             tasks.start_soon(session.peer.write, sandbox.stdin)
             tasks.start_soon(self._stderr.read, sandbox.stderr)
@@ -144,8 +144,12 @@ class Instance:
 
     async def relist(self) -> None:
         """Raises Fault and Gone."""
-        self.outdated = set()
-        surface = await self._session.survey(KINDS if self.whole else [LIST_TOOLS])
+        outdated, self.outdated = self.outdated, set()
+        try:
+            surface = await self._session.survey(KINDS if self.whole else [LIST_TOOLS])
+        except BaseException:
+            self.outdated |= outdated
+            raise
         if surface != getattr(self, "surface", None):
             self.surface = surface
 
@@ -171,6 +175,7 @@ class Instance:
         """A call in progress sees the server die, and still gets its measurements."""
         if self._calls:
             self._session.peer.close(Fault("was stopped, since its config or connection is gone"))
+            self.sandbox.kill()
         else:
             self.scope.cancel()
 

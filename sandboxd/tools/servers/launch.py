@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 from collections.abc import Hashable
@@ -22,6 +23,12 @@ from sandboxd.sandbox.runtimes import SYSTEM_PATH
 from sandboxd.store.administration import ADMINISTRATION
 from sandboxd.tools.caller import Caller
 from sandboxd.tools.servers.runners import Runner, recognise
+
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".rb", ".php", ".pl", ".sh", ".dll")
+# If it can run Node, this server runs `npm install` in its own read-only directory for each web
+# page, and fails. An option that Node refuses makes it use its Python extractor.
+_FETCH = re.compile(r"mcp[-_]server[-_]fetch\b")
+_WITHOUT_NODE = {"NODE_OPTIONS": "--disabled-by-sandboxd"}
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,12 @@ class Launch:
         shared = self.state or (not self.is_kept and self.profile.write)
         return (self.name, shared) if shared and not self.settings.parallel else None
 
+    @property
+    def environment(self) -> dict[str, str]:
+        """On top of the profile's."""
+        is_fetch = any(_FETCH.match(os.path.basename(word)) for word in self.argv)
+        return _WITHOUT_NODE if is_fetch and "NODE_OPTIONS" not in dict(self.profile.env) else {}
+
     def sees(self, real_paths: list[str]) -> bool:
         seen = self._real_grants
         return any(is_within(a, b) or is_within(b, a) for a in real_paths for b in seen)
@@ -139,11 +152,16 @@ class Launch:
         elif "/" not in self.argv[0]:
             path = ":".join([self.search_path, *SYSTEM_PATH]).lstrip(":")
             files[0] = shutil.which(self.argv[0], path=path) or ""
-        for file in files:
+        for file in [files[0], *filter(self._may_be_code, files[1:])]:
             with suppress(OSError):
                 if stat.S_ISREG((info := os.stat(file)).st_mode):
                     marks.append([info.st_ino, info.st_size, info.st_mtime_ns])
         return json.dumps(marks)
+
+    def _may_be_code(self, file: str) -> bool:
+        """What else it can write is its data or its log, which change with every call."""
+        writable = (self.origin or self).profile.write
+        return file.endswith(_SCRIPTS) or not any(is_within(file, tree) for tree in writable)
 
     def digest(self) -> str:
         """The same in every process. PATH is left out: the stamp tells where it leads."""

@@ -14,6 +14,7 @@ from anyio.abc import ByteReceiveStream, ByteSendStream
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from sandboxd.policy.arguments import MAX_DEPTH, too_deep
+from sandboxd.text import printable
 from sandboxd.tools.caller import Json
 from sandboxd.tools.execution import PIPE_CLOSED
 from sandboxd.tools.servers.failure import SECONDS_PER_BYTE, Fault
@@ -36,7 +37,7 @@ class Peer:
     """`unclaimed` sees each request and notification first, and says whether it dealt with it.
 
     The rest go to the exchange that they are about or, since only progress says which that is,
-    to the latest.
+    to the latest call.
     """
 
     def __init__(self, name: str, unclaimed: Callable[[Json], bool]) -> None:
@@ -44,6 +45,7 @@ class Peer:
         self._unclaimed = unclaimed
         self._ids = count(1)
         self._waiting: dict[int, MemoryObjectSendStream[Json]] = {}
+        self._calls: list[int] = []
         self._outbox, self._unsent = anyio.create_memory_object_stream[bytes](_MAX_UNSENT)
         self._noise = 0
         self.ended = anyio.Event()
@@ -71,11 +73,12 @@ class Peer:
 
     @contextmanager
     def exchange(
-        self, method: str, params: Json, *, progress: bool = False
+        self, method: str, params: Json, *, is_call: bool = False
     ) -> Iterator[MemoryObjectReceiveStream[Json]]:
         """Sends a request. The stream ends with its reply, or without if the server is gone."""
         number = next(self._ids)
-        if progress:
+        if is_call:
+            self._calls.append(number)
             params = params | {"_meta": params.get("_meta", {}) | {"progressToken": number}}
         sender, messages = anyio.create_memory_object_stream[Json]()
         with sender, messages:
@@ -86,6 +89,8 @@ class Peer:
             try:
                 yield messages
             finally:
+                if is_call:
+                    self._calls.remove(number)
                 if self._waiting.pop(number, None):
                     self.cancel(number)
 
@@ -130,7 +135,7 @@ class Peer:
         noise, message = parse(line)
         if noise.strip() and self._noise < _MAX_NOISE_LOGGED:
             self._noise += 1
-            text = noise[:200].decode(errors="replace")
+            text = printable(noise[:200].decode(errors="replace").strip())
             log.warning("server %r printed noise on stdout: %s", self._name, text)
         if message is None:
             return False
@@ -141,7 +146,7 @@ class Peer:
         elif message["method"] == PROGRESS:
             sender = self._waiting.get(_number(message["params"].pop("progressToken", None)))
         else:
-            sender = next(reversed(self._waiting.values()), None)
+            sender = next(filter(None, map(self._waiting.get, reversed(self._calls))), None)
         if sender:
             with suppress(*PIPE_CLOSED):
                 await sender.send(message)

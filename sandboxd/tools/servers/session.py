@@ -106,7 +106,8 @@ class Session:
 
     async def _ask(self, method: str, params: Json, audience: Audience | None = None) -> Json:
         reply = None
-        with self.peer.exchange(method, self._stamped(params), progress=bool(audience)) as messages:
+        params = self._stamped(params)
+        with self.peer.exchange(method, params, is_call=bool(audience)) as messages:
             async with anyio.create_task_group() as questions:
                 open_questions: set[int | str] = set()
                 async for message in messages:
