@@ -13,7 +13,9 @@ const fs = require("fs");
 const results = {
   initialize: () => ({ protocolVersion: "2025-11-25", capabilities: { tools: {} } }),
   "tools/list": () => ({ tools: [{ name: "eval", inputSchema: { type: "object" } }] }),
-  "tools/call": (p) => ({ content: [{ type: "text", text: JSON.stringify(eval(p.arguments.code)) }] }),
+  "tools/call": ({ arguments: { code } }) => ({
+    content: [{ type: "text", text: JSON.stringify(eval(code)) }],
+  }),
 };
 require("readline").createInterface({ input: process.stdin }).on("line", (line) => {
   const { id, method, params } = JSON.parse(line);
@@ -52,8 +54,9 @@ class Index(HttpMock):
     def publish_wheel(self, version):
         """The fixture server, as acme-server."""
         info = f"acme_server-{version}.dist-info"
+        names = {"VERSION": version}
         files = {
-            "acme_server.py": f"def main():\n exec({SCRIPT.read_text()!r}, {{'VERSION': '{version}'}})",
+            "acme_server.py": f"def main():\n exec({SCRIPT.read_text()!r}, {names})",
             f"{info}/METADATA": f"Metadata-Version: 2.1\nName: acme-server\nVersion: {version}\n",
             f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             f"{info}/entry_points.txt": "[console_scripts]\nacme-server = acme_server:main\n",

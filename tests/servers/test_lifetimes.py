@@ -93,7 +93,7 @@ def test_calls_that_share_a_file_take_turns(daemon, configure, tmp_path, place):
 
 def test_calls_overlap_where_that_is_allowed(daemon, configure, tmp_path):
     configure(server("s", keys="parallel = true", grants=f'write = ["{tmp_path}"]'))
-    meet = f"write('{tmp_path}/' + ID, '')\nwhile len(os.listdir('{tmp_path}')) < 2: time.sleep(.01)\n1"
+    meet = f"os.chdir('{tmp_path}'); write(ID, '')\nwhile len(os.listdir()) < 2: time.sleep(.01)\n1"
     client = daemon.client()
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda _: value(client, meet), range(2))) == [1, 1]
@@ -221,7 +221,8 @@ def test_a_listing_starts_nothing_until_something_changes(own_daemon, tmp_path):
     command = ["/usr/bin/python3", str(script), logs, f"{starts}/log"]
     own_daemon.configure(
         f'[profiles.default]\nread = ["{script}"]\nwrite = ["{starts}"]\n'
-        f'syscalls.deny = ["chmod", "fchmod", "mkdir"]\n[servers.s]\ncommand = {json.dumps(command)}\n'
+        f'syscalls.deny = ["chmod", "fchmod", "mkdir"]\n'
+        f"[servers.s]\ncommand = {json.dumps(command)}\n"
         '[trust]\nunpinned = ["s"]'
     )
     for _ in range(2):

@@ -16,7 +16,8 @@ FORM = {"message": "Name?", "requestedSchema": {"type": "object", "properties": 
 SAMPLE = {"messages": [{"role": "user", "content": {"type": "text", "text": "?"}}], "maxTokens": 5}
 ASK_MODERN = """
 question = {"q": {"method": "elicitation/create", "params": FORM}}
-first = Reply(result={"resultType": "input_required", "inputRequests": question, "requestState": "s"})
+more = {"inputRequests": question, "requestState": "s"}
+first = Reply(result={"resultType": "input_required"} | more)
 [params["inputResponses"]["q"], params["requestState"]] if "requestState" in params else first
 """.replace("FORM", repr(FORM))
 

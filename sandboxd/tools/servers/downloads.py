@@ -166,7 +166,8 @@ def _profile(launch: Launch, addresses: list[str]) -> Profile:
                 if url.hostname != LOCALHOST and parse_address(url.hostname) is None:
                     internal.append(url.hostname)  # a company's registry often is
     own = launch.profile
-    wanted = NetworkPolicy.of(NetworkSettings(network=hosts, internal_hosts=internal))
+    keys = {"network": hosts, "internal_hosts": internal}
+    wanted = NetworkPolicy.of(NetworkSettings.model_validate(keys))
     named = {rule.pattern for rule in wanted.allow}
     network = replace(
         own.network,
