@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
 from functools import cache
 from itertools import count
 
@@ -26,17 +25,18 @@ def map_user(pid: int, uid: int, gid: int, host_uid: int, host_gid: int) -> None
 @cache
 def idmap(owner: tuple[int, int], host_uid: int, host_gid: int) -> int:
     """A user namespace that, set on a mount, makes the owner's files the tool's."""
-    pid, pidfd = linux.clone(linux.CLONE_NEWUSER)
+    wait, alive = os.pipe()
+    pid = linux.clone(linux.CLONE_NEWUSER)
     if pid == 0:
-        signal.alarm(10)  # in case the launcher dies before it can end this process
-        while True:
-            signal.pause()
+        os.close(alive)
+        os.read(wait, 1)
+        os._exit(0)
     try:
         map_user(pid, *owner, host_uid, host_gid)
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
     finally:
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-        os.close(pidfd)
+        os.close(wait)
+        os.close(alive)
 
 
 def become(user: User) -> None:
@@ -59,3 +59,4 @@ def drop_privileges() -> None:
         if error.errno != errno.EINVAL:  # past the last one
             raise
     linux.capset_none()
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)  # closes PID 1's memory and descriptors to the tool

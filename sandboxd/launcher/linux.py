@@ -6,8 +6,9 @@ import ctypes
 import errno
 import os
 import struct
+from collections.abc import Sequence
+from itertools import accumulate
 
-CLONE_PIDFD = 0x1000
 CLONE_NEWNS = 0x20000
 CLONE_NEWCGROUP = 0x2000000
 CLONE_NEWUTS = 0x4000000
@@ -25,7 +26,7 @@ MOVE_MOUNT_F_EMPTY_PATH, MOVE_MOUNT_T_EMPTY_PATH = 4, 0x40
 RESOLVE_NO_SYMLINKS = 4
 
 PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 24, 38
-SIGCHLD = 17
+SIGKILL, SIGCHLD = 9, 17
 
 # Syscalls added since Linux 5.1 have one number everywhere.
 SYSCALLS = {
@@ -36,6 +37,7 @@ _NUMBERS = {
     **SYSCALLS[os.uname().machine],
     "open_tree": 428,
     "move_mount": 429,
+    "pidfd_open": 434,
     "openat2": 437,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
@@ -46,12 +48,19 @@ _NUMBERS = {
 # PyDLL keeps the interpreter's lock, which must be held across `clone`.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _syscall, _prctl, _mount = _libc.syscall, _libc.prctl, _libc.mount
-_umount2, _capset, _signalfd = _libc.umount2, _libc.capset, _libc.signalfd
-_sigprocmask = _libc.sigprocmask
+_umount2, _capset, _sigwaitinfo = _libc.umount2, _libc.capset, _libc.sigwaitinfo
+_sigprocmask, _signal, _kill = _libc.sigprocmask, _libc.signal, _libc.kill
+_posix_spawnp, _waitpid, _recv = _libc.posix_spawnp, _libc.waitpid, _libc.recv
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 _PATH_WITHOUT_LINKS = struct.pack(
     "3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS
 )
+_SIG_SETMASK, _ALL_SIGNALS, _NO_SIGNALS = 2, b"\xff" * 128, bytes(128)
+_PACKET, _MSG_DONTWAIT = ctypes.create_string_buffer(16), 0x40
+_SPAWN_AFRESH = ctypes.create_string_buffer(512)
+_libc.posix_spawnattr_init(_SPAWN_AFRESH)
+_libc.posix_spawnattr_setsigdefault(_SPAWN_AFRESH, _ALL_SIGNALS)
+_libc.posix_spawnattr_setflags(_SPAWN_AFRESH, 0x04 | 0x08 | 0x80)  # SETSIGDEF, SETSIGMASK, SETSID
 
 
 def _checked(result: int, what: str) -> int:
@@ -65,11 +74,35 @@ def syscall(name: str, *arguments: object) -> int:
     return _checked(_syscall(_NUMBERS[name], *arguments), name)
 
 
-def clone(flags: int) -> tuple[int, int]:
-    """Like fork. Returns the child's pid and pidfd, and in the child a pid of 0."""
-    pidfd = ctypes.c_int()
-    pid = syscall("clone", flags | CLONE_PIDFD | SIGCHLD, None, ctypes.byref(pidfd), None, None)
-    return pid, pidfd.value
+def clone(flags: int) -> int:
+    """Like fork."""
+    return syscall("clone", flags | SIGCHLD, None, None, None, None)
+
+
+def pidfd_open(pid: int) -> int:
+    return syscall("pidfd_open", pid, 0)
+
+
+def posix_spawnp(argv: Sequence[bytes], environment: Sequence[bytes]) -> int:
+    """In a new session, with no signal blocked or ignored. Python's own leaves two ignored."""
+    pid, words = ctypes.c_int(), b"\0".join([*argv, *environment, b""])
+    first = ctypes.c_void_p.from_buffer(ctypes.c_char_p(words)).value
+    *addresses, _ = accumulate((len(word) + 1 for word in (*argv, *environment)), initial=first)
+    lists = (addresses[: len(argv)], addresses[len(argv) :])
+    pointers = [struct.pack(f"{len(one) + 1}P", *one, 0) for one in lists]
+    if code := _posix_spawnp(ctypes.byref(pid), argv[0], None, _SPAWN_AFRESH, *pointers):
+        raise OSError(code, os.strerror(code))
+    return pid.value
+
+
+def kill(target: int, signal: int) -> None:
+    """It is no error if nobody is left to get it."""
+    _kill(target, signal)
+
+
+def reap(options: int) -> bool:
+    """Waits for any child. False if there is none."""
+    return bool(_waitpid(-1, None, options) > 0)
 
 
 def prctl(option: int, value: int) -> None:
@@ -80,12 +113,24 @@ def capset_none() -> None:
     _checked(_capset(struct.pack("Ii", 0x20080522, 0), bytes(24)), "capset")
 
 
-def block_all_signals() -> None:
-    _checked(_sigprocmask(0, b"\xff" * 128, None), "sigprocmask")
+def mask_signals(blocked: bool) -> None:
+    _checked(_sigprocmask(_SIG_SETMASK, _ALL_SIGNALS if blocked else _NO_SIGNALS, None), "sigmask")
 
 
-def signalfd(signal: int) -> int:
-    return _checked(_signalfd(-1, struct.pack("Q120x", 1 << signal - 1), os.O_CLOEXEC), "signalfd")
+def signal_default(signal: int) -> None:
+    _signal(signal, None)
+
+
+def wait_for_a_signal() -> None:
+    _sigwaitinfo(_ALL_SIGNALS, None)
+
+
+def recv_if_any(fd: int) -> bytes | None:
+    """A short packet, which is empty at the end. None if nothing is waiting."""
+    size = _recv(fd, _PACKET, len(_PACKET), _MSG_DONTWAIT)
+    if size < 0:
+        return None if ctypes.get_errno() == errno.EAGAIN else b""
+    return _PACKET.raw[:size]
 
 
 def mount(kind: bytes | None, target: bytes, flags: int, options: bytes | None = None) -> None:

@@ -13,8 +13,9 @@ from typing import cast
 
 from . import filesystem, identity, linux, protocol
 from .blueprint import Blueprint
-from .confine import confine, execute
+from .confine import confine
 from .protocol import Channels, Command
+from .supervisor import Start, supervise
 
 _NAMESPACES = (
     linux.CLONE_NEWUSER
@@ -28,18 +29,21 @@ _NAMESPACES = (
 
 
 def main() -> None:
-    # A tool inherits all this, so it starts as a program expects, whatever the daemon inherited.
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.umask(0o022)
     sys.path.clear()  # inside a sandbox, these paths may hold what a tool wrote
     linux.write_file("/proc/self/oom_score_adj", b"1000")  # a host short of memory ends tools first
-    execute(serve(socket.socket(fileno=os.dup(0))))
+    serve(socket.socket(fileno=os.dup(0)), _spawn)
 
 
-def serve(daemon: socket.socket) -> Command:
-    """Exits with the daemon. It returns only in a tool's process, with what that is to run."""
+def _spawn(command: Command) -> int:
+    for variable in command.environment:
+        if variable.startswith(b"PATH="):
+            os.putenv(b"PATH", variable[5:])  # where the program is looked for
+    return linux.posix_spawnp(command.argv, command.environment)
+
+
+def serve(daemon: socket.socket, start: Start) -> Command:
+    """Exits with the daemon. It returns only in a child for which `start` returns 0."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps ended sandboxes
     gc.freeze()  # a collection in a child would copy every page
     while True:
@@ -47,14 +51,14 @@ def serve(daemon: socket.socket) -> Command:
             payload, fds = protocol.receive_payload(daemon)
         except (EOFError, ConnectionError):
             os._exit(0)
-        channels = Channels.of(fds)
         try:
-            if command := _launch(_blueprint(payload), channels):
+            if command := _launch(_blueprint(payload), fds, start):
                 daemon.detach()  # its number was closed with the rest, and may be in use again
                 return command
         except OSError as error:
-            _report(channels, error)
-        channels.close()
+            protocol.send_error(fds[0], error)
+        for fd in fds:
+            os.close(fd)
 
 
 @lru_cache(maxsize=16)
@@ -62,45 +66,35 @@ def _blueprint(payload: bytes) -> Blueprint:
     return cast(Blueprint, marshal.loads(payload))
 
 
-def _launch(blueprint: Blueprint, channels: Channels) -> Command | None:
+def _launch(blueprint: Blueprint, fds: list[int], start: Start) -> Command | None:
     user, trees = blueprint["user"], None
     if identity.is_foreign(user):
         os.setgroups([])
         trees = filesystem.copy_host_trees(blueprint)  # only the host's root can idmap a mount
     wait, go = os.pipe()
-    ours = [wait, go, *(trees or {}).values()]
-    pid = None
+    fds_to_close, pid = [wait, go, *(trees or {}).values()], None
     try:
-        pid, pidfd = linux.clone(_NAMESPACES)
-        if pid == 0:
-            return _in_sandbox(blueprint, channels, trees, wait, go)
-        ours.append(pidfd)
+        if (pid := linux.clone(_NAMESPACES)) == 0:
+            os.close(go)
+            return _in_sandbox(blueprint, fds, trees, wait, start)
         identity.map_user(pid, user["uid"], user["gid"], user["host_uid"], user["host_gid"])
-        protocol.send(channels.control, b"born %d" % pid, [pidfd])
         os.write(go, b"!")
         return None
     finally:
-        if pid != 0:
-            for fd in ours:
-                os.close(fd)
+        for fd in fds_to_close if pid != 0 else ():
+            os.close(fd)
 
 
 def _in_sandbox(
-    blueprint: Blueprint, channels: Channels, trees: dict[int, int] | None, wait: int, go: int
+    blueprint: Blueprint, fds: list[int], trees: dict[int, int] | None, wait: int, start: Start
 ) -> Command:
     """No failure leads back into the launcher's loop, or on to the tool."""
     try:
-        os.close(go)
+        linux.signal_default(linux.SIGCHLD)
+        channels = Channels.of(fds)
         if os.read(wait, 1):
-            signal.signal(linux.SIGCHLD, signal.SIG_DFL)
-            return confine(blueprint, channels, trees)
+            handed_over = confine(blueprint, channels, trees)
+            return supervise(channels, handed_over, len(blueprint["ports"]), start)
     except BaseException as error:
-        _report(channels, error)
+        protocol.send_error(fds[0], error)
     os._exit(1)
-
-
-def _report(channels: Channels, error: BaseException) -> None:
-    try:
-        protocol.send_error(channels.control, error)
-    except OSError:
-        return  # the daemon no longer wants this sandbox

@@ -3,8 +3,7 @@
 To the launcher:    a payload (a marshalled Blueprint), with the Channels.
 On `start`:         a payload (directory, argc, argv and environment, each ended by NUL). Once.
 On `control`, in:   a signal's number. SIGKILL is for every process, others for the tool's group.
-On `control`, out:  "born PID", with a pidfd of the sandbox's PID 1
-                    "ready PORTS CPU_MICROSECONDS RSS_KIB", with /scratch, /proc, the DNS socket,
+On `control`, out:  "ready PORTS RSS_KIB", with a pidfd of PID 1, /scratch, /proc, the DNS socket,
                         the refusals socket, PORTS listeners, and the seccomp listener if any
                     "exit CODE CPU_MICROSECONDS RSS_KIB LEFT_BEHIND", once every process is dead
                     "error ERRNO TEXT", if the sandbox could not be set up
@@ -18,6 +17,7 @@ import os
 import socket
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 TEMPLATE_FD = 200  # where a template finds `start`, on which it is then asked like the launcher
@@ -39,12 +39,6 @@ class Channels(NamedTuple):
     @classmethod
     def of(cls, fds: Sequence[int]) -> Channels:
         return cls(socket.socket(fileno=fds[0]), socket.socket(fileno=fds[1]), fds[2:5], fds[5:])
-
-    def close(self) -> None:
-        self.control.close()
-        self.start.close()
-        for fd in (*self.stdio, *self.cgroups):
-            os.close(fd)
 
 
 class Command(NamedTuple):
@@ -93,9 +87,10 @@ def receive_payload(channel: socket.socket) -> tuple[bytes, list[int]]:
     return payload, fds[1:]
 
 
-def send_error(control: socket.socket, error: BaseException) -> None:
+def send_error(control: int, error: BaseException) -> None:
     text = f"0 {error!r}"
     if isinstance(error, OSError) and error.errno:
         where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         text = f"{error.errno} {where}{error.strerror}"
-    send(control, b"error " + os.fsencode(text))
+    with suppress(OSError):  # the daemon no longer wants this sandbox
+        os.write(control, b"error " + os.fsencode(text)[: _MAX_PACKET - 6])

@@ -1,63 +1,78 @@
-"""A sandbox's PID 1: it reaps, passes signals on, and tells the daemon how the tool ended."""
+"""A sandbox's PID 1, once confined: it parks, starts the tool, reaps, and says how it ended."""
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import os
 import resource
-import select
-import signal
 import socket
+from collections.abc import Callable
 from typing import NoReturn
 
 from . import linux, protocol
+from .protocol import Channels, Command
+
+# Starts a command as a child. Like fork, it may return 0 in that child.
+Start = Callable[[Command], int]
 
 _EVERY_CHILD = 0x40000000  # __WALL
 
 
-def supervise(tool: int, control: socket.socket) -> NoReturn:
-    status = _wait_for(tool, control)
-    _signal(-1, signal.SIGKILL)
-    left_behind = 0
+def supervise(channels: Channels, handed_over: list[int], ports: int, start: Start) -> Command:
+    """Returns only where `start` returns 0."""
+    linux.mask_signals(blocked=True)
+    fcntl.fcntl(channels.control, fcntl.F_SETOWN, 1)  # a packet, or its end, raises SIGIO
+    fcntl.fcntl(channels.control, fcntl.F_SETFL, os.O_ASYNC)
+    size = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    protocol.send(channels.control, b"ready %d %d" % (ports, size), handed_over)
+    for fd in handed_over:
+        os.close(fd)
+    command = Command.decode(protocol.receive_payload(channels.start)[0])
+    os.chdir(command.directory)
     try:
-        while os.waitpid(-1, _EVERY_CHILD):
-            left_behind += 1
-    except ChildProcessError:
-        pass
-    code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-    protocol.send(control, b"exit %d %s %d" % (code, usage(resource.RUSAGE_CHILDREN), left_behind))
+        tool = start(command)
+    except OSError as error:
+        _finish(channels.control, _complain(command, error))
+    if tool:
+        os.closerange(0, 3)
+        _finish(channels.control, _wait_for(tool, channels.control))
+    channels.control.close()  # or the tool could speak for PID 1
+    channels.start.close()
+    return command
+
+
+def _complain(command: Command, error: OSError) -> int:
+    """As a shell would."""
+    missing = error.errno == errno.ENOENT
+    cause = "command not found in the sandbox" if missing else str(error.strerror)
+    os.write(2, b"sandboxd: %s: %s\n" % (command.argv[0][:1000], cause.encode()))
+    return 127 if missing else 126
+
+
+def _wait_for(tool: int, control: socket.socket) -> int:
+    while True:
+        pid, status = os.waitpid(-1, os.WNOHANG | _EVERY_CHILD)
+        if pid == tool:
+            return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        packet = linux.recv_if_any(control.fileno())
+        if packet == b"":
+            os._exit(1)  # the daemon is gone; with PID 1 the kernel ends every process here
+        elif packet:
+            linux.kill(-1 if int(packet) == linux.SIGKILL else -tool, int(packet))
+        elif not pid:
+            linux.wait_for_a_signal()
+
+
+def _finish(control: socket.socket, code: int) -> NoReturn:
+    linux.kill(-1, linux.SIGKILL)
+    left_behind = 0
+    while linux.reap(_EVERY_CHILD):
+        left_behind += 1
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    microseconds = (used.ru_utime + used.ru_stime) * 1e6
+    protocol.send(control, b"exit %d %d %d %d" % (code, microseconds, used.ru_maxrss, left_behind))
     # Taking the namespaces down is slow, so it waits until the daemon has sent its reply.
     while control.recv(16):
         pass
     os._exit(0)
-
-
-def usage(who: int) -> bytes:
-    used = resource.getrusage(who)
-    return b"%d %d" % ((used.ru_utime + used.ru_stime) * 1e6, used.ru_maxrss)
-
-
-def _wait_for(tool: int, control: socket.socket) -> int:
-    linux.block_all_signals()
-    children = linux.signalfd(linux.SIGCHLD)
-    events = select.poll()
-    events.register(children, select.POLLIN)
-    events.register(control, select.POLLIN)
-    while True:
-        pid, status = os.waitpid(-1, os.WNOHANG | _EVERY_CHILD)
-        if pid == tool:
-            return status
-        # While there are orphans to reap, still look at the control socket in between.
-        for fd, _ in events.poll(0 if pid else None):
-            if fd == children:
-                os.read(children, 128)
-            elif packet := control.recv(16):
-                _signal(-1 if int(packet) == signal.SIGKILL else -tool, int(packet))
-            else:
-                os._exit(1)  # the daemon is gone; with PID 1 the kernel ends every process here
-
-
-def _signal(target: int, number: int) -> None:
-    try:
-        os.kill(target, number)
-    except ProcessLookupError:
-        return

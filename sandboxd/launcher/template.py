@@ -19,14 +19,16 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
 
-from . import protocol
+from . import linux, protocol
 from .main import serve
+from .protocol import Command
 
 
 def main() -> NoReturn:
     """The arguments are how the program is named (-m, -c, - or script), its name, and modules."""
     _, kind, target, safe_path, *modules = sys.argv
     sys.path.remove("/")
+    os.set_inheritable(protocol.TEMPLATE_FD, False)
     # OpenSSL reseeds after a fork only if the pid differs, and every fork will be pid 2.
     if pid := os.fork():
         os.waitpid(pid, 0)
@@ -49,7 +51,7 @@ def main() -> NoReturn:
     if hazard:
         os._exit(1)
     on_child, environment = signal.getsignal(signal.SIGCHLD), dict(os.environb)
-    command = serve(daemon)
+    command = serve(daemon, _fork)
     # From here on, this is one call's own process.
     signal.signal(signal.SIGCHLD, on_child)
     _adopt_environment(dict(one.split(b"=", 1) for one in command.environment), environment)
@@ -57,6 +59,14 @@ def main() -> NoReturn:
     if numpy_random := sys.modules.get("numpy.random"):  # `random` reseeds itself
         numpy_random.seed()
     _exit(_run(kind, target))
+
+
+def _fork(_: Command) -> int:
+    if (pid := os.fork()) == 0:
+        os.setsid()
+        linux.prctl(linux.PR_SET_DUMPABLE, 1)
+        linux.mask_signals(blocked=False)
+    return pid
 
 
 def _imported_at_the_top(kind: str, target: str) -> list[str]:
@@ -113,8 +123,8 @@ def _threads_linger() -> bool:
 
 def _sources(names: set[str]) -> list[str]:
     own = (name for name in names if name.partition(".")[0] not in sys.stdlib_module_names)
-    # Through `vars`, since asking a lazy module for an attribute would load it.
-    modules = (module for name in own if isinstance(module := sys.modules[name], ModuleType))
+    # Asking a lazy module for an attribute, even its class, would load it.
+    modules = (one for name in own if issubclass(type(one := sys.modules[name]), ModuleType))
     files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
     return sorted({os.path.abspath(file) for file in files if isinstance(file, str)})
 

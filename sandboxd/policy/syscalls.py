@@ -94,6 +94,7 @@ ABSENT = {
 }
 
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so a filter must too
+_POINTER = (1 << 64) - 1
 _NEW_NAMESPACES = 0x7E020000
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _NEW_LISTENER = 8
@@ -122,8 +123,8 @@ _NARROWED: Mapping[str, tuple[str, list[tuple[Match, ...]]]] = {
         [(Match(0, _INT, persona),) for persona in (0, 8, _INT)],
     ),
     "prlimit64": (
-        "may not starve the sandbox's PID 1",
-        [(match,) for match in _any_but(0, {1})],
+        "may set no other process's limits, lest it starve PID 1",
+        [(Match(0, _INT, 0),), (Match(2, _POINTER, 0),)],
     ),
     "seccomp": (
         "may not add a listener, which could wave refused syscalls through",
@@ -163,10 +164,11 @@ def _reasons(groups: Mapping[str, str]) -> dict[str, str]:
 _ALLOWED, _ABSENT = _reasons(ALLOWED), _reasons(ABSENT)
 REASONS = _ALLOWED | _ABSENT | _reasons(REFUSED) | {n: why for n, (why, _) in _NARROWED.items()}
 SYSCALL_NAMES = frozenset(REASONS)
-# What a sandbox itself calls between loading its filter and starting the tool.
+# What a sandbox's PID 1 calls under the filter, to start the tool and to see it end.
 ESSENTIAL = frozenset(
-    {"brk", "chdir", "close", "execve", "exit_group", "fcntl", "fstat", "futex", "mmap", "munmap"}
-    | {"newfstatat", "pread64", "read", "recvmsg", "sendmsg", "write", "getrusage"}
+    """brk chdir clone close close_range execve exit exit_group fcntl fstat futex getrusage kill
+    mmap munmap newfstatat pread64 prlimit64 read recvfrom recvmsg rt_sigaction rt_sigprocmask
+    rt_sigtimedwait sendmsg setsid wait4 write""".split()  # noqa: SIM905
 )
 
 

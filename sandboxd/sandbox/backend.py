@@ -58,10 +58,9 @@ class Enclosure:
     syscalls: int | None  # the seccomp listener
     meter: Meter
     layers: tuple[str, ...]
-    # What the parked process had used, which the kernel's figures for the tool will include.
-    parked_cpu_seconds: float = 0
-    parked_rss_bytes: int = 0
-    pid: int = 0  # of the process that will run the tool, where the kernel vouched for it
+    parked_rss_bytes: int = 0  # PID 1's size, which the kernel's figure for the tool starts from
+    pidfd: int | None = None  # of PID 1, where the daemon may signal it
+    proc: int | None = None  # its /proc
     draft: Draft | None = None  # where writes under `overlay` go
     lost: str = "the sandbox was lost"  # said if its PID 1 goes away
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import struct
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 
@@ -21,7 +20,6 @@ from sandboxd.sandbox.watchdog import Watchdog
 
 BUILD_SECONDS = 60
 _BUILDS_AT_ONCE = 16  # the launcher's socket must never fill
-_CREDENTIALS = struct.Struct("3i")
 
 
 class Builder:
@@ -46,9 +44,7 @@ class Builder:
                     control, start, streams = self._request(blueprint, doors, ours)
                     # Shielded, so that no sandbox is born with nobody to wait for its end.
                     with anyio.fail_after(BUILD_SECONDS, shield=True):
-                        _, (pidfd,) = await expect(control, b"born", ours)
-                        pid = await _next_sender(control)
-                        (ports, cpu_us, rss_kib), fds = await expect(control, b"ready", ours)
+                        (ports, rss_kib), (pidfd, *fds) = await expect(control, b"ready", ours)
                 scratch_fd, proc, *network = fds[: 4 + ports]
                 dns, refusals, *tcp = (_borrowed_socket(fd, ours) for fd in network)
                 scratch = Scratch(scratch_fd, self._owner)
@@ -67,9 +63,9 @@ class Builder:
                     syscalls=next(iter(fds[4 + ports :]), None),
                     meter=watched,
                     layers=(*self.layers, *watched.layers),
-                    parked_cpu_seconds=cpu_us / 1e6,
                     parked_rss_bytes=rss_kib * 1024,
-                    pid=pid,
+                    pidfd=pidfd,
+                    proc=proc,
                 )
             finally:
                 if pidfd is not None:
@@ -90,16 +86,8 @@ class Builder:
                 sockets.append(ours.enter_context(near))
                 given.append(theirs.enter_context(far).fileno())
             control, start = sockets
-            control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
             self._ask(blueprint, [*given, *stdio, *doors])
         return control, start, streams
-
-
-async def _next_sender(control: socket.socket) -> int:
-    """Its pid, from the kernel. The packet and its descriptors stay queued."""
-    await anyio.wait_readable(control)
-    _, extras, _, _ = control.recvmsg(1, socket.CMSG_LEN(_CREDENTIALS.size), socket.MSG_PEEK)
-    return int(_CREDENTIALS.unpack(extras[0][2])[0]) if extras else 0
 
 
 def _borrowed_socket(fd: int, stack: ExitStack) -> socket.socket:

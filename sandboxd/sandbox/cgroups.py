@@ -40,8 +40,8 @@ class CgroupMeter:
 
     enforces = True
 
-    def __init__(self, directories: Mapping[str, str]) -> None:
-        self.directories = directories
+    def __init__(self, directories: Mapping[str, str], own_processes: int = 0) -> None:
+        self.directories, self._own_processes = directories, own_processes
         self._v1 = "memory" in directories
         self.layers: tuple[str, ...] = ("cgroup1" if self._v1 else "cgroup2",)
 
@@ -55,11 +55,12 @@ class CgroupMeter:
             peak = self._number("memory.peak")
             kills = self._number("memory.events", b"oom_kill")
         refused = self._number("pids.events", b"max")
-        return Reading(cpu, peak, self._number("pids.peak"), kills or 0, refused or 0)
+        most = self._number("pids.peak")
+        return Reading(cpu, peak, most and most - self._own_processes, kills or 0, refused or 0)
 
     def level(self) -> Level:
         memory = self._number("memory.usage_in_bytes" if self._v1 else "memory.current")
-        return Level(memory or 0, self._number("pids.current") or 0)
+        return Level(memory or 0, max(0, (self._number("pids.current") or 0) - self._own_processes))
 
     def _number(self, name: str, key: bytes | None = None) -> int | None:
         """None if this kernel has no such file."""
@@ -113,7 +114,7 @@ class Cgroups:
             # Moving one thread spares the kernel a lock that takes milliseconds; v2 can't do that.
             door = "tasks" if self._v1 else "cgroup.procs"
             doors = [os.open(f"{d}/{door}", os.O_WRONLY) for d in set(directories.values())]
-            yield CgroupMeter(directories), doors
+            yield CgroupMeter(directories, own_processes=1), doors
 
     def close(self) -> None:
         for branch in self._branches.values():
@@ -122,7 +123,7 @@ class Cgroups:
 
     def _settings(self, limits: Limits) -> Iterator[tuple[str, int, bool]]:
         """The swap files exist only where swap is accounted."""
-        yield "pids.max", limits.processes, False
+        yield "pids.max", limits.processes + 1, False  # PID 1 counts here
         if self._v1:
             yield "memory.limit_in_bytes", limits.memory, False
             yield "memory.memsw.limit_in_bytes", limits.memory, True

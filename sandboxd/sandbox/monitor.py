@@ -84,16 +84,15 @@ class Monitor:
         reading, ending, parked = self._meter.read(), self._ending, self._enclosure
         if ending is None:
             return reading
-        # The kernel's sums for the reaped are exact, but include the process that was parked.
+        # The kernel's sums for the reaped are exact, but a size starts from that of PID 1.
         rss, inherited = ending.rss_kib * 1024, parked.parked_rss_bytes
         if reading.peak_memory is None and rss > (inherited and inherited + _EXEC_SLACK):
             reading = reading._replace(peak_memory=rss)
         if self._meter.enforces:
             return reading
-        cpu = max(reading.cpu_seconds, ending.cpu_microseconds / 1e6) - parked.parked_cpu_seconds
         processes = ending.left_behind + 1
         return reading._replace(
-            cpu_seconds=max(cpu, 0),
+            cpu_seconds=max(reading.cpu_seconds, ending.cpu_microseconds / 1e6),
             peak_processes=processes if ending.left_behind else None,
             forks_refused=reading.forks_refused + (processes >= self.limits.processes > 1),
         )

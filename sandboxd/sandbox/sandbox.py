@@ -22,6 +22,8 @@ from sandboxd.sandbox.scratch import MAX_FILES
 from sandboxd.sandbox.span import Span
 from sandboxd.store.changes.store import Draft
 
+_PATIENCE_SECONDS = 2
+
 
 class Sandbox:
     setup_ms = 0.0  # how long its user waited for it
@@ -38,6 +40,8 @@ class Sandbox:
         self._ended = asyncio.Event()
         self._result: int | HostError = HostError(enclosure.lost)
         self._loop = asyncio.get_running_loop()
+        self._deadline: asyncio.TimerHandle | None = None
+        self._forced = False
         self._watched: set[int] = set()
         self._watch(enclosure.control.fileno(), self._hear_from_init)
         self._watch_syscalls()
@@ -109,6 +113,9 @@ class Sandbox:
         await self._ended.wait()
         await self._gateway.finish()
         if isinstance(self._result, HostError):
+            self.monitor.mark()  # the kernel may have picked PID 1 at the memory limit
+            if self.monitor.outcome or self._forced:
+                return 128 + signal.SIGKILL
             raise self._result
         return self._result
 
@@ -119,7 +126,16 @@ class Sandbox:
                 protocol.send(self.enclosure.control, b"%d" % number)
 
     def kill(self) -> None:
-        self.signal(signal.SIGKILL)
+        """PID 1 does it, so that it can report. A tool can slow it down, so it gets a deadline."""
+        if self.is_alive() and self._deadline is None:
+            self.signal(signal.SIGKILL)
+            self._deadline = self._loop.call_later(_PATIENCE_SECONDS, self._kill_init)
+
+    def _kill_init(self) -> None:
+        if self.enclosure.pidfd is not None:
+            self._forced = True
+            with suppress(OSError):
+                signal.pidfd_send_signal(self.enclosure.pidfd, signal.SIGKILL)
 
     def claim_draft(self) -> Draft | None:
         """What is written under `overlay` grants. Unclaimed, it is removed with the sandbox."""
@@ -133,7 +149,7 @@ class Sandbox:
 
     def output_files(self, max_bytes: int) -> list[tuple[str, bytes]]:
         """What was left in /scratch/out. Nothing while a process could still be changing it."""
-        if self.is_alive():
+        if isinstance(self._result, HostError):
             return []
         files, left_out = self.enclosure.scratch.outputs(max_bytes)
         if left_out:
@@ -162,6 +178,8 @@ class Sandbox:
     def _end(self, ending: Ending | None) -> None:
         self._unwatch(self.enclosure.control.fileno())
         self.monitor.stop(ending)
+        if self._deadline:
+            self._deadline.cancel()
         for stream in self.enclosure.streams:
             stream.tool_died()
         self._ended.set()

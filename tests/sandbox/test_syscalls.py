@@ -4,7 +4,6 @@ import platform
 import subprocess
 
 import pyseccomp
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -101,13 +100,21 @@ def test_refusals_hold_where_the_host_has_taken_the_listener(own_daemon):
     assert b"Function not implemented" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["ioctl", "prlimit64"])
-@given(st.integers(0, 2**64 - 1) | st.sampled_from([1, 0x5412, 0x541C, 0x5413, 1 << 40 | 1]))
-def test_an_argument_is_judged_by_its_low_32_bits(name, value):
-    forbidden = {"ioctl": {0x5412, 0x541C}, "prlimit64": {1}}[name]
-    rules = [rule for rule in syscalls.SyscallPolicy().rules() if rule.name == name]
-    allowed = any(all(value & mask == to for _, mask, to in rule.matches) for rule in rules)
-    assert allowed == (value & 0xFFFFFFFF not in forbidden)
+@given(st.integers(0, 2**64 - 1) | st.sampled_from([0x5412, 0x541C, 0x5413, 1 << 40 | 0x5412]))
+def test_an_ioctl_is_judged_by_its_low_32_bits(request_code):
+    rules = [rule for rule in syscalls.SyscallPolicy().rules() if rule.name == "ioctl"]
+    allowed = any(all(request_code & mask == to for _, mask, to in r.matches) for r in rules)
+    assert allowed == (request_code & 0xFFFFFFFF not in (0x5412, 0x541C))
+
+
+def test_a_sandbox_needs_only_the_syscalls_that_cannot_be_denied(process):
+    source = process.files({"exit.c": "void _start() { __builtin_trap(); }"})
+    subprocess.run([need("gcc"), "-static", "-nostdlib", "exit.c"], cwd=source, check=True)
+    denied = sorted(syscalls.SYSCALL_NAMES - syscalls.ESSENTIAL)
+    process.configure(f"syscalls.deny = {denied}")
+    report = process.daemon.run([source / "a.out"]).report
+    assert not report.denials
+    assert report.exit_code > 128
 
 
 def test_no_syscall_is_in_two_groups():

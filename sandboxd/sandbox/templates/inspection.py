@@ -1,36 +1,45 @@
 """Checks a fork from outside. It confined itself with code that an import may have changed."""
 
 import os
+import re
 from pathlib import Path
 
 from sandboxd.errors import HostError
-from sandboxd.sandbox.backend import Enclosure
+from sandboxd.sandbox.backend import Enclosure, Interrupted
 from sandboxd.sandbox.cgroups import CgroupMeter, directories_of
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts")
 
 
-def inspect(fork: Enclosure, template: Enclosure) -> None:
+def inspect(fork: Enclosure, template: Enclosure, template_namespaces: set[str]) -> None:
     """Raises HostError. Landlock is the one layer that the kernel does not show."""
-    ours, theirs = _status(fork.pid), _status(template.pid)
+    pid, template_pid = _pid_of(fork), _pid_of(template)
+    ours, theirs = _status(pid), _status(template_pid)
     scratch = fork.scratch.device
     findings = {
         "no capabilities": not any(int(ours[kind], 16) for kind in ("CapPrm", "CapBnd")),
         "a syscall filter": int(ours["Seccomp_filters"]) > int(theirs["Seccomp_filters"]),
         "a real seccomp listener": fork.syscalls is None
         or os.readlink(f"/proc/self/fd/{fork.syscalls}") == "anon_inode:seccomp notify",
-        "its own namespaces": all(
-            os.readlink(f"/proc/{fork.pid}/ns/{kind}")
-            != os.readlink(f"/proc/{template.pid}/ns/{kind}")
-            for kind in _NAMESPACES
-        ),
-        "its own scratch space": _mounted(fork.pid).get("/scratch") == (scratch, "tmpfs")
-        and (scratch, "tmpfs") not in _mounted(template.pid).values(),
+        "its own namespaces": namespaces_of(pid).isdisjoint(template_namespaces),
+        "its own scratch space": _mounted(pid).get("/scratch") == (scratch, "tmpfs")
+        and (scratch, "tmpfs") not in _mounted(template_pid).values(),
         "its own cgroup": not isinstance(fork.meter, CgroupMeter)
-        or fork.meter.directories.items() <= directories_of(fork.pid).items(),
+        or fork.meter.directories.items() <= directories_of(pid).items(),
     }
     if lacking := [what for what, holds in findings.items() if not holds]:
         raise HostError(f"a fork of the template lacks {lacking[0]}; set preload = false")
+
+
+def namespaces_of(process: int | str) -> set[str]:
+    return {os.readlink(f"/proc/{process}/ns/{kind}") for kind in _NAMESPACES}
+
+
+def _pid_of(enclosure: Enclosure) -> int:
+    about = Path(f"/proc/self/fdinfo/{enclosure.pidfd}").read_text()
+    if not (found := re.search(r"^Pid:\s+(\d+)", about, re.MULTILINE)):
+        raise Interrupted("a template or its fork keeps dying; set preload = false")
+    return int(found[1])
 
 
 def _status(pid: int) -> dict[str, str]:

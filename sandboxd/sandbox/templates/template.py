@@ -26,7 +26,7 @@ from sandboxd.sandbox.process import ProcessBackend
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.spec import Mount
 from sandboxd.sandbox.templates.eligibility import Program, on_host
-from sandboxd.sandbox.templates.inspection import inspect
+from sandboxd.sandbox.templates.inspection import inspect, namespaces_of
 from sandboxd.text import printable
 
 IMPORT_SECONDS, IDLE_SECONDS = 60, 300
@@ -50,6 +50,7 @@ class Template:
         self._sandbox: Sandbox | None = None
         self._sources: list[str] = []
         self._began_ns = time.time_ns()
+        self._namespaces: set[str] = set()
         self._forks = 0
         self._retired = False
         self._changed = asyncio.Event()
@@ -125,6 +126,8 @@ class Template:
             await sandbox.stdin.aclose()
             with anyio.fail_after(IMPORT_SECONDS):
                 await anyio.wait_readable(sandbox.enclosure.start)
+            # Of its first child, since PID 1 is closed even to the daemon.
+            self._namespaces = namespaces_of(f"self/fd/{sandbox.enclosure.proc}/2")
             said = json.loads(protocol.receive_payload(sandbox.enclosure.start)[0])
             self._sources = [on_host(path, plan) for path in said["sources"][:20_000]]
             self._sources = list(filter(os.path.exists, self._sources))
@@ -143,7 +146,7 @@ class Template:
         self._count_forks(+1)
         try:
             async with self._builder.build(blueprint, limits, self._process.cgroups()) as fork:
-                inspect(fork, self._sandbox.enclosure)
+                inspect(fork, self._sandbox.enclosure, self._namespaces)
                 yield fork
         finally:
             self._count_forks(-1)
