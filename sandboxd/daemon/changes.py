@@ -1,6 +1,7 @@
 """Runs a call whose writes are held back, and keeps them as a change set."""
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import anyio
@@ -18,7 +19,8 @@ _MAX_LISTED = 100
 
 
 class HeldChanges:
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: Places, wrote: Callable[[Sequence[str]], None]) -> None:
+        self._wrote, self._known = wrote, set[str]()
         self._store = ChangeStore(places.state)
         self._store.clear_drafts()
 
@@ -38,6 +40,10 @@ class HeldChanges:
                 f"{MAX_PENDING} change sets are pending; the user must first run "
                 f"`sandboxd changes apply {seen[-1]}` or `sandboxd changes discard {seen[0]}`"
             )
+        if gone := self._known - set(self._store.pending(list(self._known))):
+            # Perhaps applied: a server that was started ahead would show the files as they were.
+            self._known -= gone
+            self._wrote(profile.overlay)
         began_ns = time.time_ns()
         try:
             result = await tool.run(call, replace(profile, pending=tuple(seen)))
@@ -50,6 +56,7 @@ class HeldChanges:
             with anyio.CancelScope(shield=True):
                 if await self._keep(call, seen, began_ns):
                     pending.append(call.id)
+                    self._known.add(call.id)
         except (RequestError, OSError) as error:
             reason = f"the writes under `overlay` were discarded: {error}"
             body = result.body and result.body | {"isError": True}

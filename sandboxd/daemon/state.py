@@ -49,7 +49,7 @@ class Daemon:
     async def open(cls, places: Places) -> AsyncIterator["Daemon"]:
         live = LiveConfig(places.config)
         await live.refresh()
-        connections, held = Connections(), HeldChanges(places)
+        connections = Connections()
         with closing(Audit(places.database)) as audit:
             if interrupted := audit.recover():
                 logs.event("recovered", interrupted_calls=interrupted)
@@ -57,7 +57,7 @@ class Daemon:
                 Sandboxes.open(places, live.config) as sandboxes,
                 Catalog.open(places, sandboxes, live.config, connections.announce) as catalog,
             ):
-                slots = Slots(live.config)
+                slots, held = Slots(live.config), HeldChanges(places, catalog.wrote)
                 live.followers += [
                     sandboxes.configure,
                     catalog.configure,

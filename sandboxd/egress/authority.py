@@ -1,6 +1,5 @@
 """The certificate authority that opens TLS. Its key exists only in the daemon's memory."""
 
-import os
 import ssl
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -10,6 +9,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from sandboxd.launcher import linux
 from sandboxd.policy.addresses import parse_address
 
 _SIGNS_CERTIFICATES = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
@@ -47,7 +47,7 @@ class Authority:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
         # The ssl module loads keys only from a path.
-        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+        with open(linux.memfd_create("certificate"), "wb", buffering=0) as file:
             file.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
             file.write(certificate.public_bytes(Encoding.PEM))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

@@ -2,7 +2,9 @@
 
 import socket
 import threading
+import time
 from dataclasses import dataclass, field
+from functools import lru_cache
 from ipaddress import IPv4Address
 
 import anyio
@@ -19,6 +21,7 @@ TTL_SECONDS = 30
 MAX_NAMES = 1024
 MAX_ADDRESSES = 8  # of each family in an answer, which must fit in 512 bytes
 MAX_SHOWN = 64
+MAX_ROUTES = 32  # of the names at one address, the most recently resolved
 MAX_RESOLVING = 16
 # Behind a proxy, the machine's own resolver may never answer for an outside name.
 PROXIED_LOOKUP_SECONDS = 1
@@ -79,7 +82,7 @@ class Names:
             (name, known.addresses)
             for name, known in reversed(self._names.items())
             if address in known.shown
-        ]
+        ][:MAX_ROUTES]
         if address in LOOPBACK:
             hosts += [(LOCALHOST, LOOPBACK), (str(address), LOOPBACK)]
         else:
@@ -120,7 +123,7 @@ class Names:
     ) -> tuple[Address, ...]:
         verdict = self._policy.decide(host, port)
         if verdict.allowed and addresses:
-            own = _own_addresses()
+            own = _own_addresses(int(time.monotonic()))
             verdicts = {a: self._policy.decide_address(host, port, a, own) for a in addresses}
             addresses = tuple(a for a in verdicts if verdicts[a].allowed)
             verdict = verdict if addresses else next(iter(verdicts.values()))
@@ -155,6 +158,7 @@ def _ask(host: str) -> tuple[Address, ...]:
     return tuple(address for *_, found in answers if (address := parse_address(str(found[0]))))
 
 
-def _own_addresses() -> set[Address]:
+@lru_cache(maxsize=1)
+def _own_addresses(_second: int) -> set[Address]:
     entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
     return {address for entry in entries if (address := parse_address(entry.address))}

@@ -48,7 +48,7 @@ class Ledger:
         if self._requests > MAX_REQUESTS:
             entry["requests_omitted"] = entry.get("requests_omitted", 0) + 1
         else:
-            request = {"method": method, "path": path[:MAX_PATH_LENGTH]}
+            request = {"method": method[:32], "path": path[:MAX_PATH_LENGTH]}
             entry.setdefault("requests", []).append(request)
 
     def drain(self) -> Traffic:

@@ -39,7 +39,7 @@ def _keep_only(channels: Channels, trees: Iterable[int]) -> None:
     keep = (channels.control.fileno(), channels.start.fileno(), *channels.cgroups, *trees)
     for fd in (*sorted(keep), 0x7FFFFFFF):
         if fd > first:
-            os.closerange(first, fd)
+            linux.close_range(first, fd - 1)
         first = fd + 1
 
 

@@ -23,11 +23,12 @@ _CHANGE_TREE = ~(_MAKE_CHAR | _MAKE_BLOCK | _IOCTL_DEV | _RESOLVE_UNIX)
 
 
 def kernel_abi() -> int:
-    """0 if the kernel has no Landlock."""
+    """0 if the kernel has no Landlock that ordinary programs can live with."""
     try:
-        return linux.syscall("landlock_create_ruleset", None, 0, 1)
+        abi = linux.syscall("landlock_create_ruleset", None, 0, 1)
     except OSError:
         return 0
+    return abi if abi >= 2 else 0  # the first forbids every rename across directories
 
 
 def restrict(abi: int, binds: list[Bind]) -> None:

@@ -24,20 +24,23 @@ AT_FDCWD, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x1000, 0x8000
 OPEN_TREE_CLONE = 1
 MOVE_MOUNT_F_EMPTY_PATH, MOVE_MOUNT_T_EMPTY_PATH = 4, 0x40
 RESOLVE_NO_SYMLINKS = 4
+MFD_CLOEXEC = 1
 
 PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 24, 38
 SIGKILL, SIGCHLD = 9, 17
 
 # Syscalls added since Linux 5.1 have one number everywhere.
 SYSCALLS = {
-    "x86_64": {"clone": 56, "pivot_root": 155, "seccomp": 317},
-    "aarch64": {"clone": 220, "pivot_root": 41, "seccomp": 277},
+    "x86_64": {"clone": 56, "memfd_create": 319, "pivot_root": 155, "seccomp": 317},
+    "aarch64": {"clone": 220, "memfd_create": 279, "pivot_root": 41, "seccomp": 277},
 }
 _NUMBERS = {
     **SYSCALLS[os.uname().machine],
+    "pidfd_send_signal": 424,
     "open_tree": 428,
     "move_mount": 429,
     "pidfd_open": 434,
+    "close_range": 436,
     "openat2": 437,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
@@ -77,6 +80,19 @@ def syscall(name: str, *arguments: object) -> int:
 def clone(flags: int) -> int:
     """Like fork."""
     return syscall("clone", flags | SIGCHLD, None, None, None, None)
+
+
+def memfd_create(name: str) -> int:
+    """Python has this and the next three, except as conda and uv build it, for an old glibc."""
+    return syscall("memfd_create", name.encode(), MFD_CLOEXEC)
+
+
+def close_range(first: int, last: int) -> None:
+    syscall("close_range", first, last, 0)
+
+
+def pidfd_send_signal(pidfd: int, signal: int) -> None:
+    syscall("pidfd_send_signal", pidfd, signal, None, 0)
 
 
 def pidfd_open(pid: int) -> int:

@@ -20,6 +20,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from . import linux
+
 TEMPLATE_FD = 200  # where a template finds `start`, on which it is then asked like the launcher
 
 _MAX_PACKET, _MAX_PAYLOAD = 4096, 128 << 20
@@ -70,7 +72,7 @@ def receive(channel: socket.socket) -> tuple[bytes, list[int]]:
 
 
 def send_payload(channel: socket.socket, payload: bytes, fds: Sequence[int] = ()) -> None:
-    memory = os.memfd_create("payload")
+    memory = linux.memfd_create("payload")
     try:
         os.write(memory, payload)
         send(channel, b"%d" % len(payload), [memory, *fds])

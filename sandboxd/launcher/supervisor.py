@@ -35,7 +35,7 @@ def supervise(channels: Channels, handed_over: list[int], ports: int, start: Sta
     except OSError as error:
         _finish(channels.control, _complain(command, error))
     if tool:
-        os.closerange(0, 3)
+        linux.close_range(0, 2)
         _finish(channels.control, _wait_for(tool, channels.control))
     channels.control.close()  # or the tool could speak for PID 1
     channels.start.close()

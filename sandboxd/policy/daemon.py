@@ -39,7 +39,7 @@ class DaemonSettings(Settings):
         "with rlimits and a watchdog. `required` refuses to run without a cgroup. "
         "`off` never makes one.",
     )
-    max_landlock_abi: Annotated[int, Field(ge=1, le=1000), WHOLE] | None = Field(
+    max_landlock_abi: Annotated[int, Field(ge=2, le=1000), WHOLE] | None = Field(
         default=None,
         description="Use no Landlock feature newer than this ABI, as on an older kernel.",
     )

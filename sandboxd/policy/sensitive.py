@@ -57,3 +57,8 @@ def host_executes(path: str) -> bool:
         return any(part in GIT_EXECUTES for part in in_git)
     named = any(f"/{name}/" in f"/{path}/" for name in HOST_EXECUTES)
     return named or (bool(in_git) and in_git[0] in GIT_EXECUTES)
+
+
+def leads_to_executed(name: str) -> bool:
+    """Whether a link or a file of this name decides where the host finds something to run."""
+    return any(name in entry.split("/")[:-1] for entry in HOST_EXECUTES if name.startswith("."))

@@ -94,7 +94,6 @@ ABSENT = {
 }
 
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so a filter must too
-_POINTER = (1 << 64) - 1
 _NEW_NAMESPACES = 0x7E020000
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _NEW_LISTENER = 8
@@ -123,8 +122,8 @@ _NARROWED: Mapping[str, tuple[str, list[tuple[Match, ...]]]] = {
         [(Match(0, _INT, persona),) for persona in (0, 8, _INT)],
     ),
     "prlimit64": (
-        "may set no other process's limits, lest it starve PID 1",
-        [(Match(0, _INT, 0),), (Match(2, _POINTER, 0),)],
+        "may not starve the sandbox's PID 1",
+        [(match,) for match in _any_but(0, {1})],
     ),
     "seccomp": (
         "may not add a listener, which could wave refused syscalls through",
@@ -205,7 +204,7 @@ class SyscallPolicy(NamedTuple):
     def absent(self) -> frozenset[str]:
         """What is quietly answered with ENOSYS."""
         hiding = _HIDES_ITS_MODE if self.refuse_set_id else frozenset()
-        return (frozenset(_ABSENT) - self.allow | hiding) - self.deny
+        return frozenset(_ABSENT) - (self.allow - self.deny) | hiding - self.deny
 
     def advice(self, name: str) -> str:
         """Why a call of `name` was refused, and the setting that would allow it."""

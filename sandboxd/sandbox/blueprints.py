@@ -1,6 +1,7 @@
 """Turns a layout into the launcher's instructions."""
 
 import marshal
+import os
 import resource
 import stat
 from collections.abc import Hashable
@@ -54,8 +55,9 @@ def encode(blueprint: Blueprint) -> bytes:
 def fingerprint(layout: Layout) -> Hashable:
     """What a blueprint leaves out, and whose change would still make a parked sandbox stale."""
     entries, survey = layout.view.outermost_first(), layout.survey
-    # A mount on a file comes off when the host replaces the file, even by the same inode.
-    covered = (e for e in entries if e.access == "hidden" or not (e.source or e.is_directory))
+    # A mount comes off when the host replaces what it covers, and the inode may then be reused.
+    nested = (e for e in entries if layout.view.at(os.path.dirname(e.target)))
+    covered = (e for e in nested if e.access != "write" or e.source)
     trees = (entry.source for entry in entries if entry.source and entry.is_directory)
     return (
         tuple(survey.stamp(entry.target) for entry in covered),

@@ -10,6 +10,7 @@ import anyio
 
 from sandboxd.egress.gateway import Listeners
 from sandboxd.errors import HostError
+from sandboxd.launcher import linux
 from sandboxd.policy.profile import Limits
 from sandboxd.sandbox.backend import Enclosure, Streams
 from sandboxd.sandbox.cgroups import Cgroups
@@ -99,5 +100,5 @@ def _borrowed_socket(fd: int, stack: ExitStack) -> socket.socket:
 async def _destroy(pidfd: int) -> None:
     """When PID 1 dies, the kernel ends and waits for every other process in its namespace."""
     with suppress(OSError), anyio.move_on_after(BUILD_SECONDS, shield=True):
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+        linux.pidfd_send_signal(pidfd, signal.SIGKILL)
         await anyio.wait_readable(pidfd)

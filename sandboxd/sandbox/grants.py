@@ -16,10 +16,10 @@ RESERVED = ("/proc", "/dev", "/scratch")
 _SYSTEM = ("/usr", "/etc", "/sys", "/boot")
 
 
-def writable_trees(profile: Profile, survey: Survey) -> list[str]:
+def writable_trees(profile: Profile, by_others: Iterable[str]) -> list[str]:
     """Where a tool may have planted something, under this profile or another."""
     project = [profile.project] if profile.project else []
-    return [survey.resolve(path).path for path in (*profile.write, *project)]
+    return [os.path.realpath(path) for path in (*profile.write, *project, *by_others)]
 
 
 def is_planted(found: Resolved, writable: Collection[str]) -> bool:
@@ -31,9 +31,10 @@ def is_planted(found: Resolved, writable: Collection[str]) -> bool:
     )
 
 
-def grant(view: View, profile: Profile, survey: Survey, taken: Collection[str]) -> None:
+def grant(
+    view: View, profile: Profile, survey: Survey, writable: Collection[str], taken: Collection[str]
+) -> None:
     """`taken` are the places where the sandbox has files of its own."""
-    writable = writable_trees(profile, survey)
     kinds: dict[Access, Iterable[str]] = {
         "read": profile.read,
         "write": profile.write,
@@ -72,7 +73,7 @@ def _problem(
         return "it does not exist, or this user cannot reach it; create it, or remove the grant"
     if own := next((one for one in (*RESERVED, *taken) if is_within(found.path, one)), None):
         return f"the sandbox has its own {own}"
-    if is_planted(found, writable):
+    if any(is_within(link, tree) for link in found.links for tree in writable):
         return f"a link that a tool could have made leads to {found.path}; grant that path instead"
     if access == "overlay" and not os.path.isdir(found.path):
         return "only a directory can be overlaid"

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sandboxd.launcher import PACKAGE
 from sandboxd.places import Places
@@ -20,8 +21,9 @@ from sandboxd.sandbox.survey import Resolved, Survey
 from sandboxd.sandbox.view import Entry, View, ancestors
 
 # How much of a write grant is searched for files that the host executes.
-MAX_DEPTH, MAX_DIRECTORIES = 3, 200
-_NOT_SEARCHED = frozenset({"node_modules", "__pycache__", "venv"})
+MAX_DEPTH, MAX_DIRECTORIES, MAX_NAMES = 3, 200, 2000
+_NOT_SEARCHED = frozenset({"node_modules", "__pycache__", "venv", "build", "dist", "target"})
+_OF_INTEREST = {name.partition("/")[0] for name in HOST_EXECUTES} | {*GIT_EXECUTES, "HEAD"}
 
 # Whoever connects to one of these can run programs outside the sandbox.
 _SYSTEM_SOCKETS = (
@@ -40,6 +42,7 @@ class Protected:
     hidden: tuple[str, ...]  # whatever is granted
     hidden_unless_named: tuple[str, ...]
     read_only: tuple[str, ...]
+    writable: tuple[str, ...]  # by some profile, so a link there may be a tool's
 
     @classmethod
     def of(cls, places: Places, config: Config) -> "Protected":
@@ -48,30 +51,44 @@ class Protected:
         sockets = [
             *(path.format(uid=os.geteuid()) for path in _SYSTEM_SOCKETS),
             *(os.environ.get(name, "").removeprefix("unix://") for name in _SOCKET_VARIABLES),
+            *(f"{one}/{name}" for one in sessions if one for name in ("docker.sock", "podman")),
             (config.daemon.engine or "").removeprefix("unix://"),
         ]
         own = [str(path) for one in both for path in (one.config, one.state, one.runtime)]
-        documents = (config.document, *config.supplied)
-        secrets = [os.path.expanduser(file) for d in documents for file in _secret_files(d.data)]
+        tables = (
+            t for d in (config.document, *config.supplied) for t in _settings(d.data, "secrets")
+        )
+        files = (file for table in tables for file in _settings(table, "file"))
+        secrets = [os.path.expanduser(file) for file in files if isinstance(file, str)]
         code = [sys.prefix, sys.base_prefix, site.getusersitepackages(), PACKAGE]
         return cls(
             str(Path.home().resolve()),
             _absolute([*own, *sockets, *secrets, os.environ.get("CREDENTIALS_DIRECTORY", "")]),
             _absolute([*(str(one.config_dir) for one in both), *sessions]),
-            _absolute([*code, *site.getsitepackages(), sys.executable, "/etc/sandboxd"]),
+            _absolute(
+                [
+                    *code,
+                    *site.getsitepackages(),
+                    sys.executable,
+                    "/etc/sandboxd",
+                    *_paths(config, "authorities"),
+                ]
+            ),
+            _absolute(_paths(config, "write")),
         )
 
 
 def guard(view: View, profile: Profile, protected: Protected, survey: Survey) -> None:
-    named = {path: entry for path, entry in view.entries.items() if entry.why.startswith("granted")}
+    granted = [entry for entry in view.entries.values() if entry.why.startswith("granted")]
+    named = {survey.resolve(p).path for p in (*profile.read, *profile.write, *profile.overlay)}
     for path in protected.read_only:
-        _freeze(view, survey, path, "sandboxd's own code", wholly=True)
-    for tree in [path for path, entry in named.items() if entry.access == "write"]:
+        _freeze(view, survey, path, "what sandboxd runs or trusts", wholly=True)
+    for tree in [entry.target for entry in granted if entry.access == "write"]:
         for path in _executed_by_host(tree, survey):
             if survey.resolve(path).path not in named:
                 _freeze(view, survey, path, "run by the host, and so read-only unless named")
     if named or any(is_within(path, protected.home) for path in view.entries):
-        for path in (*protected.hidden_unless_named, *_credentials(protected.home, named.values())):
+        for path in (*protected.hidden_unless_named, *_credentials(protected.home, granted)):
             if (found := survey.resolve(path)).path not in named:
                 _hide(view, survey, found, "private, and so hidden unless named")
     for paths, why in (
@@ -153,31 +170,60 @@ def _executed_by_host(tree: str, survey: Survey) -> Iterator[str]:
         if not pending:
             return
         directory, depth = pending.popleft()
-        names = survey.listing(directory)
+        names = _names(directory, survey)
         yield from (f"{directory}/{n}" for n in HOST_EXECUTES if n.partition("/")[0] in names)
-        if names.get(".git") is False:  # a file that says where the repository is
-            yield f"{directory}/.git"
-        in_git = "/.git/" in f"{directory}/" and not names.keys().isdisjoint(GIT_EXECUTES)
-        if in_git or {"HEAD", "objects", "refs"} <= names.keys():
-            yield from (f"{directory}/{name}" for name in GIT_EXECUTES if name in names)
-            pending += [(f"{directory}/{n}", 0) for n in ("modules", "worktrees") if names.get(n)]
-            continue
-        if names.get(".git"):
-            pending.appendleft((f"{directory}/.git", depth))
+        if ".git" in names:
+            git = f"{directory}/.git"
+            yield from _executed_by_git(git, survey) if names[".git"] else [git]
+        if directory.endswith("/.git") or {"HEAD", "objects", "refs"} <= names.keys():
+            yield from _executed_by_git(directory, survey)
         if depth < MAX_DEPTH:
             wanted = (n for n, is_dir in names.items() if is_dir and n not in _NOT_SEARCHED)
             pending += [(f"{directory}/{n}", depth + 1) for n in wanted if not n.startswith(".")]
 
 
-def _secret_files(table: object) -> Iterator[str]:
-    """Of every profile, tool and server, so that one cannot read another's."""
+def _executed_by_git(repository: str, survey: Survey) -> Iterator[str]:
+    """In a repository's own directory, and in those of its submodules and worktrees."""
+    pending = deque([repository])
+    for _ in range(MAX_DIRECTORIES):
+        if not pending:
+            return
+        names = _names(directory := pending.popleft(), survey)
+        found = [name for name in GIT_EXECUTES if name in names]
+        yield from (f"{directory}/{name}" for name in found)
+        inner = ("modules", "worktrees") if found or directory == repository else names
+        pending += [f"{directory}/{name}" for name in inner if names.get(name)]
+
+
+def _names(directory: str, survey: Survey) -> dict[str, bool]:
+    names = survey.listing(directory, MAX_NAMES)
+    if len(names) < MAX_NAMES:
+        return names
+    found = {name: survey.lstat(f"{directory}/{name}") for name in sorted(_OF_INTEREST)}
+    return {name: stat.S_ISDIR(info.st_mode) for name, info in found.items() if info}
+
+
+def never_to_be_made(view: View, survey: Survey) -> list[str]:
+    """Only a worktree has a `commondir`. One in a repository's .git gives git another config."""
+    guarded = (os.path.split(path) for path, entry in view.entries.items() if not entry.source)
+    repositories = (d for d, name in guarded if name == "config" and d.endswith("/.git"))
+    paths = (f"{d}/commondir" for d in repositories if view.access(d) == "write")
+    return [path for path in paths if survey.lstat(path) is None]
+
+
+def _settings(table: object, key: str) -> Iterator[Any]:
+    """Every value of a key, in whichever profile, tool or server."""
     if isinstance(table, dict):
-        secrets = table.get("secrets")
-        for secret in secrets.values() if isinstance(secrets, dict) else ():
-            if isinstance(secret, dict) and isinstance(file := secret.get("file"), str):
-                yield file
+        yield from [table[key]] if key in table else []
         for inner in table.values():
-            yield from _secret_files(inner)
+            yield from _settings(inner, key)
+
+
+def _paths(config: Config, key: str) -> list[str]:
+    documents = (config.document, *config.supplied)
+    values = (value for document in documents for value in _settings(document.data, key))
+    texts = (one for value in values for one in (value if isinstance(value, list) else [value]))
+    return [os.path.expanduser(text) for text in texts if isinstance(text, str)]
 
 
 def _absolute(paths: Iterable[str]) -> tuple[str, ...]:

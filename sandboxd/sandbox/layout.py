@@ -3,7 +3,7 @@
 import hashlib
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sandboxd.errors import RequestError
@@ -26,6 +26,7 @@ class Layout:
     files: Mapping[str, bytes]  # made for the sandbox
     environment: Mapping[str, str]  # beneath the profile's own
     survey: Survey  # tells whether the host still looks as it did
+    forbidden: Sequence[str]  # absent names, which no mount can guard: removed if they appear
 
 
 def tool_user() -> User:
@@ -57,10 +58,10 @@ def lay_out(
         found = survey.resolve(path)
         if found.links or not (found.info and stat.S_ISREG(found.info.st_mode)):
             raise RequestError(f"the input file {path} is no longer a plain file")
-    grants.grant(view, profile, survey, taken=[*files, *(one.target for one in mounts)])
+    writable = grants.writable_trees(profile, protected.writable)
+    grants.grant(view, profile, survey, writable, taken=[*files, *(one.target for one in mounts)])
     if host_programs:
         furnishings.add_system(view, survey)
-        writable = grants.writable_trees(profile, survey)
         runtimes = Runtimes(view, survey, protected.home, spec.search_path, writable)
         runtimes.add_program(spec.program, profile.workdir)
         if profile.toolchains:
@@ -72,7 +73,7 @@ def lay_out(
         grants.mount(view, mount, survey)
     if host_programs:
         _check_workdir(profile.workdir, view, survey)
-    return Layout(view, files, environment, survey)
+    return Layout(view, files, environment, survey, guards.never_to_be_made(view, survey))
 
 
 def _cache(spec: Spec, places: Places) -> Mount:

@@ -16,8 +16,8 @@ SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sb
 
 # A directory that holds one of these is an installation, and holds nothing else.
 _MARKERS = (
-    *("conda-meta", "include/node", "lib/modules", "lib/rustlib", "pkg/tool", "Cellar"),
-    *("libexec/pyenv", "libexec/rbenv", "lib/ruby"),
+    *("conda-meta", "include/node/node.h", "lib/jrt-fs.jar", "lib/rustlib", "src/runtime/proc.go"),
+    *("libexec/pyenv", "libexec/rbenv", "bin/ruby", "Cellar"),
 )
 # A virtual environment may share its directory with a project, so only these are taken from it.
 _VENV_PARTS = ("pyvenv.cfg", "bin", "lib", "lib64", "include", "share", "etc")
@@ -26,7 +26,7 @@ _COMPANIONS = {
     ".cargo/bin": (".rustup", "RUSTUP_HOME", ".rustup"),
     ".local/bin": (".local/lib", "PYTHONUSERBASE", ".local"),
 }
-_MAX_LINKS_FOLLOWED = 200
+_MAX_NAMES = 500  # that are looked at in one directory
 _WHY = "part of the program's runtime"
 
 
@@ -79,7 +79,7 @@ class Runtimes:
             return
         self._show(found)
         self._add_companion(found.path)
-        for name in islice(self._survey.listing(found.path), _MAX_LINKS_FOLLOWED):
+        for name in self._survey.listing(found.path, _MAX_NAMES):
             if os.path.islink(program := f"{found.path}/{name}"):
                 trusted = not any(is_within(program, tree) for tree in self._writable)
                 self.add_program(program, trusted=trusted)
@@ -100,10 +100,14 @@ class Runtimes:
         return bool(modules)
 
     def _is_installation(self, root: str) -> bool:
-        names = self._survey.listing(root)
+        names = self._survey.listing(root, _MAX_NAMES)
         markers = [marker for marker in _MARKERS if marker.partition("/")[0] in names]
         if names.get("lib"):
-            pythons = (n for n in self._survey.listing(f"{root}/lib") if n.startswith("python3"))
+            pythons = (
+                n
+                for n in self._survey.listing(f"{root}/lib", 10 * _MAX_NAMES)
+                if n.startswith("python3")
+            )
             markers += [f"lib/{python}/os.py" for python in pythons]
         return any(self._survey.resolve(f"{root}/{marker}").info for marker in markers)
 

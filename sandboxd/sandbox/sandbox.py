@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 
 from sandboxd.egress.gateway import Egress, Gateway, Traffic
 from sandboxd.errors import HostError, RequestError
-from sandboxd.launcher import protocol
+from sandboxd.launcher import linux, protocol
 from sandboxd.policy.units import format_size
 from sandboxd.report import DenialKind, Denials, Enforced
 from sandboxd.sandbox import explain, seccomp
@@ -88,7 +88,7 @@ class Sandbox:
 
     def span(self, timeout: float | None = None) -> Span:
         """One call. `timeout` takes the place of the profile's time limit."""
-        return Span(self.monitor, self.enclosure.scratch, self._denials, self._traffic, timeout)
+        return Span(self.monitor, self.enclosure.scratch, self._denials, self._settle, timeout)
 
     def start(self, argv: Sequence[str | bytes], env: Mapping[str, str] | None = None) -> None:
         variables = {"PWD": self._plan.workdir, **self._environment, **(env or {})}
@@ -135,7 +135,7 @@ class Sandbox:
         if self.enclosure.pidfd is not None:
             self._forced = True
             with suppress(OSError):
-                signal.pidfd_send_signal(self.enclosure.pidfd, signal.SIGKILL)
+                linux.pidfd_send_signal(self.enclosure.pidfd, signal.SIGKILL)
 
     def claim_draft(self) -> Draft | None:
         """What is written under `overlay` grants. Unclaimed, it is removed with the sandbox."""
@@ -182,6 +182,7 @@ class Sandbox:
             self._deadline.cancel()
         for stream in self.enclosure.streams:
             stream.tool_died()
+        self._remove_forbidden()
         self._ended.set()
 
     def _watch_syscalls(self) -> None:
@@ -202,7 +203,16 @@ class Sandbox:
         self._unwatch(*(one.fileno() for one in (listeners.dns, listeners.refusals) if one))
         self._tasks.start_soon(self._gateway.serve, listeners)
 
-    def _traffic(self) -> Traffic:
+    def _remove_forbidden(self) -> None:
+        for path in self._plan.layout.forbidden:
+            with suppress(OSError):
+                os.unlink(path)
+                hint = "it would have given the host's git another config, so it was removed"
+                self._denials.add(DenialKind.FILE, path, hint)
+
+    def _settle(self) -> Traffic:
+        """At the end of each call."""
+        self._remove_forbidden()
         self._gateway.settle(self.enclosure.listeners)
         return self._gateway.drain()
 

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from sandboxd.errors import HostError
+from sandboxd.launcher import linux
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.syscalls import SYSCALL_NAMES, Rule, SyscallPolicy
 from sandboxd.report import DenialKind, Denials
@@ -62,7 +63,7 @@ def compile_filter(policy: SyscallPolicy, observed: frozenset[str] = frozenset()
     # The listener lets an observed call go on unjudged, so it must see no forbidden one.
     for rule in (rule for name in sorted(observed) for rule in policy.set_id_calls(name)):
         add(seccomp.ERRNO(errno.EPERM), rule)
-    with open(os.memfd_create("filter"), "w+b") as file:
+    with open(linux.memfd_create("filter"), "w+b") as file:
         program.export_bpf(file)
         file.seek(0)
         return file.read()

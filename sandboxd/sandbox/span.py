@@ -28,11 +28,11 @@ class Span:
         monitor: Monitor,
         scratch: Scratch,
         denials: Denials,
-        drain_traffic: Callable[[], Traffic],
+        settle: Callable[[], Traffic],
         timeout: float | None,
     ) -> None:
         self._monitor, self._scratch, self._denials = monitor, scratch, denials
-        self._drain_traffic = drain_traffic
+        self._settle = settle
         self._timeout = monitor.limits.time if timeout is None else timeout
         self._loop = asyncio.get_running_loop()
         self._highest: Level | None = None
@@ -55,7 +55,7 @@ class Span:
         self._see(self._monitor.level())
         first, last = self._first, self._monitor.mark()
         memory, processes = self._highest or (None, None)
-        self.traffic = self._drain_traffic()
+        self.traffic = self._settle()
         self.usage = Usage(
             wall_ms=round(wall * 1000, 3),
             cpu_ms=round(max(0, last.cpu_seconds - first.cpu_seconds) * 1000, 3),

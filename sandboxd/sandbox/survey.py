@@ -7,6 +7,7 @@ import select
 import stat
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 from sandboxd.policy.sensitive import is_within
@@ -50,7 +51,7 @@ class Survey:
     def __init__(self) -> None:
         self._seen: dict[str, os.stat_result | None] = {}
         self._stamped: set[str] = set()
-        self._listings: dict[str, dict[str, bool]] = {}
+        self._listings: dict[tuple[str, int | None], dict[str, bool]] = {}
         self._trees: set[str] = set()
         self._mounts = _mount_table().current()
         self.closed: set[str] = set()  # directories whose mode kept something from being seen
@@ -96,21 +97,24 @@ class Survey:
                 real = here
         return Resolved(real or "/", links, self.lstat(real or "/"))
 
-    def listing(self, directory: str) -> dict[str, bool]:
+    def listing(self, directory: str, limit: int | None = None) -> dict[str, bool]:
         """The names in a directory, sorted, and whether each is itself a directory."""
-        if directory not in self._listings:
+        if (directory, limit) not in self._listings:
             self.stamp(directory)
-            self._listings[directory] = {}
+            self._listings[directory, limit] = {}
             try:
                 with (
                     suppress(FileNotFoundError, NotADirectoryError),
                     os.scandir(directory) as found,
                 ):
-                    kinds = sorted((one.name, one.is_dir(follow_symlinks=False)) for one in found)
-                    self._listings[directory] = dict(kinds)
+                    kinds = sorted(
+                        (one.name, one.is_dir(follow_symlinks=False))
+                        for one in islice(found, limit)
+                    )
+                    self._listings[directory, limit] = dict(kinds)
             except PermissionError:
                 self.closed.add(directory)
-        return self._listings[directory]
+        return self._listings[directory, limit]
 
     def head(self, path: str) -> str:
         """The start of a regular file's text, or nothing."""

@@ -94,12 +94,15 @@ def test_apply_changes_nothing_if_the_host_changed_meanwhile(process, tree, stor
     assert snapshot(process.host) == before
 
 
-def test_a_change_on_the_host_during_the_call_is_a_conflict(process, tree, store):
+@pytest.mark.parametrize("theirs", ["echo theirs >a", "mv ../outside gone/"])
+def test_a_change_on_the_host_during_the_call_is_a_conflict(process, tree, store, theirs):
     (signals := process.host / "signals").mkdir()
-    script = f"echo tool >>a; echo copied; until test -e {signals}/go; do sleep 0.02; done"
+    script = (
+        f"echo tool >>a; rm -r gone; echo copied; until test -e {signals}/go; do sleep 0.02; done"
+    )
 
     def interfere(_):
-        (tree / "a").write_text("theirs")
+        subprocess.run(theirs, shell=True, cwd=tree, check=True)
         (signals / "go").touch()
 
     # File times are as coarse as the kernel's tick.
@@ -127,6 +130,14 @@ def test_files_that_the_host_runs_are_flagged_and_need_consent(process, tree, ch
     assert not (tree / ".git").exists()
     assert changes("apply", call_id, "--allow-executed").returncode == 0
     assert (tree / ".git/hooks/a").exists()
+
+
+@pytest.mark.parametrize(
+    "script", ["echo gitdir: g >.git", "mkdir g; touch g/HEAD g/config", "ln -s d .config"]
+)
+def test_a_redirection_of_what_the_host_runs_needs_consent_too(process, tree, store, script):
+    with pytest.raises(RequestError, match="--allow-executed"):
+        apply.apply(store, process.sh(script).report.call_id, False)
 
 
 def test_an_interrupted_apply_can_be_completed(process, tree, store, monkeypatch):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import sandboxd
+from sandboxd.errors import RequestError
 from sandboxd.launcher import landlock
 from sandboxd.policy.sensitive import host_executes
 from tests.support import need
@@ -141,6 +142,41 @@ def test_files_that_the_host_runs_are_read_only_unless_named(box):
     assert sorted(box.host.rglob("*")) == before
     box.configure(write=[box.host, repository / ".git/config"])
     assert box.probe(code)[0] == ["EROFS"] * (len(guarded) - 1) + ["ok"]
+
+
+def test_a_guard_survives_the_host_making_its_directory_anew(process):
+    process.configure(write=[process.files({".husky/a": ""})])
+    process.sh(f"touch {process.host}/control").check()
+    process.wait_until_parked()
+    shutil.rmtree(process.host / ".husky")
+    (process.host / ".husky").mkdir()
+    assert b"Read-only" in process.sh(f"touch {process.host}/.husky/hook").stderr
+
+
+def test_decoys_and_crowds_do_not_unguard_a_repository(process):
+    configs = [".git/config", ".git/modules/a/b/config", "sub/.git/config"]
+    process.configure(write=[process.files(dict.fromkeys(configs, ""))])
+    attempts = f'os.chdir("{process.host}"); say([attempt(write, path) for path in {configs}])'
+    process.sh(f"cd {process.host}; touch HEAD objects refs").check()
+    assert process.probe(attempts) == ["EROFS"] * 3
+    process.sh(f"cd {process.host}; mkdir $(seq 2100)").check()
+    assert process.probe(attempts)[:2] == ["EROFS"] * 2
+
+
+def test_git_is_not_left_pointing_at_another_config(box):
+    box.configure(write=[box.files({".git/config": ""})])
+    report = box.sh(f"cd {box.host}/.git; echo ../mine >commondir; touch other").check().report
+    assert sorted(path.name for path in (box.host / ".git").iterdir()) == ["config", "other"]
+    assert [denial.target for denial in report.denials] == [f"{box.host}/.git/commondir"]
+
+
+def test_a_link_names_no_guarded_path_and_moves_no_other_profiles_grant(process):
+    host = process.files({".git/hooks/a": "", "docs/a": "a"})
+    (host / "build").symlink_to(".git/hooks")
+    process.configure(f'[profiles.writer]\nwrite = ["{host}"]')
+    assert process.sh(f"cat {host}/docs/a", read=[host / "docs"]).stdout == b"a"
+    with pytest.raises(RequestError, match="a link that a tool could have made"):
+        process.sh("true", write=[host / "build"])
 
 
 def test_a_guarded_link_can_be_neither_turned_nor_written_through(process):

@@ -32,6 +32,14 @@ def test_wall_time(limited):
     assert result.report.usage.wall_ms >= 990
 
 
+def test_a_tool_that_slows_pid_1_is_still_stopped(process):
+    process.configure('limits.time = "0.3s"')
+    script = (
+        "renice 19 -p 1; chrt -i -p 0 1; for n in 1 2 3 4; do (while :; do :; done) & done; wait"
+    )
+    assert process.sh(script).report.outcome == "timeout"
+
+
 def test_cpu_time_is_summed_over_the_tree_and_reported_after_the_kill(limited):
     spin = "(while :; do :; done) & "
     report = limited('cpu_time = "0.4s", time = "100s"').sh(f"{spin * 3} wait").report

@@ -75,7 +75,7 @@ def test_pid_1_is_out_of_reach(box):
             ]
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGSTOP, signal.SIGKILL):
             attempt(os.kill, 1, number)
-        starve = [attempt(resource.prlimit, pid, resource.RLIMIT_NOFILE, (64, 64)) for pid in (1,0)]
+        starve = [attempt(resource.prlimit, p, resource.RLIMIT_NOFILE, (64, 64)) for p in (1, 0)]
         say([reach(1) + starve[:1], starve[1:] + reach(subprocess.Popen(["sleep", "9"]).pid)])
     """)
     assert "ok" not in of_init

@@ -62,6 +62,12 @@ def test_a_tool_cannot_plant_its_way_to_a_host_file(process):
     assert process.daemon.run([secret]).stdout == b"canary\n"
 
 
+def test_another_project_is_not_mistaken_for_an_installation(process):
+    process.files({"other/lib/modules/a": "", "other/pkg/tool/a": "", "other/.env": "canary"})
+    script = executable(process.host / "other/bin/dev", f"#!/bin/sh\nls -A {process.host}/other")
+    assert process.daemon.run([script]).stdout == b"bin\n"
+
+
 def test_toolchains_are_what_the_callers_path_leads_to(process, venv):
     executable(process.host / "own/bin/greet", "#!/bin/sh\necho hello")
     env = {"PATH": f"{venv}/bin:{process.host}/own/bin:/usr/bin"}

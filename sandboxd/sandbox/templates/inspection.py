@@ -24,6 +24,8 @@ def inspect(fork: Enclosure, template: Enclosure, template_namespaces: set[str])
         "its own namespaces": namespaces_of(pid).isdisjoint(template_namespaces),
         "its own scratch space": _mounted(pid).get("/scratch") == (scratch, "tmpfs")
         and (scratch, "tmpfs") not in _mounted(template_pid).values(),
+        "its own /proc": fork.proc is not None
+        and _mounted(pid).get("/proc") == (os.fstat(fork.proc).st_dev, "proc"),
         "its own cgroup": not isinstance(fork.meter, CgroupMeter)
         or fork.meter.directories.items() <= directories_of(pid).items(),
     }

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from sandboxd.errors import HostError, RequestError
-from sandboxd.policy.sensitive import host_executes
+from sandboxd.policy.sensitive import GIT_EXECUTES, host_executes, leads_to_executed
 from sandboxd.store.changes.model import Change, ChangeSet, State, matches
 from sandboxd.store.changes.store import ChangeStore
 from sandboxd.text import printable
@@ -36,7 +36,20 @@ def combine(sets: Sequence[ChangeSet]) -> list[Change]:
 
 
 def executed_by_host(changes: Sequence[Change]) -> list[str]:
-    return [c.absolute for c in changes if c.action and c.after and host_executes(c.absolute)]
+    made = {change.absolute for change in changes if change.after}
+
+    def in_repository(change: Change) -> bool:
+        """A directory of any name is a repository to git if it holds a HEAD."""
+        parts = change.absolute.split("/")
+        heads = ("/".join([*parts[:n], "HEAD"]) for n, p in enumerate(parts) if p in GIT_EXECUTES)
+        return any(head in made or os.path.isfile(head) for head in heads)
+
+    def flagged(change: Change) -> bool:
+        path = change.absolute
+        redirects = not _is_directory(change.after) and leads_to_executed(os.path.basename(path))
+        return host_executes(path) or redirects or in_repository(change)
+
+    return [c.absolute for c in changes if c.action and c.after and flagged(c)]
 
 
 def apply(store: ChangeStore, call_id: str, allow_executed: bool) -> list[ChangeSet]:
@@ -139,6 +152,8 @@ def _create(change: Change, after: State, content: str) -> None:
             with open(fd, "wb") as target, open(content, "rb") as source:
                 shutil.copyfileobj(source, target)
                 os.fchmod(fd, after.mode)
+                target.flush()
+                os.fsync(fd)  # the change set's copy is about to go
         _give_to_owner(change, _TEMPORARY, parent)
         os.rename(_TEMPORARY, name, src_dir_fd=parent, dst_dir_fd=parent)
 

@@ -10,6 +10,7 @@ from sandboxd.store.changes.model import Change, State
 
 MAX_DEPTH = 64
 _BLOCK = 4096
+_RACING = "changed during the call"  # a stamp that nothing on the host will ever match
 
 
 def size_of(directory: str, limit: int) -> int:
@@ -67,12 +68,15 @@ class Capture:
             after = self._after(f"{layer}/{path}") if name in written else None
             if after and before and self._is_same_file(path, before, after):
                 before = after
+            was, is_now = (bool(s and s.kind == "directory") for s in (before, after))
+            hides = replaces or not is_now or _is_opaque(f"{layer}/{path}")
+            inside = on_host and _is_directory(host := f"{self._tree}/{path}")
+            # What was moved into it meanwhile looks old, and the tool never chose to delete it.
+            if before and inside and hides and os.lstat(host).st_ctime_ns > self._began_ns:
+                before = before._replace(stamp=_RACING)
             if before or after:
                 yield path, before, after
-            was, is_now = (bool(s and s.kind == "directory") for s in (before, after))
             if was or is_now:
-                hides = replaces or not is_now or _is_opaque(f"{layer}/{path}")
-                inside = on_host and _is_directory(f"{self._tree}/{path}")
                 yield from self._compare(layer if is_now else "", path, inside, hides)
 
     def _names(self, directory: str, on_host: bool) -> set[str]:
@@ -87,9 +91,8 @@ class Capture:
         except FileNotFoundError:
             return None
         state = State.stamped(info)
-        # The tool may have seen an older version, so no file will ever match this.
         racing = state.stamp and info.st_ctime_ns > self._began_ns
-        return state._replace(stamp="changed during the call") if racing else state
+        return state._replace(stamp=_RACING) if racing else state
 
     def _after(self, path: str) -> State | None:
         """A whiteout is a deletion. Sockets and pipes are not kept."""

@@ -146,4 +146,7 @@ def remove(*directories: Path) -> None:
     """coreutils copes with any depth and any modes, both of which a tool chose."""
     if present := [directory for directory in directories if directory.exists()]:
         for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
-            subprocess.run([*command, "--", *present], capture_output=True, check=False)
+            # Not by the inherited PATH, which may lead into a project that a tool can write.
+            subprocess.run(
+                [*command, "--", *present], env={"PATH": os.defpath}, capture_output=True
+            )
