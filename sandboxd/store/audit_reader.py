@@ -144,13 +144,20 @@ def _finished(database: Database, wanted: Filter, newest: int, limit: int | None
     matching = f"{_FINISHED} AND (started, sequence) > (?, ?) AND +sequence <= ? AND {where}"
     after = (wanted.earliest, 0)
     if limit is not None:
+        # One pass over the index, however few calls match.
         with database.reading() as connection:
-            before_the_last_few = connection.execute(
-                f"SELECT started, sequence FROM {matching}"
-                " ORDER BY started DESC, sequence DESC LIMIT 1 OFFSET ?",
+            last_few = connection.execute(
+                f"SELECT sequence FROM {matching} ORDER BY started DESC, sequence DESC LIMIT ?",
                 (*after, newest, *values, limit),
-            ).fetchone()
-        after = before_the_last_few or after
+            ).fetchall()
+        for sequence in reversed(last_few):
+            with database.reading() as connection:
+                query = f"SELECT {COLUMNS} FROM events WHERE sequence = ?"
+                # Empty if retention has just removed it.
+                rows = connection.execute(query, sequence).fetchall()
+                page = [_call(connection, Event(*row)) for row in rows]
+            yield from page
+        return
     while True:
         with database.reading() as connection:
             rows = connection.execute(
