@@ -34,7 +34,7 @@ def mean(table: InputFile, column: str) -> float:
 
 
 @server.tool()
-@sandboxed(preload=True)
+@sandboxed(profile={"limits": {"time": "2m"}}, preload=True)
 def plot(values: list[float], title: str = "") -> Image:
     """Draw a line through the values."""
     from matplotlib.figure import Figure

@@ -63,12 +63,10 @@ def test_arguments_and_meta_reach_the_server(host):
 
 def test_errors_have_the_codes_of_the_spec(host):
     theirs = {"code": 7, "message": "no", "data": [None]}
-    missing = -32602 if host.revision == MODERN else -32002
     for method, params, code in [
         ("tools/call", {"name": "nothing"}, -32602),
         ("tools/call", {"name": 1}, -32602),
         ("prompts/get", {"name": "nothing"}, -32602),
-        ("resources/read", {"uri": "nowhere://x"}, missing),
         ("tasks/invent", {}, -32601),
         ("tools/call", {"name": "s_eval", "arguments": {"code": replying(error=theirs)}}, 7),
     ]:
@@ -178,6 +176,8 @@ def test_the_shim_outlives_a_broken_config_and_the_daemon(own_daemon, revision):
         own_daemon.configure('[tools.new]\ncommand = ["true"]')
         host.wait_for(TOOLS_CHANGED)
         assert "new" in [tool["name"] for tool in host.tools()]
+        with pytest.raises(RpcError, match="-32602" if revision == MODERN else "-32002"):
+            host.request("resources/read", {"uri": "nowhere://x"})
 
         call = {"name": "run_shell", "arguments": {"command": "sleep 999"}}
         interrupted = host.start("tools/call", call)
