@@ -16,7 +16,7 @@ from typing import Any
 
 from sandboxd.egress.gateway import Listeners
 from sandboxd.errors import HostError, RequestError
-from sandboxd.launcher import blueprint, landlock, network
+from sandboxd.launcher import blueprint, landlock, linux, network
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.backend import Enclosure, Interrupted, Streams
 from sandboxd.sandbox.container import checks, mounts, settings
@@ -156,7 +156,7 @@ def _park(
     """Returns the socket that takes the command, and the seccomp listener."""
     start, their_start = packet_pair()
     stack.enter_context(start)
-    with their_start, open(os.memfd_create("filter"), "wb", 0) as program, ExitStack() as given:
+    with their_start, open(linux.memfd_create("filter"), "wb", 0) as program, ExitStack() as given:
         program.write(order.filter)
         fds = [their_start.fileno(), *stdio, program.fileno()]
         if order.landlock_abi:

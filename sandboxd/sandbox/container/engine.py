@@ -46,7 +46,8 @@ class Engine:
             self.api.trust_env = False  # proxy settings are not for a unix socket
             version, info = self.api.version(), self.api.info()
         self.is_podman = any("Podman" in part["Name"] for part in version.get("Components", ()))
-        self.is_rootless = "name=rootless" in (info.get("SecurityOptions") or ())
+        options = info.get("SecurityOptions") or ()
+        self.is_rootless = bool(info.get("Rootless")) or "name=rootless" in options
         self.name = f"{'Podman' if self.is_podman else 'Docker'} {version['Version']}"
 
     @classmethod
