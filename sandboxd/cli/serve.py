@@ -13,6 +13,6 @@ def serve() -> None:
 
     Other commands start it in the background when they need it.
     """
-    from sandboxd.daemon import server
+    import sandboxd.daemon.server
 
-    server.serve(Places.find())
+    sandboxd.daemon.server.serve(Places.find())

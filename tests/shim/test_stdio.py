@@ -66,6 +66,7 @@ def test_errors_have_the_codes_of_the_spec(host):
     for method, params, code in [
         ("tools/call", {"name": "nothing"}, -32602),
         ("tools/call", {"name": 1}, -32602),
+        ("tools/call", {"name": "s_eval", "arguments": {"code": "x" * (9 << 20)}}, -32602),
         ("prompts/get", {"name": "nothing"}, -32602),
         ("tasks/invent", {}, -32601),
         ("tools/call", {"name": "s_eval", "arguments": {"code": replying(error=theirs)}}, 7),
@@ -75,7 +76,6 @@ def test_errors_have_the_codes_of_the_spec(host):
         assert caught.value.code == code, method
     assert caught.value.args[0] == theirs
     assert host.call("run_shell", {"command": 1})["isError"]
-    assert "8 MiB" in text(run(host, "x" * (9 << 20)))
 
 
 def test_bad_text_from_either_side_does_not_end_the_connection(host):
