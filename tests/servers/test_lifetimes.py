@@ -186,7 +186,9 @@ def test_a_kept_instance_reports_each_call_and_ends_with_its_connection(
         idle = run(host, "[ID, memory]")
         assert json.loads(text(idle)) == [json.loads(text(busy)), {"k": 1}]
         assert report(idle)["usage"]["cpu_ms"] < 150 < report(busy)["usage"]["cpu_ms"]
-        assert value(daemon.client(), "memory") == {}
+        alone = run(daemon.client(), "write('/scratch/f', 'x')\nmemory")
+        assert json.loads(alone.text) == {}
+        assert "host's connection" in alone.report.reason
 
         config(f'read = ["{tmp_path}"] # saved again')
         assert value(host, "memory") == {"k": 1}

@@ -29,10 +29,8 @@ from sandboxd.tools.tool import Call, Result
 LIST_CHANGES = sorted({f"notifications/{kind.capability}/list_changed" for kind in KINDS.values()})
 _GRACE_SECONDS = 2.0
 _ANSWER_SECONDS = 600.0
-_DISCARDED = (
-    "the files that this call left in the sandbox were discarded; to keep them, the server needs "
-    'a `write` grant, `state = true` or `lifetime = "connection"`'
-)
+_DISCARDED = "the files that this call left in the sandbox were discarded"
+_TO_KEEP = 'to keep them, give the server `write`, `state = true` or `lifetime = "connection"`'
 
 log = logging.getLogger(__name__)
 
@@ -207,7 +205,11 @@ class Instance:
         body = reply.get("result")
         outcome = Outcome.FAILED if body is None or body.get("isError") is True else Outcome.OK
         left_files = not self.connection and (call.usage.scratch_bytes or 0) > self._scratch_bytes
-        return Result(outcome, body, reply.get("error"), reason=_DISCARDED if left_files else None)
+        advice = (
+            "only an MCP host's connection keeps a sandbox" if self.launch.is_kept else _TO_KEEP
+        )
+        reason = f"{_DISCARDED}; {advice}" if left_files else None
+        return Result(outcome, body, reply.get("error"), reason=reason)
 
     async def wind_down(self) -> None:
         """Gives a server that saves its work on the way out the time to do so."""
