@@ -57,7 +57,9 @@ class Work:
         places = Places.find()
         connect = ["python3", "-c", CONNECT, places.socket]
         sh(*connect)
-        result = client.run(connect, read=[places.runtime.parent])
+        home = Path.home()
+        around = home if places.runtime.is_relative_to(home) else places.runtime.parent
+        result = client.run(connect, read=[around])
         assert result.exit_code == 1, result
 
     def test_git_commits_in_the_project(self, client, project):
