@@ -81,7 +81,7 @@ class Protected:
 def guard(view: View, profile: Profile, protected: Protected, survey: Survey) -> None:
     granted = [entry for entry in view.entries.values() if entry.why.startswith("granted")]
     named = {survey.resolve(p).path for p in (*profile.read, *profile.write, *profile.overlay)}
-    for path in protected.read_only:
+    for path in protected.read_only if named else ():
         _freeze(view, survey, path, "what sandboxd runs or trusts", wholly=True)
     for tree in [entry.target for entry in granted if entry.access == "write"]:
         for path in _executed_by_host(tree, survey):
@@ -91,8 +91,10 @@ def guard(view: View, profile: Profile, protected: Protected, survey: Survey) ->
         for path in (*protected.hidden_unless_named, *_credentials(protected.home, granted)):
             if (found := survey.resolve(path)).path not in named:
                 _hide(view, survey, found, "private, and so hidden unless named")
+    # Each path that is surveyed is checked again on every call, so skip those that can't show.
+    hidden = [path for path in protected.hidden if named or _touches(view, os.path.realpath(path))]
     for paths, why in (
-        (protected.hidden, "hidden from every sandbox"),
+        (hidden, "hidden from every sandbox"),
         (profile.deny_paths, "hidden by `deny_paths`"),
     ):
         for found in map(survey.resolve, paths):
@@ -100,6 +102,10 @@ def guard(view: View, profile: Profile, protected: Protected, survey: Survey) ->
     for directory in sorted(_unguardable(view, survey)):
         _hide(view, survey, survey.resolve(directory), "closed by its mode", wholly=True)
     _pin_ancestors(view, survey)
+
+
+def _touches(view: View, path: str) -> bool:
+    return bool(view.at(path) or view.beneath(path))
 
 
 def _unguardable(view: View, survey: Survey) -> Iterator[str]:

@@ -12,8 +12,8 @@ from anyio.abc import TaskGroup
 T = TypeVar("T")
 Make = Callable[[], AbstractAsyncContextManager[T]]
 
-# Refilling and tearing down wait this long, so that the caller's reply goes out first.
-_AFTER_THE_REPLY = 0.001
+# Refilling and tearing down wait this long, so that they take no core from the caller's reply.
+_AFTER_THE_REPLY = 0.005
 
 _log = logging.getLogger(__name__)
 

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -21,6 +22,8 @@ from sandboxd.sandbox.monitor import Ending, Monitor
 from sandboxd.sandbox.scratch import MAX_FILES
 from sandboxd.sandbox.span import Span
 from sandboxd.store.changes.store import Draft
+
+T = TypeVar("T")
 
 _PATIENCE_SECONDS = 2
 
@@ -41,7 +44,7 @@ class Sandbox:
         self._result: int | HostError = HostError(enclosure.lost)
         self._loop = asyncio.get_running_loop()
         self._deadline: asyncio.TimerHandle | None = None
-        self._forced = False
+        self._forced = self._has_tasks = False
         self._watched: set[int] = set()
         self._watch(enclosure.control.fileno(), self._hear_from_init)
         self._watch_syscalls()
@@ -61,7 +64,8 @@ class Sandbox:
             finally:
                 sandbox._end(None)
                 sandbox._unwatch(*sandbox._watched)
-                tasks.cancel_scope.cancel()
+                if sandbox._has_tasks:  # cancelling is dear, and most sandboxes have none
+                    tasks.cancel_scope.cancel()
 
     async def assign(self, plan: Plan) -> None:
         """Readies it for the caller who took it. Secrets are read now, not when it was parked."""
@@ -106,7 +110,7 @@ class Sandbox:
         if self.is_alive():
             self.monitor.start()
             if self.enclosure.draft:
-                self._tasks.start_soon(self.monitor.watch_draft, self.enclosure.draft)
+                self._start_task(self.monitor.watch_draft, self.enclosure.draft)
 
     async def wait(self) -> int:
         """The exit code, or 128 plus the signal, once every process is dead."""
@@ -201,7 +205,7 @@ class Sandbox:
     def _open_gateway(self) -> None:
         listeners = self.enclosure.listeners
         self._unwatch(*(one.fileno() for one in (listeners.dns, listeners.refusals) if one))
-        self._tasks.start_soon(self._gateway.serve, listeners)
+        self._start_task(self._gateway.serve, listeners)
 
     def _remove_forbidden(self) -> None:
         for path in self._plan.layout.forbidden:
@@ -215,6 +219,10 @@ class Sandbox:
         self._remove_forbidden()
         self._gateway.settle(self.enclosure.listeners)
         return self._gateway.drain()
+
+    def _start_task(self, task: Callable[[T], Coroutine[Any, Any, None]], argument: T) -> None:
+        self._has_tasks = True
+        self._tasks.start_soon(task, argument)
 
     def _watch(self, fd: int, when_readable: Callable[[], object]) -> None:
         self._watched.add(fd)
