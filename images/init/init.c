@@ -187,7 +187,10 @@ static int wait_for(pid_t tool) {
     struct signalfd_siginfo ignored;
     for (pid_t pid; (pid = must(waitpid(-1, &status, WNOHANG | __WALL), "waitpid")) != tool;) {
         /* While there are orphans to reap, still look at the control socket in between. */
-        must(poll(events, 2, pid ? 0 : -1), "poll");
+        int ready = poll(events, 2, pid ? 0 : -1);
+        /* The C library keeps its own signals unblocked, and the tool can send those too. */
+        if (ready < 0 && errno == EINTR) continue;
+        must(ready, "poll");
         if (events[0].revents) must(read(children, &ignored, sizeof ignored), "read");
         if (events[1].revents) {
             int number = atoi(receive(control).text);

@@ -2,12 +2,14 @@
 
 import json
 import os
+import socket
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from sandboxd.errors import RequestError
+from sandboxd.launcher import landlock
 from tests.support import wait_until
 from tests.support.mocks import HttpMock, write_authority
 
@@ -72,6 +74,16 @@ def test_grants_masks_and_guards_hold(configure, either, tmp_path):
     assert sorted(os.listdir(tree)) == [".env", ".git", "new", "note"]
     assert not os.listdir(tree / ".git/hooks")
     assert ((tree / "new").stat().st_uid, (tree / "new").read_text()) == (os.geteuid(), "\n\n")
+
+
+def test_a_socket_is_not_named_by_having_a_mount_of_its_own(configure):
+    with tempfile.TemporaryDirectory() as tree, socket.socket(socket.AF_UNIX) as server:
+        server.bind(path := f"{tree}/.envrc")  # a guard mounts it
+        server.listen()
+        dial = ["python3", "-c", f"import socket; socket.socket(1).connect({path!r})"]
+        refused = b"PermissionError" in configure(f'write = ["{tree}"]').run(dial).stderr
+        assert refused == (landlock.kernel_abi() >= 9)
+        assert configure(f'read = ["{path}"]').run(dial).report.outcome == "ok"
 
 
 def test_the_engine_shows_a_container_that_a_policy_would_accept(configure, engine):
@@ -197,7 +209,20 @@ def test_a_tool_can_slow_its_own_processes_but_not_pid_1(configure):
     assert b"PermissionError" in result.stderr
 
 
-def test_allowing_unshare_still_gives_no_user_namespace(configure):
-    script = "import ctypes; print(*(ctypes.CDLL(None).unshare(f) for f in (0x400, 0x10000000)))"
-    daemon = configure('syscalls.allow = ["unshare"]')
-    assert daemon.run(["python3", "-c", script]).stdout == b"0 -1\n"
+def test_no_signal_makes_pid_1_report_a_failed_set_up(daemon, engine):
+    """From ABI 6, Landlock stops the signals first."""
+    profile = engine.profile(image=engine.bare_image)
+    daemon.configure(f"{engine.config}parked = 0\nmax_landlock_abi = 2\n{profile}")
+    result = daemon.sh("sleep 0.1; for n in $(seq 64); do kill -$n 1 || exit; done; sleep 0.1")
+    assert result.report.outcome == "ok", result
+
+
+def test_allowing_unshare_still_gives_no_user_namespace(configure, either):
+    """ENOSYS would be the answer that a tracer can overrule."""
+    script = """if True:
+        import ctypes, errno
+        libc = ctypes.CDLL(None, use_errno=True)
+        print(libc.unshare(0x400), libc.unshare(0x10000000), errno.errorcode[ctypes.get_errno()])
+    """
+    daemon = configure('syscalls.allow = ["clone", "unshare", "ptrace"]', engine=either)
+    assert daemon.run(["python3", "-c", script]).stdout == b"0 -1 EPERM\n"

@@ -159,7 +159,12 @@ def test_what_an_engine_silently_drops_is_refused_by_name(own_daemon, engine, ru
     settings = {"default-runtime": "careless", "runtimes": {"careless": {"path": str(runtime)}}}
     with start("docker", run_directory, bare=True, settings=settings) as careless:
         configure(own_daemon, careless, parked=0)
+        (git := own_daemon.project / ".git").mkdir()
+        (git / "config").touch()
         assert own_daemon.run(["true"], profile="box").report.outcome == "ok"
+        order.write_text(f's|"destination":"{git}"|"destination":"/elsewhere"|')
+        reason = own_daemon.run(["true"], profile="box").report.reason
+        assert f"cannot enforce a mount of its own at {git} " in reason
         keys = "memory|pids|seccomp|noNewPrivileges|readonly"
         order.write_text(f's/"({keys})":/"no\\1":/g; s/"ro"/"rw"/g')
         reason = own_daemon.run(["true"], profile="box").report.reason

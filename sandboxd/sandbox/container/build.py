@@ -27,6 +27,7 @@ from sandboxd.sandbox.container.owner import Owner
 from sandboxd.sandbox.furnishings import SCRATCH
 from sandboxd.sandbox.launching import packet_pair
 from sandboxd.sandbox.layout import Layout
+from sandboxd.sandbox.view import View
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
             *checks.limits_not_in_force(cgroup, *limits),
             *checks.uncapped(spaces, profile.limits.scratch, binds),
             *checks.writable_by_mistake(binds, fds),
+            *checks.unmounted(binds, fds),
         ]:
             raise HostError(f"{engine.name} here cannot enforce {'; '.join(missing)}")
         if user["host_uid"] != os.geteuid():
@@ -161,7 +163,7 @@ def _park(
         fds = [their_start.fileno(), *stdio, program.fileno()]
         if order.landlock_abi:
             binds = [*order.binds, *(Bind(path, stat.S_IFDIR, writable=True) for path in spaces)]
-            rules = [_for_landlock(bind) for bind in binds]
+            rules = [_for_landlock(bind, order.layout.view) for bind in binds]
             fds.append(landlock.make_ruleset(order.landlock_abi, rules, tool.open))
             given.callback(os.close, fds[-1])
         listener = tool.ask(b"park %d" % settings.INIT_THREADS, fds)
@@ -171,10 +173,12 @@ def _park(
     return start, next(iter(listener), None)
 
 
-def _for_landlock(bind: Bind) -> blueprint.Bind:
+def _for_landlock(bind: Bind, view: View) -> blueprint.Bind:
+    """An engine takes guards and submounts from the host too, but no grant names those."""
+    entry = view.entries.get(bind.target)
     return blueprint.Bind(
         target=bind.target,
-        origin="host" if bind.source else "blank",
+        origin="host" if entry and entry.source else "blank",
         source=bind.source,
         access="write" if bind.writable else "read",
         mode=bind.kind,

@@ -1,13 +1,14 @@
 """An engine may drop a setting with a mere warning, so the kernel is asked what is in force."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from sandboxd.sandbox.cgroups import UNIFIED
 from sandboxd.sandbox.container.container import Container
 from sandboxd.sandbox.container.mounts import Bind, identity_of
-from sandboxd.sandbox.view import View
+from sandboxd.sandbox.view import View, ancestors
 
 _STATUS = {
     b"CapBnd": (0, "dropping every capability"),
@@ -45,6 +46,19 @@ def writable_by_mistake(binds: Sequence[Bind], fds: Sequence[int]) -> Iterator[s
     for bind, fd in zip(binds, fds, strict=True):
         if not bind.writable and not os.fstatvfs(fd).f_flag & os.ST_RDONLY:
             yield f"keeping {bind.target} read-only"
+
+
+def unmounted(binds: Sequence[Bind], fds: Sequence[int]) -> Iterator[str]:
+    """Inside a grant the right inode shows even if its mount went elsewhere, without its guards."""
+    mounts = {bind.target: _mount_id(fd) for bind, fd in zip(binds, fds, strict=True)}
+    uses = Counter(mounts.values())
+    for target, mount in mounts.items():
+        if uses[mount] > 1 and mounts.keys() & ancestors(target):
+            yield f"a mount of its own at {target} (does the image have a link on the way?)"
+
+
+def _mount_id(fd: int) -> str:
+    return Path(f"/proc/self/fdinfo/{fd}").read_text().partition("mnt_id:")[2].split()[0]
 
 
 def uncapped(spaces: Mapping[str, int], limit: int, binds: Sequence[Bind]) -> Iterator[str]:
