@@ -67,7 +67,15 @@ def covers(pattern: str, subject: Subject, *, in_doubt: bool) -> bool:
     uri = unquote(subject.name)
     if _ROUNDABOUT.search(uri) and (kind or ":" in glob or not in_doubt):
         return in_doubt
-    return fnmatchcase(uri, unquote(glob))
+    if fnmatchcase(uri, glob := unquote(glob)):
+        return True
+    spellings = (uri, re.split("[?#]", uri)[0])
+    return in_doubt and any(fnmatchcase(_loosely(one), _loosely(glob)) for one in spellings)
+
+
+def _loosely(uri: str) -> str:
+    """To a URL parser, `FILE://localhost/a` and `file:/a` are both `file:///a`."""
+    return re.sub(":/*(localhost/+)?", ":", uri.strip().lower(), count=1)
 
 
 class RuleSettings(Settings):

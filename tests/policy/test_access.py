@@ -96,6 +96,16 @@ def test_a_roundabout_uri_gets_no_further_than_a_plain_one(lines, path):
     assert verdict(lines, Subject("resource", f"file:///{path}")).decision == "deny"
 
 
+@pytest.mark.parametrize(
+    "form", ["FILE:///%s", "file:/%s", "file://localhost/%s", " file:///%s ", "file:///%s?x#y"]
+)
+@pytest.mark.parametrize("decision", ["ask", "deny"])
+def test_another_spelling_of_a_uri_does_not_slip_past_a_rule(decision, form):
+    lines = f'allow = ["*"]\n{decision} = ["resource:file:///keys/a"]'
+    assert verdict(lines, Subject("resource", form % "notes/a")).decision == "allow"
+    assert verdict(lines, Subject("resource", form % "keys/a")).decision == decision
+
+
 def test_only_a_caller_without_a_name_may_run_commands_unless_it_is_said():
     config = '[clients.a]\nallow = ["*"]\n[clients.b]\nrun = true\n'
     run = Subject("command", "(run)")
