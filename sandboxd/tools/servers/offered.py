@@ -74,7 +74,8 @@ class ServerTool(_OfServer):
     def _vet(self, instance: Instance) -> None:
         """The decision was about the listed definition, so no other may run on it."""
         pinned = self.server not in self._launch.config.settings.trust.unpinned
-        if self._kind == LIST_TOOLS and pinned and not instance.launch.origin:
+        # Under another profile than the one that listed it, a server may describe itself otherwise.
+        if self._kind == LIST_TOOLS and pinned and instance.launch.profile == self._launch.profile:
             now = instance.surface.tools.get(self.own_name)
             if now != self.surface.tools[self.own_name]:
                 raise ServerError(
