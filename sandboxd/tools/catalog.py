@@ -54,7 +54,7 @@ class Catalog:
         self._places, self._sandboxes = places, sandboxes
         surfaces = Surfaces(places, announce)
         self._fleet = Fleet(sandboxes, surfaces, tasks, config)
-        self._dispatcher = Dispatcher(self._fleet, tasks)
+        self._dispatcher = Dispatcher(self._fleet, tasks, config)
         self._directory = Directory(surfaces, self._fleet, self._dispatcher, tasks)
         self.configure(config)
 

@@ -205,6 +205,18 @@ def test_a_kept_instance_reports_each_call_and_ends_with_its_connection(
         wait_until(lambda: not instances(daemon))
 
 
+def test_an_instance_is_not_kept_under_a_config_that_went_while_its_call_waited(daemon, configure):
+    def remove_it_and_agree(_):
+        configure("")
+        assert listing(daemon) == ([], "")
+        return {"action": "accept"}
+
+    configure(server("s", keys=KEPT), '[clients.default]\nask = ["s_eval"]')
+    with Host(daemon, on_elicit=remove_it_and_agree) as host:
+        assert value(host, "1") == 1
+        wait_until(lambda: not instances(daemon))
+
+
 def test_the_time_that_a_person_takes_to_answer_is_not_counted(daemon, configure):
     def slowly(_):
         time.sleep(2.5)

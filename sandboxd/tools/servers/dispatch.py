@@ -19,12 +19,13 @@ from sandboxd.tools.tool import Call, Result
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, tasks: TaskGroup) -> None:
-        self._fleet, self._tasks = fleet, tasks
+    def __init__(self, fleet: Fleet, tasks: TaskGroup, config: Config) -> None:
+        self._fleet, self._tasks, self._config = fleet, tasks, config
         self._kept: dict[Hashable, Instance] = {}
 
     def configure(self, config: Config) -> None:
         """A kept instance ends if it would now be started otherwise, as with a grant less."""
+        self._config = config
         for instance in self._kept.values():
             old, new = instance.launch, None
             settings = config.settings.servers.get(old.name)
@@ -67,6 +68,8 @@ class Dispatcher:
                 if instance and not connection:
                     instance.end()
                     self._fleet.replenish(launch)
+                elif connection and launch.config is not self._config:
+                    self.configure(self._config)  # it came before the instance was kept
 
     async def _keep(self, launch: Launch, connection: Connection) -> Instance:
         key = _key(launch, connection)
