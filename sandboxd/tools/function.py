@@ -46,6 +46,8 @@ class FunctionTool(Tool):
         """For the record, and for a person who is asked to approve."""
         return {
             "arguments": parse_object(self._request.arguments_json),
+            "interpreter": self._request.interpreter,
+            "preload": list(self._request.preload),
             "script_sha256": hashlib.sha256(self._request.script).hexdigest(),
         }
 

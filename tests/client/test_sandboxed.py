@@ -188,6 +188,7 @@ def test_a_call_is_governed_and_on_record(evaluator, daemon):
     assert (record["call_id"], record["client"]) == (result.report.call_id, "app")
     assert record["tool"] == "(function) served.f"
     assert "os.environ" in str(record)
+    assert "python" in record["arguments"]["interpreter"]
     assert "hunter2" not in str(record)
 
 
