@@ -5,19 +5,12 @@ from sandboxd.daemon.slots import Slot, milliseconds_since
 from sandboxd.daemon.state import Daemon
 from sandboxd.daemon.trust.approvals import ApprovalRequiredError
 from sandboxd.daemon.trust.case import Case
-from sandboxd.daemon.trust.gate import Offered
 from sandboxd.errors import DeniedError, HostError, RequestError, UnknownToolError
 from sandboxd.policy.profile import Profile
 from sandboxd.report import Outcome, Report
-from sandboxd.tools.caller import Caller
 from sandboxd.tools.tool import Call, Result, Tool
 
 _STOPPED = Result(Outcome.CANCELLED, reason="the daemon was stopped before the call ended")
-
-
-async def offered(daemon: Daemon, caller: Caller, method: str) -> Offered:
-    """What this caller may know of."""
-    return await daemon.gate.offered(daemon.config, caller, method)
 
 
 async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple[Result, Report]:

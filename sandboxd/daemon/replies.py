@@ -6,12 +6,11 @@ from typing import Any
 from sandboxd.report import META_KEY, Outcome, Report
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, report_to_wire, wire_text
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.tools.caller import Json
+from sandboxd.tools.caller import INTERNAL_ERROR, Json
 from sandboxd.tools.output import text_block
 from sandboxd.tools.tool import CALL_TOOL, Result
 
 _MAX_BODY_BYTES = MAX_MESSAGE_BYTES - (1 << 20)  # the rest is for the report
-_INTERNAL_ERROR = -32603
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -40,7 +39,7 @@ def _body(method: str, result: Result, notes: list[str]) -> wire.Reply:
         message = "\n".join(filter(None, [str(result.error.get("message", "")), text]))
         return wire.Reply(error_json=encode(result.error | {"message": message}))
     if result.body is None and method != CALL_TOOL:
-        return wire.Reply(error_json=encode({"code": _INTERNAL_ERROR, "message": text}))
+        return wire.Reply(error_json=encode({"code": INTERNAL_ERROR, "message": text}))
     body: Json = {"content": [], "isError": True} if result.body is None else dict(result.body)
     if isinstance(meta := body.get("_meta"), dict) and META_KEY in meta:
         body["_meta"] = {key: value for key, value in meta.items() if key != META_KEY}

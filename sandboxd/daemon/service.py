@@ -6,21 +6,22 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from sandboxd.daemon.call import failure, offered, perform, refuse
+from sandboxd.daemon.call import failure, perform, refuse
 from sandboxd.daemon.replies import encode, notification, reply
 from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
 from sandboxd.daemon.run import AdHocCommand
 from sandboxd.daemon.state import VERSION, Daemon
 from sandboxd.errors import DeniedError, RequestError
 from sandboxd.policy.access import check_known
-from sandboxd.policy.arguments import ArgumentError, parse_object
+from sandboxd.policy.arguments import ArgumentError, as_object, parse_object
 from sandboxd.report import Outcome
 from sandboxd.rpc.convert import report_to_wire, wire_text
 from sandboxd.rpc.v1 import caller_pb2, sandboxd_pb2_grpc, status_pb2
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.store.administration import policy_digest
 from sandboxd.tools.caller import Caller, Json
-from sandboxd.tools.catalog import LIST_TOOLS, LISTS
+from sandboxd.tools.catalog import LISTS
+from sandboxd.tools.servers.surface import LIST_TOOLS
 from sandboxd.tools.tool import CALL_TOOL, RUN, Call
 
 # The requests that may be forwarded besides the lists, and where each names its subject.
@@ -53,7 +54,7 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
     @rpc
     async def ListTools(self, request: wire.ListToolsRequest, _: Exchange) -> Any:
         caller = await admit(self.daemon, understood(request).caller)
-        listing = await offered(self.daemon, caller, LIST_TOOLS)
+        listing = await self.daemon.gate.offered(self.daemon.config, caller, LIST_TOOLS)
         return wire.ListToolsResponse(
             tools_json=map(encode, listing.definitions),
             instructions=wire_text("\n\n".join(listing.instructions)),
@@ -87,17 +88,17 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
         caller = await admit(self.daemon, understood(request).caller, wanted)
         method, params = request.method, parse_object(request.params_json, "params")
         if method in LISTS:
-            listing = await offered(self.daemon, caller, method)
+            listing = await self.daemon.gate.offered(self.daemon.config, caller, method)
             result = {LISTS[method]: listing.definitions}
             answer = wire.Reply(result_json=encode(result))
         else:
-            meta = params.pop("_meta", None)
+            meta = as_object(params.pop("_meta", None))
             call = Call(
                 caller,
                 method,
                 _subject(method, params),
                 params,
-                meta=meta if isinstance(meta, dict) else {},
+                meta=meta,
                 tag=request.tag,
                 notify=partial(_notify, exchange, wire.ForwardResponse),
             )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from sandboxd.policy.arguments import as_object
 from sandboxd.policy.governed import Labels
 from sandboxd.policy.layers import Layer
 from sandboxd.policy.profile import Profile
@@ -39,7 +40,7 @@ def labelled(definition: dict[str, Any], labels: Labels) -> dict[str, Any]:
     """The definition as a host should see it: the config's word stands over the tool's."""
     hints = {"readOnlyHint": labels.read_only, "destructiveHint": labels.destructive}
     if hints := {name: value for name, value in hints.items() if value is not None}:
-        return definition | {"annotations": {**_hints(definition), **hints}}
+        return definition | {"annotations": {**as_object(definition.get("annotations")), **hints}}
     return definition
 
 
@@ -50,10 +51,5 @@ def without_writes(profile: Profile) -> Profile:
     return replace(profile, read=tuple(dict.fromkeys(profile.read + profile.write)), write=())
 
 
-def _hints(definition: Mapping[str, Any]) -> Mapping[str, Any]:
-    hints = definition.get("annotations")
-    return hints if isinstance(hints, Mapping) else {}
-
-
 def _hint(definition: Mapping[str, Any], name: str) -> object:
-    return _hints(definition).get(name)
+    return as_object(definition.get("annotations")).get(name)

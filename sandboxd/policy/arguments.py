@@ -59,6 +59,11 @@ def parse_object(data: bytes, subject: str = "the arguments") -> dict[str, Any]:
     raise ArgumentError(f"{subject}: {cause}")
 
 
+def as_object(value: object) -> dict[str, Any]:
+    """For a stranger's JSON, where anything else may stand in an object's place."""
+    return value if isinstance(value, dict) else {}
+
+
 def too_deep(data: bytes) -> bool:
     if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return False

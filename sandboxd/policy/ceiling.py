@@ -15,11 +15,10 @@ from sandboxd.policy.compare import SWITCHES, Excess, access, excess, with_real_
 from sandboxd.policy.document import Document
 from sandboxd.policy.limits import LimitSettings
 from sandboxd.policy.mistakes import spell
-from sandboxd.policy.network import NetworkPolicy, NetworkSettings
+from sandboxd.policy.network import NetworkPolicy, NetworkSettings, RequestPattern
 from sandboxd.policy.paths import Anchors, HostPath
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.policy.profiles import SyscallSettings
-from sandboxd.policy.requests import RequestRule
 from sandboxd.policy.rules import Rule
 from sandboxd.policy.secrets import HostPattern, Source
 from sandboxd.policy.servers import ServerSettings
@@ -30,9 +29,6 @@ def _check_command(pattern: str) -> str:
     if not shlex.split(pattern):
         raise ValueError('must be the first words of a command, such as "uvx mcp-server-git"')
     return pattern
-
-
-_Request = Annotated[str, AfterValidator(lambda text: str(RequestRule.parse(text)))]
 
 
 class GrantSettings(Settings):
@@ -54,7 +50,7 @@ class GrantSettings(Settings):
     deny_network: list[HostPattern] = Field(
         default=[], description="A profile that could reach one of these must deny it too."
     )
-    requests: dict[HostPattern, list[_Request]] = Field(
+    requests: dict[HostPattern, list[RequestPattern]] = Field(
         default={}, description="A profile that reaches such a host must limit it at least as far."
     )
     syscalls: SyscallSettings = Field(

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 
 from sandboxd.policy.rules import Pattern, Rule
-from sandboxd.policy.settings import Settings, Text
+from sandboxd.policy.settings import Settings, Text, name_of
 from sandboxd.policy.units import Duration, format_duration, parse_duration
 
 # The client that a caller without a name is.
@@ -35,12 +35,6 @@ class Rate:
         return f"{self.calls}/{format_duration(self.seconds)}"
 
 
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
-        raise ValueError("a client's name is up to 64 of A-Z, a-z, 0-9, '_', '.' and '-'")
-    return name
-
-
 def _check_url(text: str) -> str:
     url = urlsplit(text)
     local = url.scheme == "http" and url.hostname in ("localhost", "127.0.0.1", "::1")
@@ -59,7 +53,7 @@ def _check_scope(text: str) -> str:
     return text
 
 
-ClientName = Annotated[str, AfterValidator(_check_name)]
+ClientName = Annotated[str, name_of("client")]
 _Url = Annotated[str, AfterValidator(_check_url)]
 _Rate = Annotated[
     Rate, PlainValidator(Rate.parse), WithJsonSchema({"type": "string", "x-kind": "rate"})

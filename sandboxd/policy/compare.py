@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import PurePosixPath
 
 from sandboxd.policy.addresses import Address, parse_address
-from sandboxd.policy.hosts import HostRule, endpoint
+from sandboxd.policy.hosts import WEB_PORTS, HostRule, endpoint
 from sandboxd.policy.limits import spell_limit
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Profile
@@ -162,7 +162,7 @@ def _endpoint(
             yield Excess(("requests",), f"lacks {most}")
         for rule in limit.rules if limit else ():
             if not any(other.covers(rule) for other in most.rules):
-                target = endpoint(host, None if port in (80, 443) else port)
+                target = endpoint(host, None if port in WEB_PORTS else port)
                 yield Excess(("requests",), f"may send {json.dumps(str(rule))} to {target}")
 
 

@@ -30,8 +30,4 @@ Environment = dict[
 
 
 def fill(env: Environment, anchors: Anchors) -> tuple[tuple[str, str], ...]:
-    """Only `{project}` is special here, since values are often JSON."""
-    return tuple(
-        (name, value.replace("{project}", anchors.use_project()) if "{project}" in value else value)
-        for name, value in sorted(env.items())
-    )
+    return tuple((name, anchors.fill_project(value)) for name, value in sorted(env.items()))

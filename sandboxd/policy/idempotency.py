@@ -17,7 +17,7 @@ def key_of(
     settings: Idempotency, subject: Subject, arguments: Mapping[str, Any], meta: Mapping[str, Any]
 ) -> bytes | None:
     """The config's key comes first: a caller that invents a key for each retry can't undo it."""
-    if settings.arguments and subject.kind == "tool":
+    if settings.arguments:
         values = subject.with_defaults(arguments)
         if missing := [name for name in settings.arguments if name not in values]:
             raise ArgumentError(f"{missing[0]!r} is required: it tells a repeat from a new call")

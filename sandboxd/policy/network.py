@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
 from sandboxd.policy.addresses import Address, forms, is_internal, is_link_local, parse_address
 from sandboxd.policy.hosts import (
@@ -18,6 +18,7 @@ from sandboxd.policy.hosts import (
 )
 from sandboxd.policy.requests import RequestLimit, RequestRule
 from sandboxd.policy.secrets import HostFile, HostPattern, Secret, SecretSettings, VariableName
+from sandboxd.policy.settings import Settings
 
 # Each is a listener in every sandbox, and they all cross to the daemon in one message.
 MAX_PORTS = 64
@@ -56,13 +57,11 @@ def _ports(rules: Iterable[HostRule]) -> tuple[int, ...]:
 
 _Name = Annotated[str, AfterValidator(_name)]
 _Hosts = Annotated[str, AfterValidator(lambda text: str(HostRule.parse(text)))]
-_Request = Annotated[str, AfterValidator(lambda text: str(RequestRule.parse(text)))]
+RequestPattern = Annotated[str, AfterValidator(lambda text: str(RequestRule.parse(text)))]
 
 
-class NetworkSettings(BaseModel):
+class NetworkSettings(Settings):
     """The network keys of a profile."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     network: Annotated[list[HostPattern], AfterValidator(_few_ports)] = Field(
         [],
@@ -78,7 +77,7 @@ class NetworkSettings(BaseModel):
     internal_hosts: list[Annotated[str, AfterValidator(_internal_name)]] = Field(
         [], description="Allowed names that may resolve to a private or loopback address."
     )
-    requests: dict[_Hosts, list[_Request]] = Field(
+    requests: dict[_Hosts, list[RequestPattern]] = Field(
         {}, description="Limits a host to some requests, such as `GET /repos/acme/**`."
     )
     secrets: dict[VariableName, SecretSettings] = Field(

@@ -74,6 +74,10 @@ class Anchors:
             start, text = self.home, text[1:]
         return start + Template(text).fill(lambda _: self.use_project())
 
+    def fill_project(self, text: str) -> str:
+        """Other braces stay as they are, for text that is often JSON."""
+        return text.replace("{project}", self.use_project()) if "{project}" in text else text
+
     def path(self, text: str) -> str:
         return _normal(self.expand(text))
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sandboxd.policy.arguments import as_object
+
 # Pinned beside the tools. A tool that takes this name is never trusted.
 INSTRUCTIONS = "(instructions)"
 
@@ -78,17 +80,13 @@ def _narrowed(
     for name in sorted(_members(new.get("required")) - _members(old.get("required"))):
         yield ".".join((*path, str(json.loads(name)))), "is now required"
     for key in ("properties", "$defs"):
-        before, after = _table(old.get(key)), _table(new.get(key))
+        before, after = as_object(old.get(key)), as_object(new.get(key))
         for name in before:
             if name in after:
                 yield from _narrowed(before[name], after[name], (*path, name), result=result)
             elif key == "properties" and not result:
                 yield ".".join((*path, name)), "is gone"
     yield from _narrowed(old.get("items", {}), new.get("items"), (*path, "[]"), result=result)
-
-
-def _table(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def _members(value: Any) -> set[str]:

@@ -47,7 +47,7 @@ class SyscallSettings(Settings):
     )
 
 
-class ProfileSettings(NetworkSettings, Settings):
+class ProfileSettings(NetworkSettings):
     """One layer of a profile, or all of them merged."""
 
     extends: str = Field(default="default", description="The profile that this one starts from.")

@@ -3,14 +3,15 @@
 import hashlib
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from sandboxd.policy.hosts import HostRule
+from sandboxd.policy.settings import Settings
 
 Source = Literal["file", "env", "command", "credential"]
-_SOURCES: tuple[Source, ...] = ("file", "env", "command", "credential")
+_SOURCES: tuple[Source, ...] = get_args(Source)
 
 
 def _variable(name: str) -> str:
@@ -35,9 +36,7 @@ HostFile = Annotated[str, AfterValidator(_host_file)]
 HostPattern = Annotated[str, AfterValidator(_host_rule)]
 
 
-class SecretSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class SecretSettings(Settings):
     file: HostFile | None = Field(None, description="A file that holds the value.")
     env: VariableName | None = Field(None, description="A variable of the daemon's that holds it.")
     command: list[str] | None = Field(

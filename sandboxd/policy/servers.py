@@ -6,13 +6,13 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from sandboxd.policy.environment import Environment
 from sandboxd.policy.governed import Governed
 from sandboxd.policy.paths import Anchors
 from sandboxd.policy.secrets import HostFile, HostPattern, SecretSettings, VariableName
-from sandboxd.policy.settings import Key, Mistake, Text
+from sandboxd.policy.settings import WORDS, Key, Mistake, Text, name_of
 from sandboxd.policy.units import Duration
 
 # Where a server with `state = true` finds its directory.
@@ -20,12 +20,6 @@ STATE_DIRECTORY = "/state"
 _MAX_PREFIX = 24
 
 Revision = Literal["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"]
-
-
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
-        raise ValueError("a server's name is up to 64 of A-Z, a-z, 0-9, '_', '.' and '-'")
-    return name
 
 
 def _check_prefix(prefix: str) -> str:
@@ -42,14 +36,8 @@ def _check_registry(address: str) -> str:
     return address
 
 
-def _not_one_string(words: object) -> object:
-    if isinstance(words, str):
-        raise ValueError('no shell splits it, so write a list of words, as in ["uvx", "a-server"]')
-    return words
-
-
-ServerName = Annotated[str, AfterValidator(_check_name)]
-_Words = Annotated[list[Text], BeforeValidator(_not_one_string)]
+ServerName = Annotated[str, name_of("server")]
+_Words = Annotated[list[Text], WORDS]
 
 
 class ServerToolSettings(Governed):
@@ -167,7 +155,5 @@ class ServerSettings(Governed):
 
 
 def _fill(word: str, anchors: Anchors) -> str:
-    """Other braces stay as they are, since a server's arguments are often JSON."""
-    if "{project}" in word:
-        word = word.replace("{project}", anchors.use_project())
+    word = anchors.fill_project(word)
     return anchors.home + word[1:] if word.startswith("~/") else word

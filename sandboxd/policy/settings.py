@@ -1,6 +1,7 @@
 """What the models of all config sections share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -56,6 +57,22 @@ def _not_boolean(value: object) -> object:
     return value
 
 
+def _not_one_string(words: object) -> object:
+    if isinstance(words, str):
+        raise ValueError('no shell splits it, so write a list of words, as in ["program", "-a"]')
+    return words
+
+
+def name_of(noun: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
+            raise ValueError(f"a {noun}'s name is up to 64 of A-Z, a-z, 0-9, '_', '.' and '-'")
+        return name
+
+    return AfterValidator(check)
+
+
 Text = Annotated[str, AfterValidator(_without_nul)]
 # For `Annotated[int, Field(ge=1), WHOLE]`: pydantic alone would read `true` as 1.
 WHOLE = BeforeValidator(_not_boolean)
+WORDS = BeforeValidator(_not_one_string)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from sandboxd.policy import schemas
 from sandboxd.policy.arguments import Schema
@@ -15,7 +15,7 @@ from sandboxd.policy.governed import Governed
 from sandboxd.policy.invocation import Invocation, build_argv, build_stdin
 from sandboxd.policy.paths import Anchors, refuse_variables
 from sandboxd.policy.secrets import SecretSettings, VariableName
-from sandboxd.policy.settings import Key, Mistake, Text, suggest
+from sandboxd.policy.settings import WORDS, Key, Mistake, Text, suggest
 from sandboxd.policy.template import NAME, Template
 
 # Hosts put their own prefix before a name, and some drop the tool if the whole is over 60.
@@ -58,18 +58,12 @@ def check_module(name: str) -> str:
     return name
 
 
-def _not_one_string(command: object) -> object:
-    if isinstance(command, str):
-        raise ValueError('no shell splits it, so write a list of words, as in ["wc", "-l"]')
-    return command
-
-
 ToolName = Annotated[str, AfterValidator(_check_name)]
 
 
 class ToolSettings(Governed):
     description: str = Field(default="", description="What the model is told about the tool.")
-    command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_not_one_string)] = Field(
+    command: Annotated[list[Text], Field(min_length=1), WORDS] = Field(
         description="The program and its arguments, with `{name}` for a call's argument and "
         "`{project}` for the project. No shell is involved. In a container, an empty first word "
         "stands for the image's entry point."
@@ -126,10 +120,6 @@ class ToolSettings(Governed):
             ("command", index): Template(word) for index, word in enumerate(self.command)
         }
         return words | {("stdin",): Template(self.stdin)}
-
-    @property
-    def placeholders(self) -> set[str]:
-        return {name for template in self._templates().values() for name in template.names}
 
     @cached_property
     def fixed_words(self) -> int:

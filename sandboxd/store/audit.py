@@ -24,7 +24,7 @@ from sandboxd.store.audit_format import (
     encode,
     stored_arguments,
 )
-from sandboxd.store.database import Database
+from sandboxd.store.database import Database, used_bytes
 from sandboxd.store.reserve import Reserve
 from sandboxd.text import printable
 
@@ -267,11 +267,7 @@ def _expired(
     connection: sqlite3.Connection, cutoff: float, max_bytes: int | None, newest: int
 ) -> list[tuple[int, str]]:
     """The sequence and hash of the next batch to prune, oldest first."""
-    (size,) = connection.execute(
-        "SELECT (page_count - freelist_count) * page_size"
-        " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-    ).fetchone()
-    excess = 0 if max_bytes is None else size - max_bytes
+    excess = 0 if max_bytes is None else used_bytes(connection) - max_bytes
     oldest = "SELECT sequence, hash, time, length(body) FROM events WHERE sequence <= ?"
     rows = connection.execute(f"{oldest} ORDER BY sequence LIMIT ?", (newest, PRUNE_BATCH))
     batch = []

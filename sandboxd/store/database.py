@@ -124,6 +124,14 @@ class Database:
             raise
 
 
+def used_bytes(connection: sqlite3.Connection) -> int:
+    (size,) = connection.execute(
+        "SELECT (page_count - freelist_count) * page_size"
+        " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+    ).fetchone()
+    return int(size)
+
+
 def migrate(connection: sqlite3.Connection, migrations: Sequence[Migration], version: int) -> None:
     for migration in migrations[version:]:
         for statement in migration:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sandboxd.errors import HostError
+from sandboxd.store.database import used_bytes
 from sandboxd.store.lazy import LazyStore
 
 if TYPE_CHECKING:
@@ -91,11 +92,7 @@ class ResultStore(LazyStore):
     def claim(self, slot: Slot, call_id: str, lifetime: float) -> None:
         self.prune()
         with self._writing() as connection:
-            (size,) = connection.execute(
-                "SELECT (page_count - freelist_count) * page_size"
-                " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-            ).fetchone()
-            if size > MAX_BYTES:
+            if used_bytes(connection) > MAX_BYTES:
                 raise HostError("stored results fill their 1 GiB; wait for some to expire")
             connection.execute(
                 "INSERT INTO results VALUES (?, ?, ?, ?, ?, NULL)",

@@ -10,6 +10,8 @@ from anyio.abc import TaskGroup
 
 Json = dict[str, Any]
 
+INTERNAL_ERROR = -32603  # of JSON-RPC
+
 
 class NoAnswerError(Exception):
     """The host answered a question with an error, or cannot be asked."""
@@ -20,7 +22,7 @@ class NoAnswerError(Exception):
 
     @classmethod
     def because(cls, message: str) -> "NoAnswerError":
-        return cls({"code": -32603, "message": message})
+        return cls({"code": INTERNAL_ERROR, "message": message})
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,13 @@ from sandboxd.tools.servers.fleet import Fleet
 from sandboxd.tools.servers.launch import Launch, is_offered
 from sandboxd.tools.servers.names import claim_to
 from sandboxd.tools.servers.offered import ServerTool, Unavailable, qualified_name
-from sandboxd.tools.servers.surface import KINDS, LIST_PROMPTS, LIST_RESOURCES, Surface
-from sandboxd.tools.servers.surface import LIST_TOOLS as LIST_TOOLS
+from sandboxd.tools.servers.surface import KINDS, LIST_PROMPTS, LIST_RESOURCES, LIST_TOOLS, Surface
 from sandboxd.tools.servers.surfaces import Surfaces
-from sandboxd.tools.tool import CALL_TOOL, Call, Tool
+from sandboxd.tools.tool import Call, Tool, kind_of
 
 # For each MCP list, the key of its result.
 LISTS = {method: kind.key for method, kind in KINDS.items()}
+_LISTED_IN = {"tool": LIST_TOOLS, "prompt": LIST_PROMPTS, "resource": LIST_RESOURCES}
 _PATIENCE_ALONE = 25.0  # under --only, where no other server is held up
 
 
@@ -131,7 +131,8 @@ class Catalog:
 
     async def find(self, call: Call) -> Tool:
         """Raises UnknownToolError, naming no other tool: the caller may not know of them."""
-        caller, name, kind = call.caller, call.name, _kind(call)
+        caller, name = call.caller, call.name
+        kind = _LISTED_IN[kind_of(call.method, call.arguments)]
         if kind == LIST_TOOLS and not caller.only_server and name in self._commands:
             return self._commands[name]
         servers = self._servers(caller)
@@ -190,14 +191,6 @@ class Catalog:
                 if name == (own if launch.caller.only_server else qualified_name(launch, kind, own))
             ]
         return [ServerTool(one, kind, own, found, self._dispatcher) for one, found, own in matches]
-
-
-def _kind(call: Call) -> str:
-    """The list that the call's subject would be in."""
-    if call.method == CALL_TOOL:
-        return LIST_TOOLS
-    by_name = call.method == "completion/complete" and call.arguments["ref"].get("uri") is None
-    return LIST_PROMPTS if by_name or call.method == "prompts/get" else LIST_RESOURCES
 
 
 async def _first_of(inquiries: list[Inquiry]) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sandboxd.policy.governed import Governed
 from sandboxd.policy.profile import Profile
+from sandboxd.policy.rules import Kind
 from sandboxd.report import Changes, Denial, Enforced, Outcome, Report, Usage
 from sandboxd.tools.caller import Caller, Json, NoAnswerError
 
@@ -105,7 +106,7 @@ class Tool(ABC):
     definition: Json  # the MCP object that lists it
     server: str | None = None  # the [servers.NAME] that offers it
     own_name: str  # its name on that server, if there is one
-    settings: Governed | None = None  # its [tools.NAME] or [servers.NAME]
+    settings: Governed = Governed()  # its [tools.NAME] or [servers.NAME]
     preloads = False  # it is forked from a template, which the ceiling may forbid
     keeps_sandbox = False  # for a whole connection, so that one call's profile cannot be narrowed
 
@@ -123,3 +124,12 @@ class Tool(ABC):
 
         A HostError becomes the outcome `sandbox_error`, and a RequestError `failed`.
         """
+
+
+def kind_of(method: str, params: Json) -> Kind:
+    """What a request is about. The catalog looks it up as that, and the rules see it as that."""
+    if method == "completion/complete":
+        return "prompt" if params["ref"].get("uri") is None else "resource"
+    if method in (CALL_TOOL, "tools/list"):
+        return "tool"
+    return "command" if method == RUN else "prompt" if method.startswith("prompts") else "resource"

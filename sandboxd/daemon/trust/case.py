@@ -1,11 +1,11 @@
 """One call on its way through the daemon: what it is, and what has been made of it so far."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from sandboxd.errors import DeniedError, RequestError
 from sandboxd.policy import annotations
 from sandboxd.policy.access import Verdict
+from sandboxd.policy.arguments import as_object
 from sandboxd.policy.config import Config
 from sandboxd.policy.governed import Governed
 from sandboxd.policy.profile import Profile
@@ -13,9 +13,8 @@ from sandboxd.policy.rules import Kind, Subject
 from sandboxd.report import Flag, Outcome, Report
 from sandboxd.tools.caller import Caller, Json
 from sandboxd.tools.servers.offered import ServerTool, Unavailable
-from sandboxd.tools.tool import CALL_TOOL, RUN, Call, Result, Tool
+from sandboxd.tools.tool import CALL_TOOL, Call, Result, Tool
 
-_UNLABELLED = Governed()
 _CANCELLED = Result(Outcome.CANCELLED)
 
 
@@ -24,7 +23,7 @@ class Case:
     call: Call
     config: Config
     subject: Subject | None = None  # once the tool is found
-    settings: Governed = _UNLABELLED
+    settings: Governed = Tool.settings
     profile: Profile | None = None
     verdict: Verdict | None = None  # the strictest so far
     result: Result = _CANCELLED  # until there is a better one
@@ -40,7 +39,7 @@ class Case:
         """Those that a rule can name. A prompt's lie within its request."""
         if self.call.method != "prompts/get":
             return self.call.arguments
-        return _object(self.call.arguments.get("arguments"))
+        return as_object(self.call.arguments.get("arguments"))
 
     @property
     def label(self) -> str:
@@ -61,23 +60,11 @@ class Case:
         )
 
 
-def settings_of(tool: Tool) -> Governed:
-    return tool.settings or _UNLABELLED
-
-
-def kind_of(method: str, params: Json) -> Kind:
-    if method == "completion/complete":
-        return "prompt" if params["ref"].get("uri") is None else "resource"
-    if method in (CALL_TOOL, "tools/list"):
-        return "tool"
-    return "command" if method == RUN else "prompt" if method.startswith("prompts") else "resource"
-
-
 def subject_of(tool: Tool, kind: Kind, caller: Caller) -> Subject:
     name = tool.qualified if isinstance(tool, ServerTool | Unavailable) else tool.name
     if kind != "tool":
         return Subject(kind, name, tool.server)
-    labels = settings_of(tool).labels
+    labels = tool.settings.labels
     read_only = annotations.claims_read_only(tool.definition, labels)
     # A sandbox that is kept serves the server's other tools too, so it cannot be narrowed.
     if read_only and tool.keeps_sandbox:
@@ -86,9 +73,5 @@ def subject_of(tool: Tool, kind: Kind, caller: Caller) -> Subject:
         except RequestError:
             read_only = False
     destructive = annotations.is_destructive(tool.definition, labels, read_only=read_only)
-    parameters = _object(_object(tool.definition.get("inputSchema")).get("properties"))
+    parameters = as_object(as_object(tool.definition.get("inputSchema")).get("properties"))
     return Subject(kind, name, tool.server, read_only, destructive, parameters)
-
-
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}

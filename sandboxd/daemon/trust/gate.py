@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 
 from sandboxd.daemon.trust.approvals import Approvals
-from sandboxd.daemon.trust.case import Case, kind_of, settings_of, subject_of
+from sandboxd.daemon.trust.case import Case, subject_of
 from sandboxd.daemon.trust.exposure import Exposures
 from sandboxd.daemon.trust.identity import Identities
 from sandboxd.daemon.trust.pins import Pins, withheld
@@ -30,9 +30,10 @@ from sandboxd.policy.settings import shorten
 from sandboxd.store.administration import ADMINISTRATION
 from sandboxd.store.audit import Audit
 from sandboxd.tools.caller import Caller, Json
-from sandboxd.tools.catalog import LIST_TOOLS, Catalog
+from sandboxd.tools.catalog import Catalog
 from sandboxd.tools.servers.offered import ServerTool, Unavailable
-from sandboxd.tools.tool import Tool
+from sandboxd.tools.servers.surface import LIST_TOOLS
+from sandboxd.tools.tool import Tool, kind_of
 
 _TIDY_SECONDS = 300
 _NO_NAME = "clients are defined, and this caller has no name; give it one with --client"
@@ -90,7 +91,7 @@ class Gate:
                 continue
             servers.add(tool.server)
             offered.definitions.append(
-                annotations.labelled(tool.definition, settings_of(tool).labels)
+                annotations.labelled(tool.definition, tool.settings.labels)
                 if subject.kind == "tool"
                 else tool.definition
             )
@@ -121,7 +122,7 @@ class Gate:
         """The profile that the call may run under, maybe once approved. Raises DeniedError."""
         call, caller, config = case.call, case.call.caller, case.config
         clients = config.settings.clients
-        case.settings = settings_of(tool)
+        case.settings = tool.settings
         if isinstance(tool, Unavailable):  # so nothing says which arguments are sensitive
             case.settings = case.settings.model_copy(update={"sensitive": list(case.arguments)})
         case.subject = subject = subject_of(tool, kind_of(call.method, call.arguments), caller)

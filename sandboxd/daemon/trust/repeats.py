@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 import anyio
 from anyio.to_thread import run_sync
@@ -17,6 +16,7 @@ from sandboxd.policy.arguments import ArgumentError
 from sandboxd.report import Outcome
 from sandboxd.store.results import First, ResultStore, Slot
 from sandboxd.tools.tool import Result
+from sandboxd.tools.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +25,10 @@ _MAX_WAITING = 64
 _STORED = ("outcome", "body", "error", "exit_code", "reason")
 
 
-class _Turn:
-    def __init__(self) -> None:
-        self.lock = anyio.Lock()
-
-
 class Repeats:
     def __init__(self, directory: Path) -> None:
         self.store = ResultStore(directory)
-        self._turns: WeakValueDictionary[tuple[str, bytes], _Turn] = WeakValueDictionary()
+        self._turns = Turns()
 
     @asynccontextmanager
     async def turn(self, case: Case) -> AsyncIterator[None]:
@@ -41,10 +36,9 @@ class Repeats:
         if not (slot := _slot(case)):
             yield
             return
-        turn = self._turns.setdefault((slot.client, slot.key), _Turn())
-        if turn.lock.statistics().tasks_waiting >= _MAX_WAITING:
+        if self._turns.waiting(key := (slot.client, slot.key)) >= _MAX_WAITING:
             raise BusyError(f"{_MAX_WAITING} repeats of this call already wait for its result")
-        async with turn.lock:
+        async with self._turns.take(key):
             if first := await run_sync(self.store.first, slot):
                 _replay(case, first)
             try:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from sandboxd.daemon.state import Daemon
-from sandboxd.daemon.trust.case import settings_of, subject_of
+from sandboxd.daemon.trust.case import subject_of
 from sandboxd.errors import SandboxdError
 from sandboxd.policy import annotations, surface
 from sandboxd.policy.config import Config
@@ -12,8 +12,8 @@ from sandboxd.policy.rules import Subject, covers
 from sandboxd.policy.settings import suggest
 from sandboxd.policy.surface import Finding, Offer
 from sandboxd.tools.caller import Caller
-from sandboxd.tools.catalog import LIST_TOOLS
 from sandboxd.tools.servers.offered import ServerTool
+from sandboxd.tools.servers.surface import LIST_PROMPTS, LIST_TOOLS
 from sandboxd.tools.tool import Tool
 
 
@@ -40,7 +40,7 @@ async def review(daemon: Daemon, caller: Caller) -> tuple[list[Finding], int, in
     findings += _unknown_arguments(config, listing.tools, subjects)
     enabled = {name for name, one in config.settings.servers.items() if one.enabled}
     if enabled <= changed.keys() and not listing.problems:  # or a name may be an absent server's
-        prompts = (await daemon.catalog.listing(caller, "prompts/list")).tools
+        prompts = (await daemon.catalog.listing(caller, LIST_PROMPTS)).tools
         findings += _idle_rules(
             config, subjects + [subject_of(p, "prompt", caller) for p in prompts]
         )
@@ -54,7 +54,7 @@ def _own_name(tool: Tool) -> str:
 def _unheld_claims(tools: Sequence[Tool], subjects: Sequence[Subject]) -> Iterator[Finding]:
     unheld: dict[str | None, list[str]] = {}
     for tool, subject in zip(tools, subjects, strict=True):
-        claimed = annotations.claims_read_only(tool.definition, settings_of(tool).labels)
+        claimed = annotations.claims_read_only(tool.definition, tool.settings.labels)
         if claimed and not subject.read_only:
             unheld.setdefault(tool.server, []).append(tool.name)
     for server, names in unheld.items():
@@ -72,7 +72,7 @@ def _unknown_arguments(
     uses: dict[tuple[str, str], set[str]] = {}
     for tool, subject in zip(tools, subjects, strict=True):
         table = f"servers.{tool.server}" if tool.server else f"tools.{tool.name}"
-        settings = settings_of(tool)
+        settings = tool.settings
         named = [(f"{table}: sensitive", path) for path in settings.sensitive]
         named += [(f"{tool.name}: idempotency", name) for name in settings.idempotency.arguments]
         for client, one in config.settings.clients.items():

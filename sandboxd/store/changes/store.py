@@ -95,7 +95,7 @@ class ChangeStore:
         try:
             data = json.loads(manifest.read_bytes())
             if data.pop("format") > FORMAT:
-                raise HostError(f"{manifest} was written by a newer sandboxd; upgrade to read it")
+                raise HostError(f"{manifest} was written by a newer sandboxd; upgrade sandboxd")
             data["changes"] = [
                 Change(tree, path, before and State(*before), after and State(*after), content)
                 for tree, path, before, after, content in data["changes"]

@@ -47,7 +47,7 @@ class Dispatcher:
         """`vet` may refuse the instance, by raising."""
         connection = call.caller.connection if launch.is_kept else None
         arrived = time.perf_counter()
-        async with self._fleet.turn(launch.turn):
+        async with self._fleet.turns.take(launch.turn):
             began, instance = time.perf_counter(), None
             if launch.turn:
                 queued = (call.usage.queue_ms or 0) + 1000 * (began - arrived)
@@ -73,7 +73,7 @@ class Dispatcher:
 
     async def _keep(self, launch: Launch, connection: Connection) -> Instance:
         key = _key(launch, connection)
-        async with self._fleet.turn(key):
+        async with self._fleet.turns.take(key):
             if instance := self.kept(launch, connection):
                 return instance
             instance = await self._fleet.take(launch)
@@ -90,7 +90,7 @@ class Dispatcher:
     async def _hold(self, key: Hashable, instance: Instance, closed: anyio.Event) -> None:
         async def wind_down() -> None:
             await closed.wait()
-            async with self._fleet.turn(instance.launch.turn):
+            async with self._fleet.turns.take(instance.launch.turn):
                 if instance.launch.writes and instance.is_alive:
                     with suppress(SandboxdError):
                         await instance.wind_down()

@@ -6,11 +6,11 @@ from anyio.abc import ByteReceiveStream
 from sandboxd.errors import SandboxdError
 from sandboxd.report import Denial, Outcome, Report
 from sandboxd.text import printable
+from sandboxd.tools.caller import INTERNAL_ERROR
 from sandboxd.tools.execution import PIPE_CLOSED
 from sandboxd.tools.output import text_block
 from sandboxd.tools.tool import CALL_TOOL, Call, Result
 
-INTERNAL_ERROR = -32603
 # Output that nobody asked for is read no faster than this, so a flood costs the daemon little.
 SECONDS_PER_BYTE = 1 / (16 << 20)
 _TAIL_BYTES = 4096

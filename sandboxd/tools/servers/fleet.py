@@ -3,10 +3,9 @@
 import logging
 import math
 import os
-from collections.abc import AsyncIterator, Hashable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from weakref import WeakValueDictionary
 
 import anyio
 from anyio.abc import TaskGroup
@@ -19,6 +18,7 @@ from sandboxd.tools.servers.failure import ServerError
 from sandboxd.tools.servers.instance import Instance
 from sandboxd.tools.servers.launch import Launch
 from sandboxd.tools.servers.surfaces import Surfaces
+from sandboxd.tools.turns import Turns
 
 # Seconds before a start ahead. The first lets the reply go out. It doubles with each instance
 # that was retired unused, so that a run of writes doesn't keep a core busy starting servers.
@@ -42,11 +42,6 @@ class _Setback:
     until: float
 
 
-class _Turn:
-    def __init__(self) -> None:
-        self.lock = anyio.Lock(fast_acquire=True)
-
-
 class Fleet:
     def __init__(
         self, sandboxes: Sandboxes, surfaces: Surfaces, tasks: TaskGroup, config: Config
@@ -56,7 +51,7 @@ class Fleet:
         self._living: set[Instance] = set()
         self._parked: dict[Instance, _Berth] = {}  # the oldest first; some may still be starting
         self._setbacks: dict[Launch, _Setback] = {}
-        self._turns: WeakValueDictionary[Hashable, _Turn] = WeakValueDictionary()
+        self.turns = Turns()
 
     def configure(self, config: Config) -> None:
         self._config = config
@@ -67,13 +62,6 @@ class Fleet:
     @property
     def parked(self) -> int:
         return sum(one.ready.is_set() and one.is_alive for one in self._parked)
-
-    @asynccontextmanager
-    async def turn(self, key: Hashable | None) -> AsyncIterator[None]:
-        """One holder of a key at a time, in order of arrival. None waits for nobody."""
-        turn = _Turn() if key is None else self._turns.setdefault(key, _Turn())
-        async with turn.lock:
-            yield
 
     async def take(self, launch: Launch) -> Instance:
         """An instance that has served no call, which the caller must end. Hold the turn."""
@@ -90,7 +78,7 @@ class Fleet:
 
     async def survey(self, launch: Launch, progress: Progress) -> Instance:
         """Starts an instance to list everything, and leaves it for the first call."""
-        async with self.turn(launch.turn):
+        async with self.turns.take(launch.turn):
             instance = self._start(launch, True, progress)
             await _started(instance)
         if len(self._waiting(launch)) < self._spares(launch) and not instance.stale:
@@ -131,7 +119,7 @@ class Fleet:
     async def _refill(self, launch: Launch, berth: _Berth, count: int) -> None:
         await anyio.sleep(berth.delay)
         # Starting is work that may write, too. One at a time leaves a core for the calls.
-        async with self.turn(("refill", launch)), self.turn(launch.turn):
+        async with self.turns.take(("refill", launch)), self.turns.take(launch.turn):
             with suppress(SandboxdError):  # the next call will meet it
                 for _ in range(min(count, self._spares(launch)) - len(self._waiting(launch))):
                     if anyio.current_time() >= berth.expires or launch.config is not self._config:

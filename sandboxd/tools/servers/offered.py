@@ -99,7 +99,7 @@ class Unavailable(_OfServer):
         try:
             if call.explain:  # once more, to name the files that it was refused
                 launch = self._launch.under(self._launch.profile, explain=True)
-                async with self._fleet.turn(launch.turn):
+                async with self._fleet.turns.take(launch.turn):
                     (await self._fleet.take(launch)).end()
             raise self._error
         except ServerError as error:

@@ -1,11 +1,10 @@
 """Small JSON files in the state directory, which the daemon and the command line share."""
 
 import json
-import os
-import tempfile
 from pathlib import Path
 
 from sandboxd.errors import HostError
+from sandboxd.store.documents import write_text
 from sandboxd.tools.caller import Json
 
 _FORMAT = 1
@@ -28,11 +27,4 @@ def read(path: Path) -> Json | None:
 
 
 def write(path: Path, record: Json) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            json.dump({"format": _FORMAT, **record}, draft)
-        os.replace(draft.name, path)
-    except OSError as error:
-        raise HostError(f"cannot write {path}: {error.strerror}") from error
+    write_text(path, json.dumps({"format": _FORMAT, **record}))

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import anyio
 
+from sandboxd.policy.arguments import as_object
 from sandboxd.policy.settings import shorten
 from sandboxd.text import printable
-from sandboxd.tools.caller import Json, NoAnswerError
-from sandboxd.tools.servers.failure import INTERNAL_ERROR, Fault
+from sandboxd.tools.caller import INTERNAL_ERROR, Json, NoAnswerError
+from sandboxd.tools.servers.failure import Fault
 from sandboxd.tools.servers.peer import METHOD_NOT_FOUND, PROGRESS, Peer
 from sandboxd.tools.servers.surface import KINDS, LIST_TOOLS, Surface
 
@@ -67,7 +67,7 @@ class Session:
         self._opening = _result("the handshake", reply)
 
     async def survey(self, methods: Iterable[str] = KINDS) -> Surface:
-        capabilities = _object(self._opening.get("capabilities"))
+        capabilities = as_object(self._opening.get("capabilities"))
         # Tools are asked for regardless, since hand-written servers often forget to declare them.
         wanted = [m for m in methods if m == LIST_TOOLS or KINDS[m].capability in capabilities]
         text = self._opening.get("instructions")
@@ -96,8 +96,8 @@ class Session:
                 return reply
             retry = {"requestState": result["requestState"]} if "requestState" in result else {}
             try:
-                for key, question in _object(result.get("inputRequests")).items():
-                    answer = await self._put(_object(question), audience)
+                for key, question in as_object(result.get("inputRequests")).items():
+                    answer = await self._put(as_object(question), audience)
                     retry.setdefault("inputResponses", {})[key] = answer
             except NoAnswerError as refusal:
                 why = f"the server's question got no answer: {refusal}"
@@ -145,7 +145,7 @@ class Session:
         if _QUESTIONS.get(method) not in self._declared:
             why = f"{shorten(method, 80)} is not available; the host or the config doesn't allow it"
             raise NoAnswerError({"code": METHOD_NOT_FOUND, "message": why})
-        return await audience.ask(method, _object(question.get("params")))
+        return await audience.ask(method, as_object(question.get("params")))
 
     def _deal_with(self, message: Json) -> bool:
         if "id" in message:
@@ -168,7 +168,7 @@ class Session:
             page = _result(method, reply)
             size += len(json.dumps(page))
             for entry in found if isinstance(found := page.get(kind.key), list) else ():
-                if isinstance(name := _object(entry).get(kind.identifier), str):
+                if isinstance(name := as_object(entry).get(kind.identifier), str):
                     entries.setdefault(name, entry)
             if len(entries) > _MAX_ENTRIES or size > _MAX_LIST_BYTES:
                 raise Fault(f"answers {method} with more than {_MAX_ENTRIES:,} entries or 8 MiB")
@@ -198,13 +198,9 @@ class Session:
         return {"result": {}}
 
 
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
 def _result(what: str, reply: Json) -> Json:
     if "error" in reply:
         raise Fault(
             f"refused {what}: {printable(shorten(str(reply['error'].get('message')), 400))}"
         )
-    return _object(reply["result"])
+    return as_object(reply["result"])
