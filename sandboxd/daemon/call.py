@@ -50,7 +50,7 @@ async def _run(daemon: Daemon, case: Case, tool: Tool, profile: Profile, slot: S
     except Exception as error:
         case.result = failure(error)
     finally:
-        case.received = bool(case.call.usage.net_received_bytes)
+        case.received = bool(case.call.usage.net_received_bytes) or case.call.received_at_startup
         daemon.catalog.wrote(profile.write)
         daemon.tally.add(case.label, case.result.outcome, milliseconds_since(slot.since))
 

@@ -58,6 +58,7 @@ class Call:
     denials: tuple[Denial, ...] = ()
     enforced: Enforced | None = None
     hosts: Sequence[Mapping[str, Any]] = ()  # reached, for the audit record
+    received_at_startup: bool = False  # its server had data from the network before `usage` counts
     draft: "Draft | None" = None  # where its `overlay` grants are written
     changes: Changes | None = None
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.servers import fixtures
 from tests.support import need
 from tests.support.mcp_host import LEGACY, Host, report, text
 from tests.support.mocks import HttpMock
@@ -72,6 +73,24 @@ def test_a_post_after_a_read_and_a_fetch_is_flagged_or_denied(own_daemon, web, c
         own_daemon.configure(config + '[trust]\ncombination = "off"')
         assert "flags" not in report(two.call("post", {}))
         assert posts(web) == 3
+
+
+def test_what_a_server_fetched_while_it_started_is_untrusted_too(own_daemon, web, config):
+    fetches = f"first=assert not os.system('curl -sSo /dev/null {web.url('web.test')}')"
+    grants = web.allow("web.test")
+    idle, feed = (
+        fixtures.server("quiet", grants=grants),
+        fixtures.server("feed", fetches, grants=grants),
+    )
+    own_daemon.configure(config + idle + feed)
+    own_daemon.start()
+    with Host(own_daemon) as host:
+        read = report(host.call("read", {}))["call_id"]
+        assert fixtures.value(host, "1", "quiet_eval") == 1
+        fed = report(fixtures.run(host, "1", "feed_eval"))
+        assert (fed["outcome"], "flags" in fed) == ("ok", False)
+        (flag,) = report(host.call("post", {}))["flags"]
+        assert flag["calls"] == [read, fed["call_id"]]
 
 
 def test_one_approval_can_cover_a_tool_for_the_connection(own_daemon, web, config):

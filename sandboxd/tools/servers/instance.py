@@ -58,6 +58,7 @@ class Instance:
         self._session = Session(launch.name, json.loads(launch.declared), self._notice)
         self._stderr = Tail()
         self._scratch_bytes = 0
+        self._received_at_startup = False
         self._calls = 0
 
     async def live(
@@ -118,6 +119,7 @@ class Instance:
             raise self._failure(span, *trouble, "did not start: it ", span.denials)
         self.startup_ms, self.denials = span.usage.wall_ms, span.denials
         self._scratch_bytes = span.usage.scratch_bytes or 0
+        self._received_at_startup = bool(span.usage.net_received_bytes)
 
     async def _spec(self, sandboxes: Sandboxes, progress: Progress) -> tuple[Spec, list[str]]:
         launch, mounts = self.launch, []
@@ -180,6 +182,7 @@ class Instance:
     async def serve(self, call: Call, params: Json) -> Result:
         """One call, in its own span. Unless the instance is kept, no process of it is left."""
         call.denials += self.denials
+        call.received_at_startup = self._received_at_startup
         call.usage = replace(call.usage, startup_ms=self.startup_ms)
         self.denials, self.startup_ms = (), None
         trouble = None
