@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from sandboxd.egress import trust
 from sandboxd.egress.redact import Redactor, spellings
 from sandboxd.egress.vault import Vault
-from sandboxd.places import Places
 from sandboxd.policy.config import Config
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.proxy import Proxies
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 class Egress:
     """A sandbox must get its trust files and its gateway from the same one."""
 
-    def __init__(self, config: Config, places: Places | None = None) -> None:
+    def __init__(self, config: Config) -> None:
         self.vault = Vault()
         self.proxies = Proxies(config.settings.proxy, os.environ)
         # A connection holds two descriptors. Half of the daemon's stay free for everything else.

@@ -65,7 +65,7 @@ class Sandboxes:
 
     def configure(self, config: Config) -> None:
         """Sandboxes in use go on as they are. Parked ones are dropped."""
-        self._config, self.egress = config, Egress(config, self._places)
+        self._config, self.egress = config, Egress(config)
         self._process.settings = config.daemon
         self._process.protected = Protected.of(self._places, config)
         if self._container:
