@@ -38,14 +38,14 @@ class GrantSettings(Settings):
         default=[], description="Where profiles may read or lay an overlay, besides `write`."
     )
     write: list[HostPath] = Field(
-        default=[], description="Where they may write. Left out, wherever they may read."
+        default=[], description="Where profiles may write. Left out, wherever they may read."
     )
     deny_paths: list[HostPath] = Field(
         default=[], description="A profile whose grants reach one of these must deny it too."
     )
-    network: list[HostPattern] = Field(default=[], description="The hosts that they may list.")
+    network: list[HostPattern] = Field(default=[], description="The hosts that profiles may list.")
     internal_hosts: list[HostPattern] = Field(
-        default=[], description="With `network`: the names that they may mark as internal."
+        default=[], description="With `network`: the names that may be marked as internal."
     )
     deny_network: list[HostPattern] = Field(
         default=[], description="A profile that could reach one of these must deny it too."
@@ -54,14 +54,14 @@ class GrantSettings(Settings):
         default={}, description="A profile that reaches such a host must limit it at least as far."
     )
     syscalls: SyscallSettings = Field(
-        default_factory=SyscallSettings, description="What they may allow, and what they must deny."
+        default_factory=SyscallSettings, description="What profiles may allow, and must deny."
     )
     limits: LimitSettings = Field(default_factory=LimitSettings, description="The highest limits.")
     toolchains: bool = Field(
-        default=True, description="Whether they may set it, which reads what `PATH` leads to."
+        default=True, description="Whether profiles may set it, to read what `PATH` leads to."
     )
-    git_identity: bool = Field(default=True, description="Whether they may set it.")
-    cache: bool = Field(default=True, description="Whether they may set it.")
+    git_identity: bool = Field(default=True, description="Whether profiles may set it.")
+    cache: bool = Field(default=True, description="Whether profiles may set it.")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -84,7 +84,7 @@ class CeilingSettings(Settings):
         "within a word and a path's segment. An image's entry point goes by the image's name.",
     )
     images: list[str] | None = Field(
-        default=None, description="The images that may run, as patterns of the same kind."
+        default=None, description="The images that may run, as patterns like those of `servers`."
     )
     backends: list[Literal["process", "container"]] | None = Field(
         default=None, description="The back ends that may be used."

@@ -26,7 +26,7 @@ class DaemonSettings(Settings):
         default=16, description="How many server instances are kept ready in all."
     )
     parked_memory: Size = Field(
-        default=1024**3, description="How much memory those instances may hold together."
+        default=1024**3, description="How much memory parked server instances may hold together."
     )
     engine: Annotated[str, Field(pattern=r"^(unix://)?/[^\x00]+$")] | None = Field(
         default=None,

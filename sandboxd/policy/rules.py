@@ -81,7 +81,7 @@ def _loosely(uri: str) -> str:
 class RuleSettings(Settings):
     """A pattern with a condition. It holds unless the argument is plainly on the safe side."""
 
-    tool: Pattern = Field(description="The pattern.")
+    tool: Pattern = Field(description="A name or a pattern, as in `allow`.")
     argument: str | None = Field(
         default=None, description="The argument that decides; `a.b` is `b` within `a`."
     )

@@ -112,7 +112,7 @@ class ServerSettings(Governed):
         "configuration says.",
     )
     download_network: list[HostPattern] = Field(
-        default=["*"], description="Hosts that the download may reach besides that registry."
+        default=["*"], description="Hosts that a download may reach besides `registry`."
     )
     enabled: bool = Field(default=True, description="Whether the server is offered.")
 
