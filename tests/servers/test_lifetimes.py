@@ -57,7 +57,7 @@ def test_a_parked_instance_never_serves_what_a_finished_call_replaced(
     access = "write" if writer == "itself" else "read"
     configure(
         server("s", f"load={tmp_path}/link/data", grants=f'{access} = ["{tmp_path}/link"]'),
-        server("w", grants=f'write = ["{tmp_path}"]'),
+        server("w", grants=f'write = ["{data.parent}"]'),
         '[tools.run_shell]\nprofile = "w"',
     )
     client = daemon.client()
