@@ -23,7 +23,7 @@ class FunctionService(function_pb2_grpc.FunctionServiceServicer):
     @rpc
     async def CallFunction(self, request: CallFunctionRequest, _: Exchange) -> Any:
         caller = await admit(self.daemon, understood(request).caller, RUN)
-        tool = FunctionTool(request, self.daemon.config, self.daemon.sandboxes)
+        tool = FunctionTool(request, self.daemon.config, self.daemon.places, self.daemon.sandboxes)
         call = Call(caller, RUN, tool.name, tool.describe())
         _result, report = await perform(self.daemon, call, tool)
         output = tool.output

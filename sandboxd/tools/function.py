@@ -2,21 +2,26 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from sandboxd.errors import RequestError
+from sandboxd.places import Places
 from sandboxd.policy.arguments import parse_object
 from sandboxd.policy.config import Config
 from sandboxd.policy.governed import Governed
 from sandboxd.policy.invocation import check_command_line
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.sensitive import credential_store, is_within
+from sandboxd.policy.sensitive import credential_stores, is_within
 from sandboxd.policy.settings import shorten
 from sandboxd.report import Outcome
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest
+from sandboxd.sandbox.grants import writable_trees
+from sandboxd.sandbox.guards import Protected
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.spec import Preload, Spec
+from sandboxd.sandbox.survey import Survey
 from sandboxd.tools.caller import Caller, Json
 from sandboxd.tools.execution import execute
 from sandboxd.tools.output import Output
@@ -31,7 +36,9 @@ _START = ("-P", "-c", f"exec(compile(open('/scratch/{_SCRIPT}', 'rb').read(), 'r
 class FunctionTool(Tool):
     """Made for one call. `output` holds what the call produced."""
 
-    def __init__(self, request: CallFunctionRequest, config: Config, sandboxes: Sandboxes) -> None:
+    def __init__(
+        self, request: CallFunctionRequest, config: Config, places: Places, sandboxes: Sandboxes
+    ) -> None:
         self.name = f"(function) {shorten(request.name, 200)}"
         self.definition = {"name": self.name}
         self.settings = Governed(sensitive=list(request.sensitive))
@@ -40,6 +47,7 @@ class FunctionTool(Tool):
         self.output = Output(0)
         self._request = request
         self._config = config
+        self._places = places
         self._sandboxes = sandboxes
 
     def describe(self) -> Json:
@@ -62,8 +70,8 @@ class FunctionTool(Tool):
         )
         if len(request.input_files) > MAX_INPUT_FILES:
             raise RequestError(f"a call takes at most {MAX_INPUT_FILES} input files")
-        for path in request.input_files:
-            _check_input(path, profile, caller.home)
+        if request.input_files:
+            _check_inputs(request.input_files, profile, Protected.of(self._places, self._config))
         return replace(profile, read=(*profile.read, *request.input_files))
 
     def check(self, call: Call) -> None:
@@ -105,15 +113,25 @@ class FunctionTool(Tool):
         return result
 
 
-def _check_input(path: str, profile: Profile, home: str) -> None:
-    """A model chooses the path, so a refusal tells nothing of what lies outside the roots."""
-    shown = shorten(path, 200)
-    roots = [root for root in map(os.path.realpath, profile.inputs) if is_within(path, root)]
-    if not roots or "\0" in path or os.path.realpath(path) != path:
-        allowed = ", ".join(profile.inputs) or "none is set"
-        raise RequestError(f"{shown} is not within the profile's `inputs` ({allowed})")
-    # Naming a credential in a grant unhides it, and here it is not the user who names it.
-    if (store := credential_store(path, home)) and not any(is_within(r, store) for r in roots):
-        raise RequestError(f"{shown} is private, and no input unless `inputs` names {store}")
-    if not os.path.isfile(path):
-        raise RequestError(f"the input file {shown} does not exist, or is not a plain file")
+def _check_inputs(paths: Sequence[str], profile: Profile, protected: Protected) -> None:
+    """A model chooses the paths, so a refusal tells nothing of what lies outside the roots."""
+    real = os.path.realpath
+    trees = writable_trees(profile, protected.writable)
+    # A link where tools can write may be a tool's, and so leads to no root.
+    roots = [
+        root.path
+        for root in map(Survey().resolve, profile.inputs)
+        if not any(is_within(link, tree) for link in root.links for tree in trees)
+    ]
+    private = list(map(real, (*credential_stores(protected.home), *protected.hidden_unless_named)))
+    for path in paths:
+        shown, around = shorten(path, 200), [root for root in roots if is_within(path, root)]
+        if not around or "\0" in path or real(path) != path:
+            allowed = ", ".join(profile.inputs) or "none is set"
+            raise RequestError(f"{shown} is not within the profile's `inputs` ({allowed})")
+        # Naming a credential in a grant unhides it, and here it is not the user who names it.
+        for store in private:
+            if is_within(path, store) and not any(is_within(root, store) for root in around):
+                raise RequestError(f"{shown} is private: no input unless `inputs` names {store}")
+        if not os.path.isfile(path):
+            raise RequestError(f"the input file {shown} does not exist, or is not a plain file")

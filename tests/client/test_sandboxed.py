@@ -174,6 +174,32 @@ def test_an_input_file_is_the_only_one_shown_and_must_lie_within_the_roots(autho
         served.anywhere(home / ".ssh/id_rsa")
 
 
+def test_no_link_makes_an_input_of_a_credential_or_moves_a_root(author, own_daemon):
+    home = own_daemon.start().home
+    for name in ("dotfiles/aws/credentials", "dotfiles/notes", "out/file"):
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(name)
+    (home / ".aws").symlink_to("dotfiles/aws")
+    for link in ("data", "out/data"):
+        (home / link).symlink_to(home / "dotfiles")
+    served = author("""
+        from sandboxd import InputFile, sandboxed
+
+        @sandboxed(profile={"inputs": ["~/data"], "write": ["~/out"]})
+        def users_link(file: InputFile):
+            return file.read_text()
+
+        @sandboxed(profile={"inputs": ["~/out/data"], "write": ["~/out"]})
+        def tools_link(file: InputFile):
+            return file.read_text()
+    """)
+    assert served.users_link(home / "data/notes") == "dotfiles/notes"
+    with pytest.raises(sandboxd.ToolError, match="private"):
+        served.users_link(home / ".aws/credentials")
+    with pytest.raises(sandboxd.ToolError, match="not within"):
+        served.tools_link(home / "out/data/notes")
+
+
 def test_a_call_is_governed_and_on_record(evaluator, daemon):
     profile = '{"extends": "mine", "env": {"B": "2"}}'
     f = evaluator(f'client="app", sensitive=["secret"], profile={profile}')
