@@ -1,5 +1,5 @@
 # Compiles the containers' PID 1, for a host that has no C compiler. sandboxd takes /init out of it.
-ARG BASE=docker.io/library/alpine:3
+ARG BASE=alpine:3
 FROM ${BASE}
 RUN command -v cc || apk add --no-cache gcc linux-headers musl-dev
 COPY init.c /

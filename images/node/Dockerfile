@@ -1,5 +1,5 @@
 # Node tools. BASE needs node, and npm if there are PACKAGES.
-ARG BASE=docker.io/library/node:22-slim
+ARG BASE=node:22-slim
 FROM ${BASE}
 ARG PACKAGES=""
 RUN node --version

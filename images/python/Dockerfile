@@ -1,5 +1,5 @@
 # Python tools. BASE needs python3, and pip if there are PACKAGES.
-ARG BASE=docker.io/library/python:3.13-slim
+ARG BASE=python:3.13-slim
 FROM ${BASE}
 ARG PACKAGES=""
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore
