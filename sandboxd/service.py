@@ -35,7 +35,7 @@ def serves(places: Places) -> bool:
 
 def describe() -> dict[str, str]:
     """The unit's properties. Empty if systemd does not answer."""
-    wanted = "LoadState,ActiveState,FragmentPath,MainPID"
+    wanted = "LoadState,ActiveState,FragmentPath"
     shown = _run("systemctl", "--user", "show", f"--property={wanted}", UNIT).stdout
     return dict(line.split("=", 1) for line in shown.splitlines())
 

@@ -5,6 +5,7 @@ import sys
 from getpass import getpass
 from pathlib import Path
 
+from sandboxd.cli._output import counted, tell
 from sandboxd.errors import RequestError
 from sandboxd.importing.draft import Draft
 from sandboxd.text import printable
@@ -12,12 +13,8 @@ from sandboxd.text import printable
 
 def started(draft: Draft, name: str) -> int:
     """Starts a server once, telling how that goes. Returns how many tools it has."""
-
-    def progress(line: str) -> None:
-        print(printable(f"{name}: {line}"), file=sys.stderr)
-
-    count = draft.try_start(name, os.getcwd(), progress)
-    progress(f"started in its sandbox, with {count} tool{'' if count == 1 else 's'}")
+    count = draft.try_start(name, os.getcwd(), lambda line: tell(f"{name}: {line}"))
+    tell(f"{name}: started in its sandbox, with {counted(count, 'tool')}")
     return count
 
 

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated
 
 import typer
 
@@ -12,7 +11,7 @@ from sandboxd.cli._plain import printable_lines as printable_lines
 from sandboxd.cli._plain import warn as warn
 from sandboxd.text import printable
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+DIFF_COLOURS = {"+": "green", "-": "red", "!": "yellow"}
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -36,6 +35,15 @@ def print_fields(fields: Mapping[str, object]) -> None:
         print(f"{name:{width}}  {value}")
 
 
+def tell(text: str) -> None:
+    """Progress, which stays out of the command's output."""
+    print(printable_lines(text), file=sys.stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
@@ -54,4 +62,4 @@ def duration(seconds: float) -> str:
 
 
 def _cell(value: object) -> str:
-    return "-" if value is None else printable(str(value))
+    return "-" if value in (None, "") else printable(str(value))

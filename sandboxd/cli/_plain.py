@@ -1,6 +1,7 @@
 """What needs no typer, so that `sandboxd run` can do without it."""
 
 import json
+import os
 import sys
 
 from sandboxd.errors import RequestError
@@ -23,15 +24,22 @@ def warn(message: str) -> None:
     print(f"sandboxd: {printable_lines(message)}", file=sys.stderr)
 
 
-def seconds(timeout: str | None) -> float | None:
-    if timeout is None:
+def seconds(option: str, text: str | None) -> float | None:
+    if text is None:
         return None
     from sandboxd.policy.units import parse_duration
 
     try:
-        return parse_duration(timeout)
+        return parse_duration(text)
     except ValueError as error:
-        raise RequestError(f"--timeout: {error}") from None
+        raise RequestError(f"{option}: {error}") from None
+
+
+def variable(setting: str) -> tuple[str, str]:
+    name, has_value, value = setting.partition("=")
+    if not has_value and name not in os.environ:
+        raise RequestError(f"--env: {name} is not set here; write {name}=VALUE")
+    return name, value if has_value else os.environ[name]
 
 
 def print_notes(report: Report, already_said: str = "") -> None:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from sandboxd.cli._plain import print_json, print_notes, seconds, warn
-from sandboxd.errors import RequestError, SandboxdError
+from sandboxd.cli._plain import print_json, print_notes, seconds, variable, warn
+from sandboxd.errors import SandboxdError
 
 # As with env, timeout and docker run, so that it is not taken for the command's own status.
 OWN_FAILURE = 125
@@ -64,8 +64,8 @@ def run(options: Options) -> NoReturn:
             read=options.read,
             write=options.write,
             network=options.network,
-            env=dict(map(_variable, options.env)),
-            timeout=seconds(options.timeout),
+            env=dict(map(variable, options.env)),
+            timeout=seconds("--timeout", options.timeout),
             explain=options.explain,
         )
         request = requests.command(
@@ -89,13 +89,6 @@ def run(options: Options) -> NoReturn:
         die_of(status - 128)
     # Tearing down the interpreter and gRPC would take longer than the call did.
     os._exit(status)
-
-
-def _variable(setting: str) -> tuple[str, str]:
-    name, has_value, value = setting.partition("=")
-    if not has_value and name not in os.environ:
-        raise RequestError(f"--env {name}: there is no such variable; write {name}=VALUE")
-    return name, value if has_value else os.environ[name]
 
 
 def _fill_closed_streams() -> None:

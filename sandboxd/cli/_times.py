@@ -1,8 +1,8 @@
-"""Reads a point in time as people type one."""
+"""Points in time, as people type and read them."""
 
 import re
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 
 from sandboxd.errors import RequestError
 
@@ -39,6 +39,14 @@ def parse_time(text: str, now: datetime, *, end_of_day: bool = False) -> datetim
         f"cannot read '{text}' as a time; write it like 2h, '3 days ago', yesterday, 14:30,"
         " 2026-03-31 or 2026-03-31T14:30:00Z"
     )
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def local(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")
 
 
 def _day(text: str, today: date) -> date:

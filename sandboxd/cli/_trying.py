@@ -11,45 +11,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sandboxd.cli._output import Json, print_json, printable_lines
+from sandboxd.cli._config import load_config, whereabouts
+from sandboxd.cli._options import ConfigFile, Json, Project, repeatable
+from sandboxd.cli._output import counted, print_json, tell
 from sandboxd.cli._times import parse_time
 from sandboxd.errors import RequestError
 from sandboxd.places import Places
 from sandboxd.text import printable
 
 if TYPE_CHECKING:
-    from sandboxd.policy.config import Config
     from sandboxd.tuning.cases import Case, Run
     from sandboxd.tuning.widenings import Widening
-
-ConfigFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="Use this config, not your own.")
-]
-Project = Annotated[str | None, typer.Option(metavar="DIR", help="What {project} stands for.")]
-
-
-def load_config(path: Path | None) -> "Config":
-    from sandboxd.store import config_file
-    from sandboxd.store.documents import read_text
-
-    return (
-        config_file.load(path, read_text(path)) if path else config_file.load(Places.find().config)
-    )
-
-
-def whereabouts(project: str | None) -> tuple[str, str]:
-    """The home directory and the project, as the daemon would have them."""
-    from sandboxd.client.requests import caller
-
-    return str(Path.home().resolve()), os.path.realpath(caller(None, project).project or "/")
 
 
 def learn(
     command: Annotated[list[str] | None, typer.Argument(help="A command, after --.")] = None,
-    call: Annotated[
-        list[str] | None,
-        typer.Option(metavar="'TOOL JSON'", help="A call that must pass. Repeat it for more."),
-    ] = None,
+    call: Annotated[list[str] | None, repeatable("'TOOL JSON'", "A call that must pass.")] = None,
     server: Annotated[
         str | None, typer.Option(metavar="NAME", help="--call uses this server's own names.")
     ] = None,
@@ -66,7 +43,9 @@ def learn(
     yes: Annotated[
         bool, typer.Option("--yes", "-y", help="Accept each widening, but never of credentials.")
     ] = False,
-    name: Annotated[str | None, typer.Option(help="What to call the result.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="What to call the result.")
+    ] = None,
     config_file: ConfigFile = None,
     project: Project = None,
     as_json: Json = False,
@@ -96,7 +75,7 @@ def learn(
     _clean_up_on_sigterm()
     with Trial.open(Places.find()) as trial:
         learnt = Learner(
-            work, trial, lambda one: _accept(one, work.home, yes), _tell, narrow=narrow
+            work, trial, lambda one: _accept(one, work.home, yes), tell, narrow=narrow
         ).learn()
     name = name or (work.base if narrow and work.base not in ("default", "project") else "learnt")
     changes = between_profiles(f"profiles.{name}", learnt.before, learnt.after, home)
@@ -107,7 +86,7 @@ def learn(
     else:
         refused = [f"it passes although this is refused: {one}" for one in learnt.done_without]
         for line in (*refused, *(changes if narrow else ()), *map(_verdict, unmet)):
-            _tell(str(line))
+            tell(str(line))
         print(toml_table(f"[{toml_key('profiles', name)}]", learnt.table), end="")
     raise typer.Exit(int(bool(unmet)))
 
@@ -137,7 +116,7 @@ def check_cases(
     _, project = whereabouts(project)
     if draft:
         count = _draft(file, tool, since, limit, project)
-        said = f"{file} has {count} case{'s' * (count > 1)}. Check that each should end as it did."
+        said = f"{file} has {counted(count, 'case')}. Check that each should end as it did."
         print(json.dumps({"cases": count}) if as_json else printable(said))
         return
     if tool or since:
@@ -196,11 +175,11 @@ def _accept(widening: "Widening", home: str, yes: bool) -> bool:
     question = printable(f"  allow {widening}{f', although {hazard}' if hazard else ''}? [y/N] ")
     print(question, end="", file=sys.stderr, flush=True)
     if yes:
-        _tell("no; --yes does not accept that" if hazard else "yes")
+        tell("no; --yes does not accept that" if hazard else "yes")
         return not hazard
     answer = sys.stdin.readline()
     if not sys.stdin.isatty():
-        _tell(answer.strip() or "no; to accept in advance, add --yes")
+        tell(answer.strip() or "no; to accept in advance, add --yes")
     return answer.strip().lower() in ("y", "yes")
 
 
@@ -213,10 +192,6 @@ def _verdict(run: "Run") -> str:
 
 def _as_json(run: "Run") -> dict[str, object]:
     return {"name": run.case.title, "faults": run.faults(), "report": run.report.to_json()}
-
-
-def _tell(line: str) -> None:
-    print(printable_lines(line), file=sys.stderr)
 
 
 def _clean_up_on_sigterm() -> None:

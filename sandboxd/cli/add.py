@@ -1,4 +1,4 @@
-"""`sandboxd add`"""
+"""`sandboxd add`."""
 
 import json
 import os
@@ -8,12 +8,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from sandboxd.cli._output import Json, print_json, printable_lines
-from sandboxd.errors import RequestError
+from sandboxd.cli._options import Json, Network, Read, Write, repeatable
+from sandboxd.cli._output import print_json, printable_lines
+from sandboxd.cli._plain import variable
 from sandboxd.places import Places
 
 app = typer.Typer()
-_Paths = list[str] | None
 
 
 @app.command()
@@ -23,14 +23,11 @@ def add(
     profile: Annotated[
         str | None, typer.Option(metavar="NAME", help="Use this profile, and propose none.")
     ] = None,
-    read: Annotated[_Paths, typer.Option(metavar="PATH", help="Also let it read this.")] = None,
-    write: Annotated[_Paths, typer.Option(metavar="PATH", help="Also let it write this.")] = None,
-    network: Annotated[
-        list[str] | None, typer.Option(metavar="HOST", help="Also let it reach this.")
-    ] = None,
+    read: Read = None,
+    write: Write = None,
+    network: Network = None,
     env: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME[=VALUE]", help="Set a variable. A token becomes a secret."),
+        list[str] | None, repeatable("NAME[=VALUE]", "Set a variable. A token becomes a secret.")
     ] = None,
     lifetime: Annotated[
         Literal["call", "connection"] | None, typer.Option(help="How long one sandbox lasts.")
@@ -40,7 +37,7 @@ def add(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Add an MCP server to the config, once it has started in its sandbox."""
+    """Add an MCP server to the config, if it starts in its sandbox."""
     from sandboxd.cli._adding import ask_secret, started
     from sandboxd.importing.docker import as_container
     from sandboxd.importing.draft import Draft, masked, shown
@@ -50,7 +47,7 @@ def add(
 
     home = str(Path.home().resolve())
     draft = Draft(Places.find(), home)
-    launch = Launch(command, dict(map(_variable, env or ())), directory=os.getcwd())
+    launch = Launch(command, dict(map(variable, env or ())), directory=os.getcwd())
     grants = {
         key: [
             p if p.startswith(PROJECT) else config_path(launch.absolute(p, home), home)
@@ -86,10 +83,3 @@ def add(
     else:
         print(printable_lines(f"It is in {draft.places.config}. An MCP host's entry for it is:"))
         print(f"{json.dumps(name)}: {json.dumps(entry)}")
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, has_value, value = text.partition("=")
-    if not has_value and name not in os.environ:
-        raise RequestError(f"--env: {name} is not set here; write {name}=VALUE")
-    return name, value if has_value else os.environ[name]

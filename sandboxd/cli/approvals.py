@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sandboxd.cli._output import Json, print_fields, print_json, print_table
-from sandboxd.cli._trust import local, timestamp, trust_service, word
+from sandboxd.cli._options import Json
+from sandboxd.cli._output import print_fields, print_json, print_table
+from sandboxd.cli._times import local, timestamp
+from sandboxd.cli._trust import trust_service, word
 from sandboxd.errors import RequestError
 from sandboxd.text import printable
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from sandboxd.rpc.v1.trust_pb2 import Approval
 
 app = typer.Typer()
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="As `sandboxd approvals` lists it.")]
 
 _SHORT_ARGUMENTS = 200
 

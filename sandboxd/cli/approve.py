@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from sandboxd.cli import approvals
+from sandboxd.cli._options import Yes
 from sandboxd.cli._trust import confirm, on_terminal
 from sandboxd.errors import RequestError
 
@@ -13,7 +14,7 @@ app = typer.Typer()
 
 @app.command()
 def approve(
-    approval_id: Annotated[str, typer.Argument(metavar="ID", help="As `sandboxd approvals` has.")],
+    approval_id: approvals.Id,
     remember: Annotated[
         bool,
         typer.Option(
@@ -21,7 +22,7 @@ def approve(
             help="For a dangerous combination: cover this tool until its host disconnects.",
         ),
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Let a call that waits for approval run, once."""
     approval = approvals.find(approval_id)

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sandboxd.cli._output import Json, duration, print_fields, print_json, print_table, size, warn
+from sandboxd.cli._options import Json
+from sandboxd.cli._output import duration, print_fields, print_json, print_table, size, warn
 from sandboxd.cli._times import parse_time
 from sandboxd.errors import RequestError
 from sandboxd.places import Places
@@ -23,9 +24,8 @@ app = typer.Typer()
 
 RECENT = 20
 _HEADER = ("STARTED", "CALL", "CLIENT", "TOOL", "OUTCOME", "TIME", "ARGUMENTS")
-_FOLLOW_WIDTHS = (19, 12, 12, 20, 13, 9, 0)
+_FOLLOW_WIDTHS = (19, 16, 12, 20, 13, 9, 0)
 _EMPTY: tuple[object, ...] = (None, "", [], {})
-_SHORT_ID = 12
 _SHORT_ARGUMENTS = 200
 
 
@@ -102,7 +102,9 @@ def audit(
 
 @app.command()
 def show(
-    call_id: Annotated[str, typer.Argument(help="A call's id, or enough of its start.")],
+    call_id: Annotated[
+        str, typer.Argument(metavar="CALL_ID", help="A call's id, or enough of its start.")
+    ],
     as_json: Json = False,
 ) -> None:
     """Show everything on record about one call."""
@@ -161,7 +163,7 @@ def _row(call: Call) -> tuple[str, ...]:
     arguments = _arguments(call)
     return (
         _local(call["started"], "%Y-%m-%d %H:%M:%S"),
-        call["call_id"][:_SHORT_ID],
+        call["call_id"],
         call["client"] or "-",
         call["tool"],
         call["outcome"],

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sandboxd.cli._calling import ClientName, Explain, Project, Timeout
-from sandboxd.cli._output import Json, print_json, printable_lines, size, warn
+from sandboxd.cli._options import ClientName, Explain, Json, Project, Timeout
+from sandboxd.cli._output import print_json, printable_lines, size, warn
 from sandboxd.cli._plain import print_notes, seconds
 from sandboxd.errors import RequestError
 
@@ -30,7 +30,7 @@ def call(
     explain: Explain = False,
     as_json: Json = False,
 ) -> None:
-    """Call a tool and print its result. The status is 1 if the result is an error."""
+    """Call a tool and print its result. Exits with 1 if that is an error."""
     from sandboxd.client.blocking import Client
 
     values = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
@@ -40,7 +40,7 @@ def call(
                 tool,
                 values,
                 idempotency_key=idempotency_key,
-                timeout=seconds(timeout),
+                timeout=seconds("--timeout", timeout),
                 explain=explain,
                 on_progress=_show_progress if sys.stderr.isatty() else None,
             )

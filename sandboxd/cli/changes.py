@@ -3,13 +3,14 @@
 import difflib
 import os
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sandboxd.cli._output import Json, print_json, print_table, printable_lines
+from sandboxd.cli._options import Json, list_by_default
+from sandboxd.cli._output import DIFF_COLOURS, print_json, print_table, printable_lines
+from sandboxd.cli._times import local, timestamp
 from sandboxd.places import Places
 from sandboxd.store.changes import apply as applying
 from sandboxd.store.changes.model import Change, State
@@ -21,30 +22,26 @@ app = typer.Typer(help="Review, apply or discard writes that `overlay` held back
 CallId = Annotated[str, typer.Argument(metavar="CALL_ID", help="As in the call's report.")]
 
 _MAX_DIFFED = 1 << 20
-_COLOURS = {"+": "green", "-": "red", "!": "yellow"}
 
 
-@app.command("list")
 def list_(as_json: Json = False) -> None:
     """List the pending change sets."""
-    keys = ("call_id", "time", "client", "tool", "changes", "trees")
+    when = timestamp if as_json else local
     rows = [
-        (
-            one.call_id,
-            datetime.fromtimestamp(one.created, UTC).isoformat(timespec="seconds"),
-            one.client or None,
-            one.tool,
-            len(one.visible()),
-            one.trees,
-        )
+        (one.call_id, when(one.created), one.client, one.tool, len(one.visible()), one.trees)
         for one in _store().all()
     ]
     if as_json:
+        keys = ("call_id", "created", "client", "tool", "changes", "trees")
         print_json([dict(zip(keys, row, strict=True)) for row in rows])
     elif rows:
-        print_table([key.upper() for key in keys], [(*row[:-1], " ".join(row[-1])) for row in rows])
+        header = ("CALL", "CREATED", "CLIENT", "TOOL", "CHANGES", "TREES")
+        print_table(header, [(*row[:-1], " ".join(row[-1])) for row in rows])
     else:
         print("No changes are pending.")
+
+
+list_by_default(app, list_)
 
 
 @app.command()
@@ -68,7 +65,7 @@ def show(call_id: CallId, as_json: Json = False) -> None:
         typer.secho(f"{change.action} {printable(change.absolute)}{_kind(change)}", bold=True)
         warning = ["! the host runs what this says"] if change.absolute in flagged else []
         for line in (*warning, *_diff(change, store)):
-            typer.secho(printable_lines(line), fg=_COLOURS.get(line[:1]))
+            typer.secho(printable_lines(line), fg=DIFF_COLOURS.get(line[:1]))
 
 
 @app.command()

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sandboxd.cli._calling import Project
-from sandboxd.cli._output import Json, print_json
+from sandboxd.cli._config import load_config
+from sandboxd.cli._options import Json, Project
+from sandboxd.cli._output import counted, print_json
 from sandboxd.cli._trust import trust_service
 from sandboxd.errors import ConfigError, DeniedError, RequestError
 from sandboxd.places import Places
@@ -45,12 +46,10 @@ def check(
     """Check the config, and review the tools that it offers. Exits with 1 on an error."""
     from sandboxd.client.requests import caller
     from sandboxd.rpc.v1.trust_pb2 import ReviewRequest
-    from sandboxd.store import config_file
-    from sandboxd.store.documents import read_text
 
     path, who, figures = file or Places.find().config, caller(None, project), {}
     try:
-        config = config_file.load(path, read_text(file) if file else None)
+        config = load_config(file)
         findings = list(_review(config, os.path.realpath(who.project or "/"), ceiling))
     except ConfigError as error:
         if not as_json:
@@ -74,11 +73,11 @@ def check(
         for one in findings:
             print(printable(": ".join(filter(None, (_level(one), one.subject, one.message)))))
         if figures:
-            print(
-                "{tools} tools, whose definitions cost about {tokens:,} tokens.".format(**figures)
-            )
+            tools = counted(figures["tools"], "tool")
+            print(f"{tools}, whose definitions cost about {figures['tokens']:,} tokens.")
         name = path if path.exists() else f"{path} does not exist; the built-in config"
-        print(printable(f"{name}: {errors} errors, {len(findings) - errors} warnings."))
+        counts = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}"
+        print(printable(f"{name}: {counts}."))
     raise typer.Exit(failed)
 
 

@@ -1,7 +1,5 @@
 """`sandboxd deny`."""
 
-from typing import Annotated
-
 import typer
 
 from sandboxd.cli import approvals
@@ -11,7 +9,7 @@ app = typer.Typer()
 
 @app.command()
 def deny(
-    approval_id: Annotated[str, typer.Argument(metavar="ID", help="As `sandboxd approvals` has.")],
+    approval_id: approvals.Id,
 ) -> None:
     """Refuse a call that waits for approval."""
     approvals.answer(approvals.find(approval_id), approve=False)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import typer
 
-from sandboxd.cli._output import Json, print_json, printable_lines
+from sandboxd.cli._options import Json
+from sandboxd.cli._output import print_json, printable_lines
 from sandboxd.places import Places
 
 app = typer.Typer()
@@ -15,7 +16,7 @@ _COLOURS = {"ok": "green", "note": None, "warning": "yellow", "failed": "red"}
 
 
 @app.command()
-def doctor(json: Json = False) -> None:
+def doctor(as_json: Json = False) -> None:
     """Show what this host enforces, and how to add what is missing.
 
     Builds a sandbox on each back end, and lists the MCP servers that still run unsandboxed.
@@ -24,7 +25,7 @@ def doctor(json: Json = False) -> None:
     from sandboxd.doctor import examine
 
     found = examine(Places.find(), _working_directory())
-    if json:
+    if as_json:
         print_json(asdict(found))
     else:
         print(f"sandboxd {found.version}, Python {found.python}, Linux {found.kernel}\n")

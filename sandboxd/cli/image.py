@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sandboxd.cli._output import Json, print_json, print_table, printable_lines
+from sandboxd.cli._config import load_config
+from sandboxd.cli._options import Json, list_by_default, repeatable
+from sandboxd.cli._output import print_json, print_table, tell
 from sandboxd.errors import RequestError
 from sandboxd.places import Places
 
 if TYPE_CHECKING:
     from sandboxd.policy.config import Config
 
-app = typer.Typer(
-    help="Build, pull and list the container back end's images.", no_args_is_help=True
-)
+app = typer.Typer(help="List, build and pull the container back end's images.")
 
 
 class Kind(StrEnum):
@@ -24,18 +24,45 @@ class Kind(StrEnum):
     INIT = "init"
 
 
+def list_(as_json: Json = False) -> None:
+    """List the profiles' images, and whether the engine has them."""
+    from sandboxd.sandbox.container import images
+    from sandboxd.sandbox.container.engine import Engine
+
+    places, config, rows = Places.find(), load_config(), []
+    for name, profiles in _profiles_by_image(config).items():
+        fixed = images.fixed(places, name)
+        with closing(Engine.connect(config.daemon)) as engine:
+            present = engine.image(fixed or name) is not None
+        rows.append((name, fixed, present, profiles))
+    if as_json:
+        keys = ("image", "fixed_to", "present", "profiles")
+        print_json([dict(zip(keys, row, strict=True)) for row in rows])
+        return
+    print_table(
+        ["IMAGE", "FIXED TO", "PRESENT", "PROFILES"],
+        (
+            [name, fixed and images.short(fixed), "yes" if present else "no", ", ".join(profiles)]
+            for name, fixed, present, profiles in rows
+        ),
+    )
+
+
+list_by_default(app, list_)
+
+
 @app.command()
 def build(
     kind: Annotated[Kind, typer.Argument(help="What to build.")] = Kind.PYTHON,
     base: Annotated[str | None, typer.Option(metavar="IMAGE", help="What to build on.")] = None,
     package: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Install this with pip or npm. May be repeated."),
+        list[str] | None, repeatable("NAME", "Install this with pip or npm.")
     ] = None,
     tag: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The image's name. [default: localhost/sandboxd-KIND]"),
+        typer.Option(metavar="NAME", help="Its name. By default localhost/sandboxd-KIND."),
     ] = None,
+    as_json: Json = False,
 ) -> None:
     """Build a Python or Node image for tools, and fix its name to the result.
 
@@ -50,14 +77,16 @@ def build(
     places = Places.find()
     given = {"BASE": base, "PACKAGES": " ".join(package or ())}
     arguments = {name: value for name, value in given.items() if value}
-    with closing(Engine.connect(_config().daemon)) as engine:
+    with closing(Engine.connect(load_config().daemon)) as engine:
         if kind is Kind.INIT:
-            print(f"Built {init.build(engine, places, arguments, _progress)}")
+            path = init.build(engine, places, arguments, tell)
+            print_json({"path": str(path)}) if as_json else print(f"Built {path}")
             return
         tag = tag or f"localhost/sandboxd-{kind}"
-        image_id = images.build(engine, kind, tag, arguments, _progress)
+        image_id = images.build(engine, kind, tag, arguments, tell)
     images.fix(places, tag, image_id, move=True)
-    print(f'Built {images.short(image_id)}. In a profile: backend = "container", image = "{tag}"')
+    said = f'Built {images.short(image_id)}. In a profile: backend = "container", image = "{tag}"'
+    print_json({"image": tag, "fixed_to": image_id}) if as_json else print(said)
 
 
 @app.command()
@@ -70,53 +99,27 @@ def pull(
         bool,
         typer.Option("--update", help="Move a name that is already fixed to its newest image."),
     ] = False,
+    as_json: Json = False,
 ) -> None:
     """Pull the images that are missing, and fix each name to its image."""
     from sandboxd.sandbox.container import images
     from sandboxd.sandbox.container.engine import Engine
 
-    places, config = Places.find(), _config()
+    places, config, fixed = Places.find(), load_config(), []
     if not (names := names or list(_profiles_by_image(config))):
         raise RequestError("no profile has an image; name the image to pull")
     with closing(Engine.connect(config.daemon)) as engine:
         for name in names:
             if update:
-                images.update(config.daemon, places, name, _progress)
+                images.update(config.daemon, places, name, tell)
             elif not engine.image(images.fixed(places, name) or name):
-                images.pull(engine, name, _progress)
+                images.pull(engine, name, tell)
             image_id = images.resolve(engine, places, name)["Id"]
-            print(f"{name} is fixed to {images.short(image_id)}")
-
-
-@app.command("list")
-def list_(json: Json = False) -> None:
-    """List the profiles' images, and whether the engine has them."""
-    from sandboxd.sandbox.container import images
-    from sandboxd.sandbox.container.engine import Engine
-
-    places, config, rows = Places.find(), _config(), []
-    for name, profiles in _profiles_by_image(config).items():
-        fixed = images.fixed(places, name)
-        with closing(Engine.connect(config.daemon)) as engine:
-            present = engine.image(fixed or name) is not None
-        rows.append((name, fixed, present, profiles))
-    if json:
-        keys = ("image", "fixed_to", "present", "profiles")
-        print_json([dict(zip(keys, row, strict=True)) for row in rows])
-        return
-    print_table(
-        ["IMAGE", "FIXED TO", "PRESENT", "PROFILES"],
-        (
-            [name, fixed and images.short(fixed), "yes" if present else "no", ", ".join(profiles)]
-            for name, fixed, present, profiles in rows
-        ),
-    )
-
-
-def _config() -> "Config":
-    from sandboxd.store import config_file
-
-    return config_file.load(Places.find().config)
+            fixed.append({"image": name, "fixed_to": image_id})
+            if not as_json:
+                print(f"{name} is fixed to {images.short(image_id)}")
+    if as_json:
+        print_json(fixed)
 
 
 def _profiles_by_image(config: "Config") -> dict[str, list[str]]:
@@ -128,7 +131,3 @@ def _profiles_by_image(config: "Config") -> dict[str, list[str]]:
         if values.get("backend") == "container":
             found.setdefault(values["image"], []).append(name)
     return found
-
-
-def _progress(line: str) -> None:
-    typer.echo(printable_lines(line), err=True)

@@ -1,4 +1,4 @@
-"""`sandboxd import`"""
+"""`sandboxd import`."""
 
 import json
 import os
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sandboxd.cli._output import Json, print_json, printable_lines, warn
+from sandboxd.cli._options import Json, repeatable
+from sandboxd.cli._output import print_json, printable_lines, warn
 from sandboxd.errors import RequestError, SandboxdError
 from sandboxd.places import Places
 
@@ -29,9 +30,7 @@ def import_(
     ] = None,
     write: Annotated[bool, typer.Option("--write", help="Do it, keeping a backup.")] = False,
     undo: Annotated[bool, typer.Option("--undo", help="Give the servers back.")] = False,
-    skip: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Leave this server as it is.")
-    ] = None,
+    skip: Annotated[list[str] | None, repeatable("NAME", "Leave this server as it is.")] = None,
     ask: Annotated[bool, typer.Option(help="Have destructive calls wait for approval.")] = True,
     as_json: Json = False,
 ) -> None:

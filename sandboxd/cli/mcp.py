@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from sandboxd.cli._calling import ClientName, Project
+from sandboxd.cli._options import ClientName, Project, repeatable
 from sandboxd.errors import RequestError, SandboxdError
 
 app = typer.Typer()
@@ -31,11 +31,10 @@ def mcp(
         bool, typer.Option("--no-auth", help="Ask for no bearer token. Only on loopback.")
     ] = False,
     allow_host: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Also accept this Host header, as from a proxy."),
+        list[str] | None, repeatable("NAME", "Also accept this Host header, as from a proxy.")
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="Also accept this Origin header.")
+        list[str] | None, repeatable("URL", "Also accept this Origin header.")
     ] = None,
 ) -> None:
     """Serve the tools to an MCP host, over stdio or HTTP."""

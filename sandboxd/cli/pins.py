@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sandboxd.cli._calling import Project
-from sandboxd.cli._output import Json, print_json, print_table, warn
+from sandboxd.cli._options import Json, Project, Yes, list_by_default
+from sandboxd.cli._output import DIFF_COLOURS, print_json, print_table, warn
 from sandboxd.cli._trust import confirm, on_terminal, trust_service, word
 from sandboxd.errors import RequestError
 from sandboxd.text import printable
@@ -16,21 +16,9 @@ from sandboxd.text import printable
 if TYPE_CHECKING:
     from sandboxd.rpc.v1.trust_pb2 import PinChange, PinnedServer
 
-app = typer.Typer()
-
-_COLOURS = {"+": "green", "-": "red"}
+app = typer.Typer(help="Review and accept changes in what servers offer.")
 
 
-@app.callback(invoke_without_command=True)
-def pins(context: typer.Context, as_json: Json = False) -> None:
-    """Review and accept changes in what servers offer."""
-    if not context.invoked_subcommand:
-        list_(None, as_json)
-    elif as_json:
-        raise RequestError(f"put options after `{context.invoked_subcommand}`")
-
-
-@app.command("list")
 def list_(project: Project = None, as_json: Json = False) -> None:
     """List the servers, and how many definitions differ from their pins."""
     rows = [
@@ -44,6 +32,9 @@ def list_(project: Project = None, as_json: Json = False) -> None:
         print_table(("SERVER", "PINNED", "CHANGES", "PROBLEM"), rows)
     else:
         print("No server is pinned.")
+
+
+list_by_default(app, list_)
 
 
 @app.command()
@@ -75,7 +66,7 @@ def accept(
         typer.Argument(metavar="[TOOL]...", help="As the diff names them. By default, all."),
     ] = None,
     project: Project = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Show a server's changes, and pin them. On a terminal, it asks first."""
     from sandboxd.client.requests import caller
@@ -114,7 +105,7 @@ def _show(changes: "Sequence[PinChange]") -> None:
             typer.secho(f"BREAKS CALLERS: {printable(sentence)}", fg="yellow")
         old, new = _lines(change.pinned_json), _lines(change.offered_json)
         for line in list(difflib.unified_diff(old, new, lineterm=""))[3:]:
-            typer.secho("  ..." if line[0] == "@" else line, fg=_COLOURS.get(line[0]))
+            typer.secho("  ..." if line[0] == "@" else line, fg=DIFF_COLOURS.get(line[0]))
         print()
 
 

@@ -9,20 +9,35 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sandboxd.cli import _trying
-from sandboxd.cli._output import Json, print_json, print_table, printable_lines, warn
-from sandboxd.cli._trying import ConfigFile, Project, load_config, whereabouts
+from sandboxd.cli._config import load_config, whereabouts
+from sandboxd.cli._options import ConfigFile, Json, Project, list_by_default
+from sandboxd.cli._output import print_json, print_table, printable_lines, warn
 from sandboxd.errors import DeniedError, RequestError
 from sandboxd.places import Places
 
 if TYPE_CHECKING:
     from sandboxd.policy.config import Config
 
-app = typer.Typer(help="Show, explain, compare, learn and test profiles.", no_args_is_help=True)
+app = typer.Typer(help="List, show, explain, compare, learn and test profiles.")
+
+
+def list_(config_file: ConfigFile = None, as_json: Json = False) -> None:
+    """List the profiles, and what runs under each."""
+    from sandboxd.tuning.origins import users
+
+    used = users(load_config(config_file))
+    if as_json:
+        print_json([{"profile": name, "used_by": by} for name, by in used.items()])
+    else:
+        print_table(("PROFILE", "USED BY"), [(n, ", ".join(by) or None) for n, by in used.items()])
+
+
+list_by_default(app, list_)
 
 
 @app.command()
 def show(
-    name: Annotated[str | None, typer.Argument(help="By default, list the profiles.")] = None,
+    name: Annotated[str, typer.Argument(help="The profile.")],
     config_file: ConfigFile = None,
     project: Project = None,
     as_json: Json = False,
@@ -33,9 +48,6 @@ def show(
     from sandboxd.tuning.origins import origins
 
     config, (home, project) = load_config(config_file), whereabouts(project)
-    if name is None:
-        _list(config, as_json)
-        return
     found = origins(config, name, Anchors(home, project))
     refusal = _ceilings_refusal(config, name, home, project)
     if as_json:
@@ -56,7 +68,9 @@ def why(
     target: Annotated[
         str, typer.Argument(help="A path that starts with /, ~ or ., a syscall, a host or a URL.")
     ],
-    method: Annotated[str, typer.Option(help="The request's method, for a URL.")] = "GET",
+    method: Annotated[
+        str, typer.Option("--method", metavar="METHOD", help="The request's method, for a URL.")
+    ] = "GET",
     config_file: ConfigFile = None,
     project: Project = None,
     as_json: Json = False,
@@ -119,16 +133,6 @@ def diff(
 
 app.command()(_trying.learn)
 app.command("test")(_trying.check_cases)
-
-
-def _list(config: "Config", as_json: bool) -> None:
-    from sandboxd.tuning.origins import users
-
-    used = users(config)
-    if as_json:
-        print_json({"profiles": [{"name": name, "used_by": by} for name, by in used.items()]})
-    else:
-        print_table(("PROFILE", "USED BY"), [(n, ", ".join(by) or None) for n, by in used.items()])
 
 
 def _ceilings_refusal(config: "Config", name: str, home: str, project: str) -> str | None:

@@ -4,7 +4,8 @@ from typing import Any
 
 import typer
 
-from sandboxd.cli._output import Json, duration, print_fields, print_json, print_table, warn
+from sandboxd.cli._options import Json
+from sandboxd.cli._output import duration, print_fields, print_json, print_table, warn
 from sandboxd.places import Places
 
 app = typer.Typer()
@@ -15,7 +16,7 @@ NOT_RUNNING = 3
 
 @app.command()
 def status(as_json: Json = False) -> None:
-    """Show what the daemon is doing. The status is 3 if none runs; this starts none."""
+    """Show what the daemon is doing. Exits with 3 if none runs, and starts none."""
     from importlib.metadata import version
 
     from sandboxd.client import control

@@ -4,26 +4,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sandboxd.cli._output import Json, print_json, print_table, warn
-from sandboxd.cli._trust import local, timestamp, trust_service, word
-from sandboxd.errors import RequestError
+from sandboxd.cli._options import Json, list_by_default
+from sandboxd.cli._output import print_json, print_table, warn
+from sandboxd.cli._plain import seconds
+from sandboxd.cli._times import local, timestamp
+from sandboxd.cli._trust import trust_service, word
 
 if TYPE_CHECKING:
     from sandboxd.rpc.v1.trust_pb2 import Token
 
-app = typer.Typer()
+app = typer.Typer(help="List, create and revoke the bearer tokens of `mcp --http`.")
 
 
-@app.callback(invoke_without_command=True)
-def tokens(context: typer.Context, as_json: Json = False) -> None:
-    """Make, list and revoke the bearer tokens of `sandboxd mcp --http`."""
-    if not context.invoked_subcommand:
-        list_(as_json)
-    elif as_json:
-        raise RequestError(f"put options after `{context.invoked_subcommand}`")
-
-
-@app.command("list")
 def list_(as_json: Json = False) -> None:
     """List the tokens. Their values are not stored."""
     from sandboxd.rpc.v1.trust_pb2 import ListTokensRequest
@@ -42,6 +34,9 @@ def list_(as_json: Json = False) -> None:
         print("There are no tokens. `sandboxd tokens create` makes one.")
 
 
+list_by_default(app, list_)
+
+
 @app.command()
 def create(
     client: Annotated[str, typer.Argument(help="A client in the config.")] = "default",
@@ -51,13 +46,9 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a token and print it, this once."""
-    from sandboxd.policy.units import parse_duration
     from sandboxd.rpc.v1.trust_pb2 import CreateTokenRequest
 
-    try:
-        lifetime = None if expires is None else parse_duration(expires)
-    except ValueError as error:
-        raise RequestError(f"--expires: {error}") from None
+    lifetime = seconds("--expires", expires)
     with trust_service() as service:
         made = service.CreateToken(
             CreateTokenRequest(client=word(client), lifetime_seconds=lifetime)
@@ -70,7 +61,9 @@ def create(
 
 
 @app.command()
-def revoke(token_id: Annotated[str, typer.Argument(metavar="ID", help="As the list has.")]) -> None:
+def revoke(
+    token_id: Annotated[str, typer.Argument(metavar="ID", help="As `sandboxd tokens` lists it.")],
+) -> None:
     """Revoke a token. Its next request is refused."""
     from sandboxd.rpc.v1.trust_pb2 import RevokeTokenRequest
 

@@ -4,8 +4,8 @@ import json
 
 import typer
 
-from sandboxd.cli._calling import ClientName, Project
-from sandboxd.cli._output import Json, print_json, print_table, warn
+from sandboxd.cli._options import ClientName, Json, Project
+from sandboxd.cli._output import print_json, print_table, warn
 
 app = typer.Typer()
 

@@ -1,15 +1,13 @@
 """`sandboxd update`."""
 
 import os
-import sys
 from typing import Annotated
 
 import typer
 
-from sandboxd.cli._calling import Project
-from sandboxd.cli._output import Json, print_json
+from sandboxd.cli._options import Json, Project
+from sandboxd.cli._output import print_json, tell
 from sandboxd.errors import RequestError
-from sandboxd.text import printable
 
 app = typer.Typer()
 
@@ -31,9 +29,6 @@ def update(
     from sandboxd.tools.caller import Caller
     from sandboxd.tools.servers import trial
 
-    def progress(line: str) -> None:
-        print(printable(f"{name}: {line}"), file=sys.stderr)
-
     places = Places.find()
     config = config_file.load(places.config)
     if name not in config.settings.servers:
@@ -44,7 +39,7 @@ def update(
         project=os.path.realpath(asking.project) if asking.project else None,
         search_path=asking.search_path,
     )
-    old, new = trial.update(places, config, name, here, progress)
+    old, new = trial.update(places, config, name, here, lambda line: tell(f"{name}: {line}"))
     if as_json:
         print_json({"server": name, "old_version": old, "version": new})
     elif old == new:

@@ -106,9 +106,9 @@ def converted_errors() -> Iterator[None]:
 
 
 @contextmanager
-def daemon_channel(*, start: bool = True) -> Iterator[grpc.Channel]:
+def daemon_channel() -> Iterator[grpc.Channel]:
     """A channel for one command. Inside the block, a failed RPC raises a SandboxdError."""
-    link = Link(start=start)
+    link = Link()
     link.ensure()
     link.close()
     with link.channel() as channel, converted_errors():

@@ -43,7 +43,8 @@ def test_only_the_user_pulls_and_only_an_update_moves_a_name(configure, engine):
     assert pulled.stdout == f"{name} is fixed to {first[7:19]}\n"
     with registry(engine, secrets.token_hex(), port):
         engine.api.pull(name)
-        assert daemon.cli("image", "pull", name).stdout == pulled.stdout
+        again = json.loads(daemon.cli("image", "pull", name, "--json").stdout)
+        assert again == [{"image": name, "fixed_to": first}]
         engine.api.remove_image(name)
         assert daemon.cli("image", "pull", "--update").returncode == 0
     second = engine.api.inspect_image(name)["Id"]
@@ -75,8 +76,9 @@ def test_a_call_runs_the_fixed_image_until_it_is_updated(configure, engine, tag)
 )
 def test_the_shipped_images_build_on_any_base(configure, engine, tag, kind, command):
     daemon = configure(image=tag)
-    built = daemon.cli("image", "build", kind, "--base", engine.image, "--tag", tag)
+    built = daemon.cli("image", "build", kind, "--base", engine.image, "--tag", tag, "--json")
     assert built.returncode == 0, built.stderr
+    assert json.loads(built.stdout) == {"image": tag, "fixed_to": listed(daemon)["fixed_to"]}
     assert "Step 1/" in built.stderr
     assert daemon.run(command).stdout == b"42\n"
 

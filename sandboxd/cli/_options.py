@@ -1,0 +1,53 @@
+"""The options that several commands have in common."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sandboxd.errors import RequestError
+
+
+def repeatable(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{text} May be repeated.")
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="Use this config, not your own.")
+]
+ClientName = Annotated[
+    str | None,
+    typer.Option("--client", metavar="NAME", help="Act as this client of the config."),
+]
+Project = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR",
+        help="What {project} stands for. By default $CLAUDE_PROJECT_DIR, or the current directory.",
+    ),
+]
+Explain = Annotated[
+    bool, typer.Option("--explain", help="Also name the files that were refused. Slower.")
+]
+Timeout = Annotated[
+    str | None,
+    typer.Option(metavar="DURATION", help="Stop it sooner than the profile would, such as 10s."),
+]
+Read = Annotated[list[str] | None, repeatable("PATH", "Also let it read this.")]
+Write = Annotated[list[str] | None, repeatable("PATH", "Also let it write this.")]
+Network = Annotated[list[str] | None, repeatable("HOST", "Also let it reach this.")]
+
+
+def list_by_default(app: typer.Typer, list_: Callable[..., None]) -> None:
+    """Gives a group the command `list`, which also runs when none is named."""
+    app.command("list")(list_)
+
+    @app.callback(invoke_without_command=True)
+    def group(context: typer.Context, as_json: Json = False) -> None:
+        if not context.invoked_subcommand:
+            list_(as_json=as_json)
+        elif as_json:
+            raise RequestError(f"put options after `{context.invoked_subcommand}`")
