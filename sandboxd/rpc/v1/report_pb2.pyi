@@ -353,7 +353,9 @@ class Enforced(_message.Message):
     profile: _builtins.str
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Such as "namespaces", "seccomp", "landlock", "cgroup2", "cgroup1", "rlimits", "watchdog"."""
+        """Such as "namespaces", "seccomp", "landlock", "cgroup2", "cgroup1", "rlimits", "watchdog",
+        "preload".
+        """
 
     def __init__(
         self,
