@@ -34,9 +34,8 @@ def main() -> NoReturn:
         os.waitpid(pid, 0)
         os._exit(1)
     daemon = socket.socket(fileno=protocol.TEMPLATE_FD)
-    if not safe_path:
-        script_directory = os.path.dirname(os.path.realpath(target))
-        sys.path.insert(0, {"script": script_directory, "-m": os.getcwd()}.get(kind, ""))
+    first = {"script": os.path.dirname(os.path.realpath(target)), "-m": os.getcwd()}.get(kind)
+    sys.path[:0] = [first] if first and not safe_path else []
     sys.argv[:] = [kind if kind in ("-c", "-") else target]
     before = set(sys.modules)
     try:
@@ -55,6 +54,8 @@ def main() -> NoReturn:
     # From here on, this is one call's own process.
     signal.signal(signal.SIGCHLD, on_child)
     _adopt_environment(dict(one.split(b"=", 1) for one in command.environment), environment)
+    # Only now: a call could have left a module in the working directory for the next template.
+    sys.path[:0] = [] if first or safe_path else [""]
     sys.argv += map(os.fsdecode, command.argv)
     if numpy_random := sys.modules.get("numpy.random"):  # `random` reseeds itself
         numpy_random.seed()

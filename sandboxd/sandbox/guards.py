@@ -209,14 +209,6 @@ def _names(directory: str, survey: Survey) -> dict[str, bool]:
     return {name: stat.S_ISDIR(info.st_mode) for name, info in found.items() if info}
 
 
-def never_to_be_made(view: View, survey: Survey) -> list[str]:
-    """Only a worktree has a `commondir`. One in a repository's .git gives git another config."""
-    guarded = (os.path.split(path) for path, entry in view.entries.items() if not entry.source)
-    repositories = (d for d, name in guarded if name == "config" and d.endswith("/.git"))
-    paths = (f"{d}/commondir" for d in repositories if view.access(d) == "write")
-    return [path for path in paths if survey.lstat(path) is None]
-
-
 def _settings(table: object, key: str) -> Iterator[Any]:
     """Every value of a key, in whichever profile, tool or server."""
     if isinstance(table, dict):

@@ -10,7 +10,7 @@ from sandboxd.errors import RequestError
 from sandboxd.launcher.blueprint import User
 from sandboxd.places import Places
 from sandboxd.policy.sensitive import is_within
-from sandboxd.sandbox import furnishings, grants, guards
+from sandboxd.sandbox import forbidden, furnishings, grants, guards
 from sandboxd.sandbox.guards import Protected
 from sandboxd.sandbox.runtimes import Runtimes
 from sandboxd.sandbox.spec import Mount, Spec
@@ -73,7 +73,7 @@ def lay_out(
         grants.mount(view, mount, survey)
     if host_programs:
         _check_workdir(profile.workdir, view, survey)
-    return Layout(view, files, environment, survey, guards.never_to_be_made(view, survey))
+    return Layout(view, files, environment, survey, forbidden.find(view, survey))
 
 
 def _cache(spec: Spec, places: Places) -> Mount:

@@ -42,10 +42,10 @@ class Monitor:
         self._cpu_mark = self._last.cpu_seconds
         self._timer: asyncio.TimerHandle | None = None
         self._interval = _SHORTEST
-        self._started = False
+        self.started = False
 
     def start(self) -> None:
-        self.running = self._started = True
+        self.running = self.started = True
         self._look_in(_SHORTEST)
 
     def stop(self, ending: Ending | None = None) -> None:
@@ -55,7 +55,7 @@ class Monitor:
 
     def mark(self) -> Reading:
         """A call begins or ends here. CPU time is limited from one mark to the next."""
-        if self._started:
+        if self.started:
             self._last = self._read()
             self._cpu_mark = self._last.cpu_seconds
             if self._last.oom_kills:

@@ -17,6 +17,7 @@ from sandboxd.policy.units import format_size
 from sandboxd.report import DenialKind, Denials, Enforced
 from sandboxd.sandbox import explain, seccomp
 from sandboxd.sandbox.backend import Enclosure, Plan
+from sandboxd.sandbox.forbidden import Forbidden
 from sandboxd.sandbox.launching import failure
 from sandboxd.sandbox.monitor import Ending, Monitor
 from sandboxd.sandbox.scratch import MAX_FILES
@@ -37,6 +38,7 @@ class Sandbox:
         self.stdin, self.stdout, self.stderr = enclosure.streams
         self.enforced = Enforced(profile.backend, profile.name, enclosure.layers)
         self._denials = Denials()
+        self._forbidden = Forbidden(plan.layout.forbidden)
         self._gateway = Gateway(profile.network, self._denials, egress)
         self.monitor = Monitor(enclosure, profile.limits, self.kill)
         self._environment: Mapping[str, str] = {}
@@ -57,15 +59,22 @@ class Sandbox:
     @classmethod
     @asynccontextmanager
     async def build(cls, plan: Plan, egress: Egress) -> AsyncIterator["Sandbox"]:
-        async with plan.build() as enclosure, anyio.create_task_group() as tasks:
-            sandbox = cls(plan, enclosure, egress, tasks)
-            try:
-                yield sandbox
-            finally:
-                sandbox._end(None)
-                sandbox._unwatch(*sandbox._watched)
-                if sandbox._has_tasks:  # cancelling is dear, and most sandboxes have none
-                    tasks.cancel_scope.cancel()
+        sandbox = None
+        try:
+            async with plan.build() as enclosure, anyio.create_task_group() as tasks:
+                sandbox = cls(plan, enclosure, egress, tasks)
+                try:
+                    yield sandbox
+                finally:
+                    sandbox._end(None)
+                    sandbox._unwatch(*sandbox._watched)
+                    if sandbox._has_tasks:  # cancelling is dear, and most sandboxes have none
+                        tasks.cancel_scope.cancel()
+        finally:
+            if sandbox and sandbox.monitor.started:  # only now is every process surely dead
+                sandbox._forbidden.remove(sandbox._denials)
+            if sandbox:
+                sandbox._forbidden.close()
 
     async def assign(self, plan: Plan) -> None:
         """Readies it for the caller who took it. Secrets are read now, not when it was parked."""
@@ -186,7 +195,6 @@ class Sandbox:
             self._deadline.cancel()
         for stream in self.enclosure.streams:
             stream.tool_died()
-        self._remove_forbidden()
         self._ended.set()
 
     def _watch_syscalls(self) -> None:
@@ -207,16 +215,9 @@ class Sandbox:
         self._unwatch(*(one.fileno() for one in (listeners.dns, listeners.refusals) if one))
         self._start_task(self._gateway.serve, listeners)
 
-    def _remove_forbidden(self) -> None:
-        for path in self._plan.layout.forbidden:
-            with suppress(OSError):
-                os.unlink(path)
-                hint = "it would have given the host's git another config, so it was removed"
-                self._denials.add(DenialKind.FILE, path, hint)
-
     def _settle(self) -> Traffic:
         """At the end of each call."""
-        self._remove_forbidden()
+        self._forbidden.remove(self._denials)
         self._gateway.settle(self.enclosure.listeners)
         return self._gateway.drain()
 

@@ -1,11 +1,13 @@
 """What a sandbox sees of the host's files."""
 
+import errno
 import os
 import subprocess
 
 import pytest
 
 from sandboxd.errors import RequestError
+from sandboxd.launcher import filesystem
 from tests.support import need
 
 
@@ -112,6 +114,18 @@ def test_a_parked_sandbox_shows_files_as_they_are_when_the_call_starts(box):
         (box.files({"draft": text}) / "draft").rename(box.host / name)
         assert box.sh(look).stdout == b"new"
     assert (tree / ".bashrc").read_text() == ""
+
+
+def test_what_is_mounted_is_the_very_file_that_was_planned_for(tmp_path):
+    (tmp_path / "a").touch()
+    planned = (tmp_path / "a").stat()
+    identity = planned.st_dev, planned.st_ino
+    os.close(filesystem._open(f"{tmp_path}/a", identity))
+    (tmp_path / "link").symlink_to(tmp_path)
+    (tmp_path / "b").touch()
+    for path in ("link/a", "b"):
+        with pytest.raises(OSError, match=f"Errno {errno.ESTALE}"):
+            filesystem._open(f"{tmp_path}/{path}", identity)
 
 
 def test_a_parked_sandbox_follows_a_replaced_directory(process):

@@ -165,7 +165,7 @@ def test_decoys_and_crowds_do_not_unguard_a_repository(process):
 
 def test_git_is_not_left_pointing_at_another_config(box):
     box.configure(write=[box.files({".git/config": ""})])
-    report = box.sh(f"cd {box.host}/.git; echo ../mine >commondir; touch other").check().report
+    report = box.sh(f"cd {box.host}/.git; echo ../mine >commondir; touch other; chmod 555 .").report
     assert sorted(path.name for path in (box.host / ".git").iterdir()) == ["config", "other"]
     assert [denial.target for denial in report.denials] == [f"{box.host}/.git/commondir"]
 

@@ -95,6 +95,7 @@ def test_only_the_profiles_variables_reach_the_tool(own_daemon):
     assert "secret" not in seen
     (launcher,) = psutil.Process(own_daemon.pid).children()
     assert launcher.environ() == {}
+    assert "secret" not in " ".join(launcher.cmdline())
 
 
 def test_a_call_ends_with_its_main_process(box, mark):
