@@ -3,12 +3,14 @@
 import asyncio
 import inspect
 import json
-from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
 
 from sandboxd.client import requests
+from sandboxd.client.feed import Feed
 from sandboxd.client.link import Link, converted_errors
 from sandboxd.client.requests import RunOptions, StrPath
 from sandboxd.client.results import (
@@ -80,31 +82,11 @@ class AsyncClient:
         command = requests.command(self._caller, argv, options)
         command.command.no_input = stdin is None
         output = RunCollector(on_stdout, on_stderr)
-        stub = await self._daemon.stub()
-        input_errors: list[Exception] = []
-
-        async def feed() -> AsyncIterator[wire.RunRequest]:
-            # No signal is ever sent, so the stream's own flow control is enough.
-            yield command
-            try:
-                if isinstance(stdin, AsyncIterable):
-                    async for piece in stdin:
-                        for chunk in requests.stdin_chunks(piece):
-                            yield chunk
-                elif stdin:
-                    for chunk in requests.stdin_chunks(stdin):
-                        yield chunk
-            except Exception as error:
-                input_errors.append(error)
-                raise
-
-        try:
-            await drain(stub.Run(feed()), output)
-        except asyncio.CancelledError:
-            # grpc cancels a call whose requests raise, and keeps the cause to itself.
-            if input_errors:
-                raise input_errors[0] from None
-            raise
+        channel = await self._daemon.channel()
+        if stdin is None:
+            await drain(channel.unary_stream(*requests.RUN_WITHOUT_INPUT)(command), output)
+        else:
+            await _run_fed(self._daemon.link, command, stdin, output)
         return output.result()
 
     async def call(
@@ -141,6 +123,39 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+async def _run_fed(
+    link: Link,
+    command: wire.RunRequest,
+    stdin: bytes | str | AsyncIterable[bytes],
+    output: RunCollector,
+) -> None:
+    """On threads: grpc.aio loses a call's end if a write to it is under way at that moment."""
+    loop = asyncio.get_running_loop()
+    feed = Feed(command, _pulled(stdin, loop) if isinstance(stdin, AsyncIterable) else stdin)
+    with link.channel() as channel, ThreadPoolExecutor(1) as reader:
+        responses: Any = SandboxServiceStub(channel).Run(iter(feed))
+        try:
+            with converted_errors():
+                while response := await loop.run_in_executor(reader, next, responses, None):
+                    feed.taken(response.stdin_taken)
+                    if inspect.isawaitable(pending := output.add(response)):
+                        await pending
+        finally:
+            responses.cancel()
+            feed.close()
+    if feed.error:
+        raise feed.error
+
+
+def _pulled(pieces: AsyncIterable[bytes], loop: asyncio.AbstractEventLoop) -> Iterator[bytes]:
+    iterator = aiter(pieces)
+
+    async def one() -> bytes | None:
+        return await anext(iterator, None)
+
+    return iter(lambda: asyncio.run_coroutine_threadsafe(one(), loop).result(), None)
 
 
 async def drain(responses: Any, collector: RunCollector | CallCollector) -> None:

@@ -102,12 +102,7 @@ class Client:
 
     @cached_property
     def _run_without_input(self) -> "grpc.UnaryStreamMultiCallable[Any, Any]":
-        # On the wire a stream of one request is a unary request, which needs no thread to send it.
-        return self._channel.unary_stream(
-            "/sandboxd.v1.SandboxService/Run",
-            wire.RunRequest.SerializeToString,
-            wire.RunResponse.FromString,
-        )
+        return self._channel.unary_stream(*requests.RUN_WITHOUT_INPUT)
 
 
 def run_fed(stub: SandboxServiceStub, feed: Feed, output: RunCollector) -> None:

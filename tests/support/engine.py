@@ -128,6 +128,7 @@ def start(kind, run, *, bare=False, settings=None):
             process = subprocess.Popen(
                 [*_APART, *command],
                 env={"PATH": "/usr/sbin:/usr/bin", "CONTAINERS_CONF": f"{run}/containers.conf"},
+                cwd=run,  # Podman's monitor leaves a file where it runs
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
