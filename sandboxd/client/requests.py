@@ -14,13 +14,13 @@ from sandboxd.rpc.v1.caller_pb2 import Caller
 StrPath = str | os.PathLike[str]
 
 STDIN_CHUNK = 64 << 10
-# The daemon always takes this many chunks, so a signal never waits behind them.
 # On the wire a stream of one request is a unary request, which needs no thread to send it.
 RUN_WITHOUT_INPUT = (
     "/sandboxd.v1.SandboxService/Run",
     wire.RunRequest.SerializeToString,
     wire.RunResponse.FromString,
 )
+# The daemon always takes this many chunks, so a signal never waits behind them.
 STDIN_WINDOW = 16
 
 _LITERALLY = str.maketrans({"{": "{{", "}": "}}", "$": "{$}", "*": "{*}"})
