@@ -164,7 +164,10 @@ static _Noreturn void become_tool(const int *fds) {
     sigset_t none;
     sigemptyset(&none);
     must(sigprocmask(SIG_SETMASK, &none, NULL), "sigprocmask");
-    for (int number = 1; number < NSIG; number++) signal(number, SIG_DFL);
+    /* By syscall: the C library won't reset its own signals, and an engine may ignore those. */
+    static const unsigned long default_action[4];
+    for (int number = 1; number < NSIG; number++)
+        syscall(SYS_rt_sigaction, number, default_action, NULL, NSIG / 8);
     umask(022);
     must(setsid(), "setsid");
     for (int number = 0; number < 3; number++) must(dup2(fds[STDIN + number], number), "dup2");
