@@ -40,7 +40,7 @@ def project():
 @pytest.fixture
 def client(project):
     configure()
-    os.environ["PATH"] = f"{SANDBOXD.parent}:/usr/bin:/bin"
+    os.environ["PATH"] = f"{SANDBOXD.parent}:/usr/bin:/bin:/usr/sbin"
     with sandboxd.Client(project=project) as client:
         yield client
 
