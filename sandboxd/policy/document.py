@@ -83,6 +83,8 @@ class Document:
 
 def _syntax_cause(message: str, line: str, column: int) -> str:
     character = line[column : column + 1]
+    if "\r" in line.removesuffix("\r"):
+        return "lines end in a carriage return alone; save the file with LF or CRLF line ends"
     if re.search("[\u2018-\u201f\xab\xbb]", character or line):
         return 'replace the curly (smart) quotes with straight ones (")'
     if not character.isascii():

@@ -56,6 +56,7 @@ def refusal(text):
         ("env.DEBUG = true", "must be a string, in quotes"),
         ("limits.time = 30s", "text needs quotes"),
         ("read = [\u201c/a\u201d]", "curly (smart) quotes"),
+        ("read = []\rwrite = []", "carriage return alone"),
         ('workdir =\xa0"/a"', "no-break space"),
         ('workdir = "C:\\Users"', "not valid TOML"),
         ("[profiles.p]", "set twice"),
