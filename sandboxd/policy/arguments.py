@@ -3,8 +3,10 @@
 import json
 import math
 import re
+import signal
 from array import array
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 8 * 1024**2
 MAX_DEPTH = 128
+MAX_CHECK_SECONDS = 1
 _MAX_FAULTS = 5
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -105,14 +108,33 @@ class Schema:
             raise ArgumentError(f"invalid {subject}: " + "; ".join(faults))
 
     def faults(self, value: Any) -> list[str]:
-        """The first few things that are wrong with the value."""
+        """The first few things that are wrong with the value. Only for the main thread."""
         try:
-            errors = self.validator.iter_errors(value)
-            faults = list(islice((f for error in errors for f in _describe(error)), _MAX_FAULTS))
+            found = (f for error in self.validator.iter_errors(value) for f in _describe(error))
+            with _time_limit():
+                faults = list(islice(found, _MAX_FAULTS))
+        except TimeoutError:
+            faults = [f"checking against the schema took over {MAX_CHECK_SECONDS} s; send less"]
         except Exception as error:
             # A schema may be a stranger's, and jsonschema raises anything on an unsound one.
             faults = [f"the schema cannot be applied: {type(error).__name__}: {error}"]
         return [printable(shorten(fault, 400)) for fault in faults]
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """A `pattern` can backtrack for hours, on the thread that holds every call to its limits."""
+
+    def expire(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGVTALRM, expire)
+    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CHECK_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, lambda *_: None)  # one may still be on its way
 
 
 def _describe(error: "ValidationError") -> Iterator[str]:

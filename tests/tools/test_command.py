@@ -85,6 +85,18 @@ def test_a_failure_shows_both_streams_and_the_exit_code(wire):
     assert (reply.report.outcome, reply.report.exit_code) == ("failed", 3)
 
 
+def test_a_pattern_that_backtracks_cannot_hold_the_daemon(wire):
+    wire.daemon.configure("""
+        [tools.greet]
+        command = ["echo", "hello", "{name}"]
+        arguments.name = { type = "string", pattern = '^(\\w+ ?)*$' }
+    """)
+    reply = wire.call("greet", {"name": "a" * 100 + "!"})
+    assert (reply.report.outcome, reply.report.exit_code) == ("failed", None)
+    assert "took over 1 s" in reply.text
+    assert wire.call("greet", {"name": "a b"}).text == "hello a b\n"
+
+
 def test_a_missing_program_is_named(wire):
     reply = wire.call("missing")
     assert reply.report.exit_code == 127
