@@ -126,12 +126,14 @@ class Template:
             await sandbox.stdin.aclose()
             with anyio.fail_after(IMPORT_SECONDS):
                 await anyio.wait_readable(sandbox.enclosure.start)
-            # Of its first child, since PID 1 is closed even to the daemon.
-            self._namespaces = namespaces_of(f"self/fd/{sandbox.enclosure.proc}/2")
             said = json.loads(protocol.receive_payload(sandbox.enclosure.start)[0])
             self._sources = [on_host(path, plan) for path in said["sources"][:20_000]]
             self._sources = list(filter(os.path.exists, self._sources))
-            return printable(said["hazard"][:300])
+            hazard = printable(said["hazard"][:300])
+            if not hazard:  # with one, it exits
+                # Of its first child, since PID 1 is closed even to the daemon.
+                self._namespaces = namespaces_of(f"self/fd/{sandbox.enclosure.proc}/2")
+            return hazard
         except TimeoutError:
             return f"importing it takes over {IMPORT_SECONDS} s"
         except Exception:  # whatever it says is untrusted
