@@ -5,6 +5,7 @@ It is imported only when that command runs, or when help or completion lists the
 A trailing underscore is dropped from the name, so `import_.py` is `sandboxd import`.
 """
 
+import gc
 import sys
 
 from sandboxd.cli._plain import warn
@@ -25,3 +26,5 @@ def main() -> None:
     except SandboxdError as error:
         warn(str(error))
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python would spend 0.1 s on collecting garbage as it exits
