@@ -19,7 +19,7 @@ async def watch(daemon: Daemon) -> None:
     places = daemon.places
     ours = _inode(places.socket), _inode(places.lock)
     while not daemon.stopping.is_set():
-        if (_inode(places.socket), _inode(places.lock)) != ours:
+        if None in ours or (_inode(places.socket), _inode(places.lock)) != ours:
             log.warning("%s or its lock was removed, so no client can come here", places.socket)
             daemon.stop()
         if daemon.connections:  # only a connected host can be told of a change
