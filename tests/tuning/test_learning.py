@@ -48,6 +48,7 @@ def assert_still_confined(daemon, files, mock):
 def test_a_script_that_reads_a_file_and_calls_a_mock(daemon, files, mocks):
     script = files / "job.sh"
     script.write_text(
+        "dd if=/dev/zero of=/dev/null bs=30M count=1 status=none\n"  # measured, however brief
         f"cat {files}/canary 2>/dev/null\n"  # tried, and done without
         f"cat {files}/data/input && curl -sf {mocks[0].url('localhost')}\n"
     )
