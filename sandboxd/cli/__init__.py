@@ -13,6 +13,7 @@ from sandboxd.errors import SandboxdError
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # imports make many objects and no garbage
     if sys.argv[1:2] == ["run"]:
         from sandboxd.cli import _run
 

@@ -164,5 +164,7 @@ async def drain(responses: Any, collector: RunCollector | CallCollector) -> None
             async for response in responses:
                 if inspect.isawaitable(pending := collector.add(response)):
                     await pending
+                if collector.is_complete:
+                    break
     finally:
         responses.cancel()

@@ -125,5 +125,7 @@ def _drain(responses: Any, collector: RunCollector | CallCollector) -> None:
         with converted_errors():
             for response in responses:
                 collector.add(response)
+                if collector.is_complete:  # the RPC's status comes later, and adds nothing
+                    break
     finally:
         responses.cancel()

@@ -99,6 +99,10 @@ class RunCollector:
         self._files: dict[str, bytes] = {}
         self._report: Report | None = None
 
+    @property
+    def is_complete(self) -> bool:
+        return self._report is not None
+
     def add(self, response: wire.RunResponse) -> object:
         """Returns what a callback returned, which may need awaiting."""
         match response.WhichOneof("event"):
@@ -124,6 +128,10 @@ class CallCollector:
     def __init__(self, on_progress: OnProgress | None) -> None:
         self._on_progress = on_progress
         self._reply: wire.Reply | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self._reply is not None
 
     def add(self, response: wire.CallToolResponse) -> object:
         """Returns what the callback returned, which may need awaiting."""

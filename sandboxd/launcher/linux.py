@@ -99,14 +99,20 @@ def pidfd_open(pid: int) -> int:
     return syscall("pidfd_open", pid, 0)
 
 
+class Vector:
+    """Strings as a `char *[]`. A ctypes array would need a new type for each length."""
+
+    def __init__(self, words: Sequence[bytes]) -> None:
+        self._text = b"\0".join([*words, b""])
+        first = ctypes.c_void_p.from_buffer(ctypes.c_char_p(self._text)).value
+        *addresses, _ = accumulate((len(word) + 1 for word in words), initial=first)
+        self._as_parameter_ = struct.pack(f"{len(words) + 1}P", *addresses, 0)
+
+
 def posix_spawnp(argv: Sequence[bytes], environment: Sequence[bytes]) -> int:
     """In a new session, with no signal blocked or ignored. Python's own leaves two ignored."""
-    pid, words = ctypes.c_int(), b"\0".join([*argv, *environment, b""])
-    first = ctypes.c_void_p.from_buffer(ctypes.c_char_p(words)).value
-    *addresses, _ = accumulate((len(word) + 1 for word in (*argv, *environment)), initial=first)
-    lists = (addresses[: len(argv)], addresses[len(argv) :])
-    pointers = [struct.pack(f"{len(one) + 1}P", *one, 0) for one in lists]
-    if code := _posix_spawnp(ctypes.byref(pid), argv[0], None, _SPAWN_AFRESH, *pointers):
+    pid, vectors = ctypes.c_int(), (Vector(argv), Vector(environment))
+    if code := _posix_spawnp(ctypes.byref(pid), argv[0], None, _SPAWN_AFRESH, *vectors):
         raise OSError(code, os.strerror(code))
     return pid.value
 

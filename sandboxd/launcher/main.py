@@ -15,7 +15,7 @@ from . import filesystem, identity, linux, protocol
 from .blueprint import Blueprint
 from .confine import confine
 from .protocol import Channels, Command
-from .supervisor import Start, supervise
+from .supervisor import Start, rehearse, supervise
 
 _NAMESPACES = (
     linux.CLONE_NEWUSER
@@ -92,6 +92,8 @@ def _in_sandbox(
     try:
         linux.signal_default(linux.SIGCHLD)
         channels = Channels.of(fds)
+        if start is _spawn:
+            rehearse()
         if os.read(wait, 1):
             handed_over = confine(blueprint, channels, trees)
             return supervise(channels, handed_over, len(blueprint["ports"]), start)

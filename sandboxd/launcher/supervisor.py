@@ -19,6 +19,15 @@ Start = Callable[[Command], int]
 _EVERY_CHILD = 0x40000000  # __WALL
 
 
+def rehearse() -> None:
+    """After a clone, the first write to each page copies it. Better now than when a call waits."""
+    sender, receiver = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with sender, receiver:
+        protocol.send_payload(sender, Command(b"/", [b"tool"], [b"NAME=value"] * 8).encode())
+        linux.Vector(_receive_command(receiver).environment)
+        linux.recv_if_any(receiver.fileno())
+
+
 def supervise(channels: Channels, handed_over: list[int], ports: int, start: Start) -> Command:
     """Returns only where `start` returns 0."""
     linux.mask_signals(blocked=True)
@@ -28,7 +37,7 @@ def supervise(channels: Channels, handed_over: list[int], ports: int, start: Sta
     protocol.send(channels.control, b"ready %d %d" % (ports, size), handed_over)
     for fd in handed_over:
         os.close(fd)
-    command = Command.decode(protocol.receive_payload(channels.start)[0])
+    command = _receive_command(channels.start)
     os.chdir(command.directory)
     try:
         tool = start(command)
@@ -40,6 +49,10 @@ def supervise(channels: Channels, handed_over: list[int], ports: int, start: Sta
     channels.control.close()  # or the tool could speak for PID 1
     channels.start.close()
     return command
+
+
+def _receive_command(channel: socket.socket) -> Command:
+    return Command.decode(protocol.receive_payload(channel)[0])
 
 
 def _complain(command: Command, error: OSError) -> int:

@@ -121,6 +121,11 @@ class Sandbox:
             if self.enclosure.draft:
                 self._start_task(self.monitor.watch_draft, self.enclosure.draft)
 
+    async def ends_within(self, seconds: float) -> bool:
+        with anyio.move_on_after(seconds):
+            await self._ended.wait()
+        return self._ended.is_set()
+
     async def wait(self) -> int:
         """The exit code, or 128 plus the signal, once every process is dead."""
         await self._ended.wait()

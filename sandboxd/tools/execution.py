@@ -1,9 +1,9 @@
 """Runs one command to its end in a fresh sandbox."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from select import PIPE_BUF
 from typing import Any
 
@@ -51,27 +51,23 @@ async def execute(
     seconds: float | None = None,
 ) -> tuple[Result, Files]:
     """Each of `readers` reads one output to its end. Without `stdin`, the caller feeds it."""
-    unstarted = list(readers)
-
-    def start_readers() -> None:
-        while unstarted and sandbox.is_alive():
-            tasks.start_soon(unstarted.pop())
-
-    async with anyio.create_task_group() as tasks:
-        if stdin is not None and len(stdin) <= PIPE_BUF:  # any pipe has room for it
-            await _feed(sandbox.stdin, stdin)
-        elif stdin:
-            tasks.start_soon(_feed, sandbox.stdin, stdin)
+    jobs = list(readers)
+    if stdin is not None and len(stdin) <= PIPE_BUF:  # any pipe has room for it
+        await _feed(sandbox.stdin, stdin)
+    elif stdin:
+        jobs.append(partial(_feed, sandbox.stdin, stdin))
+    head_start = _HEAD_START_SECONDS if len(jobs) == len(readers) else 0
+    async with AsyncExitStack() as stack:
         with call.span(sandbox, seconds) as span:
             sandbox.start(argv, env)
-            timer = asyncio.get_running_loop().call_later(_HEAD_START_SECONDS, start_readers)
-            try:
-                exit_code = await sandbox.wait()
-            finally:
-                timer.cancel()
+            if not await sandbox.ends_within(head_start):
+                tasks = await stack.enter_async_context(anyio.create_task_group())
+                while jobs:
+                    tasks.start_soon(jobs.pop())
+            exit_code = await sandbox.wait()
             files = [] if max_file_bytes is None else sandbox.output_files(max_file_bytes)
-        for read in unstarted:
-            await read()
+        for job in jobs:
+            await job()
     outcome = span.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
     return Result(outcome, exit_code=exit_code, reason=span.reason), files
 
