@@ -13,10 +13,10 @@ import grpc
 
 from sandboxd.errors import UnavailableError
 from sandboxd.places import Places
-from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, NOT_RUN, error_of
+from sandboxd.rpc.convert import NOT_RUN, TRANSPORT_OPTIONS, error_of
 
 _OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    *TRANSPORT_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.default_authority", "localhost"),
     # A restarted daemon is found at once, whatever became of other channels.

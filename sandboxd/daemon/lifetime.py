@@ -17,7 +17,7 @@ from sandboxd.daemon.state import VERSION, Daemon
 from sandboxd.daemon.trust.service import TrustService
 from sandboxd.errors import HostError, first_of
 from sandboxd.places import Places
-from sandboxd.rpc.convert import MAX_MESSAGE_BYTES
+from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, TRANSPORT_OPTIONS
 from sandboxd.rpc.v1 import function_pb2_grpc, sandboxd_pb2_grpc, trust_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -28,11 +28,8 @@ _SERVICES = [
     "sandboxd.v1.FunctionService",
 ]
 _OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    *TRANSPORT_OPTIONS,
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    # Probing for bandwidth costs a ping per call, and lets a stream's buffer grow.
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 1 << 20),
     ("grpc.enable_channelz", 0),
 ]
 _LAST_REPLIES_SECONDS = 2  # for callers to read how their calls ended

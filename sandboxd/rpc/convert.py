@@ -7,6 +7,13 @@ from sandboxd.report import Changes, Denial, DenialKind, Enforced, Flag, Outcome
 from sandboxd.rpc.v1 import report_pb2
 
 MAX_MESSAGE_BYTES = 64 << 20
+# For both ends. Probing for bandwidth lets a stream's buffer grow, and costs a ping for each call.
+# If that ping finds a stopping daemon's socket closed, gRPC drops the replies that it has not read.
+TRANSPORT_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
+)
 # A trailer of UNAVAILABLE. Without it, a call may have run.
 NOT_RUN = "sandboxd-not-run"
 TOO_OLD = (

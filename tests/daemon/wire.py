@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from sandboxd.report import Report
-from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, report_from_wire
+from sandboxd.rpc.convert import TRANSPORT_OPTIONS, report_from_wire
 from sandboxd.rpc.v1 import caller_pb2, sandboxd_pb2_grpc
 from sandboxd.rpc.v1 import sandboxd_pb2 as pb
 from tests.support import wait_until
@@ -20,7 +20,7 @@ from tests.support import wait_until
 # An argument for `sleep` or `yes` by which this test process knows its own tools.
 NAP = f"600.{os.getpid()}"
 _OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    *TRANSPORT_OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.default_authority", "localhost"),
 ]
