@@ -1,15 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SEALED := $(BIN)/python -I tests/support/sealed.py
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-vm lint bench soak protos tools
+# Without bytecode, every worker would rewrite and compile every test.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-vm lint bench soak protos tools
 
 demo: .venv/.base
 	@$(SEALED) $(BIN)/python examples/demo.py
 
 test: tools
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: tools
+	$(PYTEST) -m slow $(ARGS)
 
 test-vm: tools
 	tests/vm/run $(ARGS)

@@ -35,6 +35,11 @@ def pytest_xdist_setupnodes(specs):
         spec.python = shlex.join([sys.executable, "-I", sealed.__file__, sys.executable])
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return len(os.sched_getaffinity(0)) + 1  # a worker often waits
+
+
 def pytest_collection_modifyitems(config, items):
     """Deselects the tests that are for the other kind of user: they are not skips."""
     other = "root" if os.geteuid() else "unprivileged"

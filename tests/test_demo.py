@@ -4,9 +4,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_the_demo_shows_what_it_promises_and_leaves_nothing(tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT / "examples/demo.py"],

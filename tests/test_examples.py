@@ -3,10 +3,13 @@
 import base64
 import sys
 
+import pytest
+
 from tests.support import ROOT, toolbox
 from tests.support.mcp_host import Host, text
 
 
+@pytest.mark.slow
 def test_the_python_server(daemon, tmp_path):
     (tmp_path / "sales.csv").write_text("day,total\n1,2\n2,5\n")
     with Host(

@@ -31,6 +31,7 @@ def listed(daemon):
     return row
 
 
+@pytest.mark.slow
 def test_only_the_user_pulls_and_only_an_update_moves_a_name(configure, engine):
     with registry(engine, secrets.token_hex()) as port:
         name = f"127.0.0.1:{port}/tool"
@@ -74,6 +75,7 @@ def test_a_call_runs_the_fixed_image_until_it_is_updated(configure, engine, tag)
     ("kind", "command"),
     [("python", ["python", "-c", "print(6 * 7)"]), ("node", ["node", "-p", "6 * 7"])],
 )
+@pytest.mark.slow
 def test_the_shipped_images_build_on_any_base(configure, engine, tag, kind, command):
     daemon = configure(image=tag)
     built = daemon.cli("image", "build", kind, "--base", engine.image, "--tag", tag, "--json")
@@ -90,6 +92,7 @@ def test_a_failed_build_shows_why(configure, engine, tag):
     assert f"could not build {tag}" in failed.stderr
 
 
+@pytest.mark.slow
 def test_the_init_can_be_compiled_in_the_engine(own_daemon, engine):
     own_daemon.configure(engine.config + engine.profile(image=engine.bare_image))
     built = own_daemon.cli("image", "build", "init", "--base", engine.image)

@@ -67,6 +67,7 @@ def test_calls_leave_nothing_behind(own_daemon, engine):
     assert not leftovers(own_daemon)
 
 
+@pytest.mark.slow
 def test_containers_die_with_the_daemon_and_the_next_one_removes_only_its_own(own_daemon, engine):
     with Daemon() as other, ThreadPoolExecutor() as threads:
         for daemon in (own_daemon, other):
@@ -110,6 +111,7 @@ def test_without_an_engine_process_tools_still_work(daemon, run_directory, state
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_an_engine_that_stops_ends_its_calls_and_can_come_back(own_daemon, engine, run_directory):
     with start("docker", run_directory, bare=True) as mortal, ThreadPoolExecutor() as threads:
         configure(own_daemon, mortal)
@@ -126,6 +128,7 @@ def test_an_engine_that_stops_ends_its_calls_and_can_come_back(own_daemon, engin
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_a_call_outlives_an_engine_that_is_killed(own_daemon, engine, run_directory):
     with start("docker", run_directory, bare=True) as mortal, ThreadPoolExecutor() as threads:
         configure(own_daemon, mortal, parked=0)

@@ -23,6 +23,7 @@ def time_server(engine):
     return name
 
 
+@pytest.mark.slow
 def test_an_images_entry_point_is_a_server_with_either_lifetime(daemon, engine, time_server):
     daemon.configure(f"""{engine.config}parked = 0\n{engine.profile("box", time_server)}
         [servers.fresh]

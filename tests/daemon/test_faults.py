@@ -99,6 +99,7 @@ def test_the_launcher_is_killed_and_replaced(loaded):
     wait_until(lambda: census(loaded) == baseline)
 
 
+@pytest.mark.slow
 def test_the_shim_is_killed(loaded):
     with Wire(loaded) as wire:
         wire.run("true")

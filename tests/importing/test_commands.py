@@ -3,6 +3,8 @@
 import json
 import tomllib
 
+import pytest
+
 from tests.servers.fixtures import SCRIPT
 from tests.support.mcp_host import Host, report, text
 from tests.support.toolbox import node_tool, tool
@@ -14,6 +16,7 @@ def as_entry(command, **keys):
     return {"command": command[0], "args": command[1:], **keys}
 
 
+@pytest.mark.slow
 def test_a_hosts_servers_work_under_their_old_names_after_an_import(own_daemon):
     daemon, notes = own_daemon, own_daemon.home / "notes"
     notes.mkdir()
@@ -71,6 +74,7 @@ def test_add_writes_a_server_only_once_it_has_started(own_daemon):
     assert "choose another name" in daemon.cli("add", "time", "--", "other").stderr
 
 
+@pytest.mark.slow
 def test_a_docker_run_entry_runs_in_a_container_with_its_mounts_and_token(own_daemon, engine):
     daemon = own_daemon
     daemon.configure(engine.config)

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support import ROOT, need, toolbox
 
+pytestmark = pytest.mark.slow
+
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.15"]
 MCP_CALL = [
     {

@@ -23,6 +23,7 @@ def config(command, keys=""):
     return f'[servers.s]\ncommand = {json.dumps(command)}\nstartup_time = "2m"\n{keys}\n'
 
 
+@pytest.mark.slow
 def test_uvx_downloads_once_and_stays_at_its_version_until_update(own_daemon, index):
     daemon = own_daemon
     (pip := daemon.home / ".config/pip").mkdir(parents=True)
@@ -47,6 +48,7 @@ def test_uvx_downloads_once_and_stays_at_its_version_until_update(own_daemon, in
     assert os.listdir(daemon.home) == [".config"]
 
 
+@pytest.mark.slow
 def test_npx_installs_with_none_of_the_users_files_and_a_bad_update_is_undone(own_daemon, index):
     daemon = own_daemon
     (canary := daemon.project / "canary").write_text("private")

@@ -84,6 +84,7 @@ def test_time_preloaded_and_in_the_stateless_revision(daemon, shim, serve):
     assert "preload" in report(result)["enforced"]["layers"]
 
 
+@pytest.mark.slow
 def test_git(daemon, shim, serve):
     repo = daemon.project
     script = """git init -q -b main; git config user.name A; git config user.email a@example.org
@@ -97,6 +98,7 @@ def test_git(daemon, shim, serve):
         assert "from a sandbox" in text(agree(shim, direct, "git_", "git_log", where))
 
 
+@pytest.mark.slow
 def test_fetch(daemon, shim, serve):
     with HttpMock({"/": page}) as web, HttpMock() as other:
         command = [tool("mcp-server-fetch"), "--allow-private-ips"]
@@ -196,6 +198,7 @@ def postgres():
                 database.send_signal(2)
 
 
+@pytest.mark.slow
 def test_postgres_through_the_allow_list(daemon, shim, serve):
     query = {"sql": "SELECT kind FROM pets"}
     with postgres() as (url, port):
@@ -209,6 +212,7 @@ def test_postgres_through_the_allow_list(daemon, shim, serve):
             shim.call("db_query", query)
 
 
+@pytest.mark.slow
 def test_playwright_navigates_and_then_clicks(shim, serve):
     with HttpMock({"/": page}) as web:
         options = [

@@ -43,6 +43,7 @@ def test_the_hash_follows_the_policy_and_a_strict_one_is_no_failure(daemon):
     assert strict["layers"] == lax["layers"]
 
 
+@pytest.mark.slow
 def test_it_builds_a_container_of_each_configured_image(own_daemon, engine):
     config = engine.config + engine.profile("boxed", engine.bare_image)
     found = doctor(own_daemon, config)

@@ -48,6 +48,7 @@ async def test_the_official_python_client_calls_a_tool_that_asks(
 
 
 @pytest.mark.parametrize(("transport", "era"), [("stdio", "legacy"), ("http", "modern")])
+@pytest.mark.slow
 def test_the_inspector_calls_a_tool(serving, url, transport, era):
     home = f"SANDBOXD_HOME={serving.sandboxd_home}"
     target = [BIN / "sandboxd", "mcp", "-e", home] if transport == "stdio" else [url]
@@ -59,6 +60,7 @@ def test_the_inspector_calls_a_tool(serving, url, transport, era):
     assert (text(result), report(result)["outcome"]) == ("hi\n", "ok")
 
 
+@pytest.mark.slow
 def test_the_conformance_suite_gives_the_score_in_the_docs(daemon):
     source = Path(__file__).with_name("conformance_server.py").read_text()
     daemon.configure(f"""

@@ -61,6 +61,7 @@ def test_a_script_that_reads_a_file_and_calls_a_mock(daemon, files, mocks):
     assert_still_confined(daemon, files, mocks[1])
 
 
+@pytest.mark.slow
 def test_the_git_server_on_a_repository(daemon, files, mocks):
     repository = str(files / "data")
     subprocess.run([need("git"), "init", "-q", repository], check=True)
@@ -75,6 +76,7 @@ def test_the_git_server_on_a_repository(daemon, files, mocks):
     assert_still_confined(daemon, files, mocks[1])
 
 
+@pytest.mark.slow
 def test_the_npm_filesystem_server(daemon, files, mocks):
     command = [*node_tool("mcp-server-filesystem"), str(files / "data")]
     server = f"[servers.fs]\ncommand = {json.dumps(command)}\n"
