@@ -92,7 +92,7 @@ def _in_sandbox(
     try:
         linux.signal_default(linux.SIGCHLD)
         channels = Channels.of(fds)
-        if start is _spawn:
+        if start is _spawn:  # a template's forks start no program, and are already filtered
             rehearse()
         if os.read(wait, 1):
             handed_over = confine(blueprint, channels, trees)

@@ -51,12 +51,12 @@ async def execute(
     seconds: float | None = None,
 ) -> tuple[Result, Files]:
     """Each of `readers` reads one output to its end. Without `stdin`, the caller feeds it."""
-    jobs = list(readers)
+    jobs, head_start = list(readers), _HEAD_START_SECONDS
     if stdin is not None and len(stdin) <= PIPE_BUF:  # any pipe has room for it
         await _feed(sandbox.stdin, stdin)
     elif stdin:
         jobs.append(partial(_feed, sandbox.stdin, stdin))
-    head_start = _HEAD_START_SECONDS if len(jobs) == len(readers) else 0
+        head_start = 0
     async with AsyncExitStack() as stack:
         with call.span(sandbox, seconds) as span:
             sandbox.start(argv, env)
