@@ -155,16 +155,24 @@ def test_a_wrong_server_is_refused_at_load(keys, message):
 
 
 @pytest.mark.parametrize(
-    ("bound", "left"), [("parked_servers = 3", 3), ('parked_memory = "100MiB"', 1)]
+    ("bound", "left"),
+    [
+        ("parked_servers = 4", "abcd"),
+        ("parked_servers = 3", "bcd"),
+        ('parked_memory = "100MiB"', "d"),
+    ],
 )
-def test_parked_instances_are_bounded(daemon, configure, bound, left):
+def test_the_oldest_parked_instances_go_first(daemon, configure, bound, left):
     ballast = "first=ballast = b'x' * (60 << 20)"
     configure(*(server(name, ballast) for name in "abcd"), f"[daemon]\nparked = 1\n{bound}")
     for name in "abcd":
         value(daemon.client(), "1", f"{name}_eval")
-        wait_until(lambda name=name: instances(daemon, name))
-    wait_until(lambda: sum(len(instances(daemon, name)) for name in "abcd") == left)
-    assert instances(daemon, "d")
+
+    def running():
+        return "".join(name * len(instances(daemon, name)) for name in "abcd")
+
+    # Processes alone would mislead: one that has served its call lives a moment longer.
+    wait_until(lambda: (running(), parked(daemon)) == (left, len(left)))
 
 
 def test_a_parked_instance_expires(daemon, configure):
