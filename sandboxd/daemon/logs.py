@@ -8,6 +8,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import grpc
+
 MAX_FILE_BYTES = 8 << 20
 
 _log = logging.getLogger("sandboxd")
@@ -39,12 +41,18 @@ class _Formatter(logging.Formatter):
         return prefix + _encode(line)
 
 
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs an error if a caller leaves just as its reply is sent, which is no fault."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
 def start() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # a full disk loses lines, and nothing else
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
     _log.setLevel(logging.INFO)
 
 
