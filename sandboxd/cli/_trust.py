@@ -30,11 +30,10 @@ def word(text: str) -> str:
     return text.strip().encode(errors="backslashreplace").decode()
 
 
-def on_terminal() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
-
-
 def confirm(question: str) -> None:
+    # An agent's shell is seldom a terminal, and the agent has just been told this very command.
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise RequestError("the user must confirm this on a terminal; nothing was changed")
     if not typer.confirm(question, default=False, err=True):
         warn("nothing was changed")
         raise typer.Exit(1)

@@ -6,8 +6,7 @@ import typer
 
 from sandboxd.cli import approvals
 from sandboxd.cli._options import Yes
-from sandboxd.cli._trust import confirm, on_terminal
-from sandboxd.errors import RequestError
+from sandboxd.cli._trust import confirm
 
 app = typer.Typer()
 
@@ -26,9 +25,6 @@ def approve(
 ) -> None:
     """Let a call that waits for approval run, once."""
     approval = approvals.find(approval_id)
-    # An agent's shell is seldom a terminal, and the agent has just been told this very command.
-    if not yes and not on_terminal():
-        raise RequestError("the user must confirm this on a terminal; nothing was approved")
     approvals.show(approval)
     if not yes:
         confirm("Allow this tool until its host disconnects?" if remember else "Allow this call?")

@@ -9,7 +9,7 @@ import typer
 
 from sandboxd.cli._options import Json, Project, Yes, list_by_default
 from sandboxd.cli._output import DIFF_COLOURS, print_json, print_table, warn
-from sandboxd.cli._trust import confirm, on_terminal, trust_service, word
+from sandboxd.cli._trust import confirm, trust_service, word
 from sandboxd.errors import RequestError
 from sandboxd.text import printable
 
@@ -68,7 +68,7 @@ def accept(
     project: Project = None,
     yes: Yes = False,
 ) -> None:
-    """Show a server's changes, and pin them. On a terminal, it asks first."""
+    """Show a server's changes, ask, and pin them."""
     from sandboxd.client.requests import caller
     from sandboxd.rpc.v1.trust_pb2 import AcceptPinsRequest
 
@@ -82,7 +82,7 @@ def accept(
         print("Nothing has changed.")
         return
     _show(changes)
-    if on_terminal() and not yes:
+    if not yes:
         confirm("Trust these?")
     with trust_service() as service:
         service.AcceptPins(AcceptPinsRequest(caller=caller(None, project), changes=changes))

@@ -1,7 +1,9 @@
 """Configs and look-ups that the trust tests share."""
 
 import json
+import os
 import secrets
+import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from sandboxd.rpc.v1.sandboxd_pb2 import ListToolsRequest
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
 from sandboxd.store import audit_reader
+from tests.support.daemon import BIN
 
 ACCEPT = {"action": "accept", "content": {"approve": True}}
 
@@ -64,6 +67,17 @@ arguments.card = {{ type = "string", default = "", maxLength = 20 }}
     @property
     def paid(self):
         return self._ledger.read_text().split()
+
+
+def on_a_terminal(daemon, *arguments, typed):
+    keyboard, terminal = os.openpty()
+    try:
+        os.write(keyboard, typed)
+        command = [BIN / "sandboxd", *arguments]
+        return subprocess.run(command, stdin=terminal, env=daemon.env, capture_output=True)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
 
 
 def on_record(daemon, call_id):

@@ -1,8 +1,6 @@
 """Nothing starts before a person has said yes, and a yes serves one call."""
 
 import json
-import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -12,9 +10,8 @@ from sandboxd.daemon.trust.approvals import MAX_REQUESTS
 from sandboxd.errors import BusyError, RequestError
 from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest, ListApprovalsRequest
 from tests.support import wait_until
-from tests.support.daemon import BIN
 from tests.support.mcp_host import LEGACY, MODERN, Host, RpcError, report, text
-from tests.trust.scenes import ACCEPT, fresh, on_record, service
+from tests.trust.scenes import ACCEPT, fresh, on_a_terminal, on_record, service
 
 ASK = """
 [clients.default]
@@ -26,17 +23,6 @@ ask = [{ tool = "pay", argument = "amount", above = 100 }]
 def answer(daemon, approval_id, approve=True):
     with service(daemon) as trust:
         trust.AnswerApproval(AnswerApprovalRequest(id=approval_id, approve=approve))
-
-
-def approve_on_a_terminal(daemon, approval_id, typed):
-    keyboard, terminal = os.openpty()
-    try:
-        os.write(keyboard, typed)
-        command = [BIN / "sandboxd", "approve", approval_id]
-        return subprocess.run(command, stdin=terminal, env=daemon.env, capture_output=True)
-    finally:
-        os.close(keyboard)
-        os.close(terminal)
 
 
 @pytest.mark.parametrize("revision", [LEGACY, MODERN])
@@ -101,10 +87,10 @@ def test_a_host_that_cannot_ask_sends_the_user_to_a_terminal(daemon, till):
         assert [one["arguments"] for one in listed if one["id"] == approval] == [{"amount": 300}]
 
         assert "terminal" in daemon.cli("approve", approval, input="y\n").stderr
-        assert approve_on_a_terminal(daemon, approval, b"\n").returncode == 1
+        assert on_a_terminal(daemon, "approve", approval, typed=b"\n").returncode == 1
         claimed = host.call("pay", {"amount": 300}, meta={"sandboxd/report": report(refused)})
         assert report(claimed)["approval_id"] == approval
-        shown = approve_on_a_terminal(daemon, approval, b"y\n")
+        shown = on_a_terminal(daemon, "approve", approval, typed=b"y\n")
         assert (shown.returncode, b'"amount": 300' in shown.stdout) == (0, True)
 
         assert host.call("pay", {"amount": 301})["isError"]

@@ -9,7 +9,7 @@ from sandboxd.rpc.v1.trust_pb2 import AcceptPinsRequest, ListPinsRequest
 from tests.servers import fixtures
 from tests.support import wait_until
 from tests.support.mcp_host import Host, report, text
-from tests.trust.scenes import fresh, listing, server, service, tool
+from tests.trust.scenes import fresh, listing, on_a_terminal, server, service, tool
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +53,18 @@ def test_a_tool_that_changes_or_appears_is_withheld_until_accepted(own_daemon):
         assert "BREAKS CALLERS: argument a: is gone" in diff
         assert "s: new (new)" in diff
 
+        accept = ("pins", "accept", "s", "add")
+        assert "terminal" in own_daemon.cli(*accept, input="y\n").stderr
+        assert on_a_terminal(own_daemon, *accept, typed=b"n\n").returncode == 1
+        assert names(host) == {"s_keep"}
+
         host.notifications.clear()
-        assert own_daemon.cli("pins", "accept", "s", "add").returncode == 0
+        assert on_a_terminal(own_daemon, *accept, typed=b"y\n").returncode == 0
         wait_until(lambda: "tools/list_changed" in str(host.notifications))
         assert names(host) == {"s_add", "s_keep"}
         assert report(host.call("s_add", {}))["outcome"] == "ok"
+        assert own_daemon.cli("pins", "accept", "s", "--yes").returncode == 0
+        assert names(host) == {"s_add", "s_keep", "s_new"}
 
 
 def test_a_server_that_changes_a_description_by_itself_is_caught(daemon, host, tmp_path):
