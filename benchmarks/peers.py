@@ -3,9 +3,11 @@
 import importlib.util
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 from benchmarks.frame import spawn
 from tests.support import engine, toolbox
@@ -39,14 +41,23 @@ def _bubblewrap(_):
     return spawn([*argv, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", TRUE])
 
 
-def _sandlock(_):
+def _sandlock(stack):
+    """In a process of its own: sandlock forks, and a fork of a gRPC client sometimes aborts."""
     if not importlib.util.find_spec("sandlock"):
         return None
-    import sandlock
+    loop = (
+        "import sys, sandlock\n"
+        "for _ in sys.stdin:\n"
+        f"    result = sandlock.Sandbox(fs_readable={SYSTEM}).run([{TRUE!r}])\n"
+        "    print('ok' if result.success else result, flush=True)"
+    )
+    runner = Popen([sys.executable, "-c", loop], stdin=PIPE, stdout=PIPE, text=True)
+    stack.enter_context(runner)
 
     def contestant():
-        result = sandlock.Sandbox(fs_readable=SYSTEM).run([TRUE])
-        assert result.success, result
+        print(file=runner.stdin, flush=True)
+        answer = runner.stdout.readline()
+        assert answer == "ok\n", answer
 
     return contestant
 

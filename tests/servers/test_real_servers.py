@@ -179,15 +179,17 @@ def postgres():
     """A real database on a free port of localhost. It refuses to run as root."""
     found = glob.glob("/usr/lib/postgresql/*/bin/initdb")
     programs = os.path.dirname(found[-1] if found else need("initdb"))
-    user = {} if os.geteuid() else {"user": 65534, "group": 65534, "extra_groups": []}
+    # Not Popen's `user`: that forks, and a fork of a gRPC client sometimes aborts.
+    user = [] if os.geteuid() else ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
     with tempfile.TemporaryDirectory() as data, socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
         free.close()
         if user:
             shutil.chown(data, 65534, 65534)
-        quiet = {"cwd": "/", "stdout": subprocess.DEVNULL, **user}
-        subprocess.run([f"{programs}/initdb", "-NU", "a", "-Atrust", data], check=True, **quiet)
-        start = [f"{programs}/postgres", "-F", "-D", data, "-p", str(port), "-k", data]
+        quiet = {"cwd": "/", "stdout": subprocess.DEVNULL}
+        create = [*user, f"{programs}/initdb", "-NU", "a", "-Atrust", data]
+        subprocess.run(create, check=True, **quiet)
+        start = [*user, f"{programs}/postgres", "-F", "-D", data, "-p", str(port), "-k", data]
         with subprocess.Popen(start, **quiet) as database:
             try:
                 url = f"postgresql://a@localhost:{port}/postgres"
