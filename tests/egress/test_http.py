@@ -1,14 +1,16 @@
 """Plain HTTP and opened TLS: the Host check, request rules, framing and streaming."""
 
+import asyncio
 import http.client
 import queue
 import random
+import socket
 import ssl
 import threading
 
 import pytest
-from websockets.sync.client import connect
-from websockets.sync.server import serve
+from websockets.asyncio.client import connect
+from websockets.asyncio.server import serve
 
 from tests.egress.bed import PATIENCE, fetch, read_all
 from tests.support import wait_until
@@ -250,31 +252,38 @@ def test_a_program_that_refuses_the_gateways_certificate_is_told_why(limited):
     assert "SSL_CERT_FILE" in wait_until(bed.denials)[f"api.test:{mock.port}"]
 
 
+@pytest.mark.anyio
 @pytest.mark.parametrize("tls", [False, True])
-def test_a_websocket_works_and_echoes_no_secret(gateway, start, trusting, monkeypatch, tls):
-    def talk(peer):
-        token = peer.request.headers["X-Token"]
-        peer.send(["you are ", token[:4], token[4:]])
-        for message in peer:
-            peer.send(message)
-
+async def test_a_websocket_works_and_echoes_no_secret(gateway, start, trusting, monkeypatch, tls):
     monkeypatch.setenv("TOKEN", "sesame-0123")
-    context = authority().server_context("api.test") if tls else None
-    server = start(serve(talk, "127.0.0.1", 0, ssl=context, max_size=None))
-    threading.Thread(target=server.serve_forever).start()
-    port = server.socket.getsockname()[1]
+    listener = start(socket.create_server(("127.0.0.1", 0)))
+    port = listener.getsockname()[1]
     bed = gateway(
         f'network = ["api.test:{port}"]\nresolve."api.test" = "127.0.0.1"\n{trusting}'
         'secrets.TOKEN = { env = "TOKEN", hosts = ["api.test"] }'
     )
-    with connect(
-        f"{'wss' if tls else 'ws'}://api.test:{port}",
-        sock=bed.connect("api.test", port),
-        ssl=bed.context() if tls else None,
-        additional_headers={"X-Token": bed.environment()["TOKEN"]},
-    ) as client:
-        assert client.recv(PATIENCE) == "you are ***********"
+
+    async def talk(peer):
+        token = peer.request.headers["X-Token"]
+        await peer.send(["you are ", token[:4], token[4:]])
+        async for message in peer:
+            await peer.send(message)
+
+    # Not the threaded API: it uses one TLS connection from two threads, and now and then hangs.
+    context = authority().server_context("api.test") if tls else None
+    async with (
+        asyncio.timeout(PATIENCE),
+        serve(talk, sock=listener, ssl=context, max_size=None),
+        connect(
+            f"{'wss' if tls else 'ws'}://api.test:{port}",
+            sock=bed.connect("api.test", port),
+            ssl=bed.context() if tls else None,
+            additional_headers={"X-Token": bed.environment()["TOKEN"]},
+        ) as client,
+    ):
+        assert await client.recv() == "you are ***********"
         for message in ("s", "", "x" * 200, bytes(300_000)):
-            client.send(message)
-            assert client.recv(PATIENCE) == message
-        assert client.ping().wait(PATIENCE)
+            await client.send(message)
+            assert await client.recv() == message
+        pong = await client.ping()
+        await pong
