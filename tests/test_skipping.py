@@ -10,6 +10,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.parametrize(("ci", "summary"), [("", "1 skipped"), ("true", "1 failed")])
+@pytest.mark.slow
 def test_a_skip_fails_only_in_ci(tmp_path, ci, summary):
     (tmp_path / "test_it.py").write_text(
         "from tests.support import need\ndef test_it(): need('no-such-program')\n"

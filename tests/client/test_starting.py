@@ -38,6 +38,7 @@ def test_the_daemon_keeps_nothing_of_the_caller_that_started_it(own_daemon):
     assert (process.cwd(), os.getsid(process.pid)) == ("/", process.pid)
 
 
+@pytest.mark.slow
 def test_a_client_outlives_the_daemon_and_status_and_stop_start_none(own_daemon):
     status = own_daemon.cli("status", "--json")
     assert (status.returncode, json.loads(status.stdout)) == (3, {"running": False})

@@ -41,6 +41,7 @@ def run_directory():
         yield Path(directory)
 
 
+@pytest.mark.slow
 def test_calls_leave_nothing_behind(own_daemon, engine):
     configure(own_daemon, engine, parked=0)
     client = own_daemon.start().client()
@@ -147,6 +148,7 @@ def test_a_call_outlives_an_engine_that_is_killed(own_daemon, engine, run_direct
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_what_an_engine_silently_drops_is_refused_by_name(own_daemon, engine, run_directory):
     """The runtime is runc, behind a script that edits its instructions when told to."""
     runtime, order = run_directory / "careless", run_directory / "careless.sed"

@@ -66,6 +66,7 @@ def at_a_random_point(daemon, seed):
     daemon.replies |= load.replies
 
 
+@pytest.mark.slow
 def test_the_daemon_is_killed(loaded):
     for seed in SEEDS:
         with at_a_random_point(loaded, seed) as load:
@@ -81,6 +82,7 @@ def test_the_daemon_is_killed(loaded):
     assert "interrupted" in outcomes(loaded).values()
 
 
+@pytest.mark.slow
 def test_the_launcher_is_killed_and_replaced(loaded):
     with Wire(loaded) as wire:
         wire.run("true")

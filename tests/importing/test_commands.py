@@ -59,6 +59,7 @@ def test_a_hosts_servers_work_under_their_old_names_after_an_import(own_daemon):
     assert path.read_text() == original
 
 
+@pytest.mark.slow
 def test_add_writes_a_server_only_once_it_has_started(own_daemon):
     daemon, server = own_daemon, tool("mcp-server-time")
     daemon.configure("# mine\n")

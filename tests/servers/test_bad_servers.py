@@ -94,6 +94,7 @@ def test_a_wrong_command_is_explained(daemon, configure, keys, said):
     assert said in daemon.call("s_anything").text
 
 
+@pytest.mark.slow
 def test_a_slow_server_is_left_out_until_it_is_ready(daemon, configure, tmp_path):
     waits = f"first=while not os.listdir('{tmp_path}'): time.sleep(0.05)"
     slow = server("slow", waits, keys='startup_time = "3m"', grants=f'read = ["{tmp_path}"]')

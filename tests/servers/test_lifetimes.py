@@ -225,6 +225,7 @@ def test_an_instance_is_not_kept_under_a_config_that_went_while_its_call_waited(
         wait_until(lambda: not instances(daemon))
 
 
+@pytest.mark.slow
 def test_the_time_that_a_person_takes_to_answer_is_not_counted(daemon, configure):
     def slowly(_):
         time.sleep(2.5)
@@ -271,6 +272,7 @@ def test_a_tool_that_changed_unseen_is_not_called_on_its_old_listing(
     assert run(client, "1", f"{name}_eval").report.outcome == "denied"
 
 
+@pytest.mark.slow
 def test_resources_are_listed_anew_after_a_write(daemon, configure, tmp_path):
     configure(server("s", "in={project}", keys="state = true"))
     with Host(daemon, "--project", tmp_path) as host:

@@ -67,6 +67,7 @@ def same_tools(shim, direct):
     assert [one | {"name": ""} for one in ours] == [one | {"name": ""} for one in direct.tools()]
 
 
+@pytest.mark.slow
 def test_time(daemon, shim, serve):
     serve("time", command := [tool("mcp-server-time"), "--local-timezone", "UTC"])
     zones = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
@@ -125,6 +126,7 @@ def test_filesystem(daemon, shim, serve, tmp_path):
         same_tools(shim, direct)
 
 
+@pytest.mark.slow
 def test_memory_loses_none_of_several_calls_at_once(daemon, shim, serve, tmp_path):
     keys = 'state = true\nenv = { MEMORY_FILE_PATH = "/state/memory.jsonl" }'
     serve("memory", command := [tool("mcp-server-memory")], keys=keys)
@@ -139,6 +141,7 @@ def test_memory_loses_none_of_several_calls_at_once(daemon, shim, serve, tmp_pat
         agree(shim, direct, "memory_", "open_nodes", {"names": ["b"]})
 
 
+@pytest.mark.slow
 def test_everything_under_its_own_names(daemon, serve):
     serve("all", command := [tool("mcp-server-everything")], keys='lifetime = "connection"')
     answer = {"on_elicit": lambda _: {"action": "accept", "content": {"name": "Ada"}}}

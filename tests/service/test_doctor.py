@@ -55,6 +55,7 @@ def test_it_builds_a_container_of_each_configured_image(own_daemon, engine):
     assert "sandboxd image" in missing["checks"]["container"]["detail"]
 
 
+@pytest.mark.slow
 def test_it_names_a_broken_config_and_the_unsandboxed_servers(own_daemon):
     servers = {
         "files\x1b[2J": {"command": "npx", "args": ["files"]},

@@ -167,6 +167,7 @@ def test_a_resource_update_reaches_its_subscriber(host):
 
 
 @pytest.mark.parametrize("revision", [LEGACY, MODERN])
+@pytest.mark.slow
 def test_the_shim_outlives_a_broken_config_and_the_daemon(own_daemon, revision):
     own_daemon.configure("[tools")
     with Host(own_daemon, revision=revision) as host:

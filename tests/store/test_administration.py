@@ -112,6 +112,7 @@ def test_a_ceiling_that_cannot_be_trusted_refuses_every_call(machine):
 
 
 @pytest.mark.root
+@pytest.mark.slow
 def test_no_variable_moves_the_ceiling_and_learning_stays_beneath_it(machine, tmp_path):
     (note := machine.daemon.home / "note").write_text("text")
     machine.put("ceiling.toml", 'grants.read = ["~"]')  # the account's home, which $HOME is not

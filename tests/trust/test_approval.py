@@ -76,6 +76,7 @@ def test_an_approval_can_be_neither_replayed_nor_forged(daemon, till):
         assert till.paid == ["200"]
 
 
+@pytest.mark.slow
 def test_a_host_that_cannot_ask_sends_the_user_to_a_terminal(daemon, till):
     daemon.configure(till.config + ASK + '[clients.other]\nask = ["pay"]')
     with Host(daemon) as host:

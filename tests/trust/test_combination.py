@@ -46,6 +46,7 @@ def posts(web):
     return sum(request.method == "POST" for request in web.requests)
 
 
+@pytest.mark.slow
 def test_a_post_after_a_read_and_a_fetch_is_flagged_or_denied(own_daemon, web, config):
     """Both shims are children of this process, which is therefore their host."""
     own_daemon.configure(config)
@@ -93,6 +94,7 @@ def test_what_a_server_fetched_while_it_started_is_untrusted_too(own_daemon, web
         assert flag["calls"] == [read, fed["call_id"]]
 
 
+@pytest.mark.slow
 def test_one_approval_can_cover_a_tool_for_the_connection(own_daemon, web, config):
     own_daemon.configure(config + '[trust]\ncombination = "ask"')
     own_daemon.start()

@@ -13,6 +13,7 @@ KEY = "sandboxd/idempotency-key"
 CLIENTS = '[clients.a]\nallow = ["pay"]\n[clients.b]\nallow = ["pay"]\n'
 
 
+@pytest.mark.slow
 def test_a_retried_payment_is_made_once_also_after_a_restart(own_daemon, till):
     own_daemon.configure(till.config)
     own_daemon.start()

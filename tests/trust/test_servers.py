@@ -29,6 +29,7 @@ def findings(daemon):
     return json.loads(daemon.cli("check", "--json").stdout)["findings"]
 
 
+@pytest.mark.slow
 def test_a_tool_that_changes_or_appears_is_withheld_until_accepted(own_daemon):
     add, keep = tool("add", "Adds.", {"a": {"type": "number"}}), tool("keep")
     own_daemon.configure(server("s", [add, keep], instructions="Be brief."))

@@ -51,6 +51,7 @@ def team(daemon, tmp_path):
     return lambda *words: daemon.cli("profile", "test", *words, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_cases_pass_under_their_profile_and_fail_under_a_wider_one(team, daemon, tmp_path):
     passed = team("cases.toml")
     assert (passed.returncode, passed.stdout.splitlines()[-1]) == (0, "4 passed, 0 failed")

@@ -91,6 +91,7 @@ def test_the_npm_filesystem_server(daemon, files, mocks):
     assert_still_confined(daemon, files, mocks[1])
 
 
+@pytest.mark.slow
 def test_credentials_take_a_persons_word_and_nothing_is_widened_without_one(own_daemon):
     key = own_daemon.home / ".ssh/id"
     key.parent.mkdir()
@@ -112,6 +113,7 @@ def test_a_syscall_and_a_limit_are_learnt(own_daemon):
     assert profile["limits"]["scratch"] == "4MiB"
 
 
+@pytest.mark.slow
 def test_narrowing_takes_away_and_never_adds(own_daemon, files):
     own_daemon.configure(f"""
         [profiles.wide]
