@@ -1,8 +1,6 @@
 """A Python function whose code the caller brings."""
 
 import hashlib
-import os
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,15 +11,13 @@ from sandboxd.policy.config import Config
 from sandboxd.policy.governed import Governed
 from sandboxd.policy.invocation import check_command_line
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.sensitive import credential_stores, is_within
 from sandboxd.policy.settings import shorten
 from sandboxd.report import Outcome
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest
-from sandboxd.sandbox.grants import writable_trees
 from sandboxd.sandbox.guards import Protected
+from sandboxd.sandbox.inputs import check_inputs
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.spec import Preload, Spec
-from sandboxd.sandbox.survey import Survey
 from sandboxd.tools.caller import Caller, Json
 from sandboxd.tools.execution import execute
 from sandboxd.tools.output import Output
@@ -71,7 +67,7 @@ class FunctionTool(Tool):
         if len(request.input_files) > MAX_INPUT_FILES:
             raise RequestError(f"a call takes at most {MAX_INPUT_FILES} input files")
         if request.input_files:
-            _check_inputs(request.input_files, profile, Protected.of(self._places, self._config))
+            check_inputs(request.input_files, profile, Protected.of(self._places, self._config))
         return replace(profile, read=(*profile.read, *request.input_files))
 
     def check(self, call: Call) -> None:
@@ -111,27 +107,3 @@ class FunctionTool(Tool):
             call.denials += output.denials()
             return replace(result, outcome=Outcome.FAILED, reason="the result is too large")
         return result
-
-
-def _check_inputs(paths: Sequence[str], profile: Profile, protected: Protected) -> None:
-    """A model chooses the paths, so a refusal tells nothing of what lies outside the roots."""
-    real = os.path.realpath
-    trees = writable_trees(profile, protected.writable)
-    # A link where tools can write may be a tool's, and so leads to no root.
-    roots = [
-        root.path
-        for root in map(Survey().resolve, profile.inputs)
-        if not any(is_within(link, tree) for link in root.links for tree in trees)
-    ]
-    private = list(map(real, (*credential_stores(protected.home), *protected.hidden_unless_named)))
-    for path in paths:
-        shown, around = shorten(path, 200), [root for root in roots if is_within(path, root)]
-        if not around or "\0" in path or real(path) != path:
-            allowed = ", ".join(profile.inputs) or "none is set"
-            raise RequestError(f"{shown} is not within the profile's `inputs` ({allowed})")
-        # Naming a credential in a grant unhides it, and here it is not the user who names it.
-        for store in private:
-            if is_within(path, store) and not any(is_within(root, store) for root in around):
-                raise RequestError(f"{shown} is private: no input unless `inputs` names {store}")
-        if not os.path.isfile(path):
-            raise RequestError(f"the input file {shown} does not exist, or is not a plain file")

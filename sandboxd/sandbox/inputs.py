@@ -1,0 +1,36 @@
+"""Which host files a caller may hand to a sandboxed function."""
+
+import os
+from collections.abc import Sequence
+
+from sandboxd.errors import RequestError
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.sensitive import credential_stores, is_within
+from sandboxd.policy.settings import shorten
+from sandboxd.sandbox.grants import writable_trees
+from sandboxd.sandbox.guards import Protected
+from sandboxd.sandbox.survey import Survey
+
+
+def check_inputs(paths: Sequence[str], profile: Profile, protected: Protected) -> None:
+    """A model chooses the paths, so a refusal tells nothing of what lies outside the roots."""
+    real = os.path.realpath
+    trees = writable_trees(profile, protected.writable)
+    # A link where tools can write may be a tool's, and so leads to no root.
+    roots = [
+        root.path
+        for root in map(Survey().resolve, profile.inputs)
+        if not any(is_within(link, tree) for link in root.links for tree in trees)
+    ]
+    private = list(map(real, (*credential_stores(protected.home), *protected.hidden_unless_named)))
+    for path in paths:
+        shown, around = shorten(path, 200), [root for root in roots if is_within(path, root)]
+        if not around or "\0" in path or real(path) != path:
+            allowed = ", ".join(profile.inputs) or "none is set"
+            raise RequestError(f"{shown} is not within the profile's `inputs` ({allowed})")
+        # Naming a credential in a grant unhides it, and here it is not the user who names it.
+        for store in private:
+            if is_within(path, store) and not any(is_within(root, store) for root in around):
+                raise RequestError(f"{shown} is private: no input unless `inputs` names {store}")
+        if not os.path.isfile(path):
+            raise RequestError(f"the input file {shown} does not exist, or is not a plain file")
