@@ -13,6 +13,7 @@ from sandboxd.policy.addresses import parse_address
 from sandboxd.policy.hosts import LOCALHOST, WEB_PORTS, canonical_host, endpoint
 from sandboxd.policy.layers import merge
 from sandboxd.policy.sensitive import credential_store, is_within
+from sandboxd.tools.servers.recipes import Recipe
 
 _PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "postgres": 5432, "postgresql": 5432}
 _PORTS |= {"mysql": 3306, "redis": 6379, "mongodb": 27017}
@@ -33,21 +34,21 @@ class NamedPaths:
     def all(self) -> list[str]:
         return [*self.paths["read"], *self.paths["write"]]
 
-    def of_command(self, command: list[str], position: int, known: dict[str, Any]) -> list[str]:
+    def of_command(self, command: list[str], position: int, recipe: Recipe) -> list[str]:
         """The command with its paths made absolute, since a sandbox starts elsewhere."""
         words = []
         for index, word in enumerate(command):
             option, text = word.split("=", 1) if re.match(r"-[\w-]+=", word) else ("", word)
-            is_data = index > position and "paths" in known
+            is_data = index > position and bool(recipe.paths)
             if path := self._path(text, surely=is_data, bare=index == 0):
                 if is_data:
-                    self._add(known["paths"], path, as_named=True)
+                    self._add(recipe.paths, path, as_named=True)
                 elif index or _SCRIPT.search(path):  # a program's runtime needs no grant
                     self._add("read", self._with_its_package(path))
                 word = f"{option}={path}" if option else path
             words.append(word)
-        if "fallback" in known and not self.paths[known["paths"]]:
-            self._add(known["paths"], self._launch.project or known["fallback"])
+        if recipe.fallback and not self.paths[recipe.paths]:
+            self._add(recipe.paths, self._launch.project or recipe.fallback)
         return words
 
     def of_variables(self, values: list[str]) -> None:

@@ -1,10 +1,7 @@
 """The profile and the server table that are proposed for one launch."""
 
 import re
-import tomllib
 from dataclasses import dataclass, field
-from functools import cache
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +13,9 @@ from sandboxd.policy.paths import literal
 from sandboxd.policy.sensitive import is_within
 from sandboxd.policy.servers import STATE_DIRECTORY
 from sandboxd.policy.spelling import config_path
+from sandboxd.tools.servers.recipes import Recipe, locate
 
+_UNKNOWN = Recipe("", (), server={"lifetime": "connection"})
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
 
@@ -31,18 +30,19 @@ class Proposal:
 def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
     """`secrets` is the directory for this server's tokens."""
     image = launch.profile.get("image")
-    known, position = _recognise([image] if image else launch.command)
+    found, position = locate(tuple(launch.command), image)
+    recipe = found or _UNKNOWN
     proposal = Proposal({}, {}, notes=list(launch.notes))
     named = NamedPaths(launch, home, proposal.notes)
     # A container sees only what was mounted, so its arguments grant nothing.
-    command = list(launch.command) if image else named.of_command(launch.command, position, known)
-    command += [flag for flag in known.get("flags", ()) if flag not in command]
+    command = list(launch.command) if image else named.of_command(launch.command, position, recipe)
+    command += [flag for flag in recipe.flags if flag not in command]
     proposal.server = {"command": command} if command[0] else {"args": command[1:]}
-    proposal.server |= {"lifetime": "call" if known else "connection", **known.get("server", {})}
-    env = _environment(proposal, launch, known, None if image else named)
+    proposal.server |= {"lifetime": "call", **recipe.server}
+    env = _environment(proposal, launch, recipe, None if image else named)
 
     texts = [*command[position + 1 :], *(one for one in env.values() if isinstance(one, str))]
-    profile = merge([launch.profile, known.get("profile", {}), named.paths, named_hosts(texts)])
+    profile = merge([launch.profile, recipe.profile, named.paths, named_hosts(texts)])
     if launch.profile.get("network") == []:
         profile |= {"network": [], "internal_hosts": []}
     if launch.enter_directory and any(is_within(launch.directory, p) for p in named.all()):
@@ -54,29 +54,29 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
             proposal.server.setdefault("env", {})[name] = value
         else:
             secret = _secret(proposal, value, secrets / name, home)
-            if name in known.get("tokens", ()) and (hosts := proposal.profile.get("network")):
+            if name in recipe.tokens and (hosts := proposal.profile.get("network")):
                 secret["hosts"] = hosts
             proposal.server.setdefault("secrets", {})[name] = secret
     if launch.project:
         proposal.server["projects"] = [launch.project]
     if any(tokens.within(command)):
         proposal.notes.append("its arguments hold a credential, which stays in the config")
-    if not known:
+    if not found:
         proposal.notes.append("sandboxd does not know it; if a call fails, try `profile learn`")
     return proposal
 
 
 def _environment(
-    proposal: Proposal, launch: Launch, known: dict[str, Any], named: NamedPaths | None
+    proposal: Proposal, launch: Launch, recipe: Recipe, named: NamedPaths | None
 ) -> dict[str, Value]:
     env = dict(launch.env)
     for name in [name for name in env if name.lower() in _PROXY_VARIABLES]:
         del env[name]
         proposal.notes.append(f"{name} is left out; the daemon's own proxy carries its traffic")
-    variable = known.get("file", "")
+    variable = recipe.file or ""
     if named:
         named.of_variables([v for k, v in env.items() if isinstance(v, str) and k != variable])
-        for path, variables in known.get("if_present", {}).items():
+        for path, variables in recipe.if_present.items():
             if found := named.if_present(path):
                 env = dict.fromkeys(variables, found) | env
         if isinstance(file := env.get(variable), str):
@@ -84,7 +84,7 @@ def _environment(
     if launch.state:
         proposal.server["state"] = True
     if variable and variable not in env:
-        env[variable], proposal.server["state"] = f"{STATE_DIRECTORY}/{known['default_file']}", True
+        env[variable], proposal.server["state"] = f"{STATE_DIRECTORY}/{recipe.default_file}", True
         proposal.notes.append("it starts with an empty file, in a state directory of its own")
     return env
 
@@ -95,22 +95,6 @@ def _secret(proposal: Proposal, value: Value, file: Path, home: str) -> dict[str
         return {"env": value.variable}
     proposal.files[file] = value
     return {"file": re.sub(f"^{re.escape(home)}/", "~/", str(file))}
-
-
-@cache
-def _known() -> dict[str, dict[str, Any]]:
-    text = resources.files(__package__).joinpath("known.toml").read_text("utf-8")
-    return {name: one for one in tomllib.loads(text).values() for name in one["names"]}
-
-
-def _recognise(words: list[str]) -> tuple[dict[str, Any], int]:
-    """What is known about the server, and the word that names it. Its arguments follow that."""
-    for position, word in enumerate(words):
-        bare = re.sub(r"(?<=\w)(?:[@:]|[=<>~]=).*", "", word)
-        for name, known in _known().items():
-            if f"/{bare}".endswith(f"/{name}") or f"/node_modules/{name}/" in word:
-                return known, position
-    return {}, 0
 
 
 def _spelt(profile: dict[str, Any], home: str) -> dict[str, Any]:

@@ -83,6 +83,16 @@ class ServerSettings(Governed):
         default=False,
         description="Let calls overlap even if they can write to the same files.",
     )
+    saves_before_reply: bool | None = Field(
+        default=None,
+        description="The server finishes writing and sending before it replies, so it can be "
+        "ended at once. By default as the server's recipe says, or else false.",
+    )
+    rereads_files: bool | None = Field(
+        default=None,
+        description="The server reads its files anew in each call, so an instance that was started "
+        "ahead is never out of date. By default as the server's recipe says, or else false.",
+    )
     preload: bool = Field(
         default=False,
         description="Import a Python server's modules once, and fork each instance from that.",
