@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from sandboxd.policy import credentials
 from sandboxd.policy.rules import Subject
 
 MASK = "[sensitive]"
 _MAX_WORDS = 256
+_NAME_MEMBERS = ("name", "key", "header")
+_OPTION = re.compile(r"--?[\w-]+")
 
 
 def paths(listed: Iterable[str], subject: Subject) -> list[str]:
@@ -37,6 +40,85 @@ def masked(value: Any, paths: Iterable[str], found: list[Any] | None = None) -> 
         else masked(item, (p[len(name) + 1 :] for p in paths if p.startswith(f"{name}.")), found)
         for name, item in value.items()
     }
+
+
+def without_credentials(value: Any, found: list[Any]) -> Any:
+    """A copy with all that looks like a credential masked. The values are added to `found`."""
+    if isinstance(value, str):
+        return _mask_spans(value, credentials.find(value), found)
+    if isinstance(value, list):
+        return _mask_list(value, found)
+    if not isinstance(value, Mapping):
+        return value
+    # As in a list of headers or variables: {"name": "Authorization", "value": "..."}.
+    label = next((v for k, v in value.items() if k.lower() in _NAME_MEMBERS), None)
+    copy = {}
+    for name, item in value.items():
+        meaning = label if isinstance(label, str) and name.lower() in ("value", "values") else name
+        copy[name] = _mask_member(meaning, item, found)
+    return copy
+
+
+def _mask_member(name: str, value: Any, found: list[Any]) -> Any:
+    # A script can run what an environment variable holds.
+    runnable = name.isupper() and isinstance(value, str) and credentials.looks_like_code(value)
+    if runnable or not credentials.names_a_credential(name):
+        return without_credentials(value, found)
+    if isinstance(value, Mapping):
+        return {key: _mask_member(name, item, found) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mask_member(name, item, found) for item in value]
+    return value if value in (None, "") or isinstance(value, bool) else _take(value, found)
+
+
+def _mask_list(items: list[Any], found: list[Any]) -> list[Any]:
+    """A list may be a command line, or a header's name and value."""
+    copy: list[Any] = []
+    program = before = ""
+    for item in items:
+        if not isinstance(item, str):
+            copy.append(without_credentials(item, found))
+            before = ""
+            continue
+        is_pair = len(items) == 2 and before.replace("-", "_").isidentifier()
+        option = before if _OPTION.fullmatch(before) else ""
+        if credentials.looks_like_code(item) and not (is_pair and "cookie" in before.lower()):
+            copy.append(without_credentials(item, found))
+        elif (is_pair or option) and item[:1] != "-" and credentials.names_a_credential(before):
+            copy.append(_take(item, found))
+        elif (option and program) or item.startswith("-"):
+            copy.append(_mask_word(program, option, item, found))
+        else:
+            copy.append(without_credentials(item, found))
+        before = item
+        if (name := item.rpartition("/")[2]) in credentials.CLIENTS:
+            program = name
+        elif item == "login":
+            program = "docker login"
+    return copy
+
+
+def _mask_word(program: str, option: str, word: str, found: list[Any]) -> str:
+    """Reads one word of a command line as it would stand, quoted, in a script."""
+    name, equals, rest = word.partition("=")
+    # After `-c` or `-e` the word may be a script.
+    is_option = equals and _OPTION.fullmatch(name) and not re.fullmatch(r"-\w*[ce]", option)
+    if is_option and credentials.names_a_credential(name):
+        return f"{name}={_take(rest, found)}"
+    quote = "" if word.startswith("-") else '"' if "'" in word else "'"
+    start = f"{program} {option if quote else ''} {quote}"
+    spans = credentials.find(f"{start}{word}{quote}")
+    inside = [(a - len(start), b - len(start)) for a, b in spans if a >= len(start)]
+    return _mask_spans(word, inside, found)
+
+
+def _mask_spans(text: str, spans: list[credentials.Span], found: list[Any]) -> str:
+    parts: list[str] = []
+    position = 0
+    for start, end in spans:
+        parts += text[position:start], _take(text[start:end], found)
+        position = end
+    return "".join([*parts, text[position:]])
 
 
 def without(values: list[Any], text: str) -> str:

@@ -61,11 +61,15 @@ class Record:
     def _scrub(self, text: str) -> str:
         return self._egress().scrub(text)
 
+    def _name(self, name: str) -> str:
+        """A resource's name is a URI, which may hold a password."""
+        return self._scrub(masking.without_credentials(name, []))
+
     def _masked(self, case: Case, found: list[Any]) -> Any:
         paths = masking.paths(case.settings.sensitive, case.subject) if case.subject else []
         if paths and case.call.method != CALL_TOOL:
             paths = [*(f"arguments.{path}" for path in paths), "argument.value", "context"]
-        return masking.masked(case.call.arguments, paths, found)
+        return masking.without_credentials(masking.masked(case.call.arguments, paths, found), found)
 
     def _discreet(self, case: Case, report: Report) -> tuple[Report, Any]:
         """A tool may repeat an argument in a host's name, a path or an error."""
@@ -92,7 +96,7 @@ class Record:
         return Intent(
             call.id,
             caller.client,
-            self._scrub(case.subject.name if case.subject else call.name),
+            self._name(case.subject.name if case.subject else call.name),
             self.arguments(case),
             case.profile.name if case.profile else "",
             caller.project,
@@ -106,7 +110,7 @@ class Record:
             "call",
             call_id=report.call_id,
             client=case.call.caller.client[:256],
-            tool=case.label,
+            tool=self._name(case.label),
             profile=report.enforced and report.enforced.profile,
             outcome=report.outcome,
             exit_code=report.exit_code,
