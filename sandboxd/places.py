@@ -1,10 +1,11 @@
 """Where the config, the state and the socket are."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandboxd.errors import HostError
+from sandboxd.errors import ConfigError, HostError
 
 _MAX_SOCKET_PATH = 107
 
@@ -16,10 +17,25 @@ class Places:
     runtime: Path
 
     @classmethod
-    def find(cls) -> "Places":
-        if home := os.environ.get("SANDBOXD_HOME"):
-            return cls.under(home)
-        return cls.standard()
+    def find(cls, home: str | os.PathLike[str] | None = None) -> "Places":
+        """Raises ConfigError for a mistyped home, which would mean the built-in config."""
+        setting = "home" if home else "SANDBOXD_HOME"
+        if not (home := home or os.environ.get("SANDBOXD_HOME")):
+            return cls.standard()
+        places = cls.under(home)
+        root = places.config_dir
+        if not os.path.exists(root):
+            raise ConfigError(
+                f"{setting} is {root}, which does not exist. Correct it, or run "
+                f"`mkdir -p {shlex.quote(str(root))}` to start there with the built-in config"
+            )
+        if not os.path.lexists(places.config):
+            for name in ("sandboxd", ".sandboxd", ".config/sandboxd"):
+                if os.path.exists(root / name / places.config.name):
+                    raise ConfigError(
+                        f"{setting} is {root}, which has no config; use {root / name}"
+                    )
+        return places
 
     @classmethod
     def under(cls, home: str | os.PathLike[str]) -> "Places":
@@ -55,8 +71,18 @@ class Places:
 
     @property
     def lock(self) -> Path:
-        """The running daemon holds an exclusive flock on this file."""
+        """The running daemon holds an exclusive flock on this file, which names its socket."""
+        return self.state / "daemon.lock"
+
+    @property
+    def socket_lock(self) -> Path:
+        """It holds this one too, since two state directories can share a runtime directory."""
         return self.runtime / "daemon.lock"
+
+    @property
+    def config_marker(self) -> Path:
+        """Exists while the last config that a daemon read had any content, and names that file."""
+        return self.state / "config-path"
 
     def create(self) -> None:
         """Makes the private directories. Their mode is the guard: grpcio can't identify peers."""

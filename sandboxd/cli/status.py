@@ -60,7 +60,7 @@ def _show(found: dict[str, Any]) -> None:
         }
         print_table(("PRELOADED", "STARTS"), sorted(ways.items()))
     if found["config_error"]:
-        warn(f"the config is not in force: {found['config_error']}")
+        warn(f"calls are refused until the config is mended: {found['config_error']}")
 
 
 def _call_row(call: dict[str, Any]) -> tuple[object, ...]:

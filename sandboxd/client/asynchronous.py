@@ -67,7 +67,7 @@ class AsyncClient:
         start: bool = True,
     ) -> None:
         self._caller = requests.caller(name, project)
-        self._daemon = AsyncLink(Link(Places.under(home) if home else None, start=start))
+        self._daemon = AsyncLink(Link(Places.find(home), start=start))
 
     async def run(
         self,

@@ -40,7 +40,7 @@ class Client:
         start: bool = True,
     ) -> None:
         self._caller = requests.caller(name, project)
-        self._link = Link(Places.under(home) if home else None, start=start)
+        self._link = Link(Places.find(home), start=start)
         self._channel = self._link.channel()
         self._stub = SandboxServiceStub(self._channel)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from sandboxd.client import starter
+from sandboxd.client import running, starter
 from sandboxd.client.link import Link, converted_errors
 from sandboxd.errors import HostError, UnavailableError
 from sandboxd.places import Places
@@ -40,11 +40,11 @@ def status(places: Places) -> dict[str, Any] | None:
 def stop(places: Places) -> bool:
     """Returns once the daemon is gone. False if none ran."""
     places.create()
-    if not starter.is_locked(places):
+    if not running.exists(places):
         return False
     deadline = time.monotonic() + _EXIT_TIME
     asked = None
-    while starter.is_locked(places):
+    while running.exists(places):
         if time.monotonic() > deadline:
             raise HostError(f"the daemon (pid {asked}) has not stopped; see {places.log}")
         pid = starter.listener(places)

@@ -12,41 +12,54 @@ import struct
 import subprocess
 import sys
 import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
 
 from sandboxd import service
+from sandboxd.client import running
 from sandboxd.errors import HostError, UnavailableError
 from sandboxd.places import Places
 
-_PATIENCE = 60.0
+_PATIENCE = 120.0
 _POLL = 0.01
 _LOG_TAIL = 2000
 
 
 def listener(places: Places) -> int | None:
-    """The pid of whoever listens on the socket (0 if we cannot see it), or None."""
+    """The pid of the daemon that serves `places` (0 if we cannot see it), or None.
+
+    One that was started with another XDG_RUNTIME_DIR gets a link to its socket in ours.
+    """
+    if (pid := _peer(places.socket)) is not None:
+        return pid
+    with suppress(OSError):
+        other = running.socket_of_daemon(places)
+        if (
+            other
+            and (pid := _peer(other)) is not None
+            and not other.parent.samefile(places.runtime)
+        ):
+            draft = places.runtime / f"link.{uuid.uuid4()}"
+            draft.symlink_to(other)
+            draft.replace(places.socket)
+    return pid
+
+
+def _peer(path: Path) -> int | None:
     try:
         # Through a descriptor, because the path may be too long for a socket address.
-        directory = os.open(places.runtime, os.O_PATH)
+        directory = os.open(path.parent, os.O_PATH)
     except OSError:
         return None
     try:
         with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(f"/proc/self/fd/{directory}/{places.socket.name}"):
+            if probe.connect_ex(f"/proc/self/fd/{directory}/{path.name}"):
                 return None
             peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
             return int(struct.unpack("3i", peer)[0])
     finally:
         os.close(directory)
-
-
-def is_locked(places: Places) -> bool:
-    """Whether a daemon exists, be it starting, serving or stopping."""
-    with places.lock.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
 
 
 def start(places: Places) -> None:
@@ -72,20 +85,20 @@ def start(places: Places) -> None:
 def _start_once(places: Places) -> None:
     deadline = time.monotonic() + _PATIENCE
     daemon = None
-    with (places.runtime / "start.lock").open("a") as turn, places.log.open("a+b") as log:
+    with (places.state / "start.lock").open("a") as turn, places.log.open("a+b") as log:
         fcntl.flock(turn, fcntl.LOCK_EX)
         log_start = log.seek(0, os.SEEK_END)
         while listener(places) is None:
             if time.monotonic() > deadline:
                 raise HostError(f"no answer within {_PATIENCE:.0f} s; see {places.log}")
-            if daemon is None and not is_locked(places):
+            if daemon is None and not running.exists(places):
                 daemon = subprocess.Popen(
                     [sys.executable, "-P", "-m", "sandboxd", "serve"],
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
-            elif daemon and daemon.poll() is not None and not is_locked(places):
+            elif daemon and daemon.poll() is not None and not running.exists(places):
                 log.seek(log_start)
                 said = log.read()[-_LOG_TAIL:].decode(errors="replace").removeprefix("sandboxd: ")
                 raise HostError(said or f"it exited with status {daemon.returncode}")

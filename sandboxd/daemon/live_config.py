@@ -10,22 +10,26 @@ import anyio
 from sandboxd.daemon import logs
 from sandboxd.daemon.requests import explained
 from sandboxd.errors import ConfigError, SandboxdError
+from sandboxd.places import Places
 from sandboxd.policy.config import Config, parse
 from sandboxd.store import config_file
 from sandboxd.store.administration import ADMINISTRATION
 
-# While an editor saves, the file is briefly empty or missing, and that is a valid, laxer config.
+# While an editor saves, the file is briefly empty, and that is a valid, laxer config.
 # The pause also outlasts a tick of the clock that stamps files, so no later change goes unseen.
 _SETTLE_SECONDS = 0.02
+# Some editors move the file away before they write the new one.
+_MISSING_SECONDS = 1
 
 
 class LiveConfig:
-    def __init__(self, path: Path) -> None:
-        self.config = parse("", str(path))  # serves no call unless `usable`
+    def __init__(self, places: Places) -> None:
+        self.config = parse("", str(places.config))  # serves no call unless `usable`
         self.usable = False
         self.error = ""  # why the file is not in force
         self.followers: list[Callable[[Config], None]] = []
-        self._path = path
+        self._places = places
+        self._path = places.config
         self._stamp: object = None
         self._lock = anyio.Lock()
 
@@ -40,26 +44,38 @@ class LiveConfig:
             return
         async with self._lock:
             while (stamp := self._look()) != self._stamp or force:
-                await anyio.sleep(_SETTLE_SECONDS)
+                await self._settle()
+                text = None
                 try:
-                    found: Config | SandboxdError = config_file.load(self._path)
+                    text = config_file.read(self._path)
+                    found: Config | SandboxdError = config_file.load(self._path, text)
                 except Exception as error:
                     found = explained(error)
                 if self._look() == stamp:
                     self._stamp = stamp
+                    if text is not None:
+                        config_file.remember(self._places, text)
                     self._adopt(found)
                     return
 
+    async def _settle(self) -> None:
+        await anyio.sleep(_SETTLE_SECONDS)
+        deadline = anyio.current_time() + _MISSING_SECONDS
+        while self._is_lost() and anyio.current_time() < deadline:  # noqa: ASYNC110
+            await anyio.sleep(_SETTLE_SECONDS)
+
+    def _is_lost(self) -> bool:
+        return not os.path.exists(self._path) and os.path.exists(self._places.config_marker)
+
     def _adopt(self, found: Config | SandboxdError) -> None:
         if isinstance(found, SandboxdError):
-            self.error = str(found)
-            logs.event("config_refused", logging.ERROR, error=self.error, old_in_force=self.usable)
+            self.usable, self.error = False, str(found)
+            logs.event("config_refused", logging.ERROR, error=self.error, old_in_force=False)
             return
         try:
             for follow in self.followers:
                 follow(found)
         except Exception as error:
-            self.usable = False  # half of the old config and half of the new is neither
             self._adopt(explained(error))
         else:
             self.config, self.usable, self.error = found, True, ""

@@ -3,9 +3,11 @@
 import fcntl
 import os
 import resource
-import socket
 import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
+from sandboxd.client import running, starter
 from sandboxd.errors import HostError
 from sandboxd.places import Places
 
@@ -15,9 +17,7 @@ _MAX_DESCRIPTORS = 1 << 20
 
 def serve(places: Places) -> None:
     """Returns when the daemon has stopped. Raises HostError if another one is running."""
-    places.create()
-    lock = _take_lock(places)
-    try:
+    with _wait_for_locks(places):
         os.chdir("/")
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MAX_DESCRIPTORS), hard))
@@ -27,34 +27,34 @@ def serve(places: Places) -> None:
         from sandboxd.daemon import lifetime
 
         lifetime.main(places)
-    finally:
-        os.close(lock)
 
 
-def _take_lock(places: Places) -> int:
-    """A holder that doesn't listen is starting or stopping, so wait to see which."""
+def _wait_for_locks(places: Places) -> ExitStack:
+    """A daemon that doesn't listen is starting or stopping, so wait to see which."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    try:
-        lock = os.open(places.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    except OSError as error:
-        raise HostError(f"cannot use {places.lock}: {error.strerror}") from error
     while True:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if _is_listening(places):
-                raise HostError("a daemon is already running; `sandboxd stop` ends it") from None
-            if time.monotonic() > deadline:
-                raise HostError(f"a process holds {places.lock} and does not answer") from None
-            time.sleep(0.05)
-        else:
-            return lock
+        places.create()
+        with ExitStack() as held:
+            locked = _lock(places.lock, held) and _lock(places.socket_lock, held)
+            if locked and not running.lockless_daemon(places):
+                with suppress(OSError):  # a full disk must not stop the daemon
+                    places.lock.write_bytes(bytes(places.socket))
+                places.socket.unlink(missing_ok=True)  # it may be a link to an earlier daemon's
+                return held.pop_all()
+        if starter.listener(places) is not None:
+            raise HostError("a daemon is already running; `sandboxd stop` ends it")
+        if time.monotonic() > deadline:
+            raise HostError(f"another daemon uses {places.state} and does not answer")
+        time.sleep(0.05)
 
 
-def _is_listening(places: Places) -> bool:
-    directory = os.open(places.runtime, os.O_PATH)  # the whole path may be too long for a socket
+def _lock(path: Path, held: ExitStack) -> bool:
     try:
-        with socket.socket(socket.AF_UNIX) as probe:
-            return probe.connect_ex(f"/proc/self/fd/{directory}/{places.socket.name}") == 0
-    finally:
-        os.close(directory)
+        lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        held.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise HostError(f"cannot use {path}: {error.strerror}") from error
+    return True

@@ -47,7 +47,7 @@ class Daemon:
     @classmethod
     @asynccontextmanager
     async def open(cls, places: Places) -> AsyncIterator["Daemon"]:
-        live = LiveConfig(places.config)
+        live = LiveConfig(places)
         await live.refresh()
         connections = Connections()
         with closing(Audit(places.database)) as audit:

@@ -1,8 +1,12 @@
 """Reads the config from disk, with what the administrator supplies."""
 
+import os
+import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from sandboxd.errors import ConfigError
+from sandboxd.places import Places
 from sandboxd.policy.config import Config, parse
 from sandboxd.store.administration import ADMINISTRATION
 from sandboxd.store.documents import read_text
@@ -13,15 +17,37 @@ def load(path: Path, text: str | None = None) -> Config:
     return parse(read(path) if text is None else text, str(path), ADMINISTRATION.documents())
 
 
+def remember(places: Places, text: str) -> None:
+    """Notes whether there is a config, so that its loss is noticed, also by a later daemon."""
+    with suppress(OSError):  # on a full disk, calls are refused anyway
+        if text.strip():
+            places.config_marker.write_bytes(bytes(places.config))
+        else:
+            places.config_marker.unlink()
+
+
 def read(path: Path) -> str:
-    """A missing file is the empty config."""
+    """A missing file is the empty config, unless a daemon has had a config before."""
     try:
         path.stat()
     except FileNotFoundError:
         # A broken link means that a config was intended, and it may have been a stricter one.
         if path.is_symlink():
             raise ConfigError(f"{path}: is a link to a file that does not exist") from None
+        _check_never_configured(path)
         return ""
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     return read_text(path)
+
+
+def _check_never_configured(path: Path) -> None:
+    for places in (Places.under(path.parent), Places.standard()):
+        if places.config == path and os.path.exists(places.config_marker):
+            last = os.fsdecode(places.config_marker.read_bytes()) or str(path)
+            directory, file = shlex.quote(str(path.parent)), shlex.quote(str(path))
+            raise ConfigError(
+                f"{path}: is missing, but a config was in use"
+                f"{'' if last == str(path) else f' at {last}'}. Put it back, or run "
+                f"`mkdir -p {directory} && touch {file}` to use the built-in config"
+            )

@@ -66,8 +66,8 @@ def test_a_daemon_that_cannot_start_says_why(own_daemon):
 
 
 def test_a_home_too_long_for_a_socket_address_works(tmp_path):
-
     home = tmp_path / ("é #" + "x" * 120)
+    home.mkdir()
     try:
         with sandboxd.Client(home=home) as client:
             assert client.run(["echo"]).stdout == b"\n"

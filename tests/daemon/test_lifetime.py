@@ -1,10 +1,14 @@
 import json
+import shutil
 import socket
 import subprocess
 
 import psutil
+import pytest
 
+from sandboxd.client import starter
 from sandboxd.daemon.logs import MAX_FILE_BYTES
+from sandboxd.places import Places
 from sandboxd.rpc.v1 import sandboxd_pb2 as pb
 from tests.daemon.wire import NAP, Wire, events, outcomes, running
 from tests.support import wait_until
@@ -84,6 +88,53 @@ def test_a_daemon_that_nobody_can_reach_any_more_stops(own_daemon):
     wait_until(lambda: events(own_daemon, "started"))
     own_daemon.places.socket.unlink()
     wait_until(lambda: process.status() == "zombie")
+
+
+def test_deleting_the_runtime_directory_loses_no_calls_end(own_daemon):
+    with Wire(own_daemon.start()) as wire:
+        held = wire.hold()
+        shutil.rmtree(own_daemon.places.runtime)
+        command = [BIN / "sandboxd", "run", "--", "true"]
+        following = subprocess.Popen(command, env=own_daemon.env, cwd=own_daemon.project)
+        wait_until(lambda: events(own_daemon, "stopping"))
+        wait_until(lambda: own_daemon.pid or (own_daemon.places.state / "start.lock").exists())
+        held.close()
+        assert held.finish().report.outcome == "ok"
+    assert following.wait() == 0
+    assert list(outcomes(own_daemon).values()) == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("lockless", [False, True])
+def test_two_runtime_directories_share_one_daemon(own_daemon, tmp_path, lockless):
+    def cli(runtime, *words):
+        (tmp_path / runtime).mkdir(exist_ok=True)
+        env = {"SANDBOXD_HOME": "", "XDG_RUNTIME_DIR": str(tmp_path / runtime)}
+        return own_daemon.cli(*words, env=env, timeout=60)
+
+    def pid(runtime):
+        return json.loads(cli(runtime, "status", "--json").stdout).get("pid")
+
+    try:
+        assert cli("a", "run", "--", "true").returncode == 0
+        first = pid("a")
+        if lockless:  # like a daemon of the first release; paused, or it would notice and stop
+            lock = own_daemon.home / ".local/state/sandboxd/daemon.lock"
+            psutil.Process(first).suspend()
+            try:
+                lock.rename(lock.with_name("aside"))
+                places = Places(lock.parent, lock.parent, tmp_path)
+                assert starter.listener(places) == first
+                lock.with_name("aside").rename(lock)
+            finally:
+                psutil.Process(first).resume()
+        assert cli("b", "run", "--", "true").returncode == 0
+        assert pid("b") == first
+        assert cli("b", "stop").stdout == "Stopped.\n"
+        assert cli("b", "run", "--", "true").returncode == 0
+        assert pid("a") == pid("b") != first
+    finally:
+        for runtime in "ab":
+            cli(runtime, "stop")
 
 
 def test_a_large_log_file_is_started_anew(own_daemon):

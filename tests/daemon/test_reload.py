@@ -1,8 +1,12 @@
 import os
 import signal
+import subprocess
+import threading
 
 import psutil
+import pytest
 
+import sandboxd
 from tests.daemon.wire import Wire, events, refused
 from tests.support import wait_until
 
@@ -46,15 +50,53 @@ def test_sighup_reloads(wire):
     assert wire.shell("true").report.outcome == "ok"
 
 
-def test_a_broken_config_leaves_the_old_one_in_force_and_status_says_so(wire):
+def test_a_broken_edit_refuses_new_calls_and_running_ones_go_on(wire):
     wire.daemon.configure(saying("old"))
-    assert wire.status().config_error == ""
+    old = wire.start("echo ready; cat; echo $WORD")
+    old.next("stdout")
     wire.daemon.configure("[profiles.default]\nnetwrok = []")
-    assert wire.shell("echo $WORD").text == "old\n"
+    with refused("FAILED_PRECONDITION", "did you mean 'network'"):
+        wire.shell("true")
     assert "did you mean 'network'" in wire.status().config_error
-    wire.daemon.places.config.unlink()
-    assert wire.shell("echo -$WORD").text == "-\n"
-    assert wire.status().config_error == ""
+    old.close()
+    assert old.finish().stdout == b"old\n"
+    wire.daemon.configure(saying("new"))
+    assert wire.shell("echo $WORD").text == "new\n"
+
+
+def test_a_config_that_is_moved_away_refuses_calls_also_after_a_restart(own_daemon):
+    assert own_daemon.sh("true").exit_code == 0  # a first run needs no config
+    own_daemon.configure(saying("mine"))
+    assert own_daemon.sh("echo $WORD").stdout == b"mine\n"
+    own_daemon.places.config.rename(own_daemon.home / "away")
+    for _ in range(2):
+        with pytest.raises(sandboxd.ConfigError, match="is missing") as refusal:
+            own_daemon.sh("true")
+        own_daemon.stop()
+    assert "is missing" in own_daemon.cli("check").stderr
+    subprocess.run(str(refusal.value).split("`")[1], shell=True, check=True)
+    assert own_daemon.sh("echo -$WORD").stdout == b"-\n"
+
+
+def test_a_save_that_first_moves_the_file_away_refuses_nothing(wire):
+    wire.daemon.configure(saying("old"))
+    wire.tools()
+    wire.daemon.places.config.rename(wire.daemon.home / "backup")
+    threading.Timer(0.1, wire.daemon.configure, [saying("new")]).start()
+    assert wire.shell("echo $WORD").text == "new\n"
+
+
+def test_a_mistyped_home_is_an_error(own_daemon):
+    own_daemon.configure(saying("mine"))
+    typo = own_daemon.home / "sandbxod"
+    with pytest.raises(sandboxd.ConfigError, match="mkdir -p"):
+        sandboxd.Client(home=typo)
+    for home in (typo, own_daemon.sandboxd_home.parent):
+        said = own_daemon.cli("check", env={"SANDBOXD_HOME": str(home)})
+        assert said.returncode
+        assert f"SANDBOXD_HOME is {home}" in said.stderr
+    assert not typo.exists()
+    assert own_daemon.cli("check").returncode == 0
 
 
 def test_with_no_sound_config_nothing_runs_until_it_is_mended(own_daemon):
