@@ -13,6 +13,7 @@ from sandboxd.client.requests import as_json, check_size
 from sandboxd.errors import SandboxdError, UnavailableError
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.caller_pb2 import Caller
+from sandboxd.shim.framing import with_surrogates
 from sandboxd.shim.payloads import Json, error_object
 
 Event = wire.Notification | wire.Question | wire.Reply | Exception
@@ -64,7 +65,7 @@ class Attachment:
         return listing
 
     def answer(self, question: wire.Question, result: Json) -> None:
-        answer = wire.Answer(question_id=question.id, result_json=as_json(result))
+        answer = wire.Answer(question_id=question.id, result_json=with_surrogates(as_json(result)))
         self._outbox.put_nowait(wire.ConnectRequest(answer=answer))
 
     def refuse(self, question: wire.Question, error: Json) -> None:

@@ -38,6 +38,7 @@ from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.shim import payloads, questions
 from sandboxd.shim.attachment import Attachment, Exchange
+from sandboxd.shim.framing import with_surrogates
 from sandboxd.shim.payloads import Json, error_object, is_modern, load
 from sandboxd.shim.questions import Context, WaitingCalls
 
@@ -167,14 +168,17 @@ def _meta(ctx: Context) -> Json:
 def _request(ctx: Context, caller: Caller) -> wire.CallToolRequest | wire.ForwardRequest:
     params, meta = ctx.params or {}, _meta(ctx)
     if ctx.method == "tools/call":
-        return requests.tool_call(
+        call = requests.tool_call(
             caller, params["name"], params.get("arguments"), meta, None, False
         )
+        call.arguments_json = with_surrogates(call.arguments_json)
+        call.meta_json = with_surrogates(call.meta_json)
+        return call
     forwarded = {key: value for key, value in params.items() if key not in _NOT_FORWARDED}
     if meta:
         forwarded["_meta"] = meta
     return wire.ForwardRequest(
-        caller=caller, method=ctx.method, params_json=requests.as_json(forwarded)
+        caller=caller, method=ctx.method, params_json=with_surrogates(requests.as_json(forwarded))
     )
 
 

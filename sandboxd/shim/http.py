@@ -5,6 +5,7 @@ import logging
 import re
 import socket
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
@@ -29,6 +30,7 @@ from sandboxd.errors import (
 from sandboxd.rpc.v1 import trust_pb2
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
+from sandboxd.shim import http_body
 from sandboxd.shim.ancestry import host_process
 from sandboxd.shim.server import Shim, log_to_stderr
 
@@ -37,8 +39,7 @@ log = logging.getLogger(__name__)
 _PATH = "/mcp"
 _METADATA_PATH = "/.well-known/oauth-protected-resource"
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
-# Arguments may be 8 MiB, and a host may spell them with escapes.
-_MAX_BODY_BYTES = 32 << 20
+_MAX_ESCAPED_BYTES = 6 * http_body.MAX_BYTES  # a body is written again as ASCII for the SDK
 _MAX_SESSIONS = 512
 
 
@@ -93,7 +94,7 @@ class _App:
         self._security = TransportSecurityMiddleware(security)
         self._shim = Shim(daemon, caller)
         self._sessions = StreamableHTTPSessionManager(
-            self._shim, max_request_body_size=_MAX_BODY_BYTES, max_sessions=_MAX_SESSIONS
+            self._shim, max_request_body_size=_MAX_ESCAPED_BYTES, max_sessions=_MAX_SESSIONS
         )
 
     async def serve(self, listener: socket.socket) -> None:
@@ -126,7 +127,8 @@ class _App:
                 return Response(metadata, media_type="application/json")
         elif path == _PATH:
             refusal = await self._authenticate(request) if self._needs_token else None
-            return refusal or self._sessions.handle_request
+            app = self._sessions.handle_request
+            return refusal or (partial(http_body.serve, app) if request.method == "POST" else app)
         return PlainTextResponse(f"MCP is served at {_PATH}", 404)
 
     async def _authenticate(self, request: Request) -> Response | None:

@@ -46,6 +46,36 @@ def result(response):
     return json.loads(events[-1] if events else response.text)["result"]
 
 
+def post_bytes(url, token, body, **headers):
+    headers |= {"accept": "application/json, text/event-stream", "content-type": "application/json"}
+    headers["authorization"] = f"Bearer {token}"
+    return httpx.post(url, content=body, headers=headers, timeout=120)
+
+
+def test_a_byte_order_mark_and_a_batch_are_served_and_invalid_text_is_refused(url, tokens):
+    def send(body, **headers):
+        return post_bytes(url, tokens[0], body, **headers)
+
+    def message(method, **more):
+        return {"jsonrpc": "2.0", "method": method} | more
+
+    hello = message("initialize", id=0, params=HELLO | {"protocolVersion": "2025-03-26"})
+    opened = send(b"\xef\xbb\xbf" + json.dumps(hello).encode())
+    session = {"mcp-session-id": opened.headers["mcp-session-id"]}
+    assert send(json.dumps([message("notifications/initialized")]), **session).status_code == 202
+    echo = {"name": "run_shell", "arguments": {"command": "echo hi"}}
+    batch = json.dumps([message("tools/call", id=1, params=echo), message("ping", id=2), 3])
+    lines = send(batch, **session).text.splitlines()
+    replies = {r["id"]: r for r in (json.loads(x[5:]) for x in lines if x.startswith("data:"))}
+    assert (replies.keys(), text(replies[1]["result"])) == ({1, 2, None}, "hi\n")
+
+    assert send(batch, **{"mcp-session-id": "unknown"}).status_code == 404
+    later = send(batch, **session, **{"mcp-protocol-version": LEGACY})
+    assert (later.status_code, "batches" in later.json()["error"]["message"]) == (400, True)
+    assert send("{", **session).json()["error"]["code"] == -32700
+    assert httpx.delete(url, headers=session | {"authorization": f"Bearer {tokens[0]}"}).is_success
+
+
 def test_a_token_is_needed(url, tokens):
     assert url.startswith("http://127.0.0.1:")
     absent, wrong = call(url, None), call(url, "wrong")

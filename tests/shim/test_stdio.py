@@ -84,6 +84,63 @@ def test_bad_text_from_either_side_does_not_end_the_connection(host):
     assert text(run(host, half_a_pair)) == "a\ufffdb😀"
 
 
+@pytest.mark.parametrize(
+    ("line", "code", "request_id"),
+    [
+        (b"{not json", -32700, None),
+        (b"\xff", -32700, None),
+        (b"[" * 100_000, -32700, None),
+        (b"7", -32600, None),
+        (b"{}", -32600, None),
+        (b'{"id": "x", "method": "ping"}', -32600, "x"),
+        (b'{"jsonrpc": "2.0", "id": "x"}', -32600, "x"),
+        (b'{"jsonrpc": "2.0", "id": null, "method": "ping"}', -32600, None),
+        (b'{"jsonrpc": "2.0", "id": "x", "method": "ping", "params": 1}', -32600, "x"),
+        (b'[{"jsonrpc": "2.0", "id": "x", "method": "ping"}]', -32600, None),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_an_invalid_line_gets_one_error(host, line, code, request_id):
+    host.send_line(line)
+    assert host.tools()
+    (reply,) = host.received("(stray reply)")
+    assert (reply["id"], reply["error"]["code"]) == (request_id, code)
+
+
+def test_a_byte_order_mark_is_skipped(host, monkeypatch):
+    send_line = host.send_line
+    monkeypatch.setattr(host, "send_line", lambda line: send_line(b"\xef\xbb\xbf" + line + b"\r"))
+    assert host.start("tools/list").result(20)["tools"]
+
+
+class BatchingHost(Host):
+    def _settle(self, message):
+        if isinstance(message, list):
+            self.notifications.append({"method": "(batch)", "params": message})
+        else:
+            super()._settle(message)
+
+
+def test_a_batch_is_served_in_the_revision_that_has_them(serving):
+    def message(method, **more):
+        return {"jsonrpc": "2.0", "method": method} | more
+
+    def shell(request_id, command):
+        call = {"name": "run_shell", "arguments": {"command": command}}
+        return message("tools/call", id=request_id, params=call)
+
+    cancel = message("notifications/cancelled", params={"requestId": "slow"})
+    with BatchingHost(serving, revision="2025-03-26") as host:
+        host.send_line(json.dumps([cancel]).encode())  # gets no reply
+        batch = [shell("a", "echo hi"), shell("slow", "sleep 999"), 1, message("ping", id="b")]
+        host.send_line(json.dumps(batch).encode())
+        host.send(cancel)
+        (replies,) = host.wait_for("(batch)")
+    by_id = {reply["id"]: reply for reply in replies}
+    assert by_id.keys() == {"a", "b", None}
+    assert (text(by_id["a"]["result"]), by_id[None]["error"]["code"]) == ("hi\n", -32600)
+
+
 def test_prompts_resources_and_completions_are_forwarded(host):
     assert host.request("prompts/list")["prompts"] == [{"name": "s_greet"}]
     prompt = host.request("prompts/get", {"name": "s_greet", "arguments": {"who": "you"}})
@@ -125,7 +182,7 @@ def test_cancelling_kills_the_call_and_nothing_answers_it(host, serving):
     host.cancel(call)
     wait_until(lambda: not control.status(serving.places)["running_calls"], timeout=20)
     assert host.tools()
-    assert not call.done() or host.revision != MODERN
+    assert not call.done()
 
 
 def test_a_servers_questions_reach_the_host_one_after_another(host):
