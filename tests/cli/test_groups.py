@@ -4,12 +4,34 @@ import json
 
 import pytest
 
+from tests.servers.fixtures import server
+from tests.support.daemon import Daemon
 
-@pytest.mark.parametrize("group", ["changes", "image", "pins", "profile", "tokens"])
-def test_a_group_lists_when_no_command_is_named(daemon, group):
-    listed = json.loads(daemon.cli(group, "list", "--json").stdout)
+
+@pytest.fixture(scope="module")
+def used():
+    """A daemon with something to list, since any two empty lists are equal."""
+    with Daemon() as daemon:
+        draft = '[profiles.draft]\noverlay = ["{project}"]\nworkdir = "{project}"\n'
+        daemon.configure(draft + server("s"))
+        daemon.sh("touch new", profile="draft").check()
+        daemon.call("s_eval")
+        daemon.cli("tokens", "create").check_returncode()
+        yield daemon
+
+
+@pytest.mark.parametrize("group", ["changes", "pins", "profile", "tokens"])
+def test_a_group_lists_when_no_command_is_named(used, group):
+    listed = json.loads(used.cli(group, "list", "--json").stdout)
     assert isinstance(listed, list)
-    assert json.loads(daemon.cli(group, "--json").stdout) == listed
+    assert listed
+    assert json.loads(used.cli(group, "--json").stdout) == listed
+
+
+def test_images_are_listed_when_no_command_is_named(used):
+    """To list an image takes an engine, so the table's heading stands for it."""
+    assert used.cli("image").stdout.startswith("IMAGE")
+    assert json.loads(used.cli("image", "--json").stdout) == []
 
 
 def test_the_profiles_are_listed_with_what_runs_under_them(daemon):
@@ -20,4 +42,6 @@ def test_the_profiles_are_listed_with_what_runs_under_them(daemon):
 
 def test_a_mistyped_command_exits_with_2_and_a_refused_one_with_1(daemon):
     assert daemon.cli("profile", "lsit").returncode == 2
-    assert daemon.cli("profile", "--json", "list").returncode == 1
+    refused = daemon.cli("profile", "--json", "list")
+    # A crash exits with 1 too.
+    assert (refused.returncode, refused.stderr) == (1, "sandboxd: put options after `list`\n")
