@@ -82,7 +82,7 @@ class Places:
     @property
     def config_marker(self) -> Path:
         """Exists while the last config that a daemon read had any content, and names that file."""
-        return self.state / "config-path"
+        return self.state / "last-config.log"
 
     def create(self) -> None:
         """Makes the private directories. Their mode is the guard: grpcio can't identify peers."""
