@@ -6,15 +6,6 @@ from datetime import UTC, date, datetime, time, timedelta
 
 from sandboxd.errors import RequestError
 
-_UNITS = {
-    "seconds": ("s", "sec", "secs", "second", "seconds"),
-    "minutes": ("m", "min", "mins", "minute", "minutes"),
-    "hours": ("h", "hr", "hrs", "hour", "hours"),
-    "days": ("d", "day", "days"),
-    "weeks": ("w", "week", "weeks"),
-}
-_SPANS = {name: timedelta(**{unit: 1}) for unit, names in _UNITS.items() for name in names}
-_TERM = r"(\d+(?:\.\d+)?) ?([a-z]+) ?"
 _DAYS_BACK = {"": 0, "today": 0, "yesterday": 1}
 _DAY = r"today|yesterday|\d{4}[-/]\d\d?[-/]\d\d?"
 _CLOCK = r"\d\d?(?::\d\d){0,2} ?[ap]m|\d\d?(?::\d\d){1,2}"
@@ -22,8 +13,10 @@ _CLOCK = r"\d\d?(?::\d\d){0,2} ?[ap]m|\d\d?(?::\d\d){1,2}"
 
 def parse_time(text: str, now: datetime, *, end_of_day: bool = False) -> datetime:
     """Times without a zone are local, as `now` is. A bare day means its start, or its end."""
-    words = " ".join(text.lower().split())
-    with suppress(ValueError, KeyError, OverflowError, OSError):
+    from sandboxd.policy.units import count_seconds
+
+    words, cause = " ".join(text.lower().split()), ""
+    with suppress(ValueError, OverflowError, OSError):
         if words == "now":
             return now.astimezone()
         if words and (match := re.fullmatch(rf"({_DAY})? ?({_CLOCK})?", words)):
@@ -31,13 +24,15 @@ def parse_time(text: str, now: datetime, *, end_of_day: bool = False) -> datetim
             if not match[2]:
                 return datetime.combine(day + timedelta(days=end_of_day), time()).astimezone()
             return datetime.combine(day, _clock(match[2])).astimezone()
-        if re.fullmatch(f"(?:{_TERM})+", span := words.removeprefix("-").removesuffix(" ago")):
-            terms = (float(number) * _SPANS[unit] for number, unit in re.findall(_TERM, span))
-            return now.astimezone() - sum(terms, timedelta())
+        if ago := re.fullmatch(r"-?([\d._]+ ?[a-z][^:]*?)( ago)?", " ".join(text.split()), re.I):
+            try:
+                return now.astimezone() - timedelta(seconds=count_seconds(ago[1]))
+            except ValueError as error:
+                cause = f" ({error})"
         return datetime.fromisoformat(words.upper().replace(" UTC", "Z")).astimezone()
     raise RequestError(
-        f"cannot read '{text}' as a time; write it like 2h, '3 days ago', yesterday, 14:30,"
-        " 2026-03-31 or 2026-03-31T14:30:00Z"
+        f"cannot read '{text}' as a time{cause}; write it like 2h, '3 days ago', yesterday,"
+        " 14:30, 2026-03-31 or 2026-03-31T14:30:00Z"
     )
 
 

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 from sandboxd.policy.settings import nearest
 
 _MAX_SIZE = 2**60
-_MAX_DURATION = 100 * 365 * 86400
+_YEAR = 365 * 86400
+_MAX_DURATION = 100 * _YEAR
 
 # As in Docker and systemd, every multiple is binary, however it is spelt.
 _BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
@@ -25,23 +26,31 @@ _BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
 _SECONDS = {
     spelling: seconds
     for seconds, spellings in {
-        0.001: "ms msec millisecond milliseconds",
+        0.001: "ms msec msecs millisecond milliseconds",
         1: "s sec secs second seconds",
         60: "m min mins minute minutes",
         3600: "h hr hrs hour hours",
         86400: "d day days",
-        7 * 86400: "w week weeks",
-        365 * 86400: "y year years",
+        7 * 86400: "w wk wks week weeks",
+        _YEAR / 12: "mo mos mon mth mths month months",
+        _YEAR: "y yr yrs year years",
     }.items()
     for spelling in spellings.split()
 }
 _NUMBER = r"(?:\d[\d_]*(?:\.\d+)?|\.\d+)"
 _TERM = re.compile(rf"({_NUMBER})\s*([a-z]+)(?:,?\s*(?:and\s+)?(?=\d))?")
+# To systemd, "M" is months. An "m" that follows years or precedes days is meant as months too.
+_MONTHS_OR_MINUTES = re.compile(
+    r"(?<![A-Za-z])M(?![A-Za-z])"
+    r"|(?i:\d\s*y[a-z]*(?:[\W\d_]|and)+m(?![a-z])|\d\s*m[\W\d_](?:[\W\d_]|and)*[dwy])"
+)
 
 
 def parse_size(value: object) -> int:
     """In bytes, which is also what a bare number means."""
     size = _quantity(value, _BYTES, 'write a size such as "512MiB" or "1.5G"')
+    if size < _MAX_SIZE and size % 1 and not re.search("[kmgt]", str(value), re.I):
+        raise ValueError(f'{value!r} is not a whole number of bytes; give a unit, as in "1.5GiB"')
     if not 1 <= size <= _MAX_SIZE:
         raise ValueError("must be at least one byte and at most 1048576TiB")
     return int(size)
@@ -49,10 +58,18 @@ def parse_size(value: object) -> int:
 
 def parse_duration(value: object) -> float:
     """In seconds, which is also what a bare number means."""
-    seconds = _quantity(value, _SECONDS, 'write a duration such as "30s", "1h30m" or "90 days"')
+    seconds = count_seconds(value)
     if not 0 < seconds <= _MAX_DURATION:
         raise ValueError("must be more than zero and at most 100 years")
     return float(seconds)
+
+
+def count_seconds(value: object) -> float:
+    """The one grammar for durations. `parse_duration` adds bounds to it."""
+    seconds = _quantity(value, _SECONDS, 'write a duration such as "30s", "1h30m" or "3 months"')
+    if isinstance(value, str) and _MONTHS_OR_MINUTES.search(value):
+        raise ValueError(f'{value!r} could mean months or minutes; write "months" or "min"')
+    return seconds
 
 
 def _quantity(value: object, units: Mapping[str, float], advice: str) -> float:
@@ -86,7 +103,7 @@ def format_size(size: int) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    for length, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+    for length, unit in ((86400, "d"), (_YEAR // 12, "mo"), (3600, "h"), (60, "m")):
         if seconds and seconds % length == 0:
             return f"{int(seconds // length)}{unit}"
     return f"{seconds:.12g}s"

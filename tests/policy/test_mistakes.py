@@ -1,8 +1,11 @@
+from datetime import datetime, timedelta
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandboxd.errors import ConfigError
+from sandboxd.cli._times import parse_time
+from sandboxd.errors import ConfigError, RequestError
 from sandboxd.policy.config import parse
 from sandboxd.policy.units import format_duration, format_size, parse_duration, parse_size
 from sandboxd.store.documents import read_text
@@ -148,3 +151,33 @@ def test_durations_are_read_as_people_write_them(text):
 @given(st.integers(1, 2**31))
 def test_what_is_printed_reads_back(number):
     assert parse_size(format_size(number)) == parse_duration(format_duration(number)) == number
+
+
+@pytest.mark.parametrize("text", ["3M", "3 M", "1Y6M", "1y 6m", "1 year and 6m", "3m 2d", "1h30M"])
+def test_a_unit_that_could_be_months_or_minutes_is_refused(text):
+    with pytest.raises(ConfigError, match="months or minutes"):
+        parse(f'[daemon]\naudit_max_age = "{text}"', "my.toml")
+    with pytest.raises(RequestError, match="months or minutes"):
+        parse_time(text, datetime.now())
+
+
+@pytest.mark.parametrize(
+    ("text", "days"),
+    [
+        *((text, 365) for text in ("12 months", "12mo", "12 Mths", "1yr", "1Y", "1 year")),
+        ("1 year and 6 months", 547.5),
+        ("2 wks", 14),
+        ("1 day, 720 MIN", 1.5),
+        ("1y 1d 720m", 366.5),
+    ],
+)
+def test_config_and_options_share_one_grammar_with_months_and_years(text, days):
+    assert parse_duration(text) == days * 86400
+    now = datetime.now().astimezone()
+    assert now - parse_time(f"{text} ago", now) == timedelta(days=days)
+
+
+@pytest.mark.parametrize("size", [1.5, "2.5", "1,5G", "8Mbit"])
+def test_an_unclear_size_is_refused(size):
+    with pytest.raises(ValueError, match=r"unit|two ways"):
+        parse_size(size)
