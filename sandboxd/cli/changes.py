@@ -1,13 +1,13 @@
 """`sandboxd changes`."""
 
-import difflib
 import os
-from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from sandboxd.cli._diff import hunks
 from sandboxd.cli._options import Json, list_by_default
 from sandboxd.cli._output import DIFF_COLOURS, print_json, print_table, printable_lines
 from sandboxd.cli._times import local, timestamp
@@ -64,8 +64,8 @@ def show(call_id: CallId, as_json: Json = False) -> None:
     for change in changes:
         typer.secho(f"{change.action} {printable(change.absolute)}{_kind(change)}", bold=True)
         warning = ["! the host runs what this says"] if change.absolute in flagged else []
-        for line in (*warning, *_diff(change, store)):
-            typer.secho(printable_lines(line), fg=DIFF_COLOURS.get(line[:1]))
+        for mark, lines in groupby([*warning, *_diff(change, store)], lambda line: line[:1]):
+            typer.secho("\n".join(map(printable_lines, lines)), fg=DIFF_COLOURS.get(mark))
 
 
 @app.command()
@@ -107,27 +107,25 @@ def _kind(change: Change) -> str:
     return "" if before == after or shown == "file 644" else f" ({shown})"
 
 
-def _diff(change: Change, store: ChangeStore) -> Iterator[str]:
+def _diff(change: Change, store: ChangeStore) -> list[str]:
     try:
-        old = _lines(change.before, Path(change.absolute))
-        new = _lines(change.after, store.directory / change.content)
+        old = _content(change.before, Path(change.absolute))
+        new = _content(change.after, store.directory / change.content)
     except OSError as error:
-        yield f"(cannot be compared: {error.strerror})"
+        return [f"(cannot be compared: {error.strerror})"]
     except ValueError:
-        yield "(binary, or over 1 MiB)"
-    else:
-        name = printable(change.absolute)
-        for line in difflib.unified_diff(old, new, name, name):
-            yield line.removesuffix("\n") if line[-1] == "\n" else f"{line}\n\\ No newline at end"
+        return ["(binary, or over 1 MiB)"]
+    name, lines = printable(change.absolute), hunks(old, new)
+    return [f"--- {name}", f"+++ {name}", *lines] if lines else []
 
 
-def _lines(state: State | None, path: Path) -> list[str]:
+def _content(state: State | None, path: Path) -> bytes:
     if state and state.kind == "link":
-        return [f"link to {printable(os.readlink(path))}\n"]
+        return f"link to {printable(os.readlink(path))}\n".encode()
     if not state or state.kind != "file":
-        return []
+        return b""
     with open(os.open(path, os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
         content = file.read(_MAX_DIFFED + 1)
     if len(content) > _MAX_DIFFED or b"\0" in content:
         raise ValueError
-    return [line.decode(errors="backslashreplace") for line in content.splitlines(keepends=True)]
+    return content
