@@ -1,12 +1,14 @@
 """Reads `docker run -i ... IMAGE ARGS` as a container profile."""
 
+import csv
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from sandboxd.errors import RequestError
-from sandboxd.importing.launch import PROJECT, Launch, Value, inherit, read_env_file
+from sandboxd.importing.env_file import read_docker_env
+from sandboxd.importing.launch import PROJECT, Launch, Value, env_file_path, inherit
 from sandboxd.policy.sensitive import is_within
 from sandboxd.policy.servers import STATE_DIRECTORY
 
@@ -17,6 +19,12 @@ _SWITCHES = {"interactive", "tty", "quiet", "rm", "init", "read-only"}
 _SETTLED = {"name", "label", "pull", "platform", "user", "cap-drop", "security-opt", "tmpfs"}
 _SETTLED |= {"network", "net", "cpus", "shm-size", "log-driver", "hostname", "pids-limit"}
 _CARRIED = {"env", "env-file", "volume", "mount", "entrypoint", "workdir", "memory", "add-host"}
+# Options of a mount that don't change what can be read or written.
+_NEUTRAL = re.compile(
+    r"z|u|nocopy|cached|delegated|consistent|r?(private|shared|slave|bind)|(no)?(exec|suid|dev)"
+    r"|type|consistency|(bind-)?propagation|bind-(non)?recursive|volume-nocopy|relabel|chown|"
+)
+_BOOLEANS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
 
 
 def as_container(outer: Launch, home: str) -> Launch:
@@ -31,19 +39,21 @@ def as_container(outer: Launch, home: str) -> Launch:
     program, workdir = "", None
     places: dict[str, str] = {}  # where each mount was, and where it is now
     grants: dict[str, list[str]] = {}
+    from_files: dict[str, str | None] = {}
+    from_options: dict[str, str | None] = {}
     for option, value in _options(words):
-        name, is_set, text = value.partition("=")
-        if option == "env" and not is_set and name not in outer.env:
-            inherit(launch, name)
-        elif option == "env":
-            launch.env[name] = text if is_set else outer.env[name]
+        if option == "env":
+            name, is_set, text = value.partition("=")
+            from_options[name] = text if is_set else None
         elif option == "env-file":
-            read_env_file(launch, value, home)
+            from_files |= read_docker_env(env_file_path(launch, value, home))
         elif option in ("volume", "mount"):
             source, target, access = _mount(option, value)
             places[target] = _place(launch, source, home)
             if places[target] != STATE_DIRECTORY:
                 grants.setdefault(access, []).append(places[target])
+            elif access == "read":
+                raise RequestError(f"the volume {source} is read-only; mount a directory instead")
         elif option == "entrypoint":
             program = value
         elif option == "workdir":
@@ -56,6 +66,11 @@ def as_container(outer: Launch, home: str) -> Launch:
             launch.profile.setdefault("resolve", {})[host] = address
         elif option in ("network", "net") and value == "none":
             launch.profile["network"] = []
+    for name, given in (from_files | from_options).items():
+        if given is None and name not in outer.env:
+            inherit(launch, name)
+        else:
+            launch.env[name] = outer.env[name] if given is None else given
     if not words:
         raise RequestError("its `run` names no image")
     launch.profile |= {"image": words.pop(0), **grants}
@@ -85,14 +100,27 @@ def _options(words: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _mount(option: str, value: str) -> tuple[str, str, str]:
+    """Its source, target and access. An unknown option is refused, since it may restrict it."""
+    source = target = ""
     if option == "volume":
-        source, target, flags = [*value.split(":"), "", ""][:3]
-        read_only = "ro" in flags.split(",")
+        source, target, flags = [*value.split(":", 2), "", ""][:3]
+        fields = flags.split(",")
     else:
-        keys = dict(part.partition("=")[::2] for part in value.split(","))
-        source = keys.get("src") or keys.get("source", "")
-        target = keys.get("dst") or keys.get("target") or keys.get("destination", "")
-        read_only = keys.get("ro", keys.get("readonly")) not in (None, "false", "0")
+        fields = next(csv.reader([value.replace("\n", " ")]), [])
+    read_only = False
+    for field in fields:
+        key, has_value, text = field.strip().partition("=")
+        key, is_on = key.lower(), _BOOLEANS.get(text.lower()) if has_value else True
+        if option == "mount" and key in ("src", "source"):
+            source = text
+        elif option == "mount" and key in ("dst", "dest", "destination", "target"):
+            target = text
+        elif key in ("ro", "readonly") and is_on is not None:
+            read_only |= is_on
+        elif key in ("rw", "readwrite") and is_on is not None:
+            read_only |= not is_on
+        elif not _NEUTRAL.fullmatch(key):
+            raise RequestError(f"a grant has nothing like `{field}` in the mount {value}")
     if not source or not target:
         raise RequestError(f"the mount {value} needs a source and a target")
     if source.endswith(".sock"):

@@ -24,8 +24,6 @@ from sandboxd.store import config_file
 from sandboxd.store.documents import read_text, write_text
 
 Tables = dict[str, dict[str, Any]]  # by section, then by name
-# What makes two tables the same server. Its profile and lifetime are the user's to change.
-_IDENTITY = ("command", "args", "env", "secrets", "projects")
 
 
 @dataclass
@@ -134,7 +132,7 @@ class Draft:
 
     def _has(self, name: str, proposal: Proposal) -> bool:
         table = self.config.document.data.get("servers", {}).get(name)
-        if table is None or any(table.get(key) != proposal.server.get(key) for key in _IDENTITY):
+        if table is None or _identity(table) != _identity(proposal.server):
             return False
         layers = self.config.layers(table.get("profile", "default"))
         image = merge(layer.values for layer in layers).get("image")
@@ -189,6 +187,12 @@ class Draft:
     def _adopt(self, text: str) -> None:
         self.config = config_file.load(self.places.config, text)
         self._text = text
+
+
+def _identity(table: Mapping[str, Any]) -> list[object]:
+    """What makes two tables the same server. Its profile, lifetime and home may be changed."""
+    env = {name: value for name, value in table.get("env", {}).items() if name != "HOME"}
+    return [env, *map(table.get, ("command", "args", "secrets", "projects", "package_directory"))]
 
 
 def numbered(name: str) -> Iterator[str]:

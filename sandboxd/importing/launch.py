@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sandboxd.errors import RequestError
+from sandboxd.importing.env_file import read_dotenv
 from sandboxd.importing.host_file import Entry, HostFile
 from sandboxd.importing.tokens import names_a_token
-from sandboxd.store.documents import read_variables
 
 PROJECT = "{project}"
 _KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "a table of names and values"}
@@ -74,7 +74,7 @@ def read_launch(file: HostFile, entry: Entry, home: str) -> Launch:
             "switch off `sandboxEnabled`, or the host may cut it off from the daemon"
         )
     if name := _typed(table, "envFile", str):
-        read_env_file(launch, variables.fill(name), home)
+        launch.env |= read_dotenv(env_file_path(launch, variables.fill(name), home))
     for name in _typed(table, "env_vars", list):
         inherit(launch, _scalar(name, "env_vars"))
     for name, value in _typed(table, "env", dict).items():
@@ -92,12 +92,12 @@ def inherit(launch: Launch, name: str) -> None:
         launch.notes.append(f"{name} keeps the value that it has now")
 
 
-def read_env_file(launch: Launch, name: str, home: str) -> None:
+def env_file_path(launch: Launch, name: str, home: str) -> str:
     path = launch.absolute(name, home)
     if path.startswith(PROJECT):
         raise RequestError(f"{name} differs from project to project; put its variables in `env`")
-    launch.env |= read_variables(path)
     launch.notes.append(f"the variables in {path} are copied; later changes to it have no effect")
+    return path
 
 
 class _Variables:

@@ -40,6 +40,12 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
     proposal.server = {"command": command} if command[0] else {"args": command[1:]}
     proposal.server |= {"lifetime": "call", **recipe.server}
     env = _environment(proposal, launch, recipe, None if image else named)
+    # A container's named volume is its state directory already.
+    needs_home = not found and not launch.state
+    if needs_home:
+        proposal.server["state"] = True
+        if env.get("HOME", home) in (home, "~"):  # which is never granted
+            env["HOME"] = STATE_DIRECTORY
 
     texts = [*command[position + 1 :], *(one for one in env.values() if isinstance(one, str))]
     profile = merge([launch.profile, recipe.profile, named.paths, named_hosts(texts)])
@@ -47,6 +53,8 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
         profile |= {"network": [], "internal_hosts": []}
     if launch.enter_directory and any(is_within(launch.directory, p) for p in named.all()):
         profile["workdir"] = launch.directory
+    elif needs_home and not image:  # an image's program expects the image's directory
+        profile["workdir"] = STATE_DIRECTORY
     proposal.profile = _spelt(profile, home)
 
     for name, value in env.items():
@@ -61,6 +69,8 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
         proposal.server["projects"] = [launch.project]
     if any(tokens.within(command)):
         proposal.notes.append("its arguments hold a credential, which stays in the config")
+    if needs_home:
+        proposal.notes.append(f"what it writes to its home lasts, in a private {STATE_DIRECTORY}")
     if not found:
         proposal.notes.append("sandboxd does not know it; if a call fails, try `profile learn`")
     return proposal

@@ -17,7 +17,8 @@ def names_a_token(name: str) -> bool:
 def is_token(name: str, value: str) -> bool:
     """A secret is redacted from all output, so a setting such as `AUTH=true` must not be one."""
     is_setting = re.fullmatch(r"true|false|yes|no|on|off|none|\d{0,3}", value, re.I)
-    return (names_a_token(name) and not is_setting) or any(within([value]))
+    is_key = "PRIVATE KEY" in value  # PEM, whatever the variable is called
+    return (names_a_token(name) and not is_setting) or is_key or any(within([value]))
 
 
 def within(words: Sequence[str]) -> Iterator[str]:

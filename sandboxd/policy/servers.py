@@ -121,6 +121,11 @@ class ServerSettings(Governed):
         description="Where `npx` or `uvx` downloads from. By default, what your npm, uv or pip "
         "configuration says.",
     )
+    package_directory: HostFile | None = Field(
+        default=None,
+        description="The directory in which npm or uv is asked where the package comes from. By "
+        "default the profile's `workdir`, the one entry of `projects`, or the home directory.",
+    )
     download_network: list[HostPattern] = Field(
         default=["*"], description="Hosts that a download may reach besides `registry`."
     )

@@ -89,3 +89,17 @@ def test_a_docker_run_entry_runs_in_a_container_with_its_mounts_and_token(own_da
     with Host(daemon, command=[entry["command"], *entry["args"]]) as host:
         result = host.call("eval", {"code": "len(__import__('os').environ['TOKEN'])"})
     assert (text(result), report(result)["enforced"]["backend"]) == (str(len(TOKEN)), "container")
+
+
+def test_a_server_without_a_recipe_keeps_its_home_and_working_directory(own_daemon):
+    daemon = own_daemon
+    (script := daemon.project / "server.py").write_text(SCRIPT.read_text())
+    added = daemon.cli("add", "s", "--", "python3", script)
+    assert added.returncode == 0, added.stderr
+    files = "[__import__('os').path.expanduser('~/a'), 'b']"
+    with Host(daemon) as host:
+        host.call("s_eval", {"code": f"[write(name, 'kept') for name in {files}]"})
+    with Host(daemon) as host:
+        result = host.call("s_eval", {"code": f"[open(name).read() for name in {files}]"})
+    assert text(result) == '["kept", "kept"]'
+    assert daemon.cli("check").returncode == 0

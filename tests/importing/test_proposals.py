@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -70,13 +71,14 @@ def test_an_unknown_server_reads_only_what_it_names_and_lasts_a_connection(propo
     machine.put(".aws/credentials", "")
     env = {"API": "https://api.example.org/v1", "AWS": "~/.aws/credentials"}
     profile, server = proposed("node @HOME/tool/dist/index.js @HOME / @HOME/app", env=env)
+    assert profile.pop("workdir") == "/state"
     assert profile == {"read": ["~/tool", "~/app"], "network": ["api.example.org"]}
     assert server["lifetime"] == "connection"
 
 
 def test_a_script_in_the_home_directory_does_not_bring_it_along(proposed, machine):
     machine.put("server.py", "")
-    assert proposed("python3 @HOME/server.py")[0] == {"read": ["~/server.py"]}
+    assert proposed("python3 @HOME/server.py")[0]["read"] == ["~/server.py"]
 
 
 def test_a_projects_server_is_scoped_to_it_with_its_paths_made_absolute(plan, machine):
@@ -179,6 +181,9 @@ def test_a_container_without_a_network_gets_none(proposed):
         ("docker run -i --privileged x", {}, "nothing like --privileged"),
         ("docker run -i -p 80:80 x", {}, "nothing like -p"),
         ("docker run -v /run/engine.sock:/e.sock x", {}, "way out"),
+        ("docker run --mount src=/srv,dst=/a,readonly=yes x", {}, "`readonly=yes`"),
+        ("docker run -v /srv:/a:O x", {}, "`O`"),
+        ("docker run -v data:/a:ro x", {}, "read-only"),
         ("docker exec -i x y", {}, "only `run`"),
         ("docker run -i -e", {}, "names no image"),
         ("x ${UNSET}", {}, "${UNSET}, which is not set here"),
@@ -196,3 +201,58 @@ def test_what_cannot_be_imported_says_why(plan, line, keys, cause):
     made = plan(line, "mcp.json", **keys)
     assert not made.changes
     assert cause in made.failed["mcpServers", "s"]
+
+
+@pytest.mark.parametrize(
+    ("mount", "access"),
+    [
+        *(
+            (f"--mount type=bind,src=/srv,dst=/a,{flag}", "read")
+            for flag in ("ReadOnly", "RO", "readonly=True", "ro=1", "rw=false", '\\"readonly\\"')
+        ),
+        ("--mount=Type=bind,Source=/srv,Target=/a,READONLY=t", "read"),
+        ("--volume=/srv:/a:Z,ro", "read"),
+        ("--mount type=bind,src=/srv,dst=/a,ReadOnly=False", "write"),
+        ("-v /srv:/a:rw,z", "write"),
+    ],
+)
+def test_a_mount_keeps_its_access_however_it_is_spelt(proposed, mount, access):
+    profile, _ = proposed(f"docker run -i {mount} x")
+    assert profile == {"backend": "container", "image": "x", access: ["/srv"]}
+
+
+def test_an_entry_keeps_its_own_working_directory(proposed, machine):
+    profile, server = proposed("unknown", cwd=str(machine.project), env={"HOME": str(machine.home)})
+    assert (profile["workdir"], server["env"], server["state"]) == (
+        "~/app",
+        {"HOME": "/state"},
+        True,
+    )
+
+
+PEM = "-----BEGIN PRIVATE KEY-----\nMIIEvQIBADANBg\nc2VjcmV0dGFpbA==\n-----END PRIVATE KEY-----"
+
+
+def test_an_env_file_is_read_whole(plan, machine):
+    text = f'\ufeffPEM="{PEM}"\n\n# a\nexport A="x\\ty\\"z" # b\nB=\'$A\\n\'\nC=${{A}}#c\nurl=\n'
+    file = machine.put("app/.env", text.replace("\n", "\r\n"))
+    (addition,) = plan("mcp-server-time", envFile=str(file)).additions.values()
+    assert list(addition.files.values()) == [PEM]
+    env = addition.tables["servers"]["s"]["env"]
+    assert env == {"A": 'x\ty"z', "B": "$A\\n", "C": "${A}#c", "url": ""}
+
+
+@pytest.mark.parametrize("value", [PEM, f'"{PEM}', f"`{PEM}`", "MIIE\nc2VjcmV0dGFpbA=="])
+@pytest.mark.parametrize("docker", [False, True])
+def test_a_broken_env_file_is_refused_without_showing_it(plan, machine, value, docker):
+    file = machine.put("app/.env", f"A=b\n\nKEY={value}\n")
+    made = plan(f"docker run --env-file {file} x") if docker else plan("x", envFile=str(file))
+    (message,) = made.failed.values()
+    assert re.search(r"\.env:[3-5]: is not NAME=value", message)
+    assert not re.search("c2Vj|MIIE", message)
+
+
+def test_dockers_env_file_is_read_as_docker_does(proposed, machine):
+    file = machine.put("app/.env", 'A="x" # y\nB=file\nZONE\n')
+    _, server = proposed(f"docker run -e B=option --env-file {file} mcp/time", env={"ZONE": "UTC"})
+    assert server["env"] == {"A": '"x" # y', "B": "option", "ZONE": "UTC"}

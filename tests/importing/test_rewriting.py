@@ -159,7 +159,7 @@ def test_undoing_keeps_what_was_changed_since(machine):
     said = machine.undo(path)
     assert json.loads(path.read_text())["theme"] == "light"
     assert machine.entries(path)["my time"] == SERVERS["my time"]
-    assert machine.config() == {"profiles": {"bare": {"cache": True}}}
+    assert machine.config() == {"profiles": {"bare": {"cache": True, "workdir": "/state"}}}
     assert any("[profiles.bare] stays" in line for line in said)
 
 
