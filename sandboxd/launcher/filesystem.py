@@ -75,7 +75,8 @@ def _make_names(blueprint: Blueprint) -> None:
     for path, content in blueprint["files"].items():
         linux.write_file("." + path, content, os.O_CREAT | os.O_EXCL)
     for bind in blueprint["binds"]:
-        if bind["origin"] != "same" and not stat.S_ISDIR(bind["mode"]):
+        is_made = stat.S_ISDIR(bind["mode"]) or bind["target"] in blueprint["files"]
+        if bind["origin"] != "same" and not is_made:
             os.mknod("." + bind["target"], stat.S_IFREG)
     # Last, so that nothing above can lead through one.
     for path, destination in blueprint["links"].items():

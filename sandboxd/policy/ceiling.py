@@ -134,7 +134,7 @@ class Ceiling:
     ) -> Iterator[Mistake]:
         written = grants.model_fields_set
         bound = self._bound(grants, profile, project)
-        for one in excess(with_real_paths(profile, self._real), bound, self._home):
+        for one in excess(with_real_paths(profile, self._real), bound, self._home, ceiling=True):
             if key := _rule(one, written):
                 yield Mistake(("grants", *key), f"profile {profile.name!r} {one.what}")
 
@@ -158,7 +158,7 @@ class Ceiling:
             **{name: getattr(grants, name) for name in SWITCHES},
         )
         # An overlay changes nothing until the user applies it, so it counts as reading.
-        overlay = tuple(path for path in read if access(bound, path, self._home) != "write")
+        overlay = tuple(path for path in read if access(bound, path, self._home, True) != "write")
         return replace(bound, overlay=overlay)
 
     def _paths(self, texts: list[str], project: str | None) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from sandboxd.policy.limits import spell_limit
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.secrets import Secret
-from sandboxd.policy.sensitive import credential_store, host_executes
+from sandboxd.policy.sensitive import credential_store, host_executes, private_entry
 
 # From least to most. A path is hidden unless one of them says otherwise.
 ACCESS = ("deny_paths", "read", "overlay", "write")
@@ -45,8 +45,9 @@ def with_real_paths(profile: Profile, real: Callable[[str], str]) -> Profile:
     )
 
 
-def excess(profile: Profile, bound: Profile, home: str) -> list[Excess]:
-    found = [*_paths(profile, bound, home), *_network(profile.network, bound.network)]
+def excess(profile: Profile, bound: Profile, home: str, *, ceiling: bool = False) -> list[Excess]:
+    """A `ceiling` that allows the home directory lets a profile name its dot-entries."""
+    found = [*_paths(profile, bound, home, ceiling), *_network(profile.network, bound.network)]
     for name in sorted(profile.allow_syscalls - bound.allow_syscalls):
         found.append(Excess(("syscalls", "allow"), f"allows the syscall {name}"))
     for name in sorted(bound.deny_syscalls - profile.deny_syscalls):
@@ -62,10 +63,10 @@ def excess(profile: Profile, bound: Profile, home: str) -> list[Excess]:
     return list(dict.fromkeys(found))
 
 
-def access(profile: Profile, path: str, home: str) -> str | None:
+def access(profile: Profile, path: str, home: str, ceiling: bool = False) -> str | None:
     """The key of ACCESS that applies to a path: a denial, or else the nearest grant.
 
-    As in a sandbox, a broad grant falls short of credentials and of what the host executes.
+    As in a sandbox, a broad grant falls short of private files and of what the host executes.
     """
     lineage = [path, *map(str, PurePosixPath(path).parents)]
     if set(lineage) & set(profile.deny_paths):
@@ -74,20 +75,22 @@ def access(profile: Profile, path: str, home: str) -> str | None:
         if step in getattr(profile, key):
             if credential_store(path, home) != credential_store(step, home):
                 return None
+            if not ceiling and private_entry(path, home) != private_entry(step, home):
+                return None
             guarded = key == "write" and host_executes(path) and not host_executes(step)
             return "read" if guarded else key
     return None
 
 
-def _paths(profile: Profile, bound: Profile, home: str) -> Iterator[Excess]:
+def _paths(profile: Profile, bound: Profile, home: str, ceiling: bool) -> Iterator[Excess]:
     verbs = {"read": "reads", "overlay": "overlays", "write": "writes"}
     for path in sorted({p for one in (profile, bound) for k in ACCESS for p in getattr(one, k)}):
-        ours, theirs = access(profile, path, home), access(bound, path, home)
+        ours, theirs = access(profile, path, home), access(bound, path, home, ceiling)
         if ours and ACCESS.index(ours) > ACCESS.index(theirs or "deny_paths"):
             yield Excess((theirs if theirs == "deny_paths" else ours,), f"{verbs[ours]} {path}")
     within_reach = replace(bound, read=bound.read + bound.inputs)
     for path in profile.inputs:
-        if access(within_reach, path, home) in (None, "deny_paths"):
+        if access(within_reach, path, home, ceiling) in (None, "deny_paths"):
             yield Excess(("inputs",), f"takes input files from {path}")
 
 

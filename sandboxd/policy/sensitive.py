@@ -19,6 +19,14 @@ CREDENTIAL_STORES = (
     *(".cursor/mcp.json", ".config/Code/User/mcp.json", ".config/Code/User/globalStorage"),
 )
 SYSTEM_CREDENTIALS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/ssh", "/etc/ssl/private")
+# Settings inside an installation that may hold tokens, and the empty settings shown instead.
+RUNTIME_SETTINGS = {
+    **dict.fromkeys((".condarc", "condarc", ".mambarc", "condarc.d", "etc/conda/activate.d"), b""),
+    **dict.fromkeys(("pkgs/urls", "pkgs/urls.txt", "conda-meta/history"), b""),
+    **dict.fromkeys(("pip.conf", "etc/pip.conf", "uv.toml", ".pypirc", ".netrc"), b""),
+    **dict.fromkeys(("etc/npmrc", ".npmrc", "etc/yarnrc", "etc/gemrc", "etc/gitconfig"), b""),
+    "conda-meta/state": b"{}",
+}
 
 # Read-only, because the host runs what they say. Each may lie in any directory.
 HOST_EXECUTES = (
@@ -47,6 +55,14 @@ def credential_stores(home: str) -> list[str]:
 def credential_store(path: str, home: str) -> str | None:
     """The store that `path` is or lies in."""
     return next((store for store in credential_stores(home) if is_within(path, store)), None)
+
+
+def private_entry(path: str, home: str) -> str | None:
+    """The dot-entry or `snap` of the home directory that `path` is or lies in."""
+    prefix = home.rstrip("/") + "/"
+    name = path.removeprefix(prefix).partition("/")[0]
+    is_private = path.startswith(prefix) and (name.startswith(".") or name == "snap")
+    return prefix + name if is_private else None
 
 
 def host_executes(path: str) -> bool:

@@ -14,6 +14,7 @@ from sandboxd.policy.environment import Environment
 from sandboxd.policy.governed import Governed
 from sandboxd.policy.invocation import Invocation, build_argv, build_stdin
 from sandboxd.policy.paths import Anchors, refuse_variables
+from sandboxd.policy.scripts import STDIN, scripts
 from sandboxd.policy.secrets import SecretSettings, VariableName
 from sandboxd.policy.settings import WORDS, Key, Mistake, Text, suggest
 from sandboxd.policy.template import NAME, Template
@@ -113,7 +114,22 @@ class ToolSettings(Governed):
             if name not in self.arguments:
                 hint = suggest(name, self.arguments)
                 raise Mistake(("allow_options",), f"unknown argument {name!r}{hint}")
+        self._check_scripts()
         return self
+
+    def _check_scripts(self) -> None:
+        for script in scripts(self.command, self.stdin):
+            template = Template(script.text.strip())
+            if template.whole in self.arguments:
+                continue  # running the caller's code is what the tool is for
+            for name in template.names:
+                schema = self.arguments.get(name, {})
+                if schema.get("type") not in ("integer", "number", "boolean") or "$ref" in schema:
+                    raise Mistake(
+                        ("stdin",) if script.word == STDIN else ("command", script.word),
+                        f"{{{name}}} is inside a script, so {script.program} would run its value "
+                        f"as code; pass it as data: {script.safe.replace('{name}', f'{{{name}}}')}",
+                    )
 
     def _templates(self) -> dict[Key, Template]:
         words: dict[Key, Template] = {

@@ -5,8 +5,11 @@ import os
 import resource
 import stat
 from collections.abc import Hashable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, cast
 
+from sandboxd.errors import HostError
 from sandboxd.launcher.blueprint import Bind, Blueprint, User
 from sandboxd.launcher.identity import is_foreign
 from sandboxd.policy.profile import Limits, Profile
@@ -22,6 +25,7 @@ _OPEN_FILES = 4096
 def draw(
     layout: Layout, profile: Profile, syscall_filter: bytes, landlock_abi: int, has_cgroup: bool
 ) -> Blueprint:
+    _require_core_limit()
     user, entries = tool_user(), layout.view.outermost_first()
     taken = {*layout.files, *(e.target for e in entries if e.source or e.access == "hidden")}
     links = {
@@ -89,6 +93,25 @@ def rlimits(limits: Limits, has_cgroup: bool) -> dict[int, tuple[int, int]]:
         settings[which] = (value if ceiling < 0 else min(value, ceiling),) * 2
     _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
     return settings | {resource.RLIMIT_NOFILE: (min(_OPEN_FILES, files), files)}
+
+
+def cores_are_piped() -> bool:
+    pattern = Path("/proc/sys/kernel/core_pattern")
+    return pattern.exists() and pattern.read_bytes().startswith(b"|")
+
+
+def _require_core_limit() -> None:
+    """With a limit of 0, a tool's crash would still start the host's handler, as root."""
+    if resource.getrlimit(resource.RLIMIT_CORE)[1] == 0 and cores_are_piped():
+        with suppress(ValueError):  # only root may raise it
+            resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
+            return
+        raise HostError(
+            "this machine pipes core dumps to a program. Turning that off for tools takes a core "
+            "limit of 1, and the daemon's hard limit is 0. Use `ulimit -Sc 0` in place of "
+            "`ulimit -c 0`, or `hard core 1` in limits.conf, and log in again; for the service, "
+            "run `sandboxd service install` again. Then run `sandboxd stop`"
+        )
 
 
 def _scratch_space(target: str) -> Bind:

@@ -59,9 +59,12 @@ def user_name() -> str:
 
 def files(profile: Profile, uid: int, gid: int, home: str, survey: Survey) -> dict[str, bytes]:
     """In place of the host's, which tell of its users and its network."""
-    name = user_name()
+    name, own_home = user_name(), dict(profile.env).get("HOME", SCRATCH)
+    if not own_home.startswith("/") or {":", "\n"} & set(own_home):  # passwd cannot spell it
+        own_home = SCRATCH
     texts = {
-        "/etc/passwd": f"root:x:0:0::/:/bin/sh\n{name}:x:{uid}:{gid}::{SCRATCH}:/bin/sh\n"
+        "/etc/passwd": f"root:x:0:0::{'/' if uid else own_home}:/bin/sh\n"
+        f"{name}:x:{uid}:{gid}::{own_home}:/bin/sh\n"
         "nobody:x:65534:65534::/:/bin/false\n",
         "/etc/group": f"root:x:0:\n{name}:x:{gid}:\nnogroup:x:65534:\n",
         "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",

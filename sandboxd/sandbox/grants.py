@@ -9,30 +9,16 @@ from sandboxd.policy.sensitive import is_within
 from sandboxd.sandbox.spec import Mount
 from sandboxd.sandbox.survey import Resolved, Survey
 from sandboxd.sandbox.view import Access, Entry, View
+from sandboxd.sandbox.writable import Writable
 
 # The sandbox has its own, and the host's would undo a namespace.
 RESERVED = ("/proc", "/dev", "/scratch")
 # Granting these to a root daemon's tool must not give it what only root may read.
-_SYSTEM = ("/usr", "/etc", "/sys", "/boot")
-
-
-def writable_trees(profile: Profile, by_others: Iterable[str]) -> list[str]:
-    """Where a tool may have planted something, under this profile or another."""
-    project = [profile.project] if profile.project else []
-    return [os.path.realpath(path) for path in (*profile.write, *project, *by_others)]
-
-
-def is_planted(found: Resolved, writable: Collection[str]) -> bool:
-    """Whether the way to a path leaves a writable tree through a link in that tree."""
-    return any(
-        is_within(link, tree) and not is_within(found.path, tree)
-        for link in found.links
-        for tree in writable
-    )
+SYSTEM = ("/usr", "/etc", "/sys", "/boot")
 
 
 def grant(
-    view: View, profile: Profile, survey: Survey, writable: Collection[str], taken: Collection[str]
+    view: View, profile: Profile, survey: Survey, writable: Writable, taken: Collection[str]
 ) -> None:
     """`taken` are the places where the sandbox has files of its own."""
     kinds: dict[Access, Iterable[str]] = {
@@ -46,7 +32,7 @@ def grant(
             if problem := _problem(found, access, writable, taken):
                 raise RequestError(f"cannot grant {path} ({access}): {problem}")
             view.links |= found.links
-            as_owner = access != "read" or not any(is_within(found.path, s) for s in _SYSTEM)
+            as_owner = access != "read" or not any(is_within(found.path, s) for s in SYSTEM)
             _add(view, survey, found.path, access, f"granted by `{access}`", as_owner, taken)
 
 
@@ -54,7 +40,7 @@ def show(view: View, found: Resolved, why: str, as_owner: bool = False) -> None:
     """Adds something that programs need, read-only, unless a grant covers it."""
     if found.info and not any(is_within(found.path, reserved) for reserved in RESERVED):
         view.links |= found.links
-        if view.at(found.path) is None:
+        if not view.shows(found.path):
             view.add(Entry(found.path, "read", why, found.info, found.path, as_owner))
 
 
@@ -67,13 +53,13 @@ def mount(view: View, wanted: Mount, survey: Survey) -> None:
 
 
 def _problem(
-    found: Resolved, access: Access, writable: Collection[str], taken: Collection[str]
+    found: Resolved, access: Access, writable: Writable, taken: Collection[str]
 ) -> str | None:
     if found.info is None:
         return "it does not exist, or this user cannot reach it; create it, or remove the grant"
     if own := next((one for one in (*RESERVED, *taken) if is_within(found.path, one)), None):
         return f"the sandbox has its own {own}"
-    if any(is_within(link, tree) for link in found.links for tree in writable):
+    if writable.has_planted_link(found):
         return f"a link that a tool could have made leads to {found.path}; grant that path instead"
     if access == "overlay" and not os.path.isdir(found.path):
         return "only a directory can be overlaid"
@@ -100,4 +86,4 @@ def _add(
             child = os.path.join(path, name)
             _add(view, survey, child, access, why, access != "read", taken)
     else:
-        view.add(Entry(path, access, why, info, path, as_owner))
+        view.add(Entry(path, access, why, info, path, as_owner, granted=True))

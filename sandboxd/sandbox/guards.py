@@ -2,95 +2,96 @@
 
 import os
 import pwd
-import site
 import stat
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from sandboxd.launcher import PACKAGE
-from sandboxd.places import Places
-from sandboxd.policy.config import Config
+from sandboxd.errors import RequestError
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.sensitive import GIT_EXECUTES, HOST_EXECUTES, credential_stores, is_within
+from sandboxd.policy.sensitive import (
+    GIT_EXECUTES,
+    HOST_EXECUTES,
+    RUNTIME_SETTINGS,
+    credential_stores,
+    is_within,
+    private_entry,
+)
+from sandboxd.sandbox.grants import SYSTEM
+from sandboxd.sandbox.protected import Protected as Protected
+from sandboxd.sandbox.runtimes import interpreter_of
 from sandboxd.sandbox.survey import Resolved, Survey
 from sandboxd.sandbox.view import Entry, View, ancestors
 
+MAX_PRIVATE_ENTRIES = 900  # each takes a mount, and a descriptor while the sandbox is built
 # How much of a write grant is searched for files that the host executes.
 MAX_DEPTH, MAX_DIRECTORIES, MAX_NAMES = 3, 200, 2000
 _NOT_SEARCHED = frozenset({"node_modules", "__pycache__", "venv", "build", "dist", "target"})
 _OF_INTEREST = {name.partition("/")[0] for name in HOST_EXECUTES} | {*GIT_EXECUTES, "HEAD"}
 
-# Whoever connects to one of these can run programs outside the sandbox.
-_SYSTEM_SOCKETS = (
-    *("/run/docker.sock", "/run/docker", "/run/containerd", "/run/podman", "/run/libvirt"),
-    *("/run/dbus", "/run/systemd", "/run/snapd.socket", "/run/screen"),
-    *("/tmp/.X11-unix", "/tmp/.ICE-unix", "/tmp/tmux-{uid}"),
-)
-_SOCKET_VARIABLES = ("DOCKER_HOST", "CONTAINER_HOST", "SSH_AUTH_SOCK")
+_PRIVATE, _TRUSTED = "private, and so hidden unless named", "what sandboxd runs or trusts"
 
 
-@dataclass(frozen=True)
-class Protected:
-    """What the daemon knows about itself."""
+def hide_private_entries(view: View, profile: Profile, home: str, survey: Survey) -> None:
+    """Of each home directory that is granted. Runtimes come later, and show through."""
+    named = _named(profile, survey)
+    homes = _homes(home, view) if named else set()
+    if view.shows(everyone := os.path.realpath("/home")):
+        homes |= {f"{everyone}/{name}" for name in survey.listing(everyone)}
+    for one in sorted(filter(view.shows, {survey.resolve(one).path for one in homes})):
+        paths = [p for name in survey.listing(one) if (p := private_entry(f"{one}/{name}", one))]
+        if len(paths) > MAX_PRIVATE_ENTRIES:
+            raise RequestError(
+                f"{one} has over {MAX_PRIVATE_ENTRIES} dot-entries, too many to hide; "
+                "remove some, or grant directories beneath it"
+            )
+        for found in map(survey.resolve, paths):
+            # A link is followed, unless it leads to the system or into a narrower grant.
+            around = [grant for grant in named if is_within(found.path, grant)]
+            in_system = any(is_within(found.path, tree) for tree in (*SYSTEM, "/nix", "/dev"))
+            if is_within(one, found.path) or (in_system and not is_within(found.path, one)):
+                continue
+            if found.info and around and all(is_within(one, grant) for grant in around):
+                _hide(view, survey, found, _PRIVATE)
 
-    home: str
-    hidden: tuple[str, ...]  # whatever is granted
-    hidden_unless_named: tuple[str, ...]
-    read_only: tuple[str, ...]
-    writable: tuple[str, ...]  # by some profile, so a link there may be a tool's
 
-    @classmethod
-    def of(cls, places: Places, config: Config) -> "Protected":
-        both = (places, Places.standard())  # the user's main daemon may be another one
-        sessions = (f"/run/user/{os.geteuid()}", os.environ.get("XDG_RUNTIME_DIR", ""))
-        sockets = [
-            *(path.format(uid=os.geteuid()) for path in _SYSTEM_SOCKETS),
-            *(os.environ.get(name, "").removeprefix("unix://") for name in _SOCKET_VARIABLES),
-            *(f"{one}/{name}" for one in sessions if one for name in ("docker.sock", "podman")),
-            (config.daemon.engine or "").removeprefix("unix://"),
-        ]
-        own = [str(path) for one in both for path in (one.config, one.state, one.runtime)]
-        tables = (
-            t for d in (config.document, *config.supplied) for t in _settings(d.data, "secrets")
-        )
-        files = (file for table in tables for file in _settings(table, "file"))
-        secrets = [os.path.expanduser(file) for file in files if isinstance(file, str)]
-        code = [sys.prefix, sys.base_prefix, site.getusersitepackages(), PACKAGE]
-        return cls(
-            str(Path.home().resolve()),
-            _absolute([*own, *sockets, *secrets, os.environ.get("CREDENTIALS_DIRECTORY", "")]),
-            _absolute([*(str(one.config_dir) for one in both), *sessions]),
-            _absolute(
-                [
-                    *code,
-                    *site.getsitepackages(),
-                    sys.executable,
-                    "/etc/sandboxd",
-                    *_paths(config, "authorities"),
-                ]
-            ),
-            _absolute(_paths(config, "write")),
-        )
+def hide_runtime_settings(
+    view: View, roots: Iterable[str], profile: Profile, home: str, survey: Survey
+) -> None:
+    named = _named(profile, survey)
+    roots = sorted(roots)
+    for root in roots[:]:  # conda, pyenv and rbenv keep further installations inside
+        for group in ("envs", "versions"):
+            if survey.listing(root).get(group):
+                roots += [f"{root}/{group}/{name}" for name in survey.listing(f"{root}/{group}")]
+    for root in roots:
+        outer = view.at(root)
+        if outer and outer.access in ("write", "overlay") and not is_within(home, outer.target):
+            continue  # a project's own environment, which a mask would make impossible to remove
+        for name, content in RUNTIME_SETTINGS.items():
+            if name.partition("/")[0] in survey.listing(root):
+                found = survey.resolve(f"{root}/{name}")
+                if found.path not in named and is_within(found.path, root):
+                    _hide(view, survey, found, _PRIVATE, content=content)
 
 
 def guard(view: View, profile: Profile, protected: Protected, survey: Survey) -> None:
-    granted = [entry for entry in view.entries.values() if entry.why.startswith("granted")]
-    named = {survey.resolve(p).path for p in (*profile.read, *profile.write, *profile.overlay)}
-    for path in protected.read_only if named else ():
-        _freeze(view, survey, path, "what sandboxd runs or trusts", wholly=True)
+    granted = [entry for entry in view.entries.values() if entry.granted]
+    named = _named(profile, survey)
+    if profile.write:
+        for path in (*protected.read_only, *_programs(protected, survey)):
+            _freeze(view, survey, path, _TRUSTED, wholly=True)
+        # A mask on the config alone would come off when an editor replaces the file.
+        for path in protected.config_directories:
+            _freeze(view, survey, path, _TRUSTED)
     for tree in [entry.target for entry in granted if entry.access == "write"]:
         for path in _executed_by_host(tree, survey):
             if survey.resolve(path).path not in named:
                 _freeze(view, survey, path, "run by the host, and so read-only unless named")
     if named or any(is_within(path, protected.home) for path in view.entries):
-        for path in (*protected.hidden_unless_named, *_credentials(protected.home, granted)):
+        for path in (*protected.hidden_unless_named, *_credentials(protected.home, view)):
             if (found := survey.resolve(path)).path not in named:
-                _hide(view, survey, found, "private, and so hidden unless named")
+                _hide(view, survey, found, _PRIVATE)
     # Each path that is surveyed is checked again on every call, so skip those that can't show.
     hidden = [path for path in protected.hidden if named or _touches(view, os.path.realpath(path))]
     for paths, why in (
@@ -102,6 +103,47 @@ def guard(view: View, profile: Profile, protected: Protected, survey: Survey) ->
     for directory in sorted(_unguardable(view, survey)):
         _hide(view, survey, survey.resolve(directory), "closed by its mode", wholly=True)
     _pin_ancestors(view, survey)
+
+
+def missing_directories(view: View, protected: Protected, survey: Survey) -> set[str]:
+    """What must be made before it can be guarded: a mount needs something to cover."""
+    return {gap for path in protected.trusted_directories if (gap := _gap(path, view, survey))}
+
+
+def refuse_missing_files(view: View, protected: Protected, survey: Survey) -> None:
+    for path in protected.trusted_files:
+        if _gap(path, view, survey):
+            raise RequestError(
+                f"the tool could create {path}, which does not exist and which sandboxd would "
+                "trust; create it, take it out of the config, or grant `write` on less"
+            )
+
+
+def _gap(path: str, view: View, survey: Survey) -> str | None:
+    """The first name on the way to `path` that is missing, if the tool could create it."""
+    found = survey.resolve(path)
+    if found.info or view.access(found.path) != "write":
+        return None
+    gap = found.path
+    while not (parent := survey.lstat(directory := os.path.dirname(gap))):
+        gap = directory
+    may_write = parent.st_uid == os.geteuid() or os.access(directory, os.W_OK)
+    return gap if may_write and not os.statvfs(directory).f_flag & os.ST_RDONLY else None
+
+
+def _programs(protected: Protected, survey: Survey) -> Iterator[str]:
+    """The files that secrets' commands name, their interpreters, and those's environments."""
+    for program in protected.programs:
+        for path in (program, interpreter_of(survey.head(program)) or ""):
+            info = survey.resolve(path).info if path.startswith("/") else None
+            if path.startswith("/") and not (info and stat.S_ISDIR(info.st_mode)):
+                yield path
+                if survey.head(f"{(venv := os.path.dirname(os.path.dirname(path)))}/pyvenv.cfg"):
+                    yield from (f"{venv}/{part}" for part in ("pyvenv.cfg", "bin", "lib"))
+
+
+def _named(profile: Profile, survey: Survey) -> set[str]:
+    return {survey.resolve(p).path for p in (*profile.read, *profile.write, *profile.overlay)}
 
 
 def _touches(view: View, path: str) -> bool:
@@ -124,13 +166,21 @@ def _unguardable(view: View, survey: Survey) -> Iterator[str]:
             yield directory
 
 
-def _hide(view: View, survey: Survey, found: Resolved, why: str, wholly: bool = False) -> None:
+def _hide(
+    view: View,
+    survey: Survey,
+    found: Resolved,
+    why: str,
+    wholly: bool = False,
+    content: bytes | None = None,
+) -> None:
     _pin_links(view, survey, found, why)
     for target in view.beneath(found.path) if wholly else [found.path]:
         view.entries.pop(target, None)
-    if found.info and view.access(found.path) not in (None, "hidden"):
+    if found.info and view.shows(found.path):
         survey.stamp(found.path)
-        view.add(Entry(found.path, "hidden", why, found.info, final=wholly))
+        content = content if stat.S_ISREG(found.info.st_mode) else None
+        view.add(Entry(found.path, "hidden", why, found.info, final=wholly, content=content))
 
 
 def _freeze(view: View, survey: Survey, path: str, why: str, wholly: bool = False) -> None:
@@ -140,7 +190,9 @@ def _freeze(view: View, survey: Survey, path: str, why: str, wholly: bool = Fals
         entry, info = view.at(target), survey.lstat(target)
         if entry and info and entry.access == "write":
             source = entry.source if entry.target == target else None
-            view.add(Entry(target, "read", why, info, source, entry.as_owner, final=wholly))
+            view.add(
+                Entry(target, "read", why, info, source, entry.as_owner, final=why == _TRUSTED)
+            )
 
 
 def _pin_links(view: View, survey: Survey, found: Resolved, why: str) -> None:
@@ -160,12 +212,16 @@ def _pin_ancestors(view: View, survey: Survey) -> None:
                 view.add(Entry(parent, "write", outer.why, info))
 
 
-def _credentials(home: str, grants: Iterable[Entry]) -> set[str]:
+def _homes(home: str, view: View) -> set[str]:
     homes = {home}
-    for uid in {os.geteuid(), *(entry.info.st_uid for entry in grants)}:
+    for uid in {os.geteuid(), *(e.info.st_uid for e in view.entries.values() if e.as_owner)}:
         with suppress(KeyError):
             homes.add(pwd.getpwuid(uid).pw_dir)
-    return {store for one in homes for store in credential_stores(one)}
+    return homes
+
+
+def _credentials(home: str, view: View) -> list[str]:
+    return sorted({store for one in _homes(home, view) for store in credential_stores(one)})
 
 
 def _executed_by_host(tree: str, survey: Survey) -> Iterator[str]:
@@ -207,22 +263,3 @@ def _names(directory: str, survey: Survey) -> dict[str, bool]:
         return names
     found = {name: survey.lstat(f"{directory}/{name}") for name in sorted(_OF_INTEREST)}
     return {name: stat.S_ISDIR(info.st_mode) for name, info in found.items() if info}
-
-
-def _settings(table: object, key: str) -> Iterator[Any]:
-    """Every value of a key, in whichever profile, tool or server."""
-    if isinstance(table, dict):
-        yield from [table[key]] if key in table else []
-        for inner in table.values():
-            yield from _settings(inner, key)
-
-
-def _paths(config: Config, key: str) -> list[str]:
-    documents = (config.document, *config.supplied)
-    values = (value for document in documents for value in _settings(document.data, key))
-    texts = (one for value in values for one in (value if isinstance(value, list) else [value]))
-    return [os.path.expanduser(text) for text in texts if isinstance(text, str)]
-
-
-def _absolute(paths: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(path for path in paths if path.startswith("/")))

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 
 from sandboxd.errors import RequestError
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.sensitive import credential_stores, is_within
+from sandboxd.policy.sensitive import credential_stores, is_within, private_entry
 from sandboxd.policy.settings import shorten
-from sandboxd.sandbox.grants import writable_trees
-from sandboxd.sandbox.guards import Protected
+from sandboxd.sandbox.protected import Protected
 from sandboxd.sandbox.survey import Survey
+from sandboxd.sandbox.writable import Writable
 
 
 def check_inputs(paths: Sequence[str], profile: Profile, protected: Protected) -> None:
     """A model chooses the paths, so a refusal tells nothing of what lies outside the roots."""
-    real = os.path.realpath
-    trees = writable_trees(profile, protected.writable)
-    # A link where tools can write may be a tool's, and so leads to no root.
+    real, survey, home = os.path.realpath, Survey(), protected.home
+    writable = Writable(profile, protected, survey)
     roots = [
-        root.path
-        for root in map(Survey().resolve, profile.inputs)
-        if not any(is_within(link, tree) for link in root.links for tree in trees)
+        r.path for r in map(survey.resolve, profile.inputs) if not writable.has_planted_link(r)
     ]
-    private = list(map(real, (*credential_stores(protected.home), *protected.hidden_unless_named)))
+    private = list(map(real, (*credential_stores(home), *protected.hidden_unless_named)))
+    if any(is_within(home, root) for root in roots):
+        entries = filter(None, (private_entry(f"{home}/{n}", home) for n in survey.listing(home)))
+        private += [entry for entry in map(real, entries) if not is_within(home, entry)]
     for path in paths:
         shown, around = shorten(path, 200), [root for root in roots if is_within(path, root)]
         if not around or "\0" in path or real(path) != path:

@@ -4,13 +4,13 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Collection
 from itertools import islice
 
 from sandboxd.policy.sensitive import is_within
 from sandboxd.sandbox import grants
 from sandboxd.sandbox.survey import Resolved, Survey
 from sandboxd.sandbox.view import View, ancestors
+from sandboxd.sandbox.writable import Writable
 
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 
@@ -32,25 +32,26 @@ _WHY = "part of the program's runtime"
 
 class Runtimes:
     def __init__(
-        self, view: View, survey: Survey, home: str, search_path: str, writable: Collection[str]
+        self, view: View, survey: Survey, home: str, search_path: str, writable: Writable
     ) -> None:
         self._view, self._survey, self._home, self._writable = view, survey, home, writable
         wanted = (*search_path.split(":"), *SYSTEM_PATH, os.path.dirname(sys.executable))
         self._path = list(dict.fromkeys(os.path.normpath(d) for d in wanted if d.startswith("/")))
         self._done: set[str] = set()
         self.environment: dict[str, str] = {}
+        self.roots = {"/usr", "/usr/local"}  # of the installations that are shown
 
     def add_program(self, name: str, directory: str = "/", trusted: bool = True) -> None:
         """A name that a tool could have chosen is not `trusted`, and gets only an installation."""
         found = self._find(name, directory)
         if found is None or not self._first(f"{name}\0{found.path}"):
             return
-        trusted = trusted and not grants.is_planted(found, self._writable)
+        trusted = trusted and not self._writable.leaves_by_planted_link(found)
         for place in (*found.links, found.path):
             self._add_installation(place)
-        if trusted or self._view.at(found.path):
+        if trusted or self._view.shows(found.path):
             self._show(found)
-            trusted &= not any(is_within(found.path, tree) for tree in self._writable)
+            trusted &= not self._writable.trees(found.path)
             if interpreter := interpreter_of(self._survey.head(found.path)):
                 self.add_program(interpreter, trusted=trusted)
         self._add_companion(os.path.dirname(found.path))
@@ -58,7 +59,7 @@ class Runtimes:
     def add_toolchains(self, project: str | None) -> None:
         for directory in self._path:
             found = self._survey.resolve(directory)
-            if found.info is None or grants.is_planted(found, self._writable):
+            if found.info is None or self._writable.leaves_by_planted_link(found):
                 continue
             if self._add_installation(f"{found.path}/program"):
                 self._view.links |= found.links
@@ -71,7 +72,9 @@ class Runtimes:
         """The directories in which something can be found inside."""
         holding = {os.path.dirname(path) for path in (*self._view.entries, *self._view.links)}
         places = {directory: self._survey.resolve(directory).path for directory in self._path}
-        return ":".join(d for d, real in places.items() if real in holding or self._view.at(real))
+        return ":".join(
+            d for d, real in places.items() if real in holding or self._view.shows(real)
+        )
 
     def _add_plain_directory(self, found: Resolved) -> None:
         """Such as ~/.local/bin, which holds programs and links to installed ones."""
@@ -81,8 +84,7 @@ class Runtimes:
         self._add_companion(found.path)
         for name in self._survey.listing(found.path, _MAX_NAMES):
             if os.path.islink(program := f"{found.path}/{name}"):
-                trusted = not any(is_within(program, tree) for tree in self._writable)
-                self.add_program(program, trusted=trusted)
+                self.add_program(program, trusted=not self._writable.trees(program))
 
     def _add_installation(self, program: str) -> bool:
         before, modules, _ = program.partition("/node_modules/")
@@ -93,9 +95,11 @@ class Runtimes:
                 break
             if settings := self._survey.head(f"{root}/pyvenv.cfg"):
                 self._add_venv(root, settings)
+                self.roots.add(root)
                 return True
             if self._is_installation(root):
                 self._show(self._survey.resolve(root))
+                self.roots.add(root)
                 return True
         return bool(modules)
 

@@ -21,6 +21,8 @@ class Entry:
     source: str | None = None
     as_owner: bool = False  # under a root daemon, the tool acts as the owner of these files
     final: bool = False  # a guard that no grant lifts
+    granted: bool = False  # by the profile's `read`, `write` or `overlay`
+    content: bytes | None = None  # what a masked file reads as, if it can be opened at all
 
     @property
     def is_directory(self) -> bool:
@@ -44,6 +46,9 @@ class View:
     def access(self, path: str) -> Access | None:
         entry = self.at(path)
         return entry.access if entry else None
+
+    def shows(self, path: str) -> bool:
+        return self.access(path) not in (None, "hidden")
 
     def beneath(self, directory: str) -> list[str]:
         return [target for target in self.entries if is_within(target, directory)]

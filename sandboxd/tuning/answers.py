@@ -17,8 +17,8 @@ from sandboxd.policy.spelling import config_path, toml_value
 from sandboxd.policy.syscalls import REASONS, SYSCALL_NAMES, SyscallPolicy
 from sandboxd.sandbox.furnishings import SCRATCH_SPACES
 from sandboxd.sandbox.grants import RESERVED
-from sandboxd.sandbox.guards import Protected
 from sandboxd.sandbox.layout import lay_out
+from sandboxd.sandbox.protected import Protected
 from sandboxd.sandbox.seccomp import policy_of
 from sandboxd.sandbox.spec import Spec
 
@@ -38,7 +38,9 @@ class Answer:
 def of_path(profile: Profile, path: str, config: Config, places: Places) -> Answer:
     protected = Protected.of(places, config)
     spec = Spec(profile, "sh", os.environ.get("PATH", ""))
-    layout = lay_out(spec, places, protected, {}, host_programs=profile.backend == "process")
+    layout = lay_out(
+        spec, places, protected, {}, host_programs=profile.backend == "process", dry_run=True
+    )
     real = os.path.realpath(path)
     entry = layout.view.at(real)
     own = real in layout.files or any(is_within(real, one) for one in RESERVED)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from sandboxd.policy.addresses import is_link_local, parse_address
@@ -15,7 +16,7 @@ from sandboxd.policy.layers import merge
 from sandboxd.policy.limits import spell_limit
 from sandboxd.policy.paths import Anchors
 from sandboxd.policy.profile import Limits
-from sandboxd.policy.sensitive import credential_store, host_executes, is_within
+from sandboxd.policy.sensitive import credential_store, host_executes, is_within, private_entry
 from sandboxd.policy.spelling import config_path
 from sandboxd.policy.syscalls import SYSCALL_NAMES
 from sandboxd.report import Denial, DenialKind, Outcome, Report
@@ -66,6 +67,11 @@ class Widening:
                 return "it covers the whole home directory"
             if self.key == "write" and host_executes(path):
                 return "the host runs what it says"
+            entries = (private_entry(str(entry), home) for entry in Path(home).glob("*"))
+            targets = map(os.path.realpath, filter(None, entries))
+            private = any(is_within(path, t) and not is_within(home, t) for t in targets)
+            if private or private_entry(path, home):
+                return "such files in the home directory often hold credentials"
         if self.key == "network":
             address = parse_address(HostRule.parse(self.value).pattern)
             if address and is_link_local(address):

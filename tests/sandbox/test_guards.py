@@ -201,3 +201,40 @@ def test_a_guarded_link_can_be_neither_turned_nor_written_through(process):
 )
 def test_a_path_is_known_as_one_that_the_host_runs(path, runs):
     assert host_executes(path) == runs
+
+
+@pytest.mark.parametrize("key", ["read", "write"])
+def test_a_grant_of_the_home_directory_hides_its_dot_entries_and_snap(box, home, key):
+    private = [".config/pip/pip.conf", ".claude.json.backup", "snap/firefox/logins", ".new/token"]
+    box.files({**dict.fromkeys(private, "canary"), ".config/app/a": "a", "work/.b": "b"}, home)
+    look = f"cd {home}; cat {' '.join(private)} .config/app/a work/.b"
+    assert box.sh(look, **{key: [home]}).stdout == b"b"
+    assert box.sh(look, **{key: [home.parent, home / ".config/app"]}).stdout == b"ab"
+
+
+def test_a_dot_entry_is_hidden_where_its_link_leads_unless_that_is_granted(box, home):
+    box.files({"dotfiles/tool": "token ", "dotfiles/readme": "text"}, home)
+    (home / ".toolrc").symlink_to("dotfiles/tool")
+    (home / ".here").symlink_to(".")
+    look = f"cd {home}; cat .toolrc dotfiles/readme"
+    assert box.sh(look, read=[home]).stdout == b"text"
+    assert box.sh(look, read=[home, home / "dotfiles"]).stdout == b"token text"
+
+
+@pytest.mark.parametrize("grants", [[], ["read"], ["write"]])
+def test_a_runtime_beneath_a_dot_entry_works_without_its_settings(process, home, grants):
+    settings = [".condarc", "etc/npmrc", "envs/a/.condarc", "conda-meta/state"]
+    root = process.files(dict.fromkeys(settings, "canary"), home / ".tools/conda")
+    process.files({"bin/tool": f"#!/bin/sh\ncd {root}; cat lib/a {' '.join(settings)}"}, root)
+    process.files({"lib/a": "works ", "../other": "canary"}, root)
+    (root / "bin/tool").chmod(0o755)
+    (root / "bin/tool").write_text(f"{(root / 'bin/tool').read_text()} && ! cat ../other")
+    result = process.daemon.run([root / "bin/tool"], **{key: [home] for key in grants})
+    assert result.check().stdout == b"works {}"
+
+
+def test_the_passwd_entry_has_the_profiles_home(box):
+    code = "import pwd; say(pwd.getpwuid(os.getuid()).pw_dir)"
+    assert box.probe(code) == "/scratch"
+    box.configure('env.HOME = "/tmp"')
+    assert box.probe(code) == "/tmp"

@@ -104,6 +104,16 @@ def test_credentials_take_a_persons_word_and_nothing_is_widened_without_one(own_
     assert learn(own_daemon, *words, input="y\n", cwd="/")[1]["read"] == ["~/.ssh/id"]
 
 
+def test_a_dot_entry_of_the_home_directory_takes_a_persons_word(own_daemon):
+    (own_daemon.home / ".toolrc").write_text("token")
+    words = ("--project", "/", "--", "cat", own_daemon.home / ".toolrc")
+    assert (
+        "--yes does not accept"
+        in own_daemon.cli("profile", "learn", "--yes", *words, cwd="/").stderr
+    )
+    assert learn(own_daemon, *words, input="y\n", cwd="/")[1]["read"] == ["~/.toolrc"]
+
+
 def test_a_syscall_and_a_limit_are_learnt(own_daemon):
     own_daemon.configure('profiles.small.limits.scratch = "1MiB"')
     trace = "import ctypes; assert ctypes.CDLL(None).ptrace(0, 0, 0, 0) == 0"

@@ -36,7 +36,7 @@ def plan(layout: Layout) -> tuple[Bind, ...]:
     view = layout.view
     binds = {bind.target: bind for bind in _from_view(layout)}
     # An engine makes no links, so what a link leads to is mounted in its place as well.
-    for link in reversed([link for link in view.links if view.at(link) is None]):
+    for link in reversed([link for link in view.links if not view.shows(link)]):
         real = layout.survey.resolve(link).path
         for target in [target for target in binds if is_within(target, real)]:
             alias = link + target.removeprefix(real)

@@ -9,7 +9,7 @@ from typing import Any
 from sandboxd.errors import RequestError
 from sandboxd.launcher.network import HOSTNAME
 from sandboxd.policy.profile import Limits, Profile
-from sandboxd.sandbox.blueprints import rlimits
+from sandboxd.sandbox.blueprints import cores_are_piped, rlimits
 from sandboxd.sandbox.container import seccomp
 from sandboxd.sandbox.container.container import Workshop
 from sandboxd.sandbox.container.mounts import Bind
@@ -83,5 +83,6 @@ def _ulimits(limits: Limits) -> list[dict[str, Any]]:
     most = int(Path("/proc/sys/kernel/pid_max").read_text())  # Podman lowers its own to this
     nproc = [min(n, most) if n >= 0 else most for n in getrlimit(RLIMIT_NPROC)]
     chosen = rlimits(limits, has_cgroup=True)
-    pairs = {"core": chosen[RLIMIT_CORE], "nofile": chosen[RLIMIT_NOFILE], "nproc": nproc}
+    core = (1, 1) if cores_are_piped() else chosen[RLIMIT_CORE]  # the engine has its own hard limit
+    pairs = {"core": core, "nofile": chosen[RLIMIT_NOFILE], "nproc": nproc}
     return [{"Name": name, "Soft": pair[0], "Hard": pair[1]} for name, pair in pairs.items()]
