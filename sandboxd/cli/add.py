@@ -42,6 +42,7 @@ def add(
     from sandboxd.importing.docker import as_container
     from sandboxd.importing.draft import Draft, masked, shown
     from sandboxd.importing.launch import PROJECT, Launch
+    from sandboxd.importing.packages import resolve_package
     from sandboxd.importing.takeover import shim
     from sandboxd.policy.spelling import config_path
 
@@ -57,7 +58,8 @@ def add(
     }
     wanted = {k: v for k, v in ({"extends": profile} | grants | {"network": network}).items() if v}
     server = {"lifetime": lifetime} if lifetime else {}
-    addition = draft.include([name], as_container(launch, home), wanted, server)
+    launch = resolve_package(as_container(launch, home), home)
+    addition = draft.include([name], launch, wanted, server)
     entry = shim(name)
     tables = shown(addition.tables)
     notes = [f"{path.name} is kept in {path}" for path in addition.files] + addition.notes

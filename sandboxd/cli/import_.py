@@ -124,6 +124,9 @@ def _describe(made: "Plan", places: Places) -> str:
         parts.append("Who may call them\n" + indent(shown(made.client_tables).rstrip(), "    "))
     elif made.client:
         parts.append(f"[clients.{made.client}] will allow them.")
+    if denying := dict.fromkeys(name for names in made.hidden.values() for name in names):
+        tables = ", ".join(f"[clients.{name}]" for name in denying)
+        parts.append(f"They are added to `deny` in {tables}, so that no other entry offers them.")
     others = [f"{at[-1]}: left alone, as {why}" for at, why in made.left_alone.items()]
     others += [f"{at[-1]}: cannot be imported: {why}" for at, why in made.failed.items()]
     return "\n\n".join([*parts, *filter(None, ["\n".join(others)])]) + "\n"
@@ -141,6 +144,7 @@ def _as_json(made: "Plan", backup: Path | None) -> dict[str, Any]:
             for at, one in made.additions.items()
         ],
         "clients": made.client_tables.get("clients", {}),
+        "denied_to": made.hidden,
         "left_alone": [{"name": at[-1], "reason": why} for at, why in made.left_alone.items()],
         "failed": [{"name": at[-1], "reason": why} for at, why in made.failed.items()],
         "backup": backup and str(backup),

@@ -41,6 +41,7 @@ class Draft:
         self.config = config_file.load(places.config, self._text)
         self._files: dict[Path, str | Asked] = {}
         self._holds_credential = False
+        self.new_clients: set[str] = set()
 
     def include(
         self,
@@ -64,28 +65,38 @@ class Draft:
         self._files |= addition.files
         return addition
 
-    def allow(self, client: str, servers: list[str], *, ask: bool) -> Tables | None:
-        """Lets a client call these servers. Returns the new tables, or None if none is needed."""
-        clients = self.config.settings.clients
-        patterns = [f"server:{name}" for name in dict.fromkeys(servers)]
-        if client in clients:
-            listed = clients[client].allow
-            if "*" not in listed:
-                self._set_allow(client, [*listed, *(p for p in patterns if p not in listed)])
-            return {}
-        if not ask and not clients:
-            return None
-        table = {"allow": patterns} | ({"ask": ["@destructive"]} if ask else {})
+    def add_client(self, name: str, table: Mapping[str, Any]) -> Tables:
+        """Returns the new tables."""
+        tables: Tables = {"clients": {name: dict(table)}}
         # The first client would otherwise take everything from the callers that give no name.
-        tables: Tables = {
-            "clients": {client: table} | ({} if clients else {DEFAULT: {"allow": ["*"]}})
-        }
+        if not self.config.settings.clients:
+            tables["clients"][DEFAULT] = {"allow": ["*"]}
         self._append(tables)
+        self.new_clients.add(name)
         return tables
 
-    def disallow(self, client: str, server: str) -> None:
-        if settings := self.config.settings.clients.get(client):
-            self._set_allow(client, [one for one in settings.allow if one != f"server:{server}"])
+    def list_server(self, client: str, key: str, server: str, *, listed: bool) -> bool:
+        """Puts a server in a client's `allow` or `deny`, or takes it out. False if it was so."""
+        pattern, table = (
+            f"server:{server}",
+            self.config.document.data.get("clients", {}).get(client),
+        )
+        if table is None or (pattern in table.get(key, ())) == listed:
+            return False
+
+        def change(document: Any) -> None:
+            own = document["clients"][client]
+            if key not in own:
+                own[key] = [pattern]
+            elif listed:
+                own[key].append(pattern)
+            elif key == "deny" and own[key] == [pattern]:
+                del own[key]
+            else:
+                own[key].remove(pattern)
+
+        self._edit(change)
+        return True
 
     def remove(self, section: str, name: str, expected: Mapping[str, Any]) -> bool:
         """Only a table that is still as expected, and that nothing else needs."""
@@ -168,16 +179,6 @@ class Draft:
             self._adopt(self._text + (gap + _as_toml(tables)).replace("\n", line_end))
         except ConfigError as error:  # its line is not in the file
             raise RequestError(re.sub(r"(?m)^.*?\.toml(:\d+)?: ", "", str(error))) from None
-
-    def _set_allow(self, client: str, patterns: list[str]) -> None:
-        def change(document: Any) -> None:
-            array = document["clients"][client].setdefault("allow", [])
-            for pattern in [one for one in array if one not in patterns]:
-                array.remove(pattern)
-            array.extend([one for one in patterns if one not in array])
-
-        if patterns != self.config.settings.clients[client].allow:
-            self._edit(change)
 
     def _edit(self, change: Callable[[Any], object]) -> None:
         document = tomlkit.parse(self.config.document.text)

@@ -32,9 +32,20 @@ class Entry:
 
     @property
     def is_sandboxed(self) -> bool:
+        return re.search(r"(^|[/ ])sandboxd(@\S+)? mcp( |$)", self._command_line) is not None
+
+    @property
+    def shim_client(self) -> str | None:
+        """The client as which this entry gets every tool from sandboxd that the client may call."""
+        line = self._command_line
+        found = re.search(r" --client[ =](\S+)", line)
+        return found[1] if found and self.is_sandboxed and " --only" not in line else None
+
+    @property
+    def _command_line(self) -> str:
         args = self.table.get("args")
         words = [self.table.get("command"), *(args if isinstance(args, list) else ())]
-        return re.search(r"(^|[/ ])sandboxd(@\S+)? mcp( |$)", " ".join(map(str, words))) is not None
+        return " ".join(map(str, words))
 
     @property
     def exemption(self) -> str | None:
@@ -42,7 +53,10 @@ class Entry:
         if "command" not in self.table:
             remote = {"url", "httpUrl", "serverUrl"} & self.table.keys()
             return "it is remote" if remote else "it has no command"
-        if self.table.get("enabled") is False or self.table.get("disabled") is True:
+        if self.table.get("enabled") in (False, "false") or self.table.get("disabled") in (
+            True,
+            "true",
+        ):
             return "it is disabled"
         return "it is sandboxed already" if self.is_sandboxed else None
 
@@ -64,36 +78,46 @@ class HostFile:
         for location, values in changes.items():
             update = _update_toml if self.host is hosts.CODEX else jsonc.update
             text = update(text, location, values)
-            _at(expected, location).update(values)
+            table_at(expected, location).update(values)
         if self._parse(text) != expected:
             raise ConfigError(f"{self.path}: is laid out in a way that cannot be rewritten safely")
         return text
 
     def _parse(self, text: str) -> dict[str, Any]:
-        if self.host is hosts.CODEX:
-            return Document(text, str(self.path)).data
-        try:
-            data = jsonc.loads(text)
-        except RecursionError:
-            raise ConfigError(f"{self.path}: is nested too deeply") from None
-        except ValueError as error:
-            # Not the line itself, which may hold a token.
-            raise ConfigError(f"{self.path}: is not valid JSON: {error}") from None
+        data = _parse(text, self.path)
         if not isinstance(data, dict):
             raise ConfigError(f"{self.path}: must hold an object, with the servers in `mcpServers`")
         return data
 
     def _entries(self, project: Path | None, home: Path) -> Iterator[Entry]:
         sections: dict[Location, Path | None] = dict.fromkeys(_SECTIONS, project)
-        for root in _at(self.data, ("projects",)):
+        for root in table_at(self.data, ("projects",)):
             own = None if home.is_relative_to(root) else Path(root)
             sections["projects", root, "mcpServers"] = own
         for section, scope in sections.items():
-            for name in _at(self.data, section):
-                yield Entry((*section, name), _at(self.data, (*section, name)), scope)
+            for name in table_at(self.data, section):
+                yield Entry((*section, name), table_at(self.data, (*section, name)), scope)
 
 
-def _at(data: Any, location: Location) -> dict[str, Any]:
+def read_settings(path: Path) -> Any:
+    """Another of a host's files. Raises ConfigError."""
+    text = read_text(path, MAX_CHARACTERS)
+    return _parse(text, path) if text.strip() else {}
+
+
+def _parse(text: str, path: Path) -> Any:
+    if path.suffix.lower() == ".toml":
+        return Document(text, str(path)).data
+    try:
+        return jsonc.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{path}: is nested too deeply") from None
+    except ValueError as error:
+        # Not the line itself, which may hold a token.
+        raise ConfigError(f"{path}: is not valid JSON: {error}") from None
+
+
+def table_at(data: Any, location: Location) -> dict[str, Any]:
     """The table there, or an empty one."""
     for step in location:
         data = data.get(step) if isinstance(data, dict) else None
@@ -103,7 +127,7 @@ def _at(data: Any, location: Location) -> dict[str, Any]:
 def _update_toml(text: str, location: Location, values: Mapping[str, Any]) -> str:
     body = text.removeprefix("\ufeff")
     document = tomlkit.parse(body)
-    entry = _at(document, location)
+    entry = table_at(document, location)
     for key, value in values.items():
         old = entry.get(key)
         if isinstance(old, dict):

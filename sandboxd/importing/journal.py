@@ -22,6 +22,7 @@ class Record(BaseModel):
     client: str | None
     tables: list[dict[str, dict[str, Any]]]  # added to the config: a server's, or the clients'
     secrets: dict[str, str]  # the files that were made, and their digests
+    hidden: dict[str, list[str]] = {}  # for each new server, the clients whose `deny` got it
 
     @property
     def servers(self) -> set[str]:

@@ -42,6 +42,7 @@ class Launch:
     project: str | None = None  # set if the server belongs to one project
     profile: dict[str, Any] = field(default_factory=dict)  # what the launch itself spells out
     state: bool = False
+    package_directory: str | None = None
     notes: list[str] = field(default_factory=list)
 
     def absolute(self, path: str, home: str) -> str:

@@ -67,6 +67,8 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
             proposal.server.setdefault("secrets", {})[name] = secret
     if launch.project:
         proposal.server["projects"] = [launch.project]
+    if launch.package_directory:
+        proposal.server["package_directory"] = launch.package_directory
     if any(tokens.within(command)):
         proposal.notes.append("its arguments hold a credential, which stays in the config")
     if needs_home:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sandboxd.errors import ConfigError
 from sandboxd.importing import hosts
+from sandboxd.importing.disabled import Switches
 from sandboxd.importing.host_file import HostFile
 
 
@@ -21,10 +22,11 @@ def unsandboxed(home: Path, project: Path | None) -> list[Finding]:
     for path in hosts.find(home, project):
         title = hosts.identify(path, home)[0].title
         try:
-            entries = HostFile(path, home).entries.values()
+            switches = Switches(file := HostFile(path, home), home)
+            names = tuple(one.name for one in file.entries.values() if not switches.exemption(one))
         except ConfigError as error:
             findings.append(Finding(title, path, (), str(error)))
             continue
-        if names := tuple(entry.name for entry in entries if not entry.exemption):
+        if names:
             findings.append(Finding(title, path, names))
     return findings

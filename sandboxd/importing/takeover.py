@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from sandboxd.errors import HostError, RequestError, SandboxdError
+from sandboxd.importing import clients
+from sandboxd.importing.disabled import Switches
 from sandboxd.importing.docker import as_container
 from sandboxd.importing.draft import Addition, Draft, Tables, numbered
 from sandboxd.importing.host_file import Entry, HostFile, Location
 from sandboxd.importing.journal import Journal, Record, digest
 from sandboxd.importing.launch import PROJECT, read_launch
+from sandboxd.importing.packages import resolve_package
 from sandboxd.store.documents import write_text
 
 # A shim must find the same daemon as this command, although a host passes on few variables.
@@ -31,26 +34,29 @@ class Plan:
     failed: dict[Location, str] = field(default_factory=dict)
     client: str | None = None
     client_tables: Tables = field(default_factory=dict)
+    hidden: dict[str, list[str]] = field(default_factory=dict)  # as in a Record
 
 
 def plan(file: HostFile, draft: Draft, skip: Collection[str], *, ask: bool) -> Plan:
     """Adds the file's servers to the draft."""
-    made = Plan(file)
+    made, switches = Plan(file), Switches(file, Path(draft.home))
     for location, entry in file.entries.items():
-        if reason := entry.exemption or ("--skip names it" if entry.name in skip else None):
-            made.left_alone[location] = reason
-            continue
         try:
+            if reason := "--skip names it" if entry.name in skip else switches.exemption(entry):
+                made.left_alone[location] = reason
+                continue
             launch = as_container(read_launch(file, entry, draft.home), draft.home)
-            made.additions[location] = draft.include(_names(file, entry), launch)
+            made.additions[location] = draft.include(
+                _names(file, entry), resolve_package(launch, draft.home)
+            )
         except SandboxdError as error:
             made.failed[location] = str(error)
         except ValueError:  # from the system, of a NUL or a lone surrogate in a path
             made.failed[location] = "it holds a character that no command line can"
     if servers := [addition.name for addition in made.additions.values()]:
-        tables = draft.allow(file.host.client, servers, ask=ask)
-        if tables is not None:
-            made.client, made.client_tables = file.host.client, tables
+        made.client, made.client_tables = clients.allow(file, draft, servers, ask=ask)
+        new = [addition.name for addition in made.additions.values() if addition.tables]
+        made.hidden = {name: clients.hide(draft, name, made.client) for name in new}
     for location, addition in made.additions.items():
         made.changes[location] = _rewritten(made, file.entries[location], addition, draft)
     file.changed(made.changes)  # to fail now, if at all
@@ -79,6 +85,7 @@ def carry_out(made: Plan, draft: Draft, undo: ExitStack) -> Path:
         written=digest(text),
         entries=[(list(location), one.name) for location, one in made.additions.items()],
         client=made.client,
+        hidden=made.hidden,
         tables=[*(one.tables for one in additions), made.client_tables],
         secrets={
             str(path): digest(value)
@@ -123,22 +130,27 @@ def _withdraw(
     for _, server in record.entries:
         needed = any(r.client == record.client and server in r.servers for r in others.values())
         if record.client and not needed:
-            draft.disallow(record.client, server)
-    for tables in filter(None, record.tables):
-        servers, clients = tables.get("servers", {}), tables.get("clients", {})
+            draft.list_server(record.client, "allow", server, listed=False)
+    # Servers first: `default` can go only once it denies none of them.
+    for tables in sorted(filter(None, record.tables), key=lambda one: "clients" in one):
+        servers, client_tables = tables.get("servers", {}), tables.get("clients", {})
         heirs = [
             heir
             for heir, other in others.items()
-            if servers.keys() & other.servers or (clients and other.client)
+            if servers.keys() & other.servers or (client_tables and other.client)
         ]
         if servers and heirs:
             others[heirs[0]].secrets |= record.secrets
+            others[heirs[0]].hidden |= {name: record.hidden.get(name, []) for name in servers}
         elif servers:
             for section in ("servers", "profiles"):
                 for name, table in tables.get(section, {}).items():
                     if not draft.remove(section, name, table):
                         say(f"[{section}.{name}] stays in the config: it was changed, or is in use")
-        for name, table in clients.items():  # `default` is last, and goes only with the last
+            for name in servers.keys() - draft.config.settings.servers.keys():
+                for client in record.hidden.get(name, ()):
+                    draft.list_server(client, "deny", name, listed=False)
+        for name, table in client_tables.items():  # `default` is last, and goes only with the last
             if name != "default":
                 draft.remove("clients", name, table | {"allow": []})
             elif len(draft.config.settings.clients) == 1:

@@ -1,7 +1,9 @@
 """`add` and `import` as a user runs them, with real servers."""
 
 import json
+import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -103,3 +105,34 @@ def test_a_server_without_a_recipe_keeps_its_home_and_working_directory(own_daem
         result = host.call("s_eval", {"code": f"[open(name).read() for name in {files}]"})
     assert text(result) == '["kept", "kept"]'
     assert daemon.cli("check").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "client", "options"),
+    [
+        ("", [], []),
+        ("", [], ["--no-ask"]),
+        ('[clients.cursor]\nallow = ["*"]\n', ["--client", "cursor"], []),
+    ],
+)
+def test_an_import_adds_nothing_to_the_plain_entry(own_daemon, config, client, options):
+    daemon = own_daemon
+    daemon.configure(config)
+    (script := daemon.project / "server.py").write_text(SCRIPT.read_text())
+    plain = [str(Path(sys.executable).with_name("sandboxd")), "mcp", *client]
+    servers = {"sandboxd": as_entry(plain), "s": as_entry(["python3", str(script)])}
+    (daemon.home / ".cursor").mkdir()
+    (path := daemon.home / ".cursor/mcp.json").write_text(json.dumps({"mcpServers": servers}))
+
+    def offered(command):
+        with Host(daemon, command=command) as host:
+            names = {one["name"] for one in host.tools()}
+            return names, host.request("prompts/list"), host.request("resources/list")
+
+    before = offered(plain)
+    assert daemon.cli("import", path, "--write", *options).returncode == 0
+    entry = json.loads(path.read_text())["mcpServers"]["s"]
+    assert "eval" in offered([entry["command"], *entry["args"]])[0]
+    assert offered(plain) == before
+    assert daemon.cli("import", path, "--undo").returncode == 0
+    assert (daemon.places.config.read_text(), offered(plain)) == (config, before)

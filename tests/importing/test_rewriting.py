@@ -116,20 +116,29 @@ def test_destructive_calls_ask_and_nameless_callers_lose_nothing(machine):
     machine.write(path)
     assert machine.config()["clients"] == {
         "cursor": {"allow": ["server:s"], "ask": ["@destructive"]},
-        "default": {"allow": ["*"]},
+        "default": {"allow": ["*"], "deny": ["server:s"]},
     }
     assert machine.entries(path)["s"]["args"][-2:] == ["--client", "cursor"]
     machine.undo(path)
     machine.write(path, ask=False)
-    assert "clients" not in machine.config()
-    assert "--client" not in machine.entries(path)["s"]["args"]
+    assert machine.config()["clients"]["cursor"] == {"allow": ["server:s"]}
 
 
-def test_clients_that_exist_gain_only_the_new_server(machine):
-    own = '[clients.cursor]\nallow = ["run_python"]  # why\n'
+@pytest.mark.parametrize(
+    "own",
+    [
+        '[clients.cursor]\nallow = ["*"]  # why\nrate = "5/s"\n\n[profiles.mine]\n',
+        '[clients]\ncursor = { allow = ["@read_only"], rate = "5/s", deny = ["a"] }\n',
+        'clients.cursor.allow = ["server:*"]\nclients.cursor.rate = "5/s"\n',
+    ],
+)
+def test_the_users_own_client_gains_nothing_and_its_limits_hold(machine, own):
     config, path = machine.put(machine.places.config, own), one_server(machine, ".cursor/mcp.json")
     machine.write(path)
-    assert machine.config()["clients"] == {"cursor": {"allow": ["run_python", "server:s"]}}
+    clients = machine.config()["clients"]
+    assert "server:s" in clients["cursor"]["deny"]
+    assert (clients["cursor-2"]["allow"], clients["cursor-2"]["rate"]) == (["server:s"], "5/s")
+    assert machine.entries(path)["s"]["args"][-2:] == ["--client", "cursor-2"]
     machine.undo(path)
     assert config.read_text() == own
 

@@ -32,24 +32,24 @@ class Index(HttpMock):
     def fallback(self, exchange):
         exchange.reply(b"{}", status=404)
 
-    def publish_npm(self, version, script=NODE_SERVER, on_install="true"):
-        """As @acme/server, whose one program has another name."""
-        manifest = {"name": "@acme/server", "version": version, "bin": {"acme-mcp": "main.js"}}
+    def publish_npm(self, version, script=NODE_SERVER, on_install="true", name="@acme/server"):
+        """Its one program has another name."""
+        manifest = {"name": name, "version": version, "bin": {"acme-mcp": "main.js"}}
         manifest["scripts"] = {"postinstall": on_install}
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w:gz") as tar:
-            for name, text in {"package.json": json.dumps(manifest), "main.js": script}.items():
-                entry = tarfile.TarInfo(f"package/{name}")
+            for file, text in {"package.json": json.dumps(manifest), "main.js": script}.items():
+                entry = tarfile.TarInfo(f"package/{file}")
                 entry.size = len(text.encode())
                 tar.addfile(entry, io.BytesIO(text.encode()))
         self._offer(path := f"/server-{version}.tgz", packed.getvalue(), "application/gzip")
         self._versions[version] = manifest | {"dist": {"tarball": self.url("localhost", path)}}
         index = {
-            "name": "@acme/server",
+            "name": name,
             "dist-tags": {"latest": version},
             "versions": self._versions,
         }
-        self._offer("/@acme%2fserver", json.dumps(index).encode(), "application/json")
+        self._offer("/" + name.replace("/", "%2f"), json.dumps(index).encode(), "application/json")
 
     def publish_wheel(self, version):
         """The fixture server, as acme-server."""

@@ -6,7 +6,6 @@ import os
 import pytest
 
 from sandboxd.errors import RequestError
-from sandboxd.tools.servers.registries import registries
 from sandboxd.tools.servers.runners import recognise
 from tests.servers.fixtures import run, value
 from tests.servers.index import Index
@@ -102,37 +101,30 @@ def test_update_needs_a_server_with_a_version(daemon, configure):
             ("uv", ("-p=3.12",), ("git+https://h/r",), "c", ()),
         ),
         ("uv tool run --with=x a.b@2", ("uv", ("--with=x",), ("a.b@2",), "a.b", ())),
+        ("npx --tag latest a", ("npm", ("--tag=latest",), ("a",), "", ())),
+        ("npx --cache c --@s:registry r a", ("npm", ("--@s:registry=r",), ("a",), "", ())),
+        ("uvx --color never a", ("uv", ("--color=never",), ("a",), "a", ())),
         ("uv run a", None),
     ],
 )
 def test_a_command_is_split_as_its_runner_would(line, expected):
     runner = recognise(line.split())
-    assert (runner and tuple(vars(runner).values())) == expected
-
-
-@pytest.mark.parametrize("line", ["npx", "npx -y", "uvx --from", "uvx --env-file .env a"])
-def test_a_command_that_cannot_work_is_refused(line):
-    with pytest.raises(RequestError):
-        recognise(line.split())
+    assert (runner and tuple(vars(runner).values())[:5]) == expected
 
 
 @pytest.mark.parametrize(
-    ("runner", "path", "text"),
+    "line",
     [
-        (
-            "npx",
-            ".npmrc",
-            '\ufeff; mine\r\nregistry = "http://r.test"\r\n//r.test/:_authToken=x\r\n',
-        ),
-        ("uvx", ".config/uv/uv.toml", '[[index]]\nurl = "http://r.test"\ndefault = true'),
-        ("uvx", ".config/uv/uv.toml", 'index-url = "http://r.test"'),
-        ("uvx", ".pip/pip.conf", "[global]\r\nindex_url: http://r.test\r\n"),
+        "npx",
+        "npx -y",
+        "uvx --from",
+        "uvx --env-file .env a",
+        "npx --new b a",
+        "npx --userconfig=f a",
+        "npx --tag -y a",
+        "uvx --new b a",
     ],
 )
-def test_the_registry_comes_from_the_users_configuration(tmp_path, monkeypatch, runner, path, text):
-    monkeypatch.setattr(os, "environ", {})
-    (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / path).write_text(text)
-    found = recognise([runner, "a"])
-    assert list(registries(found, None, {}, str(tmp_path)).values()) == ["http://r.test"]
-    assert list(registries(found, "http://key", {}, str(tmp_path)).values()) == ["http://key"]
+def test_a_command_that_cannot_work_is_refused(line):
+    with pytest.raises(RequestError):
+        recognise(line.split())

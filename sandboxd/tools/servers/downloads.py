@@ -1,7 +1,7 @@
 """Downloads a package once, in a sandbox that has the network and none of the user's files."""
 
 import fcntl
-import re
+import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable
@@ -12,13 +12,16 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from sandboxd.errors import DeniedError, HostError
+from sandboxd.egress.vault import Vault
+from sandboxd.errors import DeniedError, HostError, RequestError
 from sandboxd.policy.addresses import parse_address
 from sandboxd.policy.hosts import LOCALHOST, HostRule, endpoint
 from sandboxd.policy.network import NetworkPolicy, NetworkSettings
 from sandboxd.policy.profile import Profile
+from sandboxd.policy.servers import STATE_DIRECTORY
 from sandboxd.policy.settings import shorten
 from sandboxd.report import Outcome
+from sandboxd.sandbox.furnishings import SCRATCH_SPACES
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.spec import Mount, Spec
 from sandboxd.store.administration import ADMINISTRATION
@@ -26,8 +29,8 @@ from sandboxd.text import printable
 from sandboxd.tools.servers import records
 from sandboxd.tools.servers.failure import ServerError, Tail
 from sandboxd.tools.servers.launch import Launch
-from sandboxd.tools.servers.registries import registries
-from sandboxd.tools.servers.runners import LEFTOVERS, PACKAGES, Runner
+from sandboxd.tools.servers.registries import SETTING, Resolver, Source, without_passwords
+from sandboxd.tools.servers.runners import CONFIG, LEFTOVERS, PACKAGES, Runner
 
 Progress = Callable[[str], None]
 
@@ -97,11 +100,13 @@ async def download(
     runner = launch.runner
     assert runner
     what = " ".join(runner.packages)
+    source = await anyio.to_thread.run_sync(_resolve, launch, runner, await _variables(launch))
     root = Path(tempfile.mkdtemp(prefix="download-", dir=record.parent))
     try:
         (root / LEFTOVERS).mkdir()
+        (root / CONFIG).write_text(source.config, "utf-8")
         progress(f"downloading {what}")
-        await _install(sandboxes, launch, runner, root, progress)
+        await _install(sandboxes, launch, runner, source, root, progress)
         try:
             program, version = runner.inspect(root)
         except LookupError as error:
@@ -115,16 +120,56 @@ async def download(
     return Package(root.name, program, version)
 
 
+async def _variables(launch: Launch) -> dict[str, str]:
+    variables = dict(launch.profile.env)
+    for secret in launch.profile.network.secrets:
+        if SETTING.fullmatch(secret.name):  # such as an index's address with its password
+            variables[secret.name] = (await Vault().value(secret)).decode()
+    return variables
+
+
+def _resolve(launch: Launch, runner: Runner, variables: dict[str, str]) -> Source:
+    """Raises RequestError unless it is certain which package the command means."""
+    profile, settings, home = launch.profile, launch.settings, launch.caller.home
+    workdir = None if profile.workdir in (*SCRATCH_SPACES, STATE_DIRECTORY) else profile.workdir
+    fixed = settings.package_directory or (None if profile.project else workdir)
+    shared = fixed or (settings.projects[0] if len(settings.projects) == 1 else home)
+    shared = os.path.realpath(home + shared[1:] if shared.startswith("~") else shared)
+    own = shared if fixed else workdir or launch.caller.project or shared
+    untrusted = [shared, own, launch.caller.project or own, *profile.write]
+    resolver = Resolver(runner, home, launch.search_path, variables, untrusted, settings.registry)
+    source = resolver.resolve(own)
+    if source.program:
+        raise RequestError(
+            f"{runner.packages[0]} is installed already, and a download may be another package; "
+            f"put {source.program} in `command`"
+        )
+    if own == shared:
+        return source
+    # All projects share the download, so no single one may choose it.
+    common = resolver.resolve(shared)
+    if not common.is_same_package(source):
+        raise RequestError(
+            f"{runner.packages[0]} is one package in {own} and another in {shared}; "
+            f"set `package_directory` in [servers.{launch.name}] to the one that is meant"
+        )
+    return common
+
+
 async def _install(
-    sandboxes: Sandboxes, launch: Launch, runner: Runner, root: Path, progress: Progress
+    sandboxes: Sandboxes,
+    launch: Launch,
+    runner: Runner,
+    source: Source,
+    root: Path,
+    progress: Progress,
 ) -> None:
-    settings, tail = launch.settings, Tail()
+    tail = Tail()
     argv, environment = runner.install()
-    sources = registries(runner, settings.registry, dict(launch.profile.env), launch.caller.home)
-    named = [*sources.values(), *(option.partition("=")[2] for option in runner.options)]
+    named = [*source.addresses, *(option.partition("=")[2] for option in runner.options)]
     mount = Mount(str(root), PACKAGES, writable=True)
     spec = Spec(_profile(launch, named), runner.installer, launch.search_path, mounts=(mount,))
-    environment |= sources | {"TMPDIR": f"{PACKAGES}/{LEFTOVERS}"}
+    environment |= {**source.env, "TMPDIR": f"{PACKAGES}/{LEFTOVERS}"}
     async with sandboxes.take(spec, refill=False) as sandbox:
         with sandbox.span() as span:
             sandbox.start(argv, environment)
@@ -140,20 +185,16 @@ async def _install(
         hint = "to allow it, add it to the server's `download_network`"
         denials = [replace(d, hint=hint) if d.kind == "network" else d for d in span.denials]
         outcome = span.outcome or Outcome.FAILED
-        raise ServerError(reason, _without_passwords(tail), tuple(denials), outcome, exit_code)
+        raise ServerError(reason, without_passwords(str(tail)), tuple(denials), outcome, exit_code)
 
 
 async def _show(tail: Tail, progress: Progress) -> None:
     shown = ""
     while not tail.ended.is_set():
-        if (line := _without_passwords(tail).rpartition("\n")[2]) != shown:
+        if (line := without_passwords(str(tail)).rpartition("\n")[2]) != shown:
             progress(shorten(shown := line, 160))
         with anyio.move_on_after(_PROGRESS_SECONDS):
             await tail.ended.wait()
-
-
-def _without_passwords(tail: Tail) -> str:
-    return re.sub(r"://[^/\s]*@", "://", str(tail))
 
 
 def _profile(launch: Launch, addresses: list[str]) -> Profile:

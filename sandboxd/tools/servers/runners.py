@@ -4,7 +4,7 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,27 +13,39 @@ from sandboxd.errors import RequestError
 
 PACKAGES = "/packages"  # where a sandbox sees the download
 LEFTOVERS = "tmp"  # beneath it: the installer's own files, which are removed afterwards
+CONFIG = f"{LEFTOVERS}/config"  # the installer's settings
 _AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 _MAX_MANIFEST_BYTES = 1 << 20
 
-_NPX_IGNORED = {"-y", "--yes", "-q", "--quiet", "-s", "--silent", "--prefer-offline"}
-_NPX_IGNORED |= {"--prefer-online", "--loglevel"}
-_NPX_VALUED = {"-p", "--package", "--registry", "--loglevel", "--before"}
-_NPX_REFUSED = {"-c", "--call", "--no", "--no-install", "--offline", "-w", "--workspace"}
-_UVX_IGNORED = {"-q", "--quiet", "--isolated", "--no-env-file", "--no-progress"}
-_UVX_VALUED = {
-    *("--from", "-w", "--with", "-p", "--python", "--index", "--default-index", "-i"),
-    *("--index-url", "--extra-index-url", "-f", "--find-links", "--index-strategy"),
-    *("--resolution", "--prerelease", "--exclude-newer", "--torch-backend", "-C"),
-    *("--config-setting", "--refresh-package", "--reinstall-package", "--upgrade-package", "-P"),
-    *("--no-binary-package", "--no-build-package", "--allow-insecure-host", "--link-mode"),
-}
-# Each names one of the user's files, which the download cannot see.
-_UVX_REFUSED = {
-    *("--with-editable", "--with-requirements", "-c", "--constraints", "-b", "--overrides"),
-    *("--build-constraints", "--env-file", "--directory", "--project", "--config-file"),
-    *("--cache-dir", "--offline"),
-}
+INSTALL_IT = "install the server yourself, and put its program in `command`"
+
+# The options that are understood; one that takes a value ends in "=". Any other is refused: it may
+# name a file that the download cannot see, and its value could be mistaken for the package.
+_NPX_DROPPED = """
+    -y --yes -q --quiet -s --silent -d --verbose --loglevel= --prefer-offline --prefer-online
+    --cache= --no --no-install --no-yes --offline -p= --package=
+"""
+_NPX_KEPT = """
+    --registry= --@scope:registry= --tag= --before= --min-release-age= --omit= --include= -f --force
+    --ignore-scripts --legacy-peer-deps --strict-peer-deps --engine-strict --foreground-scripts
+    --audit --no-audit --fund --no-fund --update-notifier --no-update-notifier --progress
+    --no-progress --no-color --strict-ssl --no-strict-ssl --fetch-retries= --fetch-timeout=
+"""
+_UVX_DROPPED = """
+    -q -qq --quiet --isolated --no-env-file --no-progress --offline --from=
+"""
+_UVX_KEPT = """
+    -w= --with= -p= --python= --index= --default-index= -i= --index-url= --extra-index-url= -f=
+    --find-links= --no-index --index-strategy= --keyring-provider= --allow-insecure-host=
+    --resolution= --prerelease= --prerelease-package= --fork-strategy= --exclude-newer=
+    --exclude-newer-package= --torch-backend= --python-platform= -C= --config-setting=
+    --config-settings-package= --refresh --refresh-package= --reinstall --reinstall-package= -U
+    --upgrade -P= --upgrade-package= --no-binary --no-binary-package= --no-build --no-build-package=
+    --no-build-isolation --no-build-isolation-package= --no-sources --link-mode= --compile-bytecode
+    --lfs -n --no-cache --no-config --managed-python --no-managed-python --python-preference=
+    --no-python-downloads --native-tls --system-certs --preview -v -vv --verbose --color=
+"""
+_OFFLINE = {"--offline", "--no", "--no-install", "--no-yes", "--yes=false", "-y=false"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,12 @@ class Runner(ABC):
     packages: tuple[str, ...]
     command: str  # "" if the package is to say
     arguments: tuple[str, ...]
+    dropped: tuple[str, ...]  # the options that the installer doesn't get
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it may run only what is installed already."""
+        return not _OFFLINE.isdisjoint(self.dropped)
 
     @abstractmethod
     def install(self) -> tuple[list[str], dict[str, str]]:
@@ -57,7 +75,10 @@ class Npx(Runner):
     def install(self) -> tuple[list[str], dict[str, str]]:
         quiet = ["--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=http"]
         argv = [self.installer, "install", "--prefix", PACKAGES, *quiet, *self.options]
-        environment = {"npm_config_cache": f"{PACKAGES}/{LEFTOVERS}/cache"}
+        environment = {
+            "npm_config_cache": f"{PACKAGES}/{LEFTOVERS}/cache",
+            "npm_config_userconfig": f"{PACKAGES}/{CONFIG}",
+        }
         if os.path.exists(_AUTHORITIES):
             environment["NODE_EXTRA_CA_CERTS"] = _AUTHORITIES
         return [*argv, "--", *self.packages], environment
@@ -81,6 +102,7 @@ class Npx(Runner):
 class Uvx(Runner):
     def install(self) -> tuple[list[str], dict[str, str]]:
         environment = {
+            "UV_CONFIG_FILE": f"{PACKAGES}/{CONFIG}",
             "UV_TOOL_DIR": f"{PACKAGES}/tools",
             "UV_TOOL_BIN_DIR": f"{PACKAGES}/{LEFTOVERS}/bin",
             "UV_PYTHON_INSTALL_DIR": f"{PACKAGES}/python",
@@ -114,43 +136,44 @@ def recognise(argv: Sequence[str]) -> Runner | None:
 
 
 def _npx(installer: str, words: list[str]) -> Runner:
-    options, (first, *arguments) = _split("npx", words, _NPX_VALUED, _NPX_REFUSED)
-    packages = [value for name, value in options if name in ("-p", "--package")]
-    kept = _spelt(options, {"-p", "--package", *_NPX_IGNORED})
+    kept, dropped, (first, *arguments) = _split("npx", words, _NPX_KEPT, _NPX_DROPPED)
+    packages = _values(dropped, "-p", "--package")
     command = first if packages else ""
-    return Npx(installer, kept, tuple(packages or [first]), command, tuple(arguments))
+    return Npx(installer, kept, tuple(packages or [first]), command, tuple(arguments), dropped)
 
 
 def _uvx(installer: str, words: list[str]) -> Runner:
-    options, (first, *arguments) = _split("uvx", words, _UVX_VALUED, _UVX_REFUSED)
-    package = dict(options).get("--from")
-    command = first if package else re.split(r"[^\w.-]", first)[0]
-    kept = _spelt(options, {"--from", *_UVX_IGNORED})
-    return Uvx(installer, kept, (package or first,), command, tuple(arguments))
+    kept, dropped, (first, *arguments) = _split("uvx", words, _UVX_KEPT, _UVX_DROPPED)
+    packages = _values(dropped, "--from")[-1:]
+    command = first if packages else re.split(r"[^\w.-]", first)[0]
+    return Uvx(installer, kept, tuple(packages or [first]), command, tuple(arguments), dropped)
 
 
 def _split(
-    runner: str, words: list[str], valued: Collection[str], refused: Collection[str]
-) -> tuple[list[tuple[str, str]], list[str]]:
-    """The runner's own options with their values, and the words after them."""
-    options = []
+    runner: str, words: list[str], keep: str, drop: str
+) -> tuple[tuple[str, ...], tuple[str, ...], list[str]]:
+    """The options for the installer, the other options, and the words after them."""
+    kept: list[str] = []
+    dropped: list[str] = []
+    known = (keep + drop).split()
     while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
         name, equals, value = word.partition("=")
-        if name in refused:
-            raise RequestError(
-                f"`{runner} {name}` cannot work here, since the download sees none of your files; "
-                "install the server yourself, and put its program in `command`"
-            )
-        options.append((name, words.pop(0) if name in valued and words and not equals else value))
+        key = re.sub(r"^--@[\w.-]+:", "--@scope:", name)
+        if f"{key}=" in known:
+            key, value = f"{key}=", value if equals or not words else words.pop(0)
+            if not value or (not equals and value.startswith("-")):
+                raise RequestError(f"`{runner} {name}` needs a value")
+            word = f"{name}={value}"
+        elif key not in known or (equals and value not in ("true", "false")):
+            raise RequestError(f"`{runner} {name}` is not supported; leave it out, or {INSTALL_IT}")
+        (kept if key in keep.split() else dropped).append(word)
     if not words:
         raise RequestError(f"`{runner}` needs the name of a package")
-    return options, words
+    return tuple(kept), tuple(dropped), words
 
 
-def _spelt(options: list[tuple[str, str]], left_out: Collection[str]) -> tuple[str, ...]:
-    return tuple(
-        f"{name}={value}" if value else name for name, value in options if name not in left_out
-    )
+def _values(options: Sequence[str], *names: str) -> list[str]:
+    return [value for name, _, value in (o.partition("=") for o in options) if name in names]
 
 
 def _manifest(root: Path, name: str) -> dict[str, Any]:
