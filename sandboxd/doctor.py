@@ -157,6 +157,11 @@ def _cgroup_fix(places: Places) -> str:
             'unless the config says cgroups = "off": run `sudo systemctl edit user@.service`, '
             "add Delegate=cpu memory pids under [Service], and log in again"
         )
+    if service.scope_command():
+        return (
+            "run `sandboxd stop`, so that the next daemon asks systemd for a cgroup. "
+            f"If systemd refuses, {places.log} says why; then run `sandboxd service install`"
+        )
     return "sandboxd service install"
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import uuid
 from pathlib import Path
 
 from sandboxd.errors import HostError, UnavailableError
@@ -22,6 +23,27 @@ def start_installed(places: Places) -> bool:
         raise UnavailableError(_failure()) from None
     # Starting succeeds, and does nothing, for a user whom the unit's conditions leave out.
     return describe().get("ActiveState") == "active"
+
+
+def scope_command() -> list[str]:
+    """Put before a command, this runs it in a delegated cgroup. Empty without a user's systemd."""
+    program = _find("systemd-run")
+    if not program or not (_session() / "systemd/private").exists():
+        return []
+    # These may point elsewhere than to systemd, so they change for systemd-run alone.
+    bus = {
+        "XDG_RUNTIME_DIR": str(_session()),
+        "DBUS_SESSION_BUS_ADDRESS": f"unix:path={_session()}/bus",
+    }
+    return [
+        *("/usr/bin/env", *(f"{name}={value}" for name, value in bus.items())),
+        *(program, "--user", "--scope", "--quiet", "--collect", "--no-ask-password"),
+        *(f"--setenv={name}={os.environ[name]}" for name in bus if name in os.environ),
+        f"--unit=sandboxd-{uuid.uuid4().hex}",
+        "--description=sandboxd, started on demand",
+        "--property=Delegate=cpu memory pids",
+        "--property=TasksMax=infinity",
+    ]
 
 
 def serves(places: Places) -> bool:

@@ -84,7 +84,7 @@ def start(places: Places) -> None:
 
 def _start_once(places: Places) -> None:
     deadline = time.monotonic() + _PATIENCE
-    daemon = None
+    daemon, scope = None, service.scope_command()
     with (places.state / "start.lock").open("a") as turn, places.log.open("a+b") as log:
         fcntl.flock(turn, fcntl.LOCK_EX)
         log_start = log.seek(0, os.SEEK_END)
@@ -93,16 +93,23 @@ def _start_once(places: Places) -> None:
                 raise HostError(f"no answer within {_PATIENCE:.0f} s; see {places.log}")
             if daemon is None and not running.exists(places):
                 daemon = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "sandboxd", "serve"],
+                    [*scope, sys.executable, "-P", "-m", "sandboxd", "serve"],
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
             elif daemon and daemon.poll() is not None and not running.exists(places):
+                if scope and _systemd_refuses_scopes():
+                    daemon, scope, log_start = None, [], log.seek(0, os.SEEK_END)
+                    continue
                 log.seek(log_start)
                 said = log.read()[-_LOG_TAIL:].decode(errors="replace").removeprefix("sandboxd: ")
                 raise HostError(said or f"it exited with status {daemon.returncode}")
             time.sleep(_POLL)
+
+
+def _systemd_refuses_scopes() -> bool:
+    return subprocess.run([*service.scope_command(), "true"], capture_output=True).returncode != 0
 
 
 def _forget_callers_signals() -> None:
