@@ -42,7 +42,9 @@ _ORDINARY = re.compile(
     r"|^(?:no|use|ask|has|is|with|show|include|require|skip)(?:pass|token|secret|cred|cookie|auth)"
 )
 _QUERY_NAMES = {"key", "sig", "signature", "x-amz-signature", "x-goog-signature"}
-_SETTING = re.compile(r"true|false|yes|no|on|off|none|null|str|string|\d{0,3}|\$\w+", re.I)
+_SETTING = re.compile(
+    r"(?i:true|false|yes|no|on|off|none|null|str|string)|\d{0,3}|\$[A-Z\d_]+|\$[a-z_]+"
+)
 
 # Most texts have none of these, and cost one search.
 _HINT = re.compile(r"pass|pw|secret|token|key|auth|cookie|cred|sess|sig|bearer|jwt|otp|pat\b")
@@ -50,6 +52,8 @@ _QUOTE = r"""(?:\\{0,7}+["'])"""
 _NAMED = re.compile(
     rf"(?<![\w.-])(?P<name>(?P<dash>-)?[\w.-]++)(?:"
     rf"""{_QUOTE}\s*+,\s*+{_QUOTE}[vV]alue{_QUOTE}\s*+:\s*+"""  # {"name": "...", "value": ...}
+    rf"|{_QUOTE}\s*+:\s*+(?={_QUOTE})|>(?=[^\s<>]++</)"  # JSON across lines, and XML
+    rf"|=[(\[]{_QUOTE}[\w.@-]*+{_QUOTE}, ?(?={_QUOTE})"  # auth=("me", "...")
     rf"|{_QUOTE}?\]?(?:=(?![=>])|[ \t]*+(?::=|=>|=(?!=)|:(?![:/]))[ \t]*+)"
     rf"|(?P<pair>{_QUOTE},[ \t]*+(?={_QUOTE}))"
     rf"|(?(dash)[ \t]++(?:\\\n[ \t]*+)?(?!-)|(?!)))"
@@ -59,9 +63,14 @@ _BARE = re.compile(r"""(?>(?:[^\s"'`;|&<>()$\\]++|\$(?![({])|\\(?![\\"'\s]))*)""
 _QUOTED = re.compile(r"""(")((?>(?:[^"\\\n]++|\\.)*))"|(')([^'\n]*+)'|(\\++")([^"\\\n]*+)\\++\"""")
 _OPENING = re.compile(rf"{_QUOTE}?")
 _SCHEME = re.compile(r"(?:bearer|basic|token|bot|api-?key|negotiate|ntlm)[ \t]++", re.I)
+_ANY_SCHEME = re.compile(r"[A-Za-z][\w-]{0,30} (?=\w)(?![A-Za-z]++=[\w\"])")
+_VALUE_THEN_NAME = re.compile(
+    r'"value"\s*+:\s*+(?="[^"\n]*+"\s*+,\s*+"(?:name|key)"\s*+:\s*+"([\w-]++)")'
+)
 _COOKIE = re.compile(r"(?:; ?)?[\w.-]++=")
 _BEARER = re.compile(r"\bBearer[ \t]++([\w.~+/=-]{16,}+)")
 _USERINFO = re.compile(r"""://[^\s/:@"'`\\]*+:(?!\d*+[#?])([^\s/"`\\]*)@""")
+_URL_TOKEN = re.compile(r"https?://([\w-]{20,}+)(?::x-oauth-basic|:)?@")
 _CLIENT = re.compile(
     r"\b(?:(?P<curl>curl)|(?P<mysql>mysql\w{0,9}|mariadb)|sshpass|(?:docker|podman) login)\b"
 )
@@ -81,7 +90,7 @@ _SUBSTITUTION = re.compile(r"[$<>]\(|\$\{|`[^`]*+`")
 _OPERATOR = re.compile(r"[;|&<>()]|\s[-/~.]")
 _ATTRIBUTE = re.compile(r"[a-z_]++\.[a-z_.]++")
 _SPACE = re.compile(r"\s")
-_QUOTING = re.compile(r"""\\\\|\\?["']|\\?\n""")
+_QUOTING = re.compile(r"""(?m)^[ \t]*+#[^\n]*+|\\\\|\\?["']|\\?\n""")
 
 
 def names_a_credential(name: str) -> bool:
@@ -111,10 +120,14 @@ def find(text: str) -> list[Span]:
     spans = [match.span() for match in TOKEN_SHAPES.finditer(text)]
     if "://" in text and "@" in text:
         spans += _url_passwords(text)
+        spans += (match.span(1) for match in _URL_TOKEN.finditer(text))
     if _CLIENT.search(text):
         spans += _short_options(text)
     if _HINT.search(text.lower()):
         spans += _named_values(text)
+        values = _Values(text)
+        pairs = _VALUE_THEN_NAME.finditer(text)
+        spans += (values.at(pair.end()) for pair in pairs if names_a_credential(pair[1]))
         spans += (match.span(1) for shape in (_PEM, _BEARER) for match in shape.finditer(text))
     merged: list[Span] = []
     for start, end in sorted(spans):
@@ -159,17 +172,25 @@ def _short_options(text: str) -> Iterator[Span]:
 
 def _named_values(text: str) -> Iterator[Span]:
     values, position = _Values(text), 0
+    after_authorization = False
     while match := _NAMED.search(text, position):
         name, position = match["name"], match.end()
         if match["pair"] and "-" not in name and name not in ("Authorization", "Cookie"):
             continue
         in_query = text[match.start() - 1 : match.start()] in ("?", "&")
-        if not (names_a_credential(name) or (in_query and name.lower() in _QUERY_NAMES)):
+        by_place = (in_query and name.lower() in _QUERY_NAMES) or (
+            after_authorization and name in ("response", "Signature", "oauth_signature")
+        )
+        if not (by_place or names_a_credential(name)):
             continue
+        is_header = name.lower().endswith("authorization") and ":" in match[0]
+        after_authorization |= is_header
         inside = _end(_OPENING, text, position)
         if "cookie" in name.lower() and _COOKIE.match(text, inside):
             spans = values.cookies(inside)
-        elif scheme := _SCHEME.match(text, inside):
+        elif scheme := _SCHEME.match(text, inside) or (
+            is_header and inside == position and _ANY_SCHEME.match(text, inside)
+        ):
             spans = [values.bare(scheme.end())]
         else:
             spans = [values.at(position)]
@@ -227,7 +248,9 @@ class _Values:
             mark = match[0]
             if mark in ("\\\\", "\\\n") or (mark == "\n" and not stack):
                 continue
-            if stack[-1:] == [mark]:
+            if "#" in mark:  # a comment, whose apostrophes open nothing
+                self._open = None if stack or match.end() == position else stack
+            elif stack[-1:] == [mark]:
                 stack.pop()
             elif mark in (*stack, "\n", "\\'") or (mark == '\\"' and stack[-1:] != ['"']):
                 self._open = None

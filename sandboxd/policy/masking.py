@@ -59,15 +59,17 @@ def without_credentials(value: Any, found: list[Any]) -> Any:
     return copy
 
 
-def _mask_member(name: str, value: Any, found: list[Any]) -> Any:
+def _mask_member(name: str, value: Any, found: list[Any], *, inherited: bool = False) -> Any:
+    """`inherited` is for what lies within a credential, such as the members of `auth`."""
+    named = credentials.names_a_credential(name)
     # A script can run what an environment variable holds.
-    runnable = name.isupper() and isinstance(value, str) and credentials.looks_like_code(value)
-    if runnable or not credentials.names_a_credential(name):
+    may_run = (name.isupper() or not named) and isinstance(value, str)
+    if not (named or inherited) or (may_run and credentials.looks_like_code(value)):
         return without_credentials(value, found)
     if isinstance(value, Mapping):
-        return {key: _mask_member(name, item, found) for key, item in value.items()}
+        return {key: _mask_member(key, item, found, inherited=True) for key, item in value.items()}
     if isinstance(value, list):
-        return [_mask_member(name, item, found) for item in value]
+        return [_mask_member(name, item, found, inherited=True) for item in value]
     return value if value in (None, "") or isinstance(value, bool) else _take(value, found)
 
 
@@ -75,6 +77,7 @@ def _mask_list(items: list[Any], found: list[Any]) -> list[Any]:
     """A list may be a command line, or a header's name and value."""
     copy: list[Any] = []
     program = before = ""
+    sets_variable = False
     for item in items:
         if not isinstance(item, str):
             copy.append(without_credentials(item, found))
@@ -82,15 +85,22 @@ def _mask_list(items: list[Any], found: list[Any]) -> list[Any]:
             continue
         is_pair = len(items) == 2 and before.replace("-", "_").isidentifier()
         option = before if _OPTION.fullmatch(before) else ""
+        is_flag = item.startswith("--") or (item.startswith("-") and len(item) < 6)
+        variable, equals, rest = item.partition("=")
+        is_variable = bool(equals) and variable.isidentifier() and sets_variable
         if credentials.looks_like_code(item) and not (is_pair and "cookie" in before.lower()):
             copy.append(without_credentials(item, found))
-        elif (is_pair or option) and item[:1] != "-" and credentials.names_a_credential(before):
+        elif (is_pair or option) and not is_flag and credentials.names_a_credential(before):
             copy.append(_take(item, found))
+        elif is_variable and credentials.names_a_credential(variable):
+            copy.append(f"{variable}={_take(rest, found)}")
         elif (option and program) or item.startswith("-"):
             copy.append(_mask_word(program, option, item, found))
         else:
             copy.append(without_credentials(item, found))
         before = item
+        in_container = item == "-e" and items[0] in ("docker", "podman")
+        sets_variable = is_variable or in_container or item in ("env", "--env")
         if (name := item.rpartition("/")[2]) in credentials.CLIENTS:
             program = name
         elif item == "login":
