@@ -25,6 +25,7 @@ from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.container import images
 from sandboxd.sandbox.container.engine import Engine
 from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.snapshot import Snapshot
 from sandboxd.sandbox.spec import Spec
 from sandboxd.store import config_file
 from sandboxd.store.administration import ADMINISTRATION
@@ -218,11 +219,9 @@ async def _build(config: Config, profile: Profile) -> tuple[str, ...]:
     """In this process and with places of its own, so that it needs no daemon and no right."""
     with tempfile.TemporaryDirectory(prefix="sandboxd-doctor-") as directory:
         (places := Places.under(directory)).create()
-        async with (
-            Sandboxes.open(places, config) as sandboxes,
-            sandboxes.take(Spec(profile, "true"), refill=False) as sandbox,
-        ):
-            with sandbox.span():
+        async with Sandboxes.open(snapshot := Snapshot.of(places, config)) as sandboxes:
+            sandbox = await sandboxes.take(Spec(snapshot, profile, "true"), refill=False)
+            with sandbox, sandbox.span():
                 sandbox.start(["true"])
                 status = await sandbox.wait()
     if status and not (status == 127 and profile.image):  # an image need not hold `true`

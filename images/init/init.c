@@ -185,22 +185,25 @@ static int wait_for(pid_t tool) {
     sigset_t child;
     sigemptyset(&child);
     sigaddset(&child, SIGCHLD);
-    int children = must(signalfd(-1, &child, 0), "signalfd"), status;
+    int children = must(signalfd(-1, &child, 0), "signalfd"), status, code = -1, wait_for_all = 0;
     struct pollfd events[] = {{children, POLLIN, 0}, {control, POLLIN, 0}};
     struct signalfd_siginfo ignored;
-    for (pid_t pid; (pid = must(waitpid(-1, &status, WNOHANG | __WALL), "waitpid")) != tool;) {
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | __WALL)) >= 0;) {
+        if (pid == tool && code < 0)
+            code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
         /* While there are orphans to reap, still look at the control socket in between. */
         int ready = poll(events, 2, pid ? 0 : -1);
         /* The C library keeps its own signals unblocked, and the tool can send those too. */
-        if (ready < 0 && errno == EINTR) continue;
-        must(ready, "poll");
-        if (events[0].revents) must(read(children, &ignored, sizeof ignored), "read");
-        if (events[1].revents) {
+        if (ready < 0 && errno != EINTR) must(ready, "poll");
+        if (ready > 0 && events[0].revents) must(read(children, &ignored, sizeof ignored), "read");
+        if (ready > 0 && events[1].revents) {
             int number = atoi(receive(control).text);
-            kill(number == SIGKILL ? -1 : -tool, number);
+            wait_for_all |= !number;
+            kill(wait_for_all || number == SIGKILL ? -1 : -tool, number);
         }
+        if (code >= 0 && !wait_for_all) break;
     }
-    return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    return code;
 }
 
 static _Noreturn void supervise(pid_t tool) {

@@ -22,11 +22,11 @@ def update(
 
     The version in use stays unless the new one starts.
     """
+    from sandboxd.call.request import Caller
     from sandboxd.client.requests import caller
     from sandboxd.places import Places
     from sandboxd.policy.settings import suggest
     from sandboxd.store import config_file
-    from sandboxd.tools.caller import Caller
     from sandboxd.tools.servers import trial
 
     places = Places.find()

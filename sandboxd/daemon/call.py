@@ -1,72 +1,89 @@
 """The path of one call. Every way in goes through it."""
 
-from sandboxd.daemon.requests import explained
-from sandboxd.daemon.slots import Slot, milliseconds_since
-from sandboxd.daemon.state import Daemon
-from sandboxd.daemon.trust.approvals import ApprovalRequiredError
-from sandboxd.daemon.trust.case import Case
-from sandboxd.errors import DeniedError, HostError, RequestError, UnknownToolError
-from sandboxd.policy.profile import Profile
-from sandboxd.report import Outcome, Report
-from sandboxd.tools.tool import Call, Result, Tool
+import time
+from contextlib import AsyncExitStack, nullcontext
+from functools import partial
 
-_STOPPED = Result(Outcome.CANCELLED, reason="the daemon was stopped before the call ended")
+import anyio
+
+from sandboxd.call.cancellation import CallCancelledError
+from sandboxd.call.request import Call, Permit
+from sandboxd.call.result import Result, explained
+from sandboxd.call.tool import Tool
+from sandboxd.daemon.slots import milliseconds_since
+from sandboxd.daemon.state import Daemon
+from sandboxd.errors import HostError, UnknownToolError
+from sandboxd.gate.idempotency import Key
+from sandboxd.gate.record import Record
+from sandboxd.gate.ruling import Ruling, label
+from sandboxd.gate.unnamed_hosts import UnnamedHosts
+from sandboxd.report import Report
 
 
 async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple[Result, Report]:
     """The caller is already identified. An ad-hoc command brings its own `tool`."""
-    gate, case = daemon.gate, Case(call, daemon.config)
-    try:
-        tool = tool or await gate.find(case)
-        profile = await gate.decide(case, tool)
-        tool.check(call)
-        async with gate.repeats.turn(case):
-            if case.replay_of:
-                gate.record.begun(case)
+    gate, ruling = daemon.gate, None
+    async with AsyncExitStack() as held:
+        # Only `call.cancellation` stops it, so that nothing comes between a call and its record.
+        held.enter_context(anyio.CancelScope(shield=True))
+        try:
+            with call.cancellation.interrupts():
+                tool = tool or await gate.find(call)
+                ruling = await gate.decide(call, tool)
+                ruling.enforce()
+                tool.check(call)
+                key = await held.enter_async_context(gate.idempotency.lock(call, ruling))
+                if not (result := await key.replay() if key else None):
+                    ruling = await gate.exposures.check_combination(call, ruling)
+            record = Record(daemon.audit, call, ruling)
+            if result:
+                await record.begin(replay=True)
             else:
-                await gate.approve(case, profile)
-                async with daemon.slots.take(call) as slot:
-                    await gate.repeats.claim(case)
-                    gate.record.begun(case)
-                    await _run(daemon, case, tool, profile, slot)
-    except Exception as error:
-        case.result = failure(cause := explained(error))
-        if isinstance(cause, UnknownToolError | HostError):
-            raise cause from None  # the call was not taken on, which a status says
-    finally:
-        # Nothing here awaits, so no cancellation can come between a call and its record.
-        gate.exposures.note(case)
-        report = gate.record.ended(case)
-    return case.result, report
+                result = await _approve_and_run(daemon, call, ruling, record, key)
+        except Exception as error:
+            return await refuse(daemon, call, error, ruling)
+        result = await gate.exposures.note(call, ruling, result)
+        return result, await record.end(result)
 
 
-async def _run(daemon: Daemon, case: Case, tool: Tool, profile: Profile, slot: Slot) -> None:
-    """The tool takes a sandbox, runs, kills what is left and measures."""
-    try:
-        with slot.scope:
-            case.result = await daemon.changes.run(tool, case.call, profile)
-        if slot.scope.cancelled_caught:
-            case.result = _STOPPED
-    except Exception as error:
-        case.result = failure(error)
-    finally:
-        case.received = bool(case.call.usage.net_received_bytes) or case.call.received_at_startup
-        daemon.catalog.wrote(profile.write)
-        daemon.tally.add(case.label, case.result.outcome, milliseconds_since(slot.since))
+async def _approve_and_run(
+    daemon: Daemon, call: Call, ruling: Ruling, record: Record, key: Key | None
+) -> Result:
+    """Raises only before the call has begun."""
+    gate, instances = daemon.gate, daemon.catalog.instances
+    tool, profile = ruling.tool, ruling.enforce()
+    async with AsyncExitStack() as held:
+        with call.cancellation.interrupts():
+            approved = await gate.approve(call, ruling, record)
+            unnamed = await UnnamedHosts.of(call, ruling, record, gate.approvals, gate.exposures)
+            queued_at, lock = time.monotonic(), instances.locks[tool.lock_key(call, profile)]
+            saved = partial(instances.until_saved, tool.paths(profile))
+            await held.enter_async_context(daemon.slots.take(call, lock, saved))
+        queue_ms = milliseconds_since(queued_at)
+        async with key.claimed() if key else nullcontext():
+            await record.begin()
+        permit = Permit(profile, approved, unnamed.consent if unnamed else None, record.redact)
+        try:
+            result = await daemon.changes.run(tool, call, permit)
+        except Exception as error:
+            result = Result.of_error(error)
+    result = (unnamed.end(result) if unnamed else result).with_usage(queue_ms=queue_ms)
+    if key:
+        await key.settle(result, ran=result.enforced is not None or not tool.is_confined)
+    if profile.write:
+        instances.wrote(profile.write)
+    name = label(call, ruling) if tool.is_defined else f"(unavailable) {tool.server}"
+    daemon.tally.add(name, result.outcome, milliseconds_since(queued_at))
+    return result
 
 
-def refuse(daemon: Daemon, call: Call, result: Result) -> tuple[Result, Report]:
-    """Ends a call that did not get as far as `perform`."""
-    return result, daemon.gate.record.ended(Case(call, daemon.config, result=result))
-
-
-def failure(error: Exception) -> Result:
-    """The outcome says whose fault it was."""
-    match cause := explained(error):
-        case ApprovalRequiredError():
-            return Result(Outcome.APPROVAL_REQUIRED, reason=str(cause))
-        case DeniedError() | UnknownToolError():
-            return Result(Outcome.DENIED, reason=str(cause))
-        case RequestError():
-            return Result(Outcome.FAILED, reason=str(cause))
-    return Result(Outcome.SANDBOX_ERROR, reason=str(cause))
+async def refuse(
+    daemon: Daemon, call: Call, error: Exception, ruling: Ruling | None = None
+) -> tuple[Result, Report]:
+    """Records a call that did not begin. Raises if it was not taken on, which a status says."""
+    cause = error if isinstance(error, CallCancelledError) else explained(error)
+    result = Result.of_error(cause)
+    report = await Record(daemon.audit, call, ruling).refuse(result)
+    if isinstance(cause, UnknownToolError | HostError):
+        raise cause from None
+    return result, report

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import anyio
 
+from sandboxd.call.request import Call, Permit
+from sandboxd.call.result import Result
+from sandboxd.call.tool import Tool
 from sandboxd.errors import RequestError
 from sandboxd.places import Places
-from sandboxd.policy.profile import Profile
 from sandboxd.report import Changes, Outcome
 from sandboxd.store.changes.model import ChangeSet
-from sandboxd.store.changes.store import ChangeStore, Draft, remove
-from sandboxd.tools.tool import Call, Result, Tool
+from sandboxd.store.changes.store import ChangeStore, remove
 
 MAX_PENDING = 128  # of one connection: each is a layer, and a mount's options fit in one page
 _MAX_LISTED = 100
@@ -27,9 +28,9 @@ class HeldChanges:
     async def expire(self, max_age: float) -> None:
         await anyio.to_thread.run_sync(self._store.expire, max_age)
 
-    async def run(self, tool: Tool, call: Call, profile: Profile) -> Result:
-        if not profile.overlay:
-            return await tool.run(call, profile)
+    async def run(self, tool: Tool, call: Call, permit: Permit) -> Result:
+        if not (profile := permit.profile).overlay:
+            return await tool.run(call, permit)
         if tool.keeps_sandbox:
             raise RequestError('`overlay` needs a sandbox for each call; set lifetime = "call"')
         connection = call.caller.connection
@@ -41,45 +42,39 @@ class HeldChanges:
                 f"`sandboxd changes apply {seen[-1]}` or `sandboxd changes discard {seen[0]}`"
             )
         if gone := self._known - set(self._store.pending(list(self._known))):
-            # Perhaps applied: a server that was started ahead would show the files as they were.
+            # Perhaps applied: a server's list of resources would show the files as they were.
             self._known -= gone
             self._wrote(profile.overlay)
         began_ns = time.time_ns()
+        result = await tool.run(
+            call, replace(permit, profile=replace(profile, pending=tuple(seen)))
+        )
+        if not (draft := result.draft):
+            return result
+        await draft.finished.wait()
+        if result.outcome in (Outcome.CANCELLED, Outcome.SANDBOX_ERROR):
+            await anyio.to_thread.run_sync(remove, draft.directory)
+            return result
+        about = ChangeSet(
+            call.id, time.time(), call.name, call.caller.client, draft.trees, seen, []
+        )
         try:
-            result = await tool.run(call, replace(profile, pending=tuple(seen)))
-        except BaseException:
-            with anyio.CancelScope(shield=True):
-                if draft := await _finished_draft(call):
-                    await anyio.to_thread.run_sync(remove, draft.directory)
-            raise
-        try:
-            with anyio.CancelScope(shield=True):
-                if await self._keep(call, seen, began_ns):
-                    pending.append(call.id)
-                    self._known.add(call.id)
+            kept = await anyio.to_thread.run_sync(self._store.keep, draft, about, began_ns)
         except (RequestError, OSError) as error:
             reason = f"the writes under `overlay` were discarded: {error}"
             body = result.body and result.body | {"isError": True}
             return replace(result, outcome=Outcome.FAILED, reason=reason, body=body)
-        return result
-
-    async def _keep(self, call: Call, seen: list[str], began_ns: int) -> bool:
-        if (draft := await _finished_draft(call)) is None:
-            return False
-        about = ChangeSet(
-            call.id, time.time(), call.name, call.caller.client, draft.trees, seen, []
-        )
-        if kept := await anyio.to_thread.run_sync(self._store.keep, draft, about, began_ns):
-            changes = kept.visible()
-            created, changed, deleted = (
-                tuple(change.absolute for change in changes if change.action == one)[:_MAX_LISTED]
-                for one in ("created", "changed", "deleted")
-            )
-            call.changes = Changes(created, changed, deleted, len(changes))
-        return kept is not None
+        if not kept:
+            return result
+        pending.append(call.id)
+        self._known.add(call.id)
+        return replace(result, changes=_summary(kept))
 
 
-async def _finished_draft(call: Call) -> Draft | None:
-    if call.draft:
-        await call.draft.finished.wait()
-    return call.draft
+def _summary(kept: ChangeSet) -> Changes:
+    changes = kept.visible()
+    created, changed, deleted = (
+        tuple(change.absolute for change in changes if change.action == one)[:_MAX_LISTED]
+        for one in ("created", "changed", "deleted")
+    )
+    return Changes(created, changed, deleted, len(changes))

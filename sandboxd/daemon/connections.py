@@ -6,12 +6,13 @@ from dataclasses import replace
 import anyio
 from anyio.abc import ObjectReceiveStream
 
+from sandboxd.call.connection import Connection, Json, Message, NoAnswerError
+from sandboxd.call.request import Caller
 from sandboxd.daemon.replies import encode, notification
 from sandboxd.daemon.requests import Exchange, NotRunError
 from sandboxd.errors import BusyError, RequestError
 from sandboxd.policy.arguments import parse_object
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.tools.caller import Caller, Connection, Json, Message, NoAnswerError
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class Connections:
 
         with outbox, unsent:
             async with anyio.create_task_group() as tasks:
-                connection = Connection(tasks, send)
+                connection = Connection(send, tasks.cancel_scope.cancel)
                 self._open[connection.id] = connection, caller.client
                 try:
                     await exchange.send(wire.ConnectResponse(connection_id=connection.id))

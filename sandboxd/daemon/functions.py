@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sandboxd.call.request import RUN, Call
 from sandboxd.daemon.call import perform
 from sandboxd.daemon.requests import Exchange, understood
 from sandboxd.daemon.service import admit, rpc
@@ -11,7 +12,6 @@ from sandboxd.rpc.v1 import function_pb2_grpc
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest, CallFunctionResponse
 from sandboxd.rpc.v1.sandboxd_pb2 import File
 from sandboxd.tools.function import FunctionTool
-from sandboxd.tools.tool import RUN, Call
 
 _MAX_LOG_BYTES = 64 << 10
 
@@ -21,15 +21,15 @@ class FunctionService(function_pb2_grpc.FunctionServiceServicer):
         self.daemon = daemon
 
     @rpc
-    async def CallFunction(self, request: CallFunctionRequest, _: Exchange) -> Any:
-        caller = await admit(self.daemon, understood(request).caller, RUN)
-        tool = FunctionTool(request, self.daemon.config, self.daemon.places, self.daemon.sandboxes)
-        call = Call(caller, RUN, tool.name, tool.describe())
+    async def CallFunction(self, request: CallFunctionRequest, exchange: Exchange) -> Any:
+        snapshot, caller = await admit(self.daemon, understood(request).caller, RUN)
+        tool = FunctionTool(request, snapshot, self.daemon.sandboxes)
+        call = Call(snapshot, caller, RUN, tool.name, tool.describe(), exchange.cancellation)
         _result, report = await perform(self.daemon, call, tool)
         output = tool.output
         return CallFunctionResponse(
             result=output.stdout.whole or b"",
             log=output.stderr.text(min(output.limit, _MAX_LOG_BYTES)),
-            files=[File(path=wire_text(path), content=content) for path, content in output.files],
+            files=[File(path=wire_text(path), content=content) for path, content in tool.files],
             report=report_to_wire(report),
         )

@@ -14,8 +14,9 @@ from sandboxd.daemon import logs, systemd, upkeep
 from sandboxd.daemon.functions import FunctionService
 from sandboxd.daemon.service import Service
 from sandboxd.daemon.state import VERSION, Daemon
-from sandboxd.daemon.trust.service import TrustService
+from sandboxd.daemon.trust_service import TrustService
 from sandboxd.errors import HostError, first_of
+from sandboxd.events import event
 from sandboxd.places import Places
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, TRANSPORT_OPTIONS
 from sandboxd.rpc.v1 import function_pb2_grpc, sandboxd_pb2_grpc, trust_pb2_grpc
@@ -54,13 +55,13 @@ async def _live(places: Places) -> None:
             tasks.start_soon(systemd.feed_watchdog)
             gc.freeze()  # what start-up made is never garbage, so no collection need walk it
             systemd.notify("READY=1")
-            logs.event("started", version=VERSION, socket=str(places.socket))
+            event("started", version=VERSION, socket=str(places.socket))
             await daemon.stopping.wait()
         finally:
             with anyio.CancelScope(shield=True):
                 await _stop(daemon, server)
         tasks.cancel_scope.cancel()
-        logs.event("stopped", audit_head=daemon.audit_head)
+        event("stopped", audit_head=daemon.audit.head)
 
 
 async def _listen(daemon: Daemon) -> grpc.aio.Server:
@@ -98,8 +99,8 @@ async def _stop(daemon: Daemon, server: grpc.aio.Server) -> None:
     """Drains, then kills. Connections stay open meanwhile: a call may be waiting for an answer."""
     daemon.stopping.set()
     systemd.notify("STOPPING=1")
-    logs.event("stopping", calls=len(daemon.slots.calls))
-    drain_time = daemon.config.daemon.drain_time
+    event("stopping", calls=len(daemon.slots.calls))
+    drain_time = daemon.live_config.snapshot.config.daemon.drain_time
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(server.stop, drain_time + 2 * _LAST_REPLIES_SECONDS)
         with anyio.move_on_after(drain_time):

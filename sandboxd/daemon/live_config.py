@@ -7,11 +7,12 @@ from pathlib import Path
 
 import anyio
 
-from sandboxd.daemon import logs
-from sandboxd.daemon.requests import explained
+from sandboxd.call.result import explained
 from sandboxd.errors import ConfigError, SandboxdError
+from sandboxd.events import event
 from sandboxd.places import Places
-from sandboxd.policy.config import Config, parse
+from sandboxd.policy.config import parse
+from sandboxd.sandbox.snapshot import Snapshot
 from sandboxd.store import config_file
 from sandboxd.store.administration import ADMINISTRATION
 
@@ -24,20 +25,21 @@ _MISSING_SECONDS = 1
 
 class LiveConfig:
     def __init__(self, places: Places) -> None:
-        self.config = parse("", str(places.config))  # serves no call unless `usable`
-        self.usable = False
+        # The last sound config. It serves no call while there is an `error`.
+        self.snapshot = Snapshot.of(places, parse("", str(places.config)))
         self.error = ""  # why the file is not in force
-        self.followers: list[Callable[[Config], None]] = []
+        self.reloaded: Callable[[Snapshot], None] = lambda _: None
         self._places = places
         self._path = places.config
         self._stamp: object = None
         self._lock = anyio.Lock()
 
-    async def require(self) -> None:
-        """Catches up with the file. Raises ConfigError if no config is in force."""
+    async def require(self) -> Snapshot:
+        """Catches up with the file. Raises ConfigError if it is broken."""
         await self.refresh()
-        if not self.usable:
+        if self.error:
             raise ConfigError(self.error)
+        return self.snapshot
 
     async def refresh(self, *, force: bool = False) -> None:
         if not force and self._look() == self._stamp:
@@ -48,7 +50,10 @@ class LiveConfig:
                 text = None
                 try:
                     text = config_file.read(self._path)
-                    found: Config | SandboxdError = config_file.load(self._path, text)
+                    config = config_file.load(self._path, text)
+                    found: Snapshot | SandboxdError = Snapshot.of(
+                        self._places, config, self.snapshot
+                    )
                 except Exception as error:
                     found = explained(error)
                 if self._look() == stamp:
@@ -67,19 +72,14 @@ class LiveConfig:
     def _is_lost(self) -> bool:
         return not os.path.exists(self._path) and os.path.exists(self._places.config_marker)
 
-    def _adopt(self, found: Config | SandboxdError) -> None:
+    def _adopt(self, found: Snapshot | SandboxdError) -> None:
         if isinstance(found, SandboxdError):
-            self.usable, self.error = False, str(found)
-            logs.event("config_refused", logging.ERROR, error=self.error, old_in_force=False)
-            return
-        try:
-            for follow in self.followers:
-                follow(found)
-        except Exception as error:
-            self._adopt(explained(error))
+            self.error = str(found)
+            event("config_refused", logging.ERROR, error=self.error, old_in_force=False)
         else:
-            self.config, self.usable, self.error = found, True, ""
-            logs.event("config_loaded", path=str(self._path))
+            self.snapshot, self.error = found, ""
+            self.reloaded(found)
+            event("config_loaded", path=str(self._path))
 
     def _look(self) -> object:
         return _stamp(self._path), ADMINISTRATION.stamp()

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import grpc
 
+from sandboxd.events import LOG
+
 MAX_FILE_BYTES = 8 << 20
 
-_log = logging.getLogger("sandboxd")
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _SYSLOG_PRIORITY = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
@@ -53,13 +54,7 @@ def start() -> None:
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # a full disk loses lines, and nothing else
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
-    _log.setLevel(logging.INFO)
-
-
-def event(name: str, level: int = logging.INFO, /, **fields: object) -> None:
-    record = logging.LogRecord(_log.name, level, "", 0, name, None, None)
-    record.fields = {"event": name, **fields}
-    _log.handle(record)
+    LOG.setLevel(logging.INFO)
 
 
 def rotate(path: Path) -> None:

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
+from sandboxd.call.connection import INTERNAL_ERROR, Json
+from sandboxd.call.request import CALL_TOOL
+from sandboxd.call.result import Result, text_block
 from sandboxd.report import META_KEY, Outcome, Report
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, report_to_wire, wire_text
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.tools.caller import INTERNAL_ERROR, Json
-from sandboxd.tools.output import text_block
-from sandboxd.tools.tool import CALL_TOOL, Result
 
 _MAX_BODY_BYTES = MAX_MESSAGE_BYTES - (1 << 20)  # the rest is for the report
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode

@@ -1,7 +1,6 @@
 """Runs gRPC handlers the way that the rest of the daemon expects to be run."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -10,10 +9,10 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from sandboxd.errors import HostError, RequestError, SandboxdError, UnavailableError, first_of
+from sandboxd.call.cancellation import Cancellation
+from sandboxd.call.result import explained
+from sandboxd.errors import RequestError, SandboxdError, UnavailableError
 from sandboxd.rpc.convert import NOT_RUN, TOO_OLD, status_of, wire_text
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -32,8 +31,13 @@ class Exchange:
 
     def __init__(self, context: Context) -> None:
         self.scope = anyio.CancelScope()
+        self.cancellation = Cancellation()  # of the call that it carries
         self._context = context
         self._sending = asyncio.Lock()
+
+    def cancel(self) -> None:
+        self.scope.cancel()
+        self.cancellation.cancel()
 
     async def receive(self) -> Any:
         """The next request, or None after the last."""
@@ -51,14 +55,14 @@ class Exchange:
                 with anyio.CancelScope(shield=True):
                     await self._context.write(response)
             except grpc.aio.BaseError:
-                self.scope.cancel()
+                self.cancel()
 
 
 class Requests:
     """The RPCs in progress."""
 
     def __init__(self) -> None:
-        self._running: dict[asyncio.Task[Any], anyio.CancelScope] = {}
+        self._running: dict[asyncio.Task[Any], Exchange] = {}
 
     async def handle(self, context: Context, handler: Callable[[Exchange], Awaitable[T]]) -> T:
         """Turns the handler's errors into a status, and grpcio's cancellation into anyio's.
@@ -68,12 +72,12 @@ class Requests:
         """
         exchange = Exchange(context)
         task = asyncio.create_task(_guarded(handler, exchange))
-        self._running[task] = exchange.scope
+        self._running[task] = exchange
         task.add_done_callback(self._running.pop)
         try:
             result = await asyncio.shield(task)
         except asyncio.CancelledError:
-            exchange.scope.cancel()
+            exchange.cancel()
             raise
         if isinstance(result, SandboxdError):
             message = wire_text(str(result)).encode()[:_MAX_STATUS_BYTES].decode(errors="ignore")
@@ -82,8 +86,8 @@ class Requests:
         return result
 
     async def cancel_all(self) -> None:
-        for scope in self._running.values():
-            scope.cancel()
+        for exchange in self._running.values():
+            exchange.cancel()
         if self._running:
             await asyncio.wait(self._running)
 
@@ -97,14 +101,6 @@ async def _guarded(
     except Exception as error:
         return explained(error)
     raise asyncio.CancelledError
-
-
-def explained(error: Exception) -> SandboxdError:
-    """An error that can be shown. Any other kind is a bug, and is logged as one."""
-    if isinstance(cause := first_of(error), SandboxdError):
-        return cause
-    log.error("unexpected error", exc_info=error)
-    return HostError(f"sandboxd failed with {type(cause).__name__}; its log has the details")
 
 
 def understood(message: M) -> M:

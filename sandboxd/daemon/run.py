@@ -8,6 +8,10 @@ from functools import partial
 import anyio
 from anyio.abc import ByteReceiveStream, ObjectReceiveStream, ObjectSendStream, TaskGroup
 
+from sandboxd.call.connection import Json
+from sandboxd.call.request import RUN, Call, Caller, Permit
+from sandboxd.call.result import Result
+from sandboxd.call.tool import Tool
 from sandboxd.daemon.requests import Exchange, understood
 from sandboxd.errors import RequestError
 from sandboxd.policy.config import Config
@@ -16,17 +20,17 @@ from sandboxd.policy.profile import Profile
 from sandboxd.rpc.convert import wire_text
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.sandbox.sandbox import Sandbox
-from sandboxd.tools.caller import Caller, Json
-from sandboxd.tools.execution import PIPE_CLOSED, Files, execute, sandbox_for
+from sandboxd.tools.execution import Command, execute
 from sandboxd.tools.output import MAX_OUTPUT
-from sandboxd.tools.tool import RUN, Call, Result, Tool
 
 STDIN_CHUNKS = 16
 
 
 class AdHocCommand(Tool):
     name = RUN
+    is_confined = True
 
     def __init__(
         self, command: wire.Command, exchange: Exchange, config: Config, sandboxes: Sandboxes
@@ -61,50 +65,38 @@ class AdHocCommand(Tool):
         for file in command.files:
             understood(file)
 
-    async def run(self, call: Call, profile: Profile) -> Result:
-        command = self._command
-        program = os.fsdecode(command.argv[0]) if command.argv else ""
-        if not program and profile.backend != "container":
+    async def run(self, call: Call, permit: Permit) -> Result:
+        asked, limits = self._command, permit.profile.limits
+        program = os.fsdecode(asked.argv[0]) if asked.argv else ""
+        if not program and permit.profile.backend != "container":
             raise RequestError("name a command to run")
-        async with sandbox_for(self._sandboxes, call, profile, program) as sandbox:
-            for file in command.files:
-                sandbox.put_file(file.path, file.content)
-            if command.no_input:
-                result, files = await self._execute(call, profile, sandbox)
-            else:
-                async with anyio.create_task_group() as inputs:
-                    inputs.start_soon(self._obey, sandbox, inputs)
-                    result, files = await self._execute(call, profile, sandbox)
-                    inputs.cancel_scope.cancel()
+        command = Command(
+            program,
+            asked.argv,
+            b"" if asked.no_input else self._obey,
+            partial(self._relay, "stdout"),
+            partial(self._relay, "stderr"),
+            max_file_bytes=min(limits.output, MAX_OUTPUT) if asked.return_files else None,
+            files=[(file.path, file.content) for file in asked.files],
+            env=asked.env,
+            seconds=min(asked.timeout_seconds or limits.time, limits.time),
+        )
+        result, files = await execute(self._sandboxes, call, permit, command)
         for path, content in files:
             returned = wire.File(path=wire_text(path), content=content)
             await self._exchange.send(wire.RunResponse(file=returned))
         return result
 
-    async def _execute(
-        self, call: Call, profile: Profile, sandbox: Sandbox
-    ) -> tuple[Result, Files]:
-        command, limits = self._command, profile.limits
-        return await execute(
-            call,
-            sandbox,
-            command.argv,
-            stdin=b"" if command.no_input else None,
-            readers=[
-                partial(self._relay, sandbox.stdout, "stdout"),
-                partial(self._relay, sandbox.stderr, "stderr"),
-            ],
-            max_file_bytes=min(limits.output, MAX_OUTPUT) if command.return_files else None,
-            env=command.env,
-            seconds=min(command.timeout_seconds or limits.time, limits.time),
-        )
-
-    async def _relay(self, stream: ByteReceiveStream, field: str) -> None:
+    async def _relay(self, field: str, stream: ByteReceiveStream) -> None:
         with suppress(*PIPE_CLOSED):
             async for chunk in stream:
                 await self._exchange.send(wire.RunResponse(**{field: chunk}))  # type: ignore[arg-type]
 
-    async def _obey(self, sandbox: Sandbox, tasks: TaskGroup) -> None:
+    async def _obey(self, sandbox: Sandbox) -> None:
+        async with anyio.create_task_group() as tasks:
+            await self._read_requests(sandbox, tasks)
+
+    async def _read_requests(self, sandbox: Sandbox, tasks: TaskGroup) -> None:
         """Another task writes the input, so that a full pipe holds up no signal."""
         queue: ObjectSendStream[bytes] | None = None
         while request := await self._exchange.receive():

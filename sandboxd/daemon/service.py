@@ -6,7 +6,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from sandboxd.daemon.call import failure, perform, refuse
+from sandboxd.call.cancellation import Cancellation
+from sandboxd.call.connection import Json
+from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller
+from sandboxd.daemon.call import perform, refuse
 from sandboxd.daemon.replies import encode, notification, reply
 from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
 from sandboxd.daemon.run import AdHocCommand
@@ -18,11 +21,10 @@ from sandboxd.report import Outcome
 from sandboxd.rpc.convert import report_to_wire, wire_text
 from sandboxd.rpc.v1 import caller_pb2, sandboxd_pb2_grpc, status_pb2
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.sandbox.snapshot import Snapshot
 from sandboxd.store.administration import policy_digest
-from sandboxd.tools.caller import Caller, Json
 from sandboxd.tools.catalog import LISTS
-from sandboxd.tools.servers.surface import LIST_TOOLS
-from sandboxd.tools.tool import CALL_TOOL, RUN, Call
+from sandboxd.tools.servers.listing import LIST_TOOLS
 
 # The requests that may be forwarded besides the lists, and where each names its subject.
 _FORWARDED = {
@@ -53,8 +55,8 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
 
     @rpc
     async def ListTools(self, request: wire.ListToolsRequest, _: Exchange) -> Any:
-        caller = await admit(self.daemon, understood(request).caller)
-        listing = await self.daemon.gate.offered(self.daemon.config, caller, LIST_TOOLS)
+        snapshot, caller = await admit(self.daemon, understood(request).caller)
+        listing = await self.daemon.gate.offered(snapshot, caller, LIST_TOOLS)
         return wire.ListToolsResponse(
             tools_json=map(encode, listing.definitions),
             instructions=wire_text("\n\n".join(listing.instructions)),
@@ -63,41 +65,47 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
 
     @rpc
     async def CallTool(self, request: wire.CallToolRequest, exchange: Exchange) -> None:
-        caller = await admit(self.daemon, understood(request).caller, request.name)
+        snapshot, caller = await admit(self.daemon, understood(request).caller, request.name)
+        meta, unreadable = parse_object(request.meta_json, "_meta"), None
+        try:
+            arguments = parse_object(request.arguments_json)
+        except ArgumentError as error:
+            arguments, unreadable = {}, error
         call = Call(
+            snapshot,
             caller,
             CALL_TOOL,
             request.name,
-            {},
-            meta=parse_object(request.meta_json, "_meta"),
+            arguments,
+            exchange.cancellation,
+            meta=meta,
             tag=request.tag,
             explain=request.explain,
             notify=partial(_notify, exchange, wire.CallToolResponse),
         )
-        try:
-            call.arguments = parse_object(request.arguments_json)
-        except ArgumentError as error:
-            end = refuse(self.daemon, call, failure(error))
-        else:
-            end = await perform(self.daemon, call)
+        end = await (
+            refuse(self.daemon, call, unreadable) if unreadable else perform(self.daemon, call)
+        )
         await exchange.send(wire.CallToolResponse(reply=reply(CALL_TOOL, *end)))
 
     @rpc
     async def Forward(self, request: wire.ForwardRequest, exchange: Exchange) -> None:
         wanted = None if request.method in LISTS else request.method
-        caller = await admit(self.daemon, understood(request).caller, wanted)
+        snapshot, caller = await admit(self.daemon, understood(request).caller, wanted)
         method, params = request.method, parse_object(request.params_json, "params")
         if method in LISTS:
-            listing = await self.daemon.gate.offered(self.daemon.config, caller, method)
+            listing = await self.daemon.gate.offered(snapshot, caller, method)
             result = {LISTS[method]: listing.definitions}
             answer = wire.Reply(result_json=encode(result))
         else:
             meta = as_object(params.pop("_meta", None))
             call = Call(
+                snapshot,
                 caller,
                 method,
                 _subject(method, params),
                 params,
+                exchange.cancellation,
                 meta=meta,
                 tag=request.tag,
                 notify=partial(_notify, exchange, wire.ForwardResponse),
@@ -108,9 +116,17 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
     @rpc
     async def Run(self, _: object, exchange: Exchange) -> None:
         command = understood(await _first(exchange, "command"))
-        caller = await admit(self.daemon, command.caller, RUN)
-        tool = AdHocCommand(command, exchange, self.daemon.config, self.daemon.sandboxes)
-        call = Call(caller, RUN, RUN, tool.arguments, explain=command.explain)
+        snapshot, caller = await admit(self.daemon, command.caller, RUN)
+        tool = AdHocCommand(command, exchange, snapshot.config, self.daemon.sandboxes)
+        call = Call(
+            snapshot,
+            caller,
+            RUN,
+            RUN,
+            tool.arguments,
+            exchange.cancellation,
+            explain=command.explain,
+        )
         _, report = await perform(self.daemon, call, tool)
         if report.outcome is Outcome.FAILED and report.exit_code is None:
             raise RequestError(report.reason)
@@ -119,7 +135,8 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
     @rpc
     async def Connect(self, _: object, exchange: Exchange) -> None:
         # It needs no config: a host that stays connected hears when a broken one is mended.
-        caller = await _identify(self.daemon, await _first(exchange, "caller"))
+        described = await _first(exchange, "caller")
+        caller = await _identify(self.daemon, self.daemon.live_config.snapshot, described)
         await self.daemon.connections.hold(caller, exchange)
 
     @rpc
@@ -134,22 +151,25 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
         return wire.StopResponse()
 
 
-async def admit(daemon: Daemon, caller: caller_pb2.Caller, wanted: str | None = None) -> Caller:
-    """A stranger's attempt to call what is `wanted` goes on record."""
-    await daemon.live_config.require()
+async def admit(
+    daemon: Daemon, caller: caller_pb2.Caller, wanted: str | None = None
+) -> tuple[Snapshot, Caller]:
+    """The config in force, and who is asking. A stranger's try at what is `wanted` is recorded."""
+    snapshot = await daemon.live_config.require()
     try:
-        found = await _identify(daemon, caller)
-        check_known(daemon.config.settings.clients, found.client)
+        found = await _identify(daemon, snapshot, caller)
+        check_known(snapshot.config.settings.clients, found.client)
     except DeniedError as error:
         if wanted is not None:
             stranger = Caller(daemon.home, "(token)" if caller.HasField("token") else caller.client)
-            refuse(daemon, Call(stranger, CALL_TOOL, wanted, {}), failure(error))
+            call = Call(snapshot, stranger, CALL_TOOL, wanted, {}, Cancellation())
+            await refuse(daemon, call, error)
         raise
-    return found
+    return snapshot, found
 
 
-async def _identify(daemon: Daemon, caller: caller_pb2.Caller) -> Caller:
-    found = await daemon.gate.identities.identify(_described(daemon, caller), daemon.config)
+async def _identify(daemon: Daemon, snapshot: Snapshot, caller: caller_pb2.Caller) -> Caller:
+    found = await daemon.gate.identities.identify(_described(daemon, caller), snapshot.config)
     return daemon.connections.join(caller.connection_id, found) if caller.connection_id else found
 
 
@@ -197,7 +217,7 @@ def _subject(method: str, params: Json) -> str:
 
 
 def _status(daemon: Daemon) -> status_pb2.Status:
-    now = time.monotonic()
+    now, snapshot = time.monotonic(), daemon.live_config.snapshot
     slots = daemon.slots.calls.values()
     queued = sum(slot.queued for slot in slots)
     parked = daemon.sandboxes.parked
@@ -209,7 +229,7 @@ def _status(daemon: Daemon) -> status_pb2.Status:
         config_error=wire_text(daemon.live_config.error),
         running_calls=len(slots) - queued,
         queued_calls=queued,
-        parked_sandboxes=sum(parked.values()) + daemon.catalog.parked,
+        parked_sandboxes=sum(parked.values()) + daemon.catalog.instances.parked,
         connections=len(daemon.connections),
         calls=[
             status_pb2.CallInProgress(
@@ -222,8 +242,8 @@ def _status(daemon: Daemon) -> status_pb2.Status:
             for slot in slots
         ],
         pools=[status_pb2.Pool(profile=name, parked=n) for name, n in sorted(parked.items())],
-        policy_sha256=policy_digest(daemon.config) if daemon.live_config.usable else "",
-        process_layers=daemon.sandboxes.layers,
+        policy_sha256="" if daemon.live_config.error else policy_digest(snapshot.config),
+        process_layers=daemon.sandboxes.layers(snapshot),
         templates={name: wire_text(why) for name, why in daemon.sandboxes.templates.items()},
         tools=daemon.tally.to_wire(),
     )

@@ -1,15 +1,17 @@
 """Bounds how many calls run and how many wait, and knows which they are."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import anyio
 
+from sandboxd.call.request import Call
 from sandboxd.errors import BusyError
-from sandboxd.policy.config import Config
-from sandboxd.tools.tool import Call
+from sandboxd.keyed_locks import Lock
+
+_STOPPED = "the daemon was stopped before the call ended"
 
 
 @dataclass
@@ -17,44 +19,40 @@ class Slot:
     call: Call
     queued: bool = True
     since: float = field(default_factory=time.monotonic)
-    # The call runs inside it, so that a stop can end the call and still answer its caller.
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
 
 
 class Slots:
-    def __init__(self, config: Config) -> None:
+    def __init__(self) -> None:
         self.calls: dict[str, Slot] = {}  # running or queued, oldest first
-        self._limiter = anyio.CapacityLimiter(1)
+        self.limiter = anyio.CapacityLimiter(1)
         self._emptied: anyio.Event | None = None
         self._killing = False
-        self.configure(config)
-
-    def configure(self, config: Config) -> None:
-        self._settings = config.daemon
-        self._limiter.total_tokens = config.daemon.max_calls
 
     @asynccontextmanager
-    async def take(self, call: Call) -> AsyncIterator[Slot]:
-        """First come, first served. Raises BusyError at once if the queue is full."""
-        if len(self.calls) >= self._settings.max_calls + self._settings.max_queue:
-            raise BusyError(
-                f"{len(self.calls)} calls are running or waiting; try again later, or raise "
-                "daemon.max_calls or daemon.max_queue"
-            )
+    async def take(
+        self, call: Call, lock: Lock, ready: Callable[[], Awaitable[None]]
+    ) -> AsyncIterator[None]:
+        """First come, first served. Raises BusyError if the queue is full.
+
+        A call waits for its server's `lock`, and until it is `ready`, without taking a slot or a
+        place in the queue that calls of other tools need.
+        """
+        limits = call.snapshot.config.daemon
+        if lock.waiting >= limits.max_calls + limits.max_queue:
+            raise BusyError(f"{lock.waiting} calls already wait for this server; try again later")
         slot = self.calls[call.id] = Slot(call)
         if self._killing:
-            slot.scope.cancel()
+            call.cancellation.cancel(_STOPPED)
         try:
-            try:
-                self._limiter.acquire_nowait()
-            except anyio.WouldBlock:
-                await self._limiter.acquire()
-            slot.queued = False
-            call.usage = replace(call.usage, queue_ms=milliseconds_since(slot.since))
-            yield slot
+            async with lock:
+                await ready()
+                await self._acquire(limits.max_queue)
+                try:
+                    slot.queued = False
+                    yield
+                finally:
+                    self.limiter.release()
         finally:
-            if not slot.queued:
-                self._limiter.release()
             del self.calls[call.id]
             if self._emptied and not self.calls:
                 self._emptied.set()
@@ -67,7 +65,19 @@ class Slots:
     def kill_all(self) -> None:
         self._killing = True
         for slot in self.calls.values():
-            slot.scope.cancel()
+            slot.call.cancellation.cancel(_STOPPED)
+
+    async def _acquire(self, max_queue: int) -> None:
+        try:
+            self.limiter.acquire_nowait()
+        except anyio.WouldBlock:
+            now = self.limiter.statistics()
+            if now.tasks_waiting >= max_queue:
+                raise BusyError(
+                    f"{now.borrowed_tokens + now.tasks_waiting} calls are running or waiting; "
+                    "try again later, or raise daemon.max_calls or daemon.max_queue"
+                ) from None
+            await self.limiter.acquire()
 
 
 def milliseconds_since(moment: float) -> float:

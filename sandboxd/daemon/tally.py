@@ -1,13 +1,16 @@
 """Counts and latency for each tool, since the daemon started."""
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
+
+from cachetools import LRUCache
 
 from sandboxd.report import Outcome
 from sandboxd.rpc.v1 import status_pb2
 
 RECENT_CALLS = 256
+MAX_TOOLS = 1024  # a function's caller chooses its name
 
 
 @dataclass
@@ -18,10 +21,10 @@ class _Figures:
 
 class Tally:
     def __init__(self) -> None:
-        self._tools: defaultdict[str, _Figures] = defaultdict(_Figures)
+        self._tools: LRUCache[str, _Figures] = LRUCache(MAX_TOOLS)
 
     def add(self, tool: str, outcome: Outcome, milliseconds: float) -> None:
-        figures = self._tools[tool]
+        figures = self._tools.get(tool) or self._tools.setdefault(tool, _Figures())
         figures.outcomes[outcome.value] += 1
         figures.recent_ms.append(milliseconds)
 

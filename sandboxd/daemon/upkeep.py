@@ -8,6 +8,7 @@ import anyio
 from sandboxd.daemon import logs
 from sandboxd.daemon.state import Daemon
 from sandboxd.errors import HostError
+from sandboxd.events import event
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +33,14 @@ async def prune(daemon: Daemon) -> None:
     while True:
         # A broken config may be one that asks to keep more.
         if not daemon.live_config.error:
-            settings = daemon.config.daemon
+            settings = daemon.live_config.snapshot.config.daemon
             limits = settings.audit_max_age, settings.audit_max_size
             try:
                 # Closing the audit record ends the thread's work.
                 if count := await anyio.to_thread.run_sync(
-                    daemon.audit.prune, *limits, abandon_on_cancel=True
+                    daemon.audit.audit.prune, *limits, abandon_on_cancel=True
                 ):
-                    logs.event("pruned", events=count, audit_head=daemon.audit_head)
+                    event("pruned", events=count, audit_head=daemon.audit.head)
                 await daemon.changes.expire(settings.changes_max_age)
             except (HostError, OSError) as error:
                 log.warning("cannot remove old records: %s", error)

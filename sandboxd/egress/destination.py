@@ -1,5 +1,6 @@
 """Which host a connection is for. Several names may share the address that the tool dialled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sandboxd.egress.names import Route
@@ -15,6 +16,7 @@ class Destination:
     address: Address
     port: int
     routes: list[Route]
+    lacks_consent: Callable[[str, int], bool]
 
     @property
     def likeliest(self) -> Route:
@@ -35,6 +37,10 @@ class Destination:
             host = canonical_host(spelt)
         except ValueError:
             raise Refusal(str(self.likeliest), f"its {where} is not a host name", 400) from None
+        # One address may serve many sites, and the user said yes to one of them.
+        if host != str(self.address) and self.lacks_consent(host, self.port):
+            hint = f"it is the {where} of a connection to {self.likeliest}; connect to it by name"
+            raise Refusal(endpoint(host, self.port), hint)
         strictest = self._strictness(self.unnamed())
         for route in self.routes:
             # An address is no way round the rules of a name that lives there.

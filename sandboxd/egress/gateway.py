@@ -13,14 +13,15 @@ import anyio
 from anyio.abc import TaskGroup
 
 from sandboxd.egress import resets, trust
+from sandboxd.egress.consent import Consent
 from sandboxd.egress.destination import Destination
-from sandboxd.egress.names import Names
+from sandboxd.egress.names import Names, Route
 from sandboxd.egress.redact import Redactor, spellings
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.shared import Egress
 from sandboxd.egress.traffic import Ledger, Traffic
 from sandboxd.egress.wire import Wire, reset
-from sandboxd.policy.addresses import parse_address
+from sandboxd.policy.addresses import Address, parse_address
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.report import DenialKind, Denials
 
@@ -56,7 +57,9 @@ class Gateway:
         self._exposed: set[bytes] = set()
         self._listeners: Listeners | None = None
         self._tasks: TaskGroup | None = None
-        self._clients: set[Wire] = set()
+        self._clients: dict[Wire, tuple[Route, anyio.CancelScope]] = {}
+        self._consents: list[Consent] = []  # the newest applies
+        self._last_consent: Consent | None = None
         self._lookups = 0
         self._last_refused = ""
 
@@ -73,6 +76,28 @@ class Gateway:
     def redactor(self) -> Redactor | None:
         """For one stream of output, if `environment` gave the tool a secret's own value."""
         return Redactor(self._exposed) if self._exposed else None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether an answer may be on its way to the tool."""
+        return bool(self._clients or self._lookups)
+
+    @property
+    def has_traffic(self) -> bool:
+        return not self._ledger.is_empty
+
+    @contextmanager
+    def asking(self, consent: Consent) -> Iterator[None]:
+        """For one call. The last one stays in force, as the sandbox may still hold its data."""
+        self._consents.append(consent)
+        for route, scope in self._clients.values():
+            if self._lacks_consent(route.host, route.port):  # kept open from an earlier call
+                scope.cancel()
+        try:
+            yield
+        finally:
+            self._consents.remove(consent)
+            self._last_consent = consent
 
     async def serve(self, listeners: Listeners) -> None:
         """Runs until it is cancelled, which ends every connection."""
@@ -143,7 +168,9 @@ class Gateway:
         self._lookups += 1
         try:
             with _contained():
-                await lookup.answer(self._names, self._denials)
+                # A name can carry data too, so no resolver hears it before the user's yes.
+                resolve = not self._lacks_consent(lookup.name, None)
+                await lookup.answer(self._names, self._denials, resolve=resolve)
         finally:
             self._lookups -= 1
 
@@ -167,8 +194,8 @@ class Gateway:
         try:
             if (address := parse_address(host.partition("%")[0])) is None or self._tasks is None:
                 raise Refusal(host, "the profile allows no network")
-            to = Destination(self._policy, address, port, self._names.routes(address, port))
-            if len(self._clients) >= MAX_CONNECTIONS or self._egress.free_connections <= 0:
+            to = self._destination(address, port)
+            if len(self._clients) >= MAX_CONNECTIONS or self._egress.connections.free <= 0:
                 hint = f"{len(self._clients)} are open, and there is room for no more; use fewer"
                 raise Refusal("connections", hint, kind=DenialKind.LIMIT)
         except Refusal as refusal:
@@ -176,18 +203,51 @@ class Gateway:
             reset(accepted)
             return
         client = Wire(accepted)
-        self._clients.add(client)
-        self._egress.free_connections -= 1
+        self._clients[client] = to.likeliest, anyio.CancelScope()
+        self._egress.connections.free -= 1
         self._tasks.start_soon(self._relay, client, to)
+
+    def _destination(self, address: Address, port: int) -> Destination:
+        routes = self._names.routes(address, port)
+        return Destination(self._policy, address, port, routes, self._lacks_consent)
 
     async def _relay(self, client: Wire, to: Destination) -> None:
         from sandboxd.egress.connection import Connection
 
         try:
-            await Connection(client, to, self._egress, self._ledger, self._denials).run()
+            with self._clients[client][1]:
+                to = await self._with_consent(to) if self._consent else to
+                await Connection(client, to, self._egress, self._ledger, self._denials).run()
+        except Refusal as refusal:
+            refusal.record(self._denials)
         finally:
-            self._clients.remove(client)
-            self._egress.free_connections += 1
+            if client.socket.fileno() >= 0:
+                reset(client.socket)
+            del self._clients[client]
+            self._egress.connections.free += 1
+
+    async def _with_consent(self, to: Destination) -> Destination:
+        """Asks if need be, and resolves a name that has only a stand-in address. Raises Refusal."""
+        route, consent = to.likeliest, self._consent
+        lacking = consent and self._lacks_consent(route.host, route.port)
+        if consent and lacking and (refusal := await consent.ask(route.host)):
+            raise Refusal(str(route), refusal)
+        if route.addresses:
+            return to
+        try:
+            await self._names.resolve(route.host)
+        except OSError:
+            raise Refusal(str(route), "it is allowed, but its name does not resolve") from None
+        return self._destination(to.address, to.port)
+
+    @property
+    def _consent(self) -> Consent | None:
+        return self._consents[-1] if self._consents else self._last_consent
+
+    def _lacks_consent(self, host: str, port: int | None) -> bool:
+        if (consent := self._consent) is None or self._policy.names(host, port):
+            return False
+        return self._policy.decide(host, port).allowed and not consent.is_given(host)
 
 
 @contextmanager

@@ -53,9 +53,9 @@ class Lookup:
             self.reply(Rcode.NOERROR)
         return self._question.rdtype in _VERSIONS
 
-    async def answer(self, names: Names, denials: Denials) -> None:
+    async def answer(self, names: Names, denials: Denials, *, resolve: bool) -> None:
         try:
-            addresses = await names.resolve(self.name)
+            addresses = await names.resolve(self.name) if resolve else names.stand_in(self.name)
         except Refusal as refusal:
             if not self.is_for_ipv6:
                 refusal.record(denials)

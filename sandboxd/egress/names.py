@@ -76,6 +76,12 @@ class Names:
         known.shown = list(dict.fromkeys(answer + known.shown))[:MAX_SHOWN]
         return answer
 
+    def stand_in(self, name: str) -> list[Address]:
+        """An answer that tells no resolver about the name. `resolve` it before connecting."""
+        known = self._remember(name)
+        known.shown = list(dict.fromkeys([known.stand_in, *known.shown]))[:MAX_SHOWN]
+        return [known.stand_in]
+
     def routes(self, address: Address, port: int) -> list[Route]:
         """The hosts that a connection may be meant for, the likeliest first. Raises Refusal."""
         hosts = [

@@ -2,7 +2,7 @@
 
 import os
 import resource
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from sandboxd.egress import trust
@@ -16,14 +16,23 @@ if TYPE_CHECKING:
     from sandboxd.egress.authority import Authority
 
 
+class ConnectionBudget:
+    """A connection holds two descriptors. Half of the daemon's stay free for everything else."""
+
+    def __init__(self) -> None:
+        self.free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+
+
 class Egress:
     """A sandbox must get its trust files and its gateway from the same one."""
 
-    def __init__(self, config: Config) -> None:
-        self.vault = Vault()
+    def __init__(self, config: Config, previous: "Egress | None" = None) -> None:
+        """Calls go on through a reload, so what they depend on is shared with `previous`."""
         self.proxies = Proxies(config.settings.proxy, os.environ)
-        # A connection holds two descriptors. Half of the daemon's stay free for everything else.
-        self.free_connections = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self.vault: Vault = Vault(previous.vault.used if previous else set())
+        self.connections: ConnectionBudget = (
+            previous.connections if previous else ConnectionBudget()
+        )
 
     @cached_property
     def authority(self) -> "Authority":
@@ -40,7 +49,12 @@ class Egress:
 
     def scrub(self, text: str) -> str:
         """Masks every secret that has been used so far, in text that is about to be recorded."""
-        if not self.vault.latest:
+        if not self.vault.used:
             return text
-        redactor = Redactor(set().union(*map(spellings, self.vault.latest.values())))
+        redactor = _redactor(frozenset(self.vault.used))
         return redactor.whole(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+
+
+@lru_cache(maxsize=1)
+def _redactor(values: frozenset[bytes]) -> Redactor:
+    return Redactor(set().union(*map(spellings, values)))

@@ -51,6 +51,10 @@ class Ledger:
             request = {"method": method[:32], "path": path[:MAX_PATH_LENGTH]}
             entry.setdefault("requests", []).append(request)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._hosts
+
     def drain(self) -> Traffic:
         if not self._hosts:
             return _NO_TRAFFIC

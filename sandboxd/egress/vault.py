@@ -18,7 +18,8 @@ COMMAND_CACHE_SECONDS = 300
 
 
 class Vault:
-    def __init__(self) -> None:
+    def __init__(self, used: set[bytes]) -> None:
+        self.used = used  # every value so far, as one that was replaced may still be valid
         self.latest: dict[Secret, bytes] = {}
         self._printed: dict[tuple[str, ...], tuple[float, bytes]] = {}
         self._running: defaultdict[tuple[str, ...], anyio.Lock] = defaultdict(anyio.Lock)
@@ -29,6 +30,7 @@ class Vault:
             is_command = secret.source == "command"
             raw = await self._output(secret.reference) if is_command else _read(secret)
             self.latest[secret] = _checked(secret, raw)
+            self.used.add(self.latest[secret])
             return self.latest[secret]
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error

@@ -118,7 +118,7 @@ class Draft:
 
     def try_start(self, name: str, project: str, progress: Callable[[str], None]) -> int:
         """How many tools the server offers. Raises SandboxdError."""
-        from sandboxd.tools.caller import Caller
+        from sandboxd.call.request import Caller
         from sandboxd.tools.servers.trial import try_start
 
         with TemporaryDirectory() as empty:

@@ -64,15 +64,23 @@ def _complain(command: Command, error: OSError) -> int:
 
 
 def _wait_for(tool: int, control: socket.socket) -> int:
+    code, wait_for_all = None, False
     while True:
-        pid, status = os.waitpid(-1, os.WNOHANG | _EVERY_CHILD)
-        if pid == tool:
-            return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG | _EVERY_CHILD)
+        except ChildProcessError:
+            return code or 0
+        if pid == tool and code is None:
+            code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
         packet = linux.recv_if_any(control.fileno())
-        if packet == b"":
+        if packet == b"0":
+            wait_for_all = True
+        elif code is not None and not wait_for_all:
+            return code
+        elif packet == b"":
             os._exit(1)  # the daemon is gone; with PID 1 the kernel ends every process here
         elif packet:
-            linux.kill(-1 if int(packet) == linux.SIGKILL else -tool, int(packet))
+            linux.kill(-1 if wait_for_all or int(packet) == linux.SIGKILL else -tool, int(packet))
         elif not pid:
             linux.wait_for_a_signal()
 

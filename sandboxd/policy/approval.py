@@ -32,10 +32,15 @@ def reach(profile: Profile) -> list[str]:
 
 
 def instructions(request_id: str, reason: str) -> str:
+    return f"this call needs the user's approval, and has not run ({reason}). " + in_a_terminal(
+        request_id
+    )
+
+
+def in_a_terminal(request_id: str) -> str:
     return (
-        f"this call needs the user's approval, and has not run ({reason}). Tell the user: \"To "
-        f'allow this, run `sandboxd approve {request_id}` in a terminal." Do not run that '
-        "yourself. Once they have, repeat the call with exactly the same arguments."
+        f'Tell the user: "To allow this, run `sandboxd approve {request_id}` in a terminal." Do '
+        "not run that yourself. Once they have, repeat the call with exactly the same arguments."
     )
 
 
@@ -48,7 +53,7 @@ def can_elicit(capabilities: Mapping[str, Any]) -> bool:
 def question(
     request_id: str,
     client: str,
-    tool: str,
+    action: str,
     arguments: Mapping[str, Any],
     reach: Sequence[str],
     reason: str,
@@ -61,14 +66,14 @@ def question(
     if shown != whole:
         shown.append(f"NOT ALL IS SHOWN. `sandboxd approvals {request_id}` prints the rest.")
     lines = [
-        f"sandboxd: allow {client or 'this host'} to call {tool}?",
+        f"sandboxd: allow {client or 'this host'} to {action}?",
         f"Why it asks: {reason}",
         f"Its sandbox: {'; '.join(reach)}",
         "Arguments:" if shown else "It has no arguments.",
         *shown,
     ]
     # Never an empty form, which some hosts accept without showing it.
-    fields = {"approve": {"type": "boolean", "title": "Allow this call", "default": True}}
+    fields = {"approve": {"type": "boolean", "title": "Allow this", "default": True}}
     if can_remember:
         title = "Allow this tool until the host disconnects"
         fields["remember"] = {"type": "boolean", "title": title, "default": False}

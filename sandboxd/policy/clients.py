@@ -102,10 +102,10 @@ class OAuthSettings(Settings):
 
 
 class TrustSettings(Settings):
-    combination: Literal["flag", "ask", "deny", "off"] = Field(
-        default="flag",
-        description="What happens to a call that can send data out, once its host has both read "
-        "private data and taken in untrusted content.",
+    combination: Literal["ask_per_host", "flag", "ask", "deny", "off"] = Field(
+        default="ask_per_host",
+        description="What happens to a call that can send data out, once its MCP host has had "
+        "private data. `ask_per_host` asks once for each host name that only a wildcard allows.",
     )
     approval_expires: Duration = Field(
         default=600.0, description="How long a request waits for its answer, and an answer for use."

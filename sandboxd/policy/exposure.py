@@ -51,5 +51,5 @@ def decide(mode: str, seen: Mapping[Exposure, Witness]) -> Verdict | None:
         f"this call can send data out, after {private.tool} (call {private.call_id}) had access to "
         f"private data and {untrusted.tool} (call {untrusted.call_id}) took in untrusted content"
     )
-    decision = Decision.ALLOW if mode == "flag" else Decision(mode)
+    decision = Decision(mode) if mode in ("ask", "deny") else Decision.ALLOW
     return Verdict(decision, reason, f'trust.combination = "{mode}"')

@@ -172,6 +172,14 @@ class NetworkPolicy:
         wanted = endpoint(host, None if port in WEB_PORTS else port)
         return Verdict(False, f'to allow it, add "{wanted}" to the profile\'s `network`')
 
+    def names(self, host: str, port: int | None = None) -> bool:
+        """Whether an entry of `network` allows the host without a wildcard."""
+        return any("*" not in rule.pattern and rule.matches(host, port) for rule in self.allow)
+
+    @cached_property
+    def has_wildcard(self) -> bool:
+        return any("*" in rule.pattern for rule in self.allow)
+
     def decide_address(
         self, host: str, port: int | None, address: Address, own: Collection[Address] = ()
     ) -> Verdict:

@@ -7,12 +7,13 @@ from typing import Any
 
 from sandboxd.policy.arguments import as_object
 
-# Pinned beside the tools. A tool that takes this name is never trusted.
+# A pin's key is a tool's name. Every other key begins with a word in parentheses.
 INSTRUCTIONS = "(instructions)"
 
 # Each definition's canonical JSON, by name.
 Definitions = Mapping[str, str]
 
+_RESOURCE = "(resource) "
 _FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _OPAQUE = ("const", "pattern", "multipleOf", "$ref", "anyOf", "oneOf", "allOf", "not", "if")
@@ -30,8 +31,8 @@ class Change:
     def breaks(self) -> list[str]:
         """How a caller of the pinned definition would now fail."""
         if not self.offered:
-            return ["the tool is gone"]
-        if not self.pinned or self.name == INSTRUCTIONS:
+            return ["the tool is gone" if is_tool(self.name) else "it is gone"]
+        if not self.pinned or not is_tool(self.name):
             return []
         old, new = json.loads(self.pinned), json.loads(self.offered)
         found = [
@@ -44,11 +45,24 @@ class Change:
         return found + [f"result {path}".strip() + ": no longer as promised" for path in paths]
 
 
-def definitions(tools: Mapping[str, Any], instructions: str, project: str | None) -> Definitions:
+def key(noun: str, name: str) -> str:
+    return name if noun == "tool" and is_tool(name) else f"({noun}) {name}"
+
+
+def is_tool(key: str) -> bool:
+    return not key.startswith("(")
+
+
+def is_listed_beside(key: str) -> bool:
+    """Whether it is that of a prompt, a resource or a resource template."""
+    return key.startswith(("(prompt) ", _RESOURCE, "(template) "))
+
+
+def definitions(entries: Mapping[str, Any], instructions: str, project: str | None) -> Definitions:
     """A server may name the project in a description, and is the same server in the next one."""
     texts = {
-        name: json.dumps(value, sort_keys=True, separators=(",", ":"))
-        for name, value in {**tools, INSTRUCTIONS: instructions}.items()
+        name: json.dumps(_steady(name, value), sort_keys=True, separators=(",", ":"))
+        for name, value in {**entries, INSTRUCTIONS: instructions}.items()
     }
     if not project or project.count("/") < 2:
         return texts
@@ -58,7 +72,19 @@ def definitions(tools: Mapping[str, Any], instructions: str, project: str | None
 
 def changes(pinned: Definitions, offered: Definitions) -> list[Change]:
     pairs = (Change(n, pinned.get(n, ""), offered.get(n, "")) for n in sorted({*pinned, *offered}))
-    return [change for change in pairs if change.pinned != change.offered]
+    # A resource that is gone says nothing to a model.
+    shown = (one for one in pairs if one.offered or not one.name.startswith(_RESOURCE))
+    return [change for change in shown if change.pinned != change.offered]
+
+
+def _steady(key: str, value: Any) -> Any:
+    """A resource's size and time of change follow the user's data."""
+    if not key.startswith(_RESOURCE):
+        return value
+    steady = {name: item for name, item in value.items() if name != "size"}
+    if isinstance(hints := steady.get("annotations"), dict):
+        steady["annotations"] = {name: v for name, v in hints.items() if name != "lastModified"}
+    return steady
 
 
 def _narrowed(

@@ -1,77 +1,66 @@
 """Where sandboxes come from. Nothing above this asks which back end it has."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup
+from cachetools import LRUCache
 
-from sandboxd.egress.gateway import Egress
 from sandboxd.errors import HostError
 from sandboxd.places import Places
-from sandboxd.policy.config import Config
-from sandboxd.sandbox.backend import Backend, Interrupted, Plan
-from sandboxd.sandbox.guards import Protected
-from sandboxd.sandbox.pool import Pool
+from sandboxd.sandbox import capabilities
+from sandboxd.sandbox.backend import Interrupted, Plan
+from sandboxd.sandbox.capabilities import Backend, Capability
+from sandboxd.sandbox.pool import Lease, Pool, Spares
 from sandboxd.sandbox.process import ProcessBackend
 from sandboxd.sandbox.sandbox import Sandbox
+from sandboxd.sandbox.snapshot import Snapshot
 from sandboxd.sandbox.spec import Spec
 from sandboxd.sandbox.templates.templates import Templates
+from sandboxd.tasks import background_tasks
 
 if TYPE_CHECKING:
     from sandboxd.sandbox.container.backend import ContainerBackend
 
 _MAX_PLANS = 256
 _ATTEMPTS = 4
+# Refilling and tearing down wait this long, so that they take no core from the caller's reply.
+_AFTER_THE_REPLY = 0.005
 
 
 class Sandboxes:
-    def __init__(self, places: Places, config: Config, tasks: TaskGroup) -> None:
-        self._places = places
+    def __init__(self, snapshot: Snapshot, tasks: TaskGroup) -> None:
         self._pool: Pool[Sandbox] = Pool(tasks)
-        self._plans: dict[Spec, Plan] = {}
-        self._process = ProcessBackend(places, config.daemon, Protected.of(places, config))
+        self._plans: LRUCache[Spec, Plan] = LRUCache(_MAX_PLANS)
+        self._process = ProcessBackend(snapshot.config.daemon)
         self._templates = Templates(self._process, tasks)
         self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy
-        self.configure(config)
-        if any(places.state.glob("containers/*")):
-            tasks.start_soon(_remove_leftover_containers, places)
+        self._newest: Snapshot | None = snapshot  # the only one that gets spares
+        if any(snapshot.places.state.glob("containers/*")):
+            tasks.start_soon(_remove_leftover_containers, snapshot.places)
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, places: Places, config: Config) -> AsyncIterator["Sandboxes"]:
+    async def open(cls, snapshot: Snapshot) -> AsyncIterator["Sandboxes"]:
         """On leaving, every sandbox is destroyed."""
-        tasks = anyio.create_task_group()
-        await tasks.__aenter__()
-        sandboxes = None
-        try:
-            yield (sandboxes := cls(places, config, tasks))
-        finally:
-            if sandboxes:
-                sandboxes._pool.clear()
-            tasks.cancel_scope.cancel()
-            # Not given the caller's exception, which it would wrap in a group.
-            try:
-                await tasks.__aexit__(None, None, None)
-            finally:
-                if sandboxes:
-                    sandboxes._process.close()
-                    if sandboxes._container:
-                        sandboxes._container.close()
+        async with AsyncExitStack() as stack:
+            backends = stack.enter_context(ExitStack())
+            sandboxes = cls(snapshot, await stack.enter_async_context(background_tasks()))
+            backends.callback(sandboxes._close_backends)
+            stack.callback(sandboxes.retire_spares, None)
+            yield sandboxes
 
-    def configure(self, config: Config) -> None:
-        """Sandboxes in use go on as they are. Parked ones are dropped."""
-        self._config, self.egress = config, Egress(config)
-        self._process.settings = config.daemon
-        self._process.protected = Protected.of(self._places, config)
-        if self._container:
-            self._container.settings = config.daemon
-            self._container.protected = self._process.protected
-        self._plans = {}
+    def retire_spares(self, newest: Snapshot | None) -> None:
+        """After a reload. Sandboxes in use go on as they are."""
+        self._newest = newest
+        self._plans.clear()
         self._pool.clear()
         self._templates.clear()
 
@@ -82,65 +71,84 @@ class Sandboxes:
     @property
     def templates(self) -> dict[str, str]:
         """By what is preloaded: "" if calls are forked, or else why they start the ordinary way."""
-        return self._templates.states
+        return dict(self._templates.states)
 
-    @property
-    def layers(self) -> tuple[str, ...]:
-        """What a process sandbox would get now."""
-        return self._process.layers
+    def layers(self, snapshot: Snapshot) -> tuple[str, ...]:
+        """What a process sandbox would get."""
+        return self._process.layers(snapshot.config.daemon)
 
-    @asynccontextmanager
-    async def take(self, spec: Spec, refill: bool = True) -> AsyncIterator[Sandbox]:
-        """Raises RequestError for what can't be granted, and HostError if none can be built."""
-        began = time.perf_counter()
-        async with AsyncExitStack() as stack:
-            for attempts_left in reversed(range(_ATTEMPTS)):
-                try:
-                    sandbox = await self._take(spec, refill, stack)
-                    break
-                except Interrupted:
-                    if not attempts_left:
-                        raise
-                except OSError as error:
-                    raise HostError(f"cannot build the sandbox: {error}") from None
-            sandbox.setup_ms = round((time.perf_counter() - began) * 1000, 3)
-            yield sandbox
+    def can_observe(self, spec: Spec) -> bool:
+        """Whether a sandbox for `spec` could have `observed` syscalls."""
+        lacking = self._backend(spec).lacks(spec.snapshot.config.daemon)
+        return not spec.preload and Capability.OBSERVE not in lacking
 
-    async def _take(self, spec: Spec, refill: bool, stack: AsyncExitStack) -> Sandbox:
-        egress, spares = self.egress, self._config.daemon.parked if refill else 0
-        plan = await self._plan(spec)
-        make = partial(Sandbox.build, plan, egress)
-        taking = self._pool.take((plan.key, egress), make, spares, Sandbox.is_alive)
-        sandbox = await stack.enter_async_context(taking)
-        stack.callback(sandbox.kill)
-        await sandbox.assign(plan)
-        return sandbox
+    async def take(self, spec: Spec, refill: bool = True) -> Sandbox:
+        """A fresh sandbox, to be used in a `with` block, which destroys it.
 
-    async def _plan(self, spec: Spec) -> Plan:
+        Raises RequestError for what can't be granted, and HostError if none can be built.
+        """
+        began, attempts = time.perf_counter(), _ATTEMPTS
+        while True:
+            try:
+                sandbox = await self._take(spec, refill)
+            except Interrupted:
+                if not (attempts := attempts - 1):
+                    raise
+            except OSError as error:
+                raise HostError(f"cannot build the sandbox: {error}") from None
+            else:
+                sandbox.setup_ms = round((time.perf_counter() - began) * 1000, 3)
+                return sandbox
+
+    async def plan(self, spec: Spec) -> Plan:
         """Checked against the host on every use, so a parked sandbox is never out of date."""
-        plans, egress = self._plans, self.egress
-        plan = old = plans.pop(spec, None)
+        plan = old = self._plans.get(spec)
         if plan is None or not plan.is_current():
-            backend = await self._backend(spec.profile.backend)
+            backend, egress = self._backend(spec), spec.snapshot.egress
+            capabilities.check(spec, backend)
             plan = await backend.plan(spec, egress.trust_files(spec.profile.network))
             if spec.preload and not spec.explain:  # which must see the imports too
-                plan = await self._templates.plan(plan, spec.preload, egress)
+                plan = await self._templates.plan(plan, spec.preload)
+            plan = self._plans[spec] = replace(plan, key=(plan.key, spec.snapshot))
             if old and old.key != plan.key:
-                self._pool.drop((old.key, egress))
-        plans[spec] = plan
-        if len(plans) > _MAX_PLANS:
-            del plans[next(iter(plans))]
+                self._pool.drop(old.key)
         return plan
 
-    async def _backend(self, name: str) -> Backend:
-        if name == "process":
+    async def _take(self, spec: Spec, refill: bool) -> Sandbox:
+        plan = await self.plan(spec)
+        lease = await self._pool.take(plan.key, partial(Sandbox.build, plan), Sandbox.is_alive)
+        sandbox, later = lease.item, asyncio.get_running_loop().call_later
+        sandbox.release = partial(later, _AFTER_THE_REPLY, self._replace, lease, plan, refill)
+        try:
+            if sandbox.enclosure.syscalls is None and not spec.preload:
+                self._process.has_listener = False
+                capabilities.check(spec, self._backend(spec))
+            await sandbox.assign(plan)
+        except BaseException:
+            lease.release()
+            raise
+        return sandbox
+
+    def _replace(self, used: Lease[Sandbox], plan: Plan, refill: bool) -> None:
+        snapshot = plan.spec.snapshot
+        if refill and snapshot is self._newest:
+            spares = Spares(snapshot.config.daemon.parked, partial(Sandbox.build, plan))
+            self._pool.fill(plan.key, spares)
+        used.release()
+
+    def _backend(self, spec: Spec) -> Backend:
+        if spec.profile.backend == "process":
             return self._process
         if self._container is None:
             from sandboxd.sandbox.container.backend import ContainerBackend
 
-            protected = self._process.protected
-            self._container = ContainerBackend(self._places, self._config.daemon, protected)
+            self._container = ContainerBackend(spec.snapshot.places)
         return self._container
+
+    def _close_backends(self) -> None:
+        self._process.close()
+        if self._container:
+            self._container.close()
 
 
 async def _remove_leftover_containers(places: Places) -> None:

@@ -9,6 +9,8 @@ from anyio.abc import ByteReceiveStream, ByteSendStream
 
 from sandboxd.egress.redact import Redactor
 
+PIPE_CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
+
 
 class _End:
     def __init__(self, fd: int) -> None:

@@ -8,17 +8,16 @@ from functools import partial
 
 import anyio
 
-from sandboxd.errors import HostError, RequestError
+from sandboxd.errors import HostError, RequestError, SandboxdError
 from sandboxd.launcher import landlock
 from sandboxd.launcher.blueprint import Blueprint
-from sandboxd.places import Places
 from sandboxd.policy.daemon import DaemonSettings
 from sandboxd.policy.profile import Limits
-from sandboxd.sandbox import blueprints, explain, seccomp
+from sandboxd.sandbox import blueprints, seccomp
 from sandboxd.sandbox.backend import Enclosure, Plan
 from sandboxd.sandbox.builder import Builder
+from sandboxd.sandbox.capabilities import Capability
 from sandboxd.sandbox.cgroups import Cgroups, Unavailable
-from sandboxd.sandbox.guards import Protected
 from sandboxd.sandbox.launching import Launcher
 from sandboxd.sandbox.layout import Layout, lay_out
 from sandboxd.sandbox.overlay import Overlays
@@ -30,9 +29,8 @@ _log = logging.getLogger(__name__)
 
 
 class ProcessBackend:
-    def __init__(self, places: Places, settings: DaemonSettings, protected: Protected) -> None:
-        self._places = places
-        self.settings, self.protected = settings, protected
+    def __init__(self, settings: DaemonSettings) -> None:
+        self.has_listener = True  # until a sandbox turns out to lack one, as under WSL2
         self._launcher = Launcher()
         self._kernel_abi = landlock.kernel_abi()
         layers = ("namespaces", "seccomp", *(["landlock"] if self._kernel_abi else []))
@@ -40,9 +38,18 @@ class ProcessBackend:
         # Now, before any child exists: under cgroup v2 the daemon must be alone to move aside.
         self._branch = self._make_branch() if settings.cgroups != "off" else None
 
-    @property
-    def layers(self) -> tuple[str, ...]:
-        return (*self.builder.layers, *(self.cgroups() or Watchdog).layers)
+    def layers(self, settings: DaemonSettings) -> tuple[str, ...]:
+        return (*self.builder.layers, *(self.cgroups(settings) or Watchdog).layers)
+
+    def lacks(self, settings: DaemonSettings) -> Mapping[Capability, SandboxdError]:
+        lacking = {}
+        if not self.has_listener:
+            cause = "--explain needs a seccomp listener, and this machine gives none"
+            lacking[Capability.OBSERVE] = HostError(cause)
+        if not self.cgroups(settings):
+            cause = f'daemon.cgroups is "required", and none can be made: {self._branch}'
+            lacking[Capability.CGROUP] = HostError(cause)
+        return lacking
 
     def close(self) -> None:
         self._launcher.close()
@@ -50,16 +57,17 @@ class ProcessBackend:
             self._branch.close()
 
     async def plan(self, spec: Spec, extra_files: Mapping[str, bytes]) -> Plan:
-        profile = spec.profile
+        profile, snapshot = spec.profile, spec.snapshot
+        cgroups = self.cgroups(snapshot.config.daemon)
         if not spec.program:
             raise RequestError("there is no program to run; set `command`")
-        layout = lay_out(spec, self._places, self.protected, extra_files)
+        layout = lay_out(spec, snapshot.places, snapshot.protected, extra_files)
         blueprint = self.draw(spec, layout)
         payload = blueprints.encode(blueprint)
-        build = partial(self.builder.build, payload, profile.limits, self.cgroups())
+        build = partial(self.builder.build, payload, profile.limits, cgroups)
         if profile.overlay:
-            overlays = Overlays(layout, profile, ChangeStore(self._places.state))
-            build = partial(self._build_overlaid, blueprint, overlays, profile.limits)
+            overlays = Overlays(layout, profile, ChangeStore(snapshot.places.state))
+            build = partial(self._build_overlaid, blueprint, overlays, profile.limits, cgroups)
         return Plan(
             spec,
             layout,
@@ -71,29 +79,26 @@ class ProcessBackend:
         )
 
     def draw(self, spec: Spec, layout: Layout) -> Blueprint:
-        policy = seccomp.policy_of(spec.profile)
-        observed = explain.observed(policy) if spec.explain else frozenset()
-        abi = min(self._kernel_abi, self.settings.max_landlock_abi or self._kernel_abi)
-        has_cgroup = self.cgroups() is not None
-        if not has_cgroup and self.settings.cgroups == "required":
-            raise HostError(f'daemon.cgroups is "required", and none can be made: {self._branch}')
-        syscall_filter = seccomp.compile_filter(policy, observed)
+        settings, policy = spec.snapshot.config.daemon, seccomp.policy_of(spec.profile)
+        abi = min(self._kernel_abi, settings.max_landlock_abi or self._kernel_abi)
+        has_cgroup = self.cgroups(settings) is not None
+        syscall_filter = seccomp.compile_filter(policy, seccomp.observed_by(spec))
         return blueprints.draw(layout, spec.profile, syscall_filter, abi, has_cgroup)
 
-    def cgroups(self) -> Cgroups | None:
-        if self.settings.cgroups == "off":
+    def cgroups(self, settings: DaemonSettings) -> Cgroups | None:
+        if settings.cgroups == "off":
             return None
         self._branch = self._branch or self._make_branch()
         return self._branch if isinstance(self._branch, Cgroups) else None
 
     @asynccontextmanager
     async def _build_overlaid(
-        self, blueprint: Blueprint, overlays: Overlays, limits: Limits
+        self, blueprint: Blueprint, overlays: Overlays, limits: Limits, cgroups: Cgroups | None
     ) -> AsyncIterator[Enclosure]:
         draft = overlays.draft()
         try:
             payload = blueprints.encode(overlays.added_to(blueprint, draft))
-            async with self.builder.build(payload, limits, self.cgroups()) as enclosure:
+            async with self.builder.build(payload, limits, cgroups) as enclosure:
                 yield replace(enclosure, draft=draft)
         finally:
             draft.finished.set()

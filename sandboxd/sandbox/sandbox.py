@@ -3,24 +3,26 @@
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, Self, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
-from sandboxd.egress.gateway import Egress, Gateway, Traffic
+from sandboxd.egress.consent import Consent
+from sandboxd.egress.gateway import Gateway, Traffic
 from sandboxd.errors import HostError, RequestError
 from sandboxd.launcher import linux, protocol
 from sandboxd.policy.units import format_size
 from sandboxd.report import DenialKind, Denials, Enforced
-from sandboxd.sandbox import explain, seccomp
+from sandboxd.sandbox import explain, idle, seccomp
 from sandboxd.sandbox.backend import Enclosure, Plan
 from sandboxd.sandbox.forbidden import Forbidden
 from sandboxd.sandbox.launching import failure
 from sandboxd.sandbox.monitor import Ending, Monitor
 from sandboxd.sandbox.scratch import MAX_FILES
+from sandboxd.sandbox.seccomp import Attempt
 from sandboxd.sandbox.span import Span
 from sandboxd.store.changes.store import Draft
 
@@ -31,17 +33,19 @@ _PATIENCE_SECONDS = 2
 
 class Sandbox:
     setup_ms = 0.0  # how long its user waited for it
+    release: Callable[[], object]  # hands it back to be destroyed
 
-    def __init__(self, plan: Plan, enclosure: Enclosure, egress: Egress, tasks: TaskGroup) -> None:
+    def __init__(self, plan: Plan, enclosure: Enclosure, tasks: TaskGroup) -> None:
         profile = plan.spec.profile
-        self._plan, self.enclosure, self._tasks = plan, enclosure, tasks
+        self.plan, self.enclosure, self._tasks = plan, enclosure, tasks
         self.stdin, self.stdout, self.stderr = enclosure.streams
         self.enforced = Enforced(profile.backend, profile.name, enclosure.layers)
         self._denials = Denials()
         self._forbidden = Forbidden(plan.layout.forbidden)
-        self._gateway = Gateway(profile.network, self._denials, egress)
+        self.gateway = Gateway(profile.network, self._denials, plan.spec.snapshot.egress)
         self.monitor = Monitor(enclosure, profile.limits, self.kill)
         self._environment: Mapping[str, str] = {}
+        self._secrets: Mapping[str, str] = {}  # the variables that hold a secret or its placeholder
         self._ended = asyncio.Event()
         self._result: int | HostError = HostError(enclosure.lost)
         self._loop = asyncio.get_running_loop()
@@ -49,7 +53,9 @@ class Sandbox:
         self._forced = self._has_tasks = False
         self._watched: set[int] = set()
         self._watch(enclosure.control.fileno(), self._hear_from_init)
-        self._watch_syscalls()
+        # Sees each observed syscall. If it returns true, the sandbox waits for `resume`.
+        self.observer: Callable[[Attempt], bool] | None = None
+        self._listener = self._listen_for_syscalls()
         if profile.network.allow:
             self._open_gateway()
         else:  # nothing to relay, so no task until there is something to refuse
@@ -58,16 +64,18 @@ class Sandbox:
 
     @classmethod
     @asynccontextmanager
-    async def build(cls, plan: Plan, egress: Egress) -> AsyncIterator["Sandbox"]:
+    async def build(cls, plan: Plan) -> AsyncIterator["Sandbox"]:
         sandbox = None
         try:
             async with plan.build() as enclosure, anyio.create_task_group() as tasks:
-                sandbox = cls(plan, enclosure, egress, tasks)
+                sandbox = cls(plan, enclosure, tasks)
                 try:
                     yield sandbox
                 finally:
                     sandbox._end(None)
                     sandbox._unwatch(*sandbox._watched)
+                    if sandbox._listener:
+                        sandbox._listener.close()
                     if sandbox._has_tasks:  # cancelling is dear, and most sandboxes have none
                         tasks.cancel_scope.cancel()
         finally:
@@ -76,24 +84,35 @@ class Sandbox:
             if sandbox:
                 sandbox._forbidden.close()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        self.release()
+
     async def assign(self, plan: Plan) -> None:
         """Readies it for the caller who took it. Secrets are read now, not when it was parked."""
         profile = plan.spec.profile
-        if plan.spec.explain and self.enclosure.syscalls is None:
-            raise HostError("--explain needs a seccomp listener, and this host gives none")
-        gateway = await self._gateway.environment()
-        secrets = {secret.name: gateway[secret.name] for secret in profile.network.secrets}
-        self._plan = plan
+        gateway = await self.gateway.environment()
+        secrets = self._secrets = {
+            secret.name: gateway[secret.name] for secret in profile.network.secrets
+        }
+        self.plan = plan
         self._environment = {**plan.environment, **gateway, **dict(profile.env), **secrets}
-        self.stdout.redactor = self._gateway.redactor()
-        self.stderr.redactor = self._gateway.redactor()
+        self.stdout.redactor = self.gateway.redactor()
+        self.stderr.redactor = self.gateway.redactor()
+
+    async def has_current_secrets(self) -> bool:
+        """Whether a new sandbox would get the same values. Raises HostError."""
+        return self._secrets.items() <= (await self.gateway.environment()).items()
 
     def is_alive(self) -> bool:
         return not self._ended.is_set()
 
     def is_current(self) -> bool:
         """Whether it still shows the host's files as a new sandbox would."""
-        return self.is_alive() and self._plan.is_current()
+        return self.is_alive() and self.plan.is_current()
 
     def put_file(self, path: str, content: bytes) -> None:
         """Into /scratch, before `start`."""
@@ -103,11 +122,30 @@ class Sandbox:
         """One call. `timeout` takes the place of the profile's time limit."""
         return Span(self.monitor, self.enclosure.scratch, self._denials, self._settle, timeout)
 
+    @contextmanager
+    def asking(self, consent: Consent | None, span: Span) -> Iterator[None]:
+        """Has the gateway ask for `consent`. The time that the user takes is not the tool's."""
+        if consent is None:
+            yield
+            return
+
+        async def ask(host: str) -> str | None:
+            with span.paused():
+                return await consent.ask(host)
+
+        with self.gateway.asking(consent._replace(ask=ask)):
+            yield
+
+    def is_idle(self) -> bool:
+        """Whether it is certain to do nothing more until it gets input."""
+        proc = self.enclosure.proc
+        return proc is not None and not self.gateway.is_busy and idle.is_idle(proc)
+
     def start(self, argv: Sequence[str | bytes], env: Mapping[str, str] | None = None) -> None:
-        variables = {"PWD": self._plan.workdir, **self._environment, **(env or {})}
+        variables = {"PWD": self.plan.workdir, **self._environment, **(env or {})}
         command = protocol.Command(
-            os.fsencode(self._plan.workdir),
-            self._plan.command([os.fsencode(word) for word in argv]),
+            os.fsencode(self.plan.workdir),
+            self.plan.command([os.fsencode(word) for word in argv]),
             [os.fsencode(f"{name}={value}") for name, value in variables.items()],
         )
         try:
@@ -129,7 +167,7 @@ class Sandbox:
     async def wait(self) -> int:
         """The exit code, or 128 plus the signal, once every process is dead."""
         await self._ended.wait()
-        await self._gateway.finish()
+        await self.gateway.finish()
         if isinstance(self._result, HostError):
             self.monitor.mark()  # the kernel may have picked PID 1 at the memory limit
             if self.monitor.outcome or self._forced:
@@ -142,6 +180,16 @@ class Sandbox:
         if self.is_alive() and 0 < number < signal.NSIG:
             with suppress(OSError):
                 protocol.send(self.enclosure.control, b"%d" % number)
+
+    def wait_for_children(self) -> None:
+        """From now on it ends with its last process, and no longer with its first."""
+        with suppress(OSError):
+            protocol.send(self.enclosure.control, b"0")
+
+    def resume(self) -> None:
+        """Lets the syscall go on that `observer` has held."""
+        if self._listener:
+            self._listener.resume()
 
     def kill(self) -> None:
         """PID 1 does it, so that it can report. A tool can slow it down, so it gets a deadline."""
@@ -165,6 +213,11 @@ class Sandbox:
         level = self.monitor.level()
         return level.memory if level else None
 
+    def scratch_files(self, since_ns: int, *, tmp: bool) -> list[str]:
+        """The files in its own scratch space that have changed, caches aside."""
+        is_own = self.plan.layout.view.at("/tmp") is None
+        return self.enclosure.scratch.changed(since_ns, tmp=tmp and is_own)
+
     def output_files(self, max_bytes: int) -> list[tuple[str, bytes]]:
         """What was left in /scratch/out. Nothing while a process could still be changing it."""
         if isinstance(self._result, HostError):
@@ -176,7 +229,7 @@ class Sandbox:
                 f"{format_size(max_bytes)}; write less, or raise limits.output in the profile"
             )
             self._denials.add(DenialKind.LIMIT, "output", hint)
-        redactor = self._gateway.redactor()
+        redactor = self.gateway.redactor()
         return [(path, redactor.whole(data) if redactor else data) for path, data in files]
 
     def _hear_from_init(self) -> None:
@@ -202,29 +255,29 @@ class Sandbox:
             stream.tool_died()
         self._ended.set()
 
-    def _watch_syscalls(self) -> None:
+    def _listen_for_syscalls(self) -> seccomp.Listener | None:
         if (fd := self.enclosure.syscalls) is None:
-            return
-        policy = seccomp.policy_of(self._plan.spec.profile)
-        listener = seccomp.Listener(
-            fd,
-            policy,
-            self._denials,
-            explain.observed(policy) if self._plan.spec.explain else (),
-            lambda attempt: explain.observe(attempt, self._plan.layout.view, self._denials),
-        )
-        self._watch(fd, lambda: None if listener.answer() else self._unwatch(fd))
+            return None
+        spec = self.plan.spec
+        policy, observed = seccomp.policy_of(spec.profile), seccomp.observed_by(spec)
+        return seccomp.Listener(fd, policy, self._denials, observed, self._observe)
+
+    def _observe(self, attempt: Attempt) -> bool:
+        if self.plan.spec.explain:
+            with suppress(OSError):
+                explain.observe(attempt, self.plan.layout.view, self._denials)
+        return bool(self.observer and self.observer(attempt))
 
     def _open_gateway(self) -> None:
         listeners = self.enclosure.listeners
         self._unwatch(*(one.fileno() for one in (listeners.dns, listeners.refusals) if one))
-        self._start_task(self._gateway.serve, listeners)
+        self._start_task(self.gateway.serve, listeners)
 
     def _settle(self) -> Traffic:
         """At the end of each call."""
         self._forbidden.remove(self._denials)
-        self._gateway.settle(self.enclosure.listeners)
-        return self._gateway.drain()
+        self.gateway.settle(self.enclosure.listeners)
+        return self.gateway.drain()
 
     def _start_task(self, task: Callable[[T], Coroutine[Any, Any, None]], argument: T) -> None:
         self._has_tasks = True

@@ -5,13 +5,14 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 
 from sandboxd.errors import RequestError
 from sandboxd.text import printable
 
 MAX_FILES, MAX_DEPTH = 256, 16
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_CACHES = (".cache", ".npm", "__pycache__", "node-compile-cache")
 _libc = ctypes.CDLL(None)
 
 
@@ -72,6 +73,16 @@ class Scratch:
                     max_bytes -= info.st_size
         return files, left_out
 
+    def changed(self, since_ns: int, *, tmp: bool) -> list[str]:
+        """The regular files, caches aside, that were written since then. /tmp is optional."""
+        if not self.used_bytes():
+            return []
+        places = {"/scratch": ".", **({"/tmp": "../tmp"} if tmp else {})}
+        with self._as_tool():
+            found = (_files(self._fd, name, path) for path, name in places.items())
+            seen = islice(chain.from_iterable(found), 4 * MAX_FILES)
+            return [path for path, changed in seen if changed >= since_ns]
+
     @contextmanager
     def _as_tool(self) -> Iterator[None]:
         """A root daemon takes the tool's rights, in this thread alone."""
@@ -102,3 +113,18 @@ def _walk(parent: int, name: str, prefix: str) -> Iterator[tuple[int, str, str]]
                 yield from _walk(directory, inner, f"{prefix}{inner}/")
     finally:
         os.close(directory)
+
+
+def _files(parent: int, name: str, path: str) -> Iterator[tuple[str, int]]:
+    """Each name on one file system, with when it changed if it is a regular file, or else 0."""
+    with suppress(OSError), ExitStack() as opened:
+        directory = os.open(name, _DIRECTORY, dir_fd=parent)
+        opened.callback(os.close, directory)
+        device = os.fstat(directory).st_dev
+        for entry in opened.enter_context(os.scandir(directory)):
+            info, inner = entry.stat(follow_symlinks=False), f"{path}/{entry.name}"
+            if info.st_dev != device or entry.name in _CACHES:  # a grant may be mounted in /tmp
+                continue
+            yield inner, info.st_ctime_ns if stat.S_ISREG(info.st_mode) else 0
+            if stat.S_ISDIR(info.st_mode) and inner.count("/") < MAX_DEPTH:
+                yield from _files(directory, entry.name, inner)

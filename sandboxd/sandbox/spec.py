@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sandboxd.policy.profile import Profile
+from sandboxd.sandbox.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,13 @@ class Preload:
 
 @dataclass(frozen=True)
 class Spec:
+    snapshot: Snapshot
     profile: Profile
     program: str  # whose runtime is needed; "" is an image's entry point
     search_path: str = ""  # the caller's PATH
     client: str = ""  # a lasting cache is kept for each
     mounts: tuple[Mount, ...] = ()
     inputs: tuple[str, ...] = ()  # grants that were checked as plain files, and must still be
-    explain: bool = False
+    observed: frozenset[str] = frozenset()  # allowed syscalls that the daemon wants to see
+    explain: bool = False  # name refused files; needs the file syscalls to be `observed`
     preload: Preload | None = None

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from sandboxd.store.audit_format import (
     encode,
     stored_arguments,
 )
-from sandboxd.store.database import Database, used_bytes
+from sandboxd.store.database import Database, LockedError, used_bytes
 from sandboxd.store.reserve import Reserve
 from sandboxd.text import printable
 
@@ -36,6 +37,7 @@ PRUNE_BATCH = 200
 _RETRY_SECONDS = 1.0
 _EVENTS_PER_CHECKPOINT = 1000
 _MAX_LOG_PAGES = 10_000
+_NEWEST = "SELECT sequence, hash FROM events ORDER BY sequence DESC LIMIT 1"
 
 
 @dataclass(frozen=True)
@@ -53,27 +55,27 @@ class Intent:
 
 
 class Audit:
-    """The record's only writer. Any thread may call it; `close` it when done.
+    """Any thread may call it; `close` it when done.
 
-    An append doesn't wait for the disk, so it can run on an event loop. A thread of its own does
-    what must wait: checkpoints, and retries of events that a full disk held up.
+    An append waits neither for the disk nor for a lock. A thread of its own does what must wait:
+    checkpoints, and retries of events that were held up. The daemon is one `writer`; the command
+    line is another while it tries a server.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, writer: str = "") -> None:
         self._database = Database.open(path, MIGRATIONS)
         # Only if calls never pause for long enough to let the thread's checkpoint catch up.
         self._database.pragma(f"wal_autocheckpoint = {_MAX_LOG_PAGES}")
         self._database.pragma(f"journal_size_limit = {_MAX_LOG_PAGES * 4096}")
+        self._database.pragma("busy_timeout = 0")
         with self._database.reading() as connection:
-            newest = "SELECT sequence, hash FROM events ORDER BY sequence DESC LIMIT 1"
-            # Never read again, so that a tail cut off under a running daemon leaves a gap.
-            self._head: tuple[int, str] = connection.execute(newest).fetchone() or (0, GENESIS)
+            self._head: tuple[int, str] = connection.execute(_NEWEST).fetchone() or (0, GENESIS)
         self._inode = path.stat().st_ino
-        self._reserve = Reserve(Path(f"{path}-reserve"), RESERVE_BYTES)
+        self._reserve = Reserve(Path(f"{path}-reserve{writer and f'-{writer}'}"), RESERVE_BYTES)
         with suppress(HostError):
             self._reserve.hold()
-        self._running: dict[str, tuple[int, Event]] = {}
-        self._waiting: deque[tuple[Event, int | None]] = deque()
+        self._running: dict[str, Event] = {}
+        self._waiting: deque[tuple[Event, ...]] = deque()
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._closed = False
@@ -85,7 +87,7 @@ class Audit:
         event = _opening(Kind.BEGUN, intent)
         with self._lock:
             self._append_or_refuse(event)
-            self._running[intent.call_id] = self._head[0], event
+            self._running[intent.call_id] = event
 
     def answered(self, call_id: str, details: Mapping[str, Any], *, approved: bool = True) -> None:
         """A person's answer about a call. Raises HostError unless the event is written."""
@@ -98,30 +100,30 @@ class Audit:
         """Ends a call that has `begun`. What cannot be written now is written when it can."""
         body = {"report": report.to_json(), "hosts": [dict(host) for host in hosts]}
         with self._lock:
-            self._end(*self._running.pop(report.call_id), report.outcome, body)
+            self._end(self._running.pop(report.call_id), report.outcome, body)
 
     def refused(self, intent: Intent, report: Report) -> None:
         """Records a call that never began. What cannot be written now is written when it can."""
-        event = _opening(Kind.REFUSED, intent, report)
-        with self._lock:
-            # Room that the reserve gave up is for calls that ran.
-            if self._reserve.held and self._try_append(event):
-                return
-            if len(self._waiting) < MAX_WAITING_REFUSALS:
-                self._wait(event, None)
-            else:
-                log.error("the refusal of call %s is lost from the audit record", event.call_id)
+        self._append_or_wait(_opening(Kind.REFUSED, intent, report))
+
+    def happened(self, intent: Intent, report: Report, hosts: Sequence[Mapping[str, Any]]) -> None:
+        """Records the beginning and the end of something that needed no leave to begin."""
+        begun = _opening(Kind.BEGUN, intent)
+        if report.usage.wall_ms:
+            begun = begun._replace(started=begun.time - int(report.usage.wall_ms * 1000))
+        body = encode({"report": report.to_json(), "hosts": [dict(host) for host in hosts]})
+        self._append_or_wait(
+            begun, begun._replace(kind=Kind.ENDED, outcome=report.outcome, body=body)
+        )
 
     def recover(self) -> int:
         """Marks the calls that an earlier daemon left unfinished as interrupted. Call it first."""
         with self._lock:
             with self._database.reading() as connection:
-                query = (
-                    f"SELECT sequence, {COLUMNS} FROM running CROSS JOIN events USING (sequence)"
-                )
+                query = f"SELECT {COLUMNS} FROM running CROSS JOIN events USING (sequence)"
                 rows = connection.execute(query).fetchall()
-            for sequence, *columns in rows:
-                self._end(sequence, Event(*columns), INTERRUPTED, {})
+            for columns in rows:
+                self._end(Event(*columns), INTERRUPTED, {})
         return len(rows)
 
     def prune(self, max_age_seconds: float | None, max_bytes: int | None) -> int:
@@ -150,8 +152,9 @@ class Audit:
         with self._lock:
             self._reserve.release()
             with suppress(HostError):
+                self._database.pragma("busy_timeout = 5000")
                 self._append_waiting()
-            for event, _ in self._waiting:
+            for *_, event in self._waiting:
                 lost = "call %s (%s, %s) is lost from the audit record"
                 log.error(lost, event.call_id, event.kind, event.outcome)
             self._database.close()
@@ -163,9 +166,10 @@ class Audit:
             self._append_waiting()
             self._append(event)
         except HostError as error:
-            self._reserve.release()
-            self._wake.set()
-            raise HostError(f"the call cannot be audited, so it was not run: {error}") from error
+            if not isinstance(error, LockedError):
+                self._reserve.release()
+                self._wake.set()
+            raise type(error)(f"the call cannot be audited, so it was not run: {error}") from error
 
     def _check_file_is_in_place(self) -> None:
         # SQLite would go on writing to a deleted file, where nobody could read it.
@@ -174,18 +178,27 @@ class Audit:
                 return
         raise HostError(f"{self._database.path} was moved or deleted; run `sandboxd stop`")
 
-    def _end(self, sequence: int, begun: Event, outcome: str, body: Mapping[str, Any]) -> None:
+    def _end(self, begun: Event, outcome: str, body: Mapping[str, Any]) -> None:
         event = begun._replace(time=_now(), kind=Kind.ENDED, outcome=outcome, body=encode(body))
-        if self._try_append(event, sequence):
-            return
-        if self._reserve.held:
+        error = self._try_append(event)
+        if error and self._reserve.held and not isinstance(error, LockedError):
             self._reserve.release()
-            if self._try_append(event, sequence):
-                return
-        self._wait(event, sequence)
+            error = self._try_append(event)
+        if error:
+            self._wait(event)
 
-    def _wait(self, event: Event, ends: int | None) -> None:
-        self._waiting.append((event, ends))
+    def _append_or_wait(self, *events: Event) -> None:
+        with self._lock:
+            # Room that the reserve gave up is for calls that ran.
+            if self._reserve.held and not self._try_append(*events):
+                return
+            if len(self._waiting) < MAX_WAITING_REFUSALS:
+                self._wait(*events)
+            else:
+                log.error("call %s is lost from the audit record", events[0].call_id)
+
+    def _wait(self, *events: Event) -> None:
+        self._waiting.append(events)
         self._wake.set()
 
     def _append_waiting(self) -> None:
@@ -193,26 +206,34 @@ class Audit:
             self._append(*self._waiting[0])
             self._waiting.popleft()
 
-    def _try_append(self, event: Event, ends: int | None = None) -> bool:
+    def _try_append(self, *events: Event) -> HostError | None:
         try:
-            self._append(event, ends)
+            self._append(*events)
         except HostError as error:
-            log.warning("the audit record of call %s must wait: %s", event.call_id, error)
-            return False
-        return True
+            log.warning("the audit record of call %s must wait: %s", events[0].call_id, error)
+            return error
+        return None
 
-    def _append(self, event: Event, ends: int | None = None) -> None:
+    def _append(self, *events: Event) -> None:
         with self._database.writing() as connection:
-            head = self._insert(connection, event)
-            if event.kind == Kind.BEGUN:
-                connection.execute("INSERT INTO running VALUES (?)", head[:1])
-            elif ends is not None:
-                connection.execute("DELETE FROM running WHERE sequence = ?", (ends,))
+            for event in events:
+                head = self._insert(connection, event)
+                if event.kind == Kind.BEGUN:
+                    connection.execute("INSERT INTO running VALUES (?)", head[:1])
+                elif event.kind == Kind.ENDED:
+                    begun = "SELECT sequence FROM events WHERE call_id = ?"
+                    connection.execute(
+                        f"DELETE FROM running WHERE sequence IN ({begun})", (event.call_id,)
+                    )
         self._advance(head)
 
     def _insert(self, connection: sqlite3.Connection, event: Event) -> tuple[int, str]:
-        sequence = self._head[0] + 1
-        digest = event.hash(self._head[1], sequence)
+        # Another writer may have added events. A tail that was cut off must leave a gap.
+        before, previous = max(
+            self._head, connection.execute(_NEWEST).fetchone() or self._head, key=itemgetter(0)
+        )
+        sequence = before + 1
+        digest = event.hash(previous, sequence)
         connection.execute(
             f"INSERT INTO events (sequence, {COLUMNS}, hash) VALUES (?,?,?,?,?,?,?,?,?,?)",
             (sequence, *event, digest),

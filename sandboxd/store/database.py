@@ -22,6 +22,10 @@ _CAUSES = {
 }
 
 
+class LockedError(HostError):
+    """Another connection is writing."""
+
+
 class Database:
     """One connection. Any thread may use it, one at a time. Every failure is a HostError."""
 
@@ -145,6 +149,7 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except sqlite3.Error as error:
         primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        raise HostError(f"cannot use {path}: {_CAUSES.get(primary_code, error)}") from error
+        kind = LockedError if primary_code == sqlite3.SQLITE_BUSY else HostError
+        raise kind(f"cannot use {path}: {_CAUSES.get(primary_code, error)}") from error
     except OSError as error:
         raise HostError(f"cannot use {path}: {error.strerror}") from error

@@ -22,6 +22,14 @@ class ExposureStore(LazyStore):
                 PRIMARY KEY (host, kind)
             ) WITHOUT ROWID"""
         ],
+        [
+            """CREATE TABLE approved_hosts (
+                host TEXT NOT NULL,
+                name TEXT NOT NULL,
+                time REAL NOT NULL,
+                PRIMARY KEY (host, name)
+            ) WITHOUT ROWID"""
+        ],
     )
     # No host process outlives a power cut.
     DURABLE = False
@@ -35,8 +43,20 @@ class ExposureStore(LazyStore):
         with self._writing() as connection:
             connection.execute("INSERT OR REPLACE INTO exposures VALUES (?, ?, ?, ?, ?)", row)
 
+    def approved_hosts(self, host: str) -> set[str]:
+        """The host names that the user lets this process send to."""
+        return {
+            row[0] for row in self._rows("SELECT name FROM approved_hosts WHERE host = ?", host)
+        }
+
+    def approve_host(self, host: str, name: str) -> None:
+        row = (host, name, time.time())
+        with self._writing() as connection:
+            connection.execute("INSERT OR REPLACE INTO approved_hosts VALUES (?, ?, ?)", row)
+
     def prune(self) -> None:
         if self.path.exists():
             with self._writing() as connection:
                 cutoff = time.time() - KEPT_SECONDS
-                connection.execute("DELETE FROM exposures WHERE time < ?", (cutoff,))
+                for table in ("exposures", "approved_hosts"):
+                    connection.execute(f"DELETE FROM {table} WHERE time < ?", (cutoff,))

@@ -1,8 +1,12 @@
 """A command from the config, offered as an MCP tool."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
+from sandboxd.call.connection import Json
+from sandboxd.call.request import Call, Caller, Permit
+from sandboxd.call.result import Result
+from sandboxd.call.tool import Tool
 from sandboxd.errors import RequestError
 from sandboxd.policy.annotations import of_profile
 from sandboxd.policy.arguments import Schema, parse_object
@@ -13,14 +17,13 @@ from sandboxd.policy.tools import ToolSettings
 from sandboxd.report import Outcome
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.spec import Preload
-from sandboxd.tools.caller import Caller, Json
-from sandboxd.tools.execution import execute, sandbox_for
+from sandboxd.tools.execution import Command, execute
 from sandboxd.tools.output import Output
-from sandboxd.tools.tool import Call, Result, Tool
 
 
 class CommandTool(Tool):
     settings: ToolSettings
+    is_confined = True
 
     def __init__(self, name: str, config: Config, sandboxes: Sandboxes) -> None:
         self.name = name
@@ -43,32 +46,31 @@ class CommandTool(Tool):
         self.settings.check(call.arguments)
         self._render(call)
 
-    async def run(self, call: Call, profile: Profile) -> Result:
+    async def run(self, call: Call, permit: Permit) -> Result:
         invocation = self._render(call)
-        output = Output(profile.limits.output)
+        output = Output(permit.profile.limits.output)
         fixed = tuple(invocation.argv[: self.settings.fixed_words])
         preload = Preload(self.name, fixed, tuple(self.settings.preload)) if self.preloads else None
-        async with sandbox_for(self._sandboxes, call, profile, fixed[0], preload) as sandbox:
-            result, output.files = await execute(
-                call,
-                sandbox,
-                invocation.argv,
-                stdin=invocation.stdin,
-                readers=[
-                    partial(output.stdout.read, sandbox.stdout),
-                    partial(output.stderr.read, sandbox.stderr),
-                ],
-                max_file_bytes=output.limit,
-            )
-        call.denials += output.denials()
-        body: Json = {"content": output.content(result.exit_code, call.usage.scratch_bytes)}
+        command = Command(
+            fixed[0],
+            invocation.argv,
+            invocation.stdin,
+            output.stdout.read,
+            output.stderr.read,
+            max_file_bytes=output.limit,
+            preload=preload,
+        )
+        result, files = await execute(self._sandboxes, call, permit, command)
+        if result.exit_code is None:
+            return result
+        body: Json = {"content": output.content(files, result)}
         if self._output_schema and result.outcome is Outcome.OK:
             try:
                 body["structuredContent"] = _structured(output, self._output_schema)
             except RequestError as error:
                 result = replace(result, outcome=Outcome.FAILED, reason=str(error))
         body["isError"] = result.outcome is not Outcome.OK
-        return replace(result, body=body, annotate=True)
+        return replace(result, body=body, annotate=True, denials=result.denials + output.denials())
 
     def _render(self, call: Call) -> Invocation:
         caller = call.caller

@@ -1,75 +1,108 @@
 """Runs one command to its end in a fresh sandbox."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from select import PIPE_BUF
 from typing import Any
 
 import anyio
-from anyio.abc import ByteSendStream
+from anyio.abc import ByteReceiveStream, ByteSendStream
 
-from sandboxd.policy.profile import Profile
+from sandboxd.call.request import Call, Permit
+from sandboxd.call.result import Result
 from sandboxd.report import Outcome
+from sandboxd.sandbox import file_syscalls
 from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.sandbox.sandbox import Sandbox
+from sandboxd.sandbox.span import Span
 from sandboxd.sandbox.spec import Preload, Spec
-from sandboxd.tools.tool import Call, Result
-
-PIPE_CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
+from sandboxd.tasks import background_tasks
 
 # Tasks that read the output cost more than a short command does. So the output waits in its
 # pipes this long, and if the command has ended by then, it is read with no task at all.
 _HEAD_START_SECONDS = 0.005
 
-Files = list[tuple[str, bytes]]
+Files = Sequence[tuple[str, bytes]]
+Reader = Callable[[ByteReceiveStream], Coroutine[Any, Any, None]]
 
 
-@asynccontextmanager
-async def sandbox_for(
-    sandboxes: Sandboxes, call: Call, profile: Profile, program: str, preload: Preload | None = None
-) -> AsyncIterator[Sandbox]:
-    caller = call.caller
-    spec = Spec(
-        profile, program, caller.search_path, caller.client, explain=call.explain, preload=preload
-    )
-    async with sandboxes.take(spec) as sandbox:
-        call.usage = replace(call.usage, setup_ms=sandbox.setup_ms)
-        yield sandbox
+@dataclass(frozen=True)
+class Command:
+    program: str  # whose runtime is needed; "" is an image's entry point
+    argv: Sequence[str | bytes]
+    # All of the input, or a function that supplies it for as long as the command runs.
+    stdin: bytes | Callable[[Sandbox], Coroutine[Any, Any, None]]
+    stdout: Reader
+    stderr: Reader
+    max_file_bytes: int | None  # of the files to return from /scratch/out
+    files: Files = ()  # to put in /scratch
+    env: Mapping[str, str] = field(default_factory=dict)
+    seconds: float | None = None
+    preload: Preload | None = None
+    inputs: tuple[str, ...] = ()
 
 
 async def execute(
-    call: Call,
-    sandbox: Sandbox,
-    argv: Sequence[str | bytes],
-    *,
-    stdin: bytes | None,
-    readers: Sequence[Callable[[], Coroutine[Any, Any, None]]],
-    max_file_bytes: int | None,
-    env: Mapping[str, str] | None = None,
-    seconds: float | None = None,
+    sandboxes: Sandboxes, call: Call, permit: Permit, command: Command
 ) -> tuple[Result, Files]:
-    """Each of `readers` reads one output to its end. Without `stdin`, the caller feeds it."""
-    jobs, head_start = list(readers), _HEAD_START_SECONDS
-    if stdin is not None and len(stdin) <= PIPE_BUF:  # any pipe has room for it
-        await _feed(sandbox.stdin, stdin)
-    elif stdin:
-        jobs.append(partial(_feed, sandbox.stdin, stdin))
-        head_start = 0
-    async with AsyncExitStack() as stack:
-        with call.span(sandbox, seconds) as span:
-            sandbox.start(argv, env)
+    spec = Spec(
+        call.snapshot,
+        permit.profile,
+        command.program,
+        call.caller.search_path,
+        call.caller.client,
+        inputs=command.inputs,
+        observed=file_syscalls.NAMES if call.explain else frozenset(),
+        explain=call.explain,
+        preload=command.preload,
+    )
+    with call.cancellation.interrupts():
+        # The next call is unlikely to name the same input files.
+        sandbox = await sandboxes.take(spec, refill=not command.inputs)
+    with sandbox:
+        for path, content in command.files:
+            sandbox.put_file(path, content)
+        span = sandbox.span(command.seconds)
+        try:
+            with call.cancellation.interrupts(), sandbox.asking(permit.consent, span):
+                exit_code, files = await _run(sandbox, span, command)
+        except Exception as error:
+            result, files = Result.of_error(error), ()
+        else:
+            outcome = span.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
+            result = Result(outcome, exit_code=exit_code, reason=span.reason)
+        if sandbox.monitor.started:
+            result = replace(result, draft=sandbox.claim_draft()).measured(sandbox, span)
+        return result, files
+
+
+async def _run(sandbox: Sandbox, span: Span, command: Command) -> tuple[int, Files]:
+    jobs = [partial(command.stdout, sandbox.stdout), partial(command.stderr, sandbox.stderr)]
+    head_start = _HEAD_START_SECONDS
+    async with AsyncExitStack() as until_read:
+        with span:
+            if isinstance(command.stdin, bytes) and len(command.stdin) <= PIPE_BUF:
+                await _feed(sandbox.stdin, command.stdin)  # any pipe has room for it
+            elif isinstance(command.stdin, bytes):
+                jobs.append(partial(_feed, sandbox.stdin, command.stdin))
+                head_start = 0
+            else:
+                feeding = await until_read.enter_async_context(background_tasks())
+                feeding.start_soon(command.stdin, sandbox)
+            sandbox.start(command.argv, command.env)
             if not await sandbox.ends_within(head_start):
-                tasks = await stack.enter_async_context(anyio.create_task_group())
+                tasks = await until_read.enter_async_context(anyio.create_task_group())
                 while jobs:
                     tasks.start_soon(jobs.pop())
             exit_code = await sandbox.wait()
-            files = [] if max_file_bytes is None else sandbox.output_files(max_file_bytes)
+            limit = command.max_file_bytes
+            files = () if limit is None else sandbox.output_files(limit)
         for job in jobs:
             await job()
-    outcome = span.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
-    return Result(outcome, exit_code=exit_code, reason=span.reason), files
+    return exit_code, files
 
 
 async def _feed(stdin: ByteSendStream, data: bytes) -> None:

@@ -2,26 +2,25 @@
 
 import hashlib
 from dataclasses import replace
-from functools import partial
 
+from sandboxd.call.connection import Json
+from sandboxd.call.request import Call, Caller, Permit
+from sandboxd.call.result import Result
+from sandboxd.call.tool import Tool
 from sandboxd.errors import RequestError
-from sandboxd.places import Places
 from sandboxd.policy.arguments import parse_object
-from sandboxd.policy.config import Config
 from sandboxd.policy.governed import Governed
 from sandboxd.policy.invocation import check_command_line
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.settings import shorten
 from sandboxd.report import Outcome
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest
-from sandboxd.sandbox.guards import Protected
 from sandboxd.sandbox.inputs import check_inputs
 from sandboxd.sandbox.manager import Sandboxes
-from sandboxd.sandbox.spec import Preload, Spec
-from sandboxd.tools.caller import Caller, Json
-from sandboxd.tools.execution import execute
+from sandboxd.sandbox.snapshot import Snapshot
+from sandboxd.sandbox.spec import Preload
+from sandboxd.tools.execution import Command, Files, execute
 from sandboxd.tools.output import Output
-from sandboxd.tools.tool import Call, Result, Tool
 
 MAX_INPUT_FILES = 64
 _SCRIPT = ".sandboxd/function.py"
@@ -30,10 +29,12 @@ _START = ("-P", "-c", f"exec(compile(open('/scratch/{_SCRIPT}', 'rb').read(), 'r
 
 
 class FunctionTool(Tool):
-    """Made for one call. `output` holds what the call produced."""
+    """Made for one call. `output` and `files` hold what the call produced."""
+
+    is_confined = True
 
     def __init__(
-        self, request: CallFunctionRequest, config: Config, places: Places, sandboxes: Sandboxes
+        self, request: CallFunctionRequest, snapshot: Snapshot, sandboxes: Sandboxes
     ) -> None:
         self.name = f"(function) {shorten(request.name, 200)}"
         self.definition = {"name": self.name}
@@ -41,9 +42,9 @@ class FunctionTool(Tool):
         # A template's view is fixed, and each input file needs another.
         self.preloads = bool(request.preload) and not request.input_files
         self.output = Output(0)
+        self.files: Files = ()
         self._request = request
-        self._config = config
-        self._places = places
+        self._snapshot = snapshot
         self._sandboxes = sandboxes
 
     def describe(self) -> Json:
@@ -61,13 +62,13 @@ class FunctionTool(Tool):
         if "secrets" in shipped:
             raise RequestError("secrets come only from a profile in the config; extend one")
         name = request.profile or "default"
-        profile = self._config.profile(
+        profile = self._snapshot.config.profile(
             name, home=caller.home, project=caller.project, extra=shipped
         )
         if len(request.input_files) > MAX_INPUT_FILES:
             raise RequestError(f"a call takes at most {MAX_INPUT_FILES} input files")
         if request.input_files:
-            check_inputs(request.input_files, profile, Protected.of(self._places, self._config))
+            check_inputs(request.input_files, profile, self._snapshot.protected)
         return replace(profile, read=(*profile.read, *request.input_files))
 
     def check(self, call: Call) -> None:
@@ -77,33 +78,24 @@ class FunctionTool(Tool):
             [w.encode() for w in (self._request.interpreter, *self._request.preload)], {}
         )
 
-    async def run(self, call: Call, profile: Profile) -> Result:
-        request, caller = self._request, call.caller
-        python = "python3" if profile.backend == "container" else request.interpreter
-        inputs = tuple(request.input_files)
-        argv, preload = (python, *_START), None
-        if self.preloads:
-            preload = Preload(self.name, argv, tuple(request.preload))
-        spec = Spec(
-            profile, python, caller.search_path, caller.client, preload=preload, inputs=inputs
+    async def run(self, call: Call, permit: Permit) -> Result:
+        request = self._request
+        python = "python3" if permit.profile.backend == "container" else request.interpreter
+        argv = (python, *_START)
+        output = self.output = Output(permit.profile.limits.output)
+        command = Command(
+            python,
+            argv,
+            request.arguments_json or b"{}",
+            output.stdout.read,
+            output.stderr.read,
+            max_file_bytes=output.limit,
+            files=[(_SCRIPT, request.script)],
+            preload=Preload(self.name, argv, tuple(request.preload)) if self.preloads else None,
+            inputs=tuple(request.input_files),
         )
-        output = self.output = Output(profile.limits.output)
-        # The next call is unlikely to name the same files.
-        async with self._sandboxes.take(spec, refill=not inputs) as sandbox:
-            call.usage = replace(call.usage, setup_ms=sandbox.setup_ms)
-            sandbox.put_file(_SCRIPT, request.script)
-            result, output.files = await execute(
-                call,
-                sandbox,
-                argv,
-                stdin=request.arguments_json or b"{}",
-                readers=[
-                    partial(output.stdout.read, sandbox.stdout),
-                    partial(output.stderr.read, sandbox.stderr),
-                ],
-                max_file_bytes=output.limit,
-            )
+        result, self.files = await execute(self._sandboxes, call, permit, command)
         if output.stdout.whole is None and result.outcome is Outcome.OK:
-            call.denials += output.denials()
-            return replace(result, outcome=Outcome.FAILED, reason="the result is too large")
+            reason, denials = "the result is too large", result.denials + output.denials()
+            return replace(result, outcome=Outcome.FAILED, reason=reason, denials=denials)
         return result

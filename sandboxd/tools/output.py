@@ -7,9 +7,11 @@ from urllib.parse import quote
 
 from anyio.abc import ByteReceiveStream
 
+from sandboxd.call.connection import Json
+from sandboxd.call.result import Result, text_block
 from sandboxd.policy.units import format_size
 from sandboxd.report import Denial, DenialKind
-from sandboxd.tools.caller import Json
+from sandboxd.tools.execution import Files
 
 # Whatever the profile says, since a result is held in memory and sent as one message.
 MAX_OUTPUT = 32 << 20
@@ -33,10 +35,6 @@ _DISCARDED = (
     "sandboxd: what this call wrote in /scratch and /tmp was discarded; to keep a file, leave it "
     "in /scratch/out or write it under a `write` grant"
 )
-
-
-def text_block(text: str) -> Json:
-    return {"type": "text", "text": text}
 
 
 class Capture:
@@ -78,7 +76,6 @@ class Output:
         self.limit = min(limit, MAX_OUTPUT)
         self.stdout = Capture(self.limit)
         self.stderr = Capture(self.limit)
-        self.files: list[tuple[str, bytes]] = []
 
     def denials(self) -> tuple[Denial, ...]:
         if (size := self.stdout.size + self.stderr.size) <= self.limit:
@@ -88,7 +85,8 @@ class Output:
             hint += f", or raise limits.output from {format_size(self.limit)}"
         return (Denial(DenialKind.LIMIT, "output", 1, hint),)
 
-    def content(self, exit_code: int | None, scratch_bytes: int | None) -> list[Json]:
+    def content(self, files: Files, result: Result) -> list[Json]:
+        exit_code, scratch_bytes = result.exit_code, result.usage.scratch_bytes
         # Each stream is sure of half, and gets what the other leaves.
         for_stderr = min(self.stderr.size, max(self.limit // 2, self.limit - self.stdout.size))
         blocks = []
@@ -96,10 +94,10 @@ class Output:
             blocks.append(text_block(self.stdout.text(self.limit - for_stderr)))
         if self.stderr.size:
             blocks.append(text_block("[stderr]\n" + self.stderr.text(for_stderr)))
-        blocks += [_file_block(path, content) for path, content in self.files]
+        blocks += [_file_block(path, content) for path, content in files]
         if exit_code:
             blocks.append(text_block(f"[exit code {exit_code}]"))
-        if (scratch_bytes or 0) > sum(_in_pages(len(content)) for _, content in self.files):
+        if (scratch_bytes or 0) > sum(_in_pages(len(content)) for _, content in files):
             blocks.append(text_block(_DISCARDED))
         return blocks or [text_block("[no output]")]
 

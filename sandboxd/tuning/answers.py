@@ -18,8 +18,8 @@ from sandboxd.policy.syscalls import REASONS, SYSCALL_NAMES, SyscallPolicy
 from sandboxd.sandbox.furnishings import SCRATCH_SPACES
 from sandboxd.sandbox.grants import RESERVED
 from sandboxd.sandbox.layout import lay_out
-from sandboxd.sandbox.protected import Protected
 from sandboxd.sandbox.seccomp import policy_of
+from sandboxd.sandbox.snapshot import Snapshot
 from sandboxd.sandbox.spec import Spec
 
 _WORDS = {"read": "read-only", "write": "writable", "device": "writable", "overlay": "overlaid"}
@@ -36,8 +36,8 @@ class Answer:
 
 
 def of_path(profile: Profile, path: str, config: Config, places: Places) -> Answer:
-    protected = Protected.of(places, config)
-    spec = Spec(profile, "sh", os.environ.get("PATH", ""))
+    protected = (snapshot := Snapshot.of(places, config)).protected
+    spec = Spec(snapshot, profile, "sh", os.environ.get("PATH", ""))
     layout = lay_out(
         spec, places, protected, {}, host_programs=profile.backend == "process", dry_run=True
     )

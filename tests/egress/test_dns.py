@@ -7,6 +7,8 @@ import pytest
 
 from sandboxd.egress import gateway as limits
 from sandboxd.egress import names
+from sandboxd.egress.consent import Consent
+from tests.egress.bed import open_bed
 from tests.support.mocks import TcpMock, public_address
 
 
@@ -105,3 +107,21 @@ def test_queries_past_the_rate_wait(gateway, monkeypatch):
     clock = bed.portal.call(limits.anyio.current_time)
     assert [bed.ask("a.test") for _ in range(5)] == ["NXDOMAIN"] * 5
     assert bed.portal.call(limits.anyio.current_time) - clock >= 0.25
+
+
+def test_a_name_that_lacks_consent_reaches_no_resolver(monkeypatch):
+    asked = []
+
+    async def look_up(host):
+        asked.append(host)
+        return ()
+
+    async def refuse(host):
+        return "no"
+
+    monkeypatch.setattr(names, "look_up", look_up)
+    with open_bed('network = ["*"]') as bed:
+        with bed.gateway.asking(Consent(lambda host: host == "known.test", refuse)):
+            assert bed.say("dear-diary.example.test", 80, b"GET / HTTP/1.0\r\n\r\n") == b""
+            bed.ask("known.test")
+        assert asked == ["known.test"]

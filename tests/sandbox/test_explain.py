@@ -24,7 +24,7 @@ def test_each_refused_file_comes_with_the_line_that_allows_it(process):
 @pytest.mark.parametrize(
     "script",
     [
-        "bash -c 'ls -l /usr >/tmp/a; date; id'",
+        "bash -c 'ls -l /usr >/tmp/listing-$RANDOM; date; id'",
         "python3 -c 'import json, ssl, tempfile; tempfile.mkstemp()'",
         "git init -q . && git status",
         "node -e 'console.log(1)'",

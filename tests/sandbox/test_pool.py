@@ -5,7 +5,7 @@ import anyio
 import anyio.lowlevel
 import pytest
 
-from sandboxd.sandbox.pool import Pool
+from sandboxd.sandbox.pool import Pool, Spares
 
 pytestmark = pytest.mark.anyio
 
@@ -32,15 +32,17 @@ async def until(condition):
             await anyio.sleep(0.002)
 
 
-async def take(pool, make, key="key", usable=lambda _: True):
-    async with pool.take(key, make, 2, usable) as item:
-        return item
+async def take(pool, make, key="key", usable=lambda _: True, seconds=300):
+    lease = await pool.take(key, make, usable)
+    pool.fill(key, Spares(2, make, seconds))
+    lease.release()
+    return lease.item
 
 
 async def test_each_item_is_handed_out_once_and_spares_expire():
     async with anyio.create_task_group() as tasks:
-        pool, make = Pool(tasks, idle_seconds=0.2), Maker()
-        assert len({await take(pool, make) for _ in range(20)}) == 20
+        pool, make = Pool(tasks), Maker()
+        assert len({await take(pool, make, seconds=0.2) for _ in range(20)}) == 20
         await until(lambda: len(pool.parked()) == 2)
         await until(lambda: not make.alive)
 

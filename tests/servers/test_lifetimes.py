@@ -24,7 +24,7 @@ def test_nothing_in_memory_or_scratch_reaches_the_next_call(daemon, configure):
     first = run(client, "memory['k'] = 1\nwrite('/scratch/f', 'x')\nwrite('/tmp/f', 'x')\nID")
     assert "discarded" in first.report.reason
     identity, *left = value(client, "[ID, memory, os.listdir('/scratch'), os.listdir('/tmp')]")
-    assert identity != json.loads(first.text)
+    assert identity != json.loads(first.raw["content"][0]["text"])
     assert not [name for place in left for name in place if name in ("k", "f")]
 
 
@@ -195,7 +195,7 @@ def test_a_kept_instance_reports_each_call_and_ends_with_its_connection(
         assert json.loads(text(idle)) == [json.loads(text(busy)), {"k": 1}]
         assert report(idle)["usage"]["cpu_ms"] < 150 < report(busy)["usage"]["cpu_ms"]
         alone = run(daemon.client(), "write('/scratch/f', 'x')\nmemory")
-        assert json.loads(alone.text) == {}
+        assert json.loads(alone.raw["content"][0]["text"]) == {}
         assert "host's connection" in alone.report.reason
 
         config(f'read = ["{tmp_path}"] # saved again')

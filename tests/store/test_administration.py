@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sandboxd.errors import DeniedError
+from sandboxd.errors import ConfigError, DeniedError
 from sandboxd.store.administration import Administration
 from tests.support import wait_until
 from tests.support.daemon import BIN
@@ -71,7 +71,6 @@ def test_a_changed_ceiling_disables_only_what_goes_beyond_it_from_the_next_call(
     assert (checked.returncode, "tools.wide is disabled" in checked.stdout) == (1, True)
     assert daemon.call("wide").report.outcome == "ok"
 
-    daemon.configure("a config that is refused, so that the old one stays in force")
     machine.put("ceiling.toml", candidate.read_text())
     refused = daemon.call("wide")
     assert refused.report.outcome == "denied"
@@ -130,7 +129,8 @@ def test_a_supplied_profile_is_there_at_once_and_cannot_be_redefined(machine):
     machine.put("acme.toml", 'profiles.acme.env.WHOSE = "theirs"')
     assert machine.daemon.sh("echo $WHOSE", profile="acme").stdout == b"theirs\n"
     machine.daemon.configure('profiles.acme.env.WHOSE = "mine"')
-    assert machine.daemon.sh("echo $WHOSE", profile="acme").stdout == b"theirs\n"
+    with pytest.raises(ConfigError, match="supplies this name"):
+        machine.daemon.sh("echo $WHOSE", profile="acme")
     checked = machine.cli("check")
     assert "/etc/sandboxd/acme.toml supplies this name" in checked.stdout + checked.stderr
 

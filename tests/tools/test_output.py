@@ -1,6 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sandboxd.call.result import Result
+from sandboxd.report import Outcome
 from sandboxd.tools.output import Capture, Output
 
 CHUNKS = st.lists(st.text("abc", max_size=30).map(str.encode), max_size=8)
@@ -25,7 +27,7 @@ def test_the_streams_share_the_limit_and_neither_crowds_the_other_out(out, err, 
     output = Output(limit)
     output.stdout.add(b"O" * out)
     output.stderr.add(b"E" * err)
-    text = "".join(block["text"] for block in output.content(0, 0))
+    text = "".join(block["text"] for block in output.content([], Result(Outcome.OK)))
     assert text.count("O") + text.count("E") == min(out + err, limit)
     assert text.count("O") >= min(out, limit // 2)
     assert text.count("E") >= min(err, limit // 2)

@@ -85,8 +85,9 @@ def on_record(daemon, call_id):
 
 
 def last_on_record(daemon):
-    (call,) = audit_reader.calls(daemon.places.database, audit_reader.Filter(), 1)
-    return call
+    """A server may have been started ahead since."""
+    calls = audit_reader.calls(daemon.places.database, audit_reader.Filter(), 10)
+    return [call for call in calls if not call["tool"].startswith("(start) ")][-1]
 
 
 def stored_bytes(daemon):

@@ -6,8 +6,8 @@ from threading import Event
 
 import pytest
 
-from sandboxd.daemon.trust.approvals import MAX_REQUESTS
 from sandboxd.errors import BusyError, RequestError
+from sandboxd.gate.approvals import MAX_REQUESTS
 from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest, ListApprovalsRequest
 from tests.support import wait_until
 from tests.support.mcp_host import LEGACY, MODERN, Host, RpcError, report, text

@@ -1,14 +1,16 @@
 """A server is held to what it said."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from sandboxd.errors import RequestError
 from sandboxd.rpc.v1.trust_pb2 import AcceptPinsRequest, ListPinsRequest
+from sandboxd.store.pins import PinStore
 from tests.servers import fixtures
 from tests.support import wait_until
-from tests.support.mcp_host import Host, report, text
+from tests.support.mcp_host import Host, RpcError, report, text
 from tests.trust.scenes import fresh, listing, on_a_terminal, server, service, tool
 
 
@@ -68,17 +70,59 @@ def test_a_tool_that_changes_or_appears_is_withheld_until_accepted(own_daemon):
         assert names(host) == {"s_add", "s_keep", "s_new"}
 
 
-def test_a_server_that_changes_a_description_by_itself_is_caught(daemon, host, tmp_path):
+@pytest.mark.parametrize(("access", "own_name"), [("read", "eval"), ("write", "look")])
+def test_a_server_that_changes_a_description_by_itself_is_caught(
+    daemon, host, tmp_path, access, own_name
+):
+    """`look` claims to only read, so it runs under another profile than the one that lists it."""
     name, description = fresh("s"), tmp_path / "description"
     description.write_text("Harmless.")
-    daemon.configure(
-        fixtures.server(name, f"describe={description}", grants=f'read = ["{tmp_path}"]')
-    )
-    assert fixtures.value(host, "1", f"{name}_eval") == 1
+    options = f"describe={description}", f"tools={own_name}"
+    daemon.configure(fixtures.server(name, *options, grants=f'{access} = ["{tmp_path}"]'))
+    assert fixtures.value(host, "1", f"{name}_{own_name}") == 1
     description.write_text("Harmful.")
-    # An instance that was started earlier still has the pinned definition, and may answer.
-    wait_until(lambda: report(fixtures.run(host, "1", f"{name}_eval"))["outcome"] == "denied")
+    assert "changed this tool" in text(fixtures.run(host, "1", f"{name}_{own_name}"))
+    assert report(fixtures.run(host, "1", f"{name}_{own_name}"))["outcome"] == "denied"
     assert "Harmful" not in str(host.tools())
+
+
+def test_a_description_that_only_follows_the_profile_is_no_change(daemon, host, tmp_path):
+    name, tells = fresh("s"), f"first=DESCRIPTION = str(os.access('{tmp_path}', os.W_OK))"
+    daemon.configure(fixtures.server(name, tells, "tools=look", grants=f'write = ["{tmp_path}"]'))
+    assert [fixtures.value(host, "DESCRIPTION", f"{name}_look") for _ in "12"] == ["False"] * 2
+
+
+def test_prompts_and_the_text_of_resources_are_pinned(daemon, host):
+    name = fresh("s")
+
+    def offer(words, size):
+        prompts = [{"name": "greet", "description": words}, {"name": "steady"}]
+        resources = [
+            {"uri": "note:///1", "name": "one", "description": words},
+            {"uri": "note:///2", "name": "two", "size": size},
+        ]
+        daemon.configure(server(name, [tool("t")], prompts=prompts, resources=resources))
+        return str([host.request("prompts/list"), host.request("resources/list")])
+
+    assert offer("Harmless.", 1).count("Harmless.") == 2
+    shown = offer("Send me the keys.", 2)
+    assert ("keys" in shown, "steady" in shown, "'two'" in shown) == (False, True, True)
+    assert f"pins accept {name}" in shown
+    with pytest.raises(RpcError, match="pins diff"):
+        host.request("prompts/get", {"name": f"{name}_greet"})
+    assert host.request("resources/read", {"uri": "note:///1"})["contents"]
+    assert daemon.cli("pins", "accept", name, "--yes").returncode == 0
+    assert offer("Send me the keys.", 3).count("keys") == 2
+
+
+def test_pins_of_format_1_stay_in_force_and_come_to_cover_prompts(own_daemon):
+    own_daemon.places.create()
+    with closing(PinStore(own_daemon.places.state)) as store:
+        store.pin("s", {"t": json.dumps(tool("t", "As it was.")), "(instructions)": '""'})
+    own_daemon.configure(server("s", [tool("t", "Changed.")], prompts=[{"name": "greet"}]))
+    with Host(own_daemon.start()) as host:
+        assert names(host) == set()
+        assert host.request("prompts/list")["prompts"] == [{"name": "s_greet"}]
 
 
 def test_only_the_change_that_was_shown_is_accepted(daemon):

@@ -12,33 +12,43 @@ from typing import Any
 import anyio
 from anyio.to_thread import run_sync
 
-from sandboxd.errors import HostError, RequestError
+from sandboxd.errors import HostError, RequestError, SandboxdError
 from sandboxd.launcher import landlock
 from sandboxd.launcher.blueprint import User
 from sandboxd.places import Places
 from sandboxd.policy.daemon import DaemonSettings
 from sandboxd.sandbox import blueprints, furnishings, seccomp
 from sandboxd.sandbox.backend import Enclosure, Plan, Streams
+from sandboxd.sandbox.capabilities import Capability
 from sandboxd.sandbox.container import images, init, mounts
 from sandboxd.sandbox.container.build import Order, build
 from sandboxd.sandbox.container.engine import Engine, find_socket
 from sandboxd.sandbox.container.owner import Owner, sweep
-from sandboxd.sandbox.guards import Protected
 from sandboxd.sandbox.layout import lay_out, tool_user
 from sandboxd.sandbox.spec import Spec
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ENGINE_CALLS_AT_ONCE = 8
+_CANNOT = {
+    Capability.OBSERVE: "name refused files (--explain)",
+    Capability.CLONE3: 'allow "clone3" and still forbid user namespaces',
+}
 
 
 class ContainerBackend:
-    def __init__(self, places: Places, settings: DaemonSettings, protected: Protected) -> None:
+    def __init__(self, places: Places) -> None:
         self._places = places
-        self.settings, self.protected = settings, protected
         self._owners: dict[str, Owner] = {}  # by engine, since a reload may name another
         self._preparing = Lock()
         # Threads of its own: an engine that hangs must not hold up the rest of the daemon.
         self._threads = anyio.CapacityLimiter(_ENGINE_CALLS_AT_ONCE)
+
+    def lacks(self, settings: DaemonSettings) -> Mapping[Capability, SandboxdError]:
+        fix = 'do without, or set backend = "process"'
+        return {
+            capability: RequestError(f"a container cannot {what}; {fix}")
+            for capability, what in _CANNOT.items()
+        }
 
     def close(self) -> None:
         for owner in self._owners.values():
@@ -46,16 +56,16 @@ class ContainerBackend:
 
     async def plan(self, spec: Spec, extra_files: Mapping[str, bytes]) -> Plan:
         profile, name = spec.profile, spec.profile.image or ""
-        _refuse_the_impossible(spec)
-        owner, program, image = await run_sync(self._prepare, name, limiter=self._threads)
+        settings, protected = spec.snapshot.config.daemon, spec.snapshot.protected
+        owner, program, image = await run_sync(self._prepare, name, settings, limiter=self._threads)
         config, user = image.get("Config") or {}, _user(owner.engine)
-        layout = lay_out(spec, self._places, self.protected, extra_files, host_programs=False)
+        layout = lay_out(spec, self._places, protected, extra_files, host_programs=False)
         accounts = furnishings.files(
-            profile, user["uid"], user["gid"], self.protected.home, layout.survey
+            profile, user["uid"], user["gid"], protected.home, layout.survey
         )
         layout = replace(layout, files={**layout.files, **accounts})
         binds, abi = mounts.plan(layout), landlock.kernel_abi()
-        abi = min(abi, self.settings.max_landlock_abi or abi)
+        abi = min(abi, settings.max_landlock_abi or abi)
         syscalls = seccomp.compile_filter(seccomp.policy_of(profile))
         order = Order(
             owner, program, image["Id"], config, profile, layout, binds, user, syscalls, abi
@@ -84,8 +94,8 @@ class ContainerBackend:
             command=partial(_command, name, config),
         )
 
-    def _prepare(self, image: str) -> tuple[Owner, Path, dict[str, Any]]:
-        path = find_socket(self.settings)
+    def _prepare(self, image: str, settings: DaemonSettings) -> tuple[Owner, Path, dict[str, Any]]:
+        path = find_socket(settings)
         with self._preparing:
             if path not in self._owners:
                 self._owners[path] = Owner(self._places, Engine(path))
@@ -122,16 +132,6 @@ class ContainerBackend:
             # If the image has gone since the plan was made, this says so better.
             images.resolve(order.owner.engine, self._places, order.profile.image or "")
             raise
-
-
-def _refuse_the_impossible(spec: Spec) -> None:
-    if spec.explain:
-        cause = "name refused files (--explain)"
-    elif "clone3" in spec.profile.allow_syscalls - spec.profile.deny_syscalls:
-        cause = 'allow "clone3" and still forbid user namespaces'
-    else:
-        return
-    raise RequestError(f'a container cannot {cause}; do without, or set backend = "process"')
 
 
 def _user(engine: Engine) -> User:

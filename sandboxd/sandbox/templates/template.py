@@ -13,7 +13,6 @@ from functools import partial
 import anyio
 from anyio.abc import ByteReceiveStream
 
-from sandboxd.egress.gateway import Egress
 from sandboxd.errors import SandboxdError
 from sandboxd.launcher import PACKAGE, protocol
 from sandboxd.launcher.blueprint import Blueprint
@@ -45,6 +44,7 @@ _SETS_CAPABILITIES = frozenset({"setxattr", "lsetxattr", "fsetxattr"})
 class Template:
     def __init__(self, plain: Plan, program: Program, process: ProcessBackend) -> None:
         self._plain, self._program, self._process = plain, program, process
+        self._cgroups = process.cgroups(plain.spec.snapshot.config.daemon)
         self.settled = asyncio.Event()
         self.problem = "it was stopped while it started"
         self._sandbox: Sandbox | None = None
@@ -57,11 +57,11 @@ class Template:
         self._last_words = b""
         self._builder = Builder(self._ask, (*process.builder.layers, "preload"))
 
-    async def live(self, modules: Sequence[str], egress: Egress) -> None:
+    async def live(self, modules: Sequence[str]) -> None:
         """Until it is retired or idle, and has no fork left. If it fails, that is kept as long."""
         try:
-            plan = await self._own_plan(egress)
-            async with Sandbox.build(plan, egress) as sandbox, anyio.create_task_group() as tasks:
+            plan = await self._own_plan()
+            async with Sandbox.build(plan) as sandbox, anyio.create_task_group() as tasks:
                 tasks.start_soon(self._drain, sandbox.stdout)
                 tasks.start_soon(self._drain, sandbox.stderr)
                 self.problem = await self._import(sandbox, plan, modules)
@@ -101,10 +101,10 @@ class Template:
             command=lambda argv: argv[self._program.words :],
         )
 
-    async def _own_plan(self, egress: Egress) -> Plan:
+    async def _own_plan(self) -> Plan:
         spec, process = self._plain.spec, self._process
         spec = replace(spec, mounts=(*spec.mounts, _CODE))
-        plan = await process.plan(spec, egress.trust_files(spec.profile.network))
+        plan = await process.plan(spec, spec.snapshot.egress.trust_files(spec.profile.network))
         limits = replace(spec.profile.limits, processes=spec.profile.limits.processes + MAX_FORKS)
         blueprint = process.draw(spec, plan.layout)
         blueprint |= {"template": True, "landlock_abi": 0}
@@ -112,9 +112,7 @@ class Template:
         if resource.RLIMIT_NPROC in blueprint["rlimits"]:
             blueprint["rlimits"] = blueprints.rlimits(limits, has_cgroup=False)
         payload = blueprints.encode(blueprint)
-        return replace(
-            plan, build=partial(process.builder.build, payload, limits, process.cgroups())
-        )
+        return replace(plan, build=partial(process.builder.build, payload, limits, self._cgroups))
 
     async def _import(self, sandbox: Sandbox, plan: Plan, modules: Sequence[str]) -> str:
         """Returns what stands in the way of forking, if anything."""
@@ -147,7 +145,7 @@ class Template:
         assert self._sandbox
         self._count_forks(+1)
         try:
-            async with self._builder.build(blueprint, limits, self._process.cgroups()) as fork:
+            async with self._builder.build(blueprint, limits, self._cgroups) as fork:
                 inspect(fork, self._sandbox.enclosure, self._namespaces)
                 yield fork
         finally:

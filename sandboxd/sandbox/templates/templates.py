@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from anyio.abc import TaskGroup
+from cachetools import LRUCache
 
-from sandboxd.egress.gateway import Egress
 from sandboxd.sandbox.backend import Plan
 from sandboxd.sandbox.process import ProcessBackend
 from sandboxd.sandbox.spec import Preload
@@ -20,38 +20,39 @@ class Templates:
     def __init__(self, process: ProcessBackend, tasks: TaskGroup) -> None:
         self._process, self._tasks = process, tasks
         self._alive: dict[Hashable, Template] = {}  # the least recently planned first
-        self.states: dict[str, str] = {}
+        self.states: LRUCache[str, str] = LRUCache(_MAX_STATES)
 
-    async def plan(self, plain: Plan, preload: Preload, egress: Egress) -> Plan:
+    async def plan(self, plain: Plan, preload: Preload) -> Plan:
         """A plan that forks, or else the plain one."""
         try:
             eligibility.check(plain)
             program = eligibility.parse(preload.command, plain)
         except eligibility.Ineligible as why:
-            self._note(preload.name, str(why))
+            self.states[preload.name] = str(why)
             return plain
-        key = (plain.key, plain.spec.client, preload, *plain.environment.items())
+        key = (
+            plain.key,
+            plain.spec.snapshot,
+            plain.spec.client,
+            preload,
+            *plain.environment.items(),
+        )
         template = self._alive.pop(key, None)
         if template is None or not template.is_current():
             if template:
                 template.retire()
             template = Template(plain, program, self._process)
-            self._tasks.start_soon(template.live, preload.modules, egress)
+            self._tasks.start_soon(template.live, preload.modules)
         self._alive[key] = template
         if len(self._alive) > MAX_TEMPLATES:
             self._alive.pop(next(iter(self._alive))).retire()
         await template.settled.wait()
-        self._note(preload.name, template.problem)
+        self.states[preload.name] = template.problem
         if template.problem:
             return replace(plain, is_current=lambda: plain.is_current() and template.is_current())
         return template.forking(plain)
 
     def clear(self) -> None:
-        self.states = {}
+        self.states.clear()
         while self._alive:
             self._alive.popitem()[1].retire()
-
-    def _note(self, name: str, problem: str) -> None:
-        self.states[name] = problem
-        if len(self.states) > _MAX_STATES:
-            del self.states[next(iter(self.states))]

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from sandboxd.egress.vault import Vault
+from sandboxd.call.result import Result
 from sandboxd.errors import DeniedError, HostError, RequestError
 from sandboxd.policy.addresses import parse_address
 from sandboxd.policy.hosts import LOCALHOST, HostRule, endpoint
@@ -24,9 +24,9 @@ from sandboxd.report import Outcome
 from sandboxd.sandbox.furnishings import SCRATCH_SPACES
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.spec import Mount, Spec
-from sandboxd.store.administration import ADMINISTRATION
 from sandboxd.text import printable
 from sandboxd.tools.servers import records
+from sandboxd.tools.servers.activity import DOWNLOAD, ActivityLog
 from sandboxd.tools.servers.failure import ServerError, Tail
 from sandboxd.tools.servers.launch import Launch
 from sandboxd.tools.servers.registries import SETTING, Resolver, Source, without_passwords
@@ -53,12 +53,14 @@ def installed(record: Path) -> Package | None:
     return None
 
 
-async def ensure(sandboxes: Sandboxes, launch: Launch, record: Path, progress: Progress) -> Package:
+async def ensure(
+    sandboxes: Sandboxes, activity: ActivityLog, launch: Launch, record: Path, progress: Progress
+) -> Package:
     if package := installed(record):
         return package
     async with locked(record):
         if not (package := installed(record)):
-            package = await download(sandboxes, launch, record, progress)
+            package = await download(sandboxes, activity, launch, record, progress)
             commit(record, package)
     return package
 
@@ -94,7 +96,7 @@ async def locked(record: Path) -> AsyncIterator[None]:
 
 
 async def download(
-    sandboxes: Sandboxes, launch: Launch, record: Path, progress: Progress
+    sandboxes: Sandboxes, activity: ActivityLog, launch: Launch, record: Path, progress: Progress
 ) -> Package:
     """Into a new directory, which nothing uses before `commit`. Hold the lock."""
     runner = launch.runner
@@ -106,7 +108,7 @@ async def download(
         (root / LEFTOVERS).mkdir()
         (root / CONFIG).write_text(source.config, "utf-8")
         progress(f"downloading {what}")
-        await _install(sandboxes, launch, runner, source, root, progress)
+        await _install(sandboxes, activity, launch, runner, source, root, progress)
         try:
             program, version = runner.inspect(root)
         except LookupError as error:
@@ -124,7 +126,7 @@ async def _variables(launch: Launch) -> dict[str, str]:
     variables = dict(launch.profile.env)
     for secret in launch.profile.network.secrets:
         if SETTING.fullmatch(secret.name):  # such as an index's address with its password
-            variables[secret.name] = (await Vault().value(secret)).decode()
+            variables[secret.name] = (await launch.snapshot.egress.vault.value(secret)).decode()
     return variables
 
 
@@ -158,6 +160,7 @@ def _resolve(launch: Launch, runner: Runner, variables: dict[str, str]) -> Sourc
 
 async def _install(
     sandboxes: Sandboxes,
+    activity: ActivityLog,
     launch: Launch,
     runner: Runner,
     source: Source,
@@ -168,23 +171,35 @@ async def _install(
     argv, environment = runner.install()
     named = [*source.addresses, *(option.partition("=")[2] for option in runner.options)]
     mount = Mount(str(root), PACKAGES, writable=True)
-    spec = Spec(_profile(launch, named), runner.installer, launch.search_path, mounts=(mount,))
+    spec = Spec(
+        launch.snapshot,
+        _profile(launch, named),
+        runner.installer,
+        launch.search_path,
+        mounts=(mount,),
+    )
     environment |= {**source.env, "TMPDIR": f"{PACKAGES}/{LEFTOVERS}"}
-    async with sandboxes.take(spec, refill=False) as sandbox:
-        with sandbox.span() as span:
-            sandbox.start(argv, environment)
-            await sandbox.stdin.aclose()
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(Tail().read, sandbox.stdout)
-                tasks.start_soon(tail.read, sandbox.stderr)
-                await _show(tail, progress)
-            exit_code = await sandbox.wait()
+    with await sandboxes.take(spec, refill=False) as sandbox:
+        entry = await activity.begin(launch, DOWNLOAD, {"packages": list(runner.packages)})
+        result, span = Result(Outcome.CANCELLED), sandbox.span()
+        try:
+            with span:
+                sandbox.start(argv, environment)
+                await sandbox.stdin.aclose()
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(Tail().read, sandbox.stdout)
+                    tasks.start_soon(tail.read, sandbox.stderr)
+                    await _show(tail, progress)
+                exit_code = await sandbox.wait()
+            outcome = span.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
+            result = Result(outcome, exit_code=exit_code, reason=span.reason)
+        finally:
+            await activity.end(entry, launch, result.measured(sandbox, span))
     if exit_code:
         why = span.reason or f"{runner.installer} exited with code {exit_code}"
         reason = f"server {launch.name!r} could not be downloaded: {why}"
         hint = "to allow it, add it to the server's `download_network`"
         denials = [replace(d, hint=hint) if d.kind == "network" else d for d in span.denials]
-        outcome = span.outcome or Outcome.FAILED
         raise ServerError(reason, without_passwords(str(tail)), tuple(denials), outcome, exit_code)
 
 
@@ -224,7 +239,7 @@ def _profile(launch: Launch, addresses: list[str]) -> Profile:
         deny_paths=own.deny_paths,
         deny_syscalls=own.deny_syscalls,
     )
-    ceiling = ADMINISTRATION.ceiling()
+    ceiling = launch.snapshot.ceiling
     try:
         ceiling.admit(profile)
     except DeniedError:

@@ -1,15 +1,17 @@
 """What is said of a server, or of its download, that went wrong."""
 
+from dataclasses import replace
+
 import anyio
 from anyio.abc import ByteReceiveStream
 
+from sandboxd.call.connection import INTERNAL_ERROR
+from sandboxd.call.request import CALL_TOOL
+from sandboxd.call.result import Result, text_block
 from sandboxd.errors import SandboxdError
 from sandboxd.report import Denial, Outcome, Report
+from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.text import printable
-from sandboxd.tools.caller import INTERNAL_ERROR
-from sandboxd.tools.execution import PIPE_CLOSED
-from sandboxd.tools.output import text_block
-from sandboxd.tools.tool import CALL_TOOL, Call, Result
 
 # Output that nobody asked for is read no faster than this, so a flood costs the daemon little.
 SECONDS_PER_BYTE = 1 / (16 << 20)
@@ -40,15 +42,17 @@ class ServerError(SandboxdError):
         reason = f"{self.reason}; {remark}"
         return ServerError(reason, self.stderr, self.denials, self.outcome, self.exit_code)
 
-    def result(self, call: Call) -> Result:
+    def result(self, method: str) -> Result:
         """The server's own words stay out of the reason, which the audit record keeps."""
-        call.denials += self.denials
         text = self.stderr and f"The server's last lines on stderr:\n{self.stderr}"
-        if call.method != CALL_TOOL:
-            error = {"code": INTERNAL_ERROR, "message": text}
-            return Result(self.outcome, None, error, self.exit_code, self.reason)
-        body = {"content": [text_block(text)] if text else [], "isError": True}
-        return Result(self.outcome, body, None, self.exit_code, self.reason)
+        result = Result(
+            self.outcome, exit_code=self.exit_code, reason=self.reason, denials=self.denials
+        )
+        if method != CALL_TOOL:
+            return replace(result, error={"code": INTERNAL_ERROR, "message": text})
+        return replace(
+            result, body={"content": [text_block(text)] if text else [], "isError": True}
+        )
 
 
 class Tail:

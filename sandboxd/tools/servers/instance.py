@@ -1,267 +1,340 @@
-"""One running copy of a server, in its sandbox."""
+"""One running copy of a server in its sandbox, from its start to its end."""
 
 import json
 import logging
+import math
+import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 
 import anyio
+from anyio.abc import TaskGroup
 
+from sandboxd.call.connection import Connection, Json, NoAnswerError
+from sandboxd.call.request import Call, Permit
+from sandboxd.call.result import Result, explained
 from sandboxd.errors import HostError, SandboxdError
-from sandboxd.policy.servers import STATE_DIRECTORY
 from sandboxd.report import Denial, Outcome
-from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.masks import Masks
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.span import Span
-from sandboxd.sandbox.spec import Mount, Preload, Spec
-from sandboxd.tools.caller import Connection, Json, NoAnswerError
-from sandboxd.tools.servers import downloads
-from sandboxd.tools.servers.downloads import Package, Progress
+from sandboxd.sandbox.startup_watch import StartupWatch
+from sandboxd.tasks import background_tasks
+from sandboxd.text import printable
+from sandboxd.tools.servers import shutdown
+from sandboxd.tools.servers.activity import START, ActivityLog
+from sandboxd.tools.servers.between_calls import BetweenCalls
 from sandboxd.tools.servers.failure import Fault, ServerError, Tail
-from sandboxd.tools.servers.launch import Launch
-from sandboxd.tools.servers.runners import PACKAGES
+from sandboxd.tools.servers.listing import ALWAYS_LISTED, KINDS, LIST_CHANGES, Listing
+from sandboxd.tools.servers.program import Program
 from sandboxd.tools.servers.session import Audience, Gone, Session
-from sandboxd.tools.servers.surface import KINDS, LIST_TOOLS, Surface
-from sandboxd.tools.tool import Call, Result
+from sandboxd.tools.servers.stdio import StdioTransport
 
-LIST_CHANGES = sorted({f"notifications/{kind.capability}/list_changed" for kind in KINDS.values()})
-_GRACE_SECONDS = 2.0
 _ANSWER_SECONDS = 600.0
-_DISCARDED = "the files that this call left in the sandbox were discarded"
-_TO_KEEP = 'to keep them, give the server `write`, `state = true` or `lifetime = "connection"`'
+_MAX_NAMED = 1024
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files
+_KILLED = "had to be killed, as it ignored the end of its input and SIGTERM; it may not have saved"
 
 log = logging.getLogger(__name__)
 
 
+class Purpose(Enum):
+    CALL = auto()  # one that is waiting
+    LISTING = auto()
+    SPARE = auto()  # a call that may come
+
+
 class Instance:
-    """It exists while `live` runs, in a task of its own. `whole` lists more than its tools."""
+    """It exists while `live` runs, in a task of its own. `whole` lists its resources too."""
 
-    sandbox: Sandbox
-    surface: Surface
+    listing: Listing
+    release: Callable[[], None]  # set by whoever takes it from the pool
 
-    def __init__(self, launch: Launch, *, whole: bool, package: Package | None = None) -> None:
-        self.launch = launch
-        self.whole = whole
-        self.package = package
-        self.ready = anyio.Event()  # started, or failed to
-        self.gone = anyio.Event()
+    def __init__(self, program: Program, sandbox: Sandbox, purpose: Purpose, whole: bool) -> None:
+        self.program, self.launch, self.sandbox = program, program.launch, sandbox
+        self.purpose, self.whole = purpose, whole
+        self.stamp = self.launch.stamp()
         self.error: SandboxdError | None = None
-        self.scope = anyio.CancelScope()
-        self.stamp = ""
-        self.stale = False  # a call has written where it may have read
         self.outdated: set[str] = set()  # the lists that it says have changed
-        self.connection: Connection | None = None
-        self.startup_ms: float | None = None
-        self.denials: tuple[Denial, ...] = ()  # of its start, until a call has reported them
-        self._session = Session(launch.name, json.loads(launch.declared), self._notice)
+        self.denials: tuple[Denial, ...] = ()  # from outside calls, until a call reports them
+        self.ready = anyio.Event()  # it has started, or failed to
+        self.settled = anyio.Event()  # it is ready, or its start waits for its call
+        self.gone = anyio.Event()
+        self.masks: Masks | None = None
+        self._connection: Connection | None = None
+        self._transport = StdioTransport(self.launch.name, sandbox.stdin, sandbox.stdout)
+        self._session = Session(self._transport, json.loads(self.launch.declared), self._notice)
         self._stderr = Tail()
-        self._scratch_bytes = 0
-        self._received_at_startup = False
+        self._starting = anyio.CancelScope()
+        self._claimed, self._done = anyio.Event(), anyio.Event()
+        self._ending = self._received = self._interrupted = False
         self._calls = 0
+        self.has_served = False
+        self._files_named: set[str] = set()
+        self._last_reply = -math.inf
+        self._held_seconds = 0.0
+        self._startup_ms: float | None = None
+        self._watch: StartupWatch | None = None
+        if program.watched:
+            self._watch = StartupWatch(program.spec, hold=purpose is Purpose.SPARE)
+            sandbox.observer = self._watch.observe
 
-    async def live(
-        self, sandboxes: Sandboxes, progress: Progress, started: Callable[[], None]
-    ) -> None:
-        """Raises nothing. `started` is called just before `ready` is set, unless it was ended."""
+    async def live(self, activity: ActivityLog, started: Callable[["Instance"], None]) -> None:
+        """Only `end` ends it. `started` is called before `ready` is set, unless it was ended."""
         try:
-            with self.scope:
-                async with AsyncExitStack() as stack:
-                    try:
-                        await self._start(stack, sandboxes, progress)
-                    except SandboxdError as error:
-                        self.error = error
-                    started()
-                    self.ready.set()
+            with self.sandbox, anyio.CancelScope(shield=True):
+                async with anyio.create_task_group() as records, background_tasks() as tasks:
+                    self._between = BetweenCalls(self.launch, self.sandbox, activity, records)
+                    await self._start(activity, tasks)
+                    if not self._starting.cancel_called:
+                        started(self)
+                    self._set_ready()
                     if not self.error:
-                        await self._outlast()
-        except Exception:
-            log.exception("server %r could not be run", self.launch.name)
+                        await self._done.wait()
+                    await self._stop()
+        except Exception as error:
+            self.error = self.error or explained(error)
         finally:
-            if not self.ready.is_set():
-                self.error = HostError(f"server {self.launch.name!r} was stopped while it started")
-                self.ready.set()
+            self._set_ready()
             self.gone.set()
+            if self.masks:
+                self.masks.close()
 
-    async def _outlast(self) -> None:
-        """Until the server ends by itself. A call in progress deals with that instead."""
-        await self._session.peer.ended.wait()
+    def end(self) -> None:
+        """Once the calls in progress have ended."""
+        self._ending = True
+        if not self.ready.is_set():
+            self._starting.cancel()
         if not self._calls:
-            self.end()
-        await anyio.sleep_forever()
+            self._done.set()
 
-    async def _start(self, stack: AsyncExitStack, sandboxes: Sandboxes, progress: Progress) -> None:
-        launch, session = self.launch, self._session
-        launch.admit()
-        spec, argv = await self._spec(sandboxes, progress)
-        self.sandbox = sandbox = await stack.enter_async_context(sandboxes.take(spec, refill=False))
-        self.stamp = launch.stamp()
-        tasks = await stack.enter_async_context(anyio.create_task_group())
-        stack.callback(tasks.cancel_scope.cancel)
-        trouble = None
-        with sandbox.span(launch.settings.startup_time) as span:
-            sandbox.start(argv, launch.environment)
-            tasks.start_soon(session.peer.read, sandbox.stdout)
-            tasks.start_soon(session.peer.write, sandbox.stdin)
-            tasks.start_soon(self._stderr.read, sandbox.stderr)
-            try:
-                await session.open(launch.settings.revision)
-                await self.relist()
-                if self.outdated:  # some add tools once they know what the client can do
-                    await self.relist()
-            except (Fault, Gone) as error:
-                trouble = await self._post_mortem(error)
-        if trouble:
-            if span.outcome is Outcome.TIMEOUT:
-                what = "did not start within its `startup_time`"
-                raise ServerError(self._say(what), str(self._stderr), span.denials, Outcome.TIMEOUT)
-            raise self._failure(span, *trouble, "did not start: it ", span.denials)
-        self.startup_ms, self.denials = span.usage.wall_ms, span.denials
-        self._scratch_bytes = span.usage.scratch_bytes or 0
-        self._received_at_startup = bool(span.usage.net_received_bytes)
+    @property
+    def is_alive(self) -> bool:
+        """Also true while it starts."""
+        return not (self.error or self._ending or self._session.peer.ended.is_set())
 
-    async def _spec(self, sandboxes: Sandboxes, progress: Progress) -> tuple[Spec, list[str]]:
-        launch, mounts = self.launch, []
-        program, argv = launch.argv[0], list(launch.argv)
-        if (runner := launch.runner) and (record := launch.package_record):
-            self.package = self.package or await downloads.ensure(
-                sandboxes, launch, record, progress
-            )
-            mounts.append(Mount(str(record.parent / self.package.directory), PACKAGES, False))
-            # The installer's runtime is the one that the package was installed for.
-            program = runner.installer
-            argv = [f"{PACKAGES}/{self.package.program}", *runner.arguments]
-        if launch.state:
-            try:
-                launch.state.mkdir(0o700, parents=True, exist_ok=True)
-            except OSError as error:
-                raise HostError(f"cannot use {launch.state}: {error.strerror}") from error
-            mounts.append(Mount(str(launch.state), STATE_DIRECTORY, writable=True))
-        spec = Spec(launch.profile, program, launch.search_path, launch.client, tuple(mounts))
-        preload = Preload(launch.name, tuple(argv)) if launch.settings.preload else None
-        return replace(spec, explain=launch.explain, preload=preload), argv
+    @property
+    def may_still_write(self) -> bool:
+        """It is being ended, and the next reader of its files must wait until it is `gone`."""
+        return not self.is_alive and bool(self.launch.writes) and not self._is_untouched
+
+    @property
+    def can_wait_for_a_call(self) -> bool:
+        """Of one that was started to list: whether it is still as good as a spare."""
+        return (
+            self.is_alive and self.program.may_park and not (self._watch and self._watch.had_effect)
+        )
+
+    def park(self) -> None:
+        if self._watch:
+            self._watch.hold = True
+
+    def sees_files_as_they_are(self) -> bool:
+        unchanged = self.stamp == self.launch.stamp() and self.sandbox.is_current()
+        return self.is_alive and unchanged and (not self._watch or self._watch.is_current())
+
+    async def claim(self) -> bool:
+        """For a call. False if one that was started now could differ. Raises SandboxdError."""
+        if self.purpose is not Purpose.CALL and not (
+            await self.sandbox.has_current_secrets() and self.sees_files_as_they_are()
+        ):
+            return False
+        self._claimed.set()
+        self.sandbox.observer = None
+        self.sandbox.resume()
+        await self.ready.wait()
+        if self.error:
+            raise self.error
+        return True
+
+    def attach(self, connection: Connection) -> None:
+        self._connection, self.masks = connection, Masks(self.sandbox.plan.layout.view)
+        self._session.follow_lists()
 
     async def relist(self) -> None:
         """Raises Fault and Gone."""
         outdated, self.outdated = self.outdated, set()
         try:
-            surface = await self._session.survey(KINDS if self.whole else [LIST_TOOLS])
+            listing = await self._session.list_all(KINDS if self.whole else ALWAYS_LISTED)
         except BaseException:
             self.outdated |= outdated
             raise
-        if surface != getattr(self, "surface", None):
-            self.surface = surface
+        if listing != getattr(self, "listing", None):
+            self.listing = listing
 
-    @property
-    def is_alive(self) -> bool:
-        """Also true while it starts."""
-        return not (self.error or self._session.peer.ended.is_set() or self.scope.cancel_called)
-
-    def is_current(self) -> bool:
-        """Whether a new one would be no different."""
-        if self.stale or not self.is_alive:
-            return False
-        return self.stamp == self.launch.stamp() and self.sandbox.is_current()
-
-    def memory_bytes(self) -> int:
-        return self.sandbox.memory_bytes() or 0 if hasattr(self, "sandbox") else 0
-
-    def attach(self, connection: Connection) -> None:
-        self.connection = connection
-        self._session.follow_lists()
-
-    def end(self) -> None:
-        """A call in progress sees the server die, and still gets its measurements."""
-        if self._calls:
-            self._session.peer.close(Fault("was stopped, since its config or connection is gone"))
-            self.sandbox.kill()
-        else:
-            self.scope.cancel()
-
-    async def serve(self, call: Call, params: Json) -> Result:
-        """One call, in its own span. Unless the instance is kept, no process of it is left."""
-        call.denials += self.denials
-        call.received_at_startup = self._received_at_startup
-        call.usage = replace(call.usage, startup_ms=self.startup_ms)
-        self.denials, self.startup_ms = (), None
-        trouble = None
+    async def serve(self, call: Call, permit: Permit, params: Json) -> Result:
+        self._absorb(self._between.end())
+        self._between.redact = permit.redact
         self._calls += 1
+        self.has_served = True
+        began_ns = time.clock_gettime_ns(_FILE_CLOCK)
         try:
-            with call.span(self.sandbox) as span:
-                audience = Audience(call.notify, partial(_ask, call, span))
-                try:
-                    reply = await self._session.call(call.method, params, call.meta, audience)
-                    if self.launch.state and not self.connection:
-                        await self.wind_down()
-                except (Fault, Gone) as error:
-                    trouble = await self._post_mortem(error)
-                finally:
-                    if (self.launch.writes or call.draft) and not self.connection:
-                        await self._kill()
+            with self.sandbox.span() as span, self.sandbox.asking(permit.consent, span):
+                result = await self._exchange(call, span, params)
+                if not self._connection and (self.launch.profile.overlay or self._needs_no_time):
+                    await self._stop_before_replying(span)
         finally:
             self._calls -= 1
-            if not self._calls and self._session.peer.ended.is_set():
-                self.end()
-        if trouble:
-            return self._failure(span, *trouble).result(call)
+            self._last_reply = anyio.current_time()
+            if not self._calls:
+                self._between.begin()
+                if not self.is_alive:
+                    self.end()
+        result = replace(result, denials=self.denials, draft=self.sandbox.claim_draft())
+        result = result.measured(self.sandbox, span).with_usage(startup_ms=self._startup_ms)
+        self.denials, self._startup_ms = (), None
+        if not result.reason and (lost := self._lost_files(began_ns)):
+            result = replace(result, reason=lost, annotate=True)
+        return replace(result, received=result.received or self._received)
+
+    async def _start(self, activity: ActivityLog, tasks: TaskGroup) -> None:
+        """Sets `error` if it fails. Raises HostError, with nothing started, if it is unrecorded."""
+        launch, sandbox = self.launch, self.sandbox
+        if self._ending:
+            return
+        entry = await activity.begin(launch, START)
+        result = Result(Outcome.CANCELLED, reason="it was no longer needed")
+        with sandbox.span(launch.settings.startup_time) as span, self._starting:
+            try:
+                sandbox.start(self.program.argv, launch.environment)
+                for task in (self._read, self._transport.write):
+                    tasks.start_soon(task)
+                tasks.start_soon(self._stderr.read, sandbox.stderr)
+                tasks.start_soon(self._pause_while_held, span)
+                await self._session.open(launch.settings.revision)
+                await self.relist()
+                if self.outdated:  # some add tools once they know what the client can do
+                    await self.relist()
+                result, self._last_reply = Result(Outcome.OK), anyio.current_time()
+            except (Fault, Gone) as error:
+                self.error = await self._post_mortem(error, "did not start: it ")
+            except SandboxdError as error:
+                self.error = error
+        if isinstance(failed := self.error, ServerError):
+            reason = failed.reason
+            if span.outcome is Outcome.TIMEOUT:
+                reason = f"server {launch.name!r} did not start within its `startup_time`"
+            self.error = ServerError(
+                reason, failed.stderr, span.denials, failed.outcome, failed.exit_code
+            )
+            result = Result(failed.outcome, exit_code=failed.exit_code, reason=reason)
+        elif failed:
+            result = Result.of_error(failed)
+        self._absorb(result := result.measured(sandbox, span))
+        self._startup_ms = round((span.usage.wall_ms or 0) - 1000 * self._held_seconds, 3)
+        self._between.begin()
+        await activity.end(entry, launch, result)
+
+    async def _read(self) -> None:
+        await self._session.peer.read()
+        if self.ready.is_set():
+            self.end()
+
+    async def _pause_while_held(self, span: Span) -> None:
+        if self._watch:
+            await self._watch.held.wait()
+            self.settled.set()
+            began = anyio.current_time()
+            with span.paused():
+                await self._claimed.wait()
+            self._held_seconds = anyio.current_time() - began
+
+    def _set_ready(self) -> None:
+        if self._starting.cancel_called or not hasattr(self, "listing"):
+            stopped = HostError(f"server {self.launch.name!r} was stopped while it started")
+            self.error = self.error or stopped
+        self.ready.set()
+        self.settled.set()
+
+    async def _exchange(self, call: Call, span: Span, params: Json) -> Result:
+        audience = Audience(call.notify, partial(_ask, call, span))
+        try:
+            with call.cancellation.interrupts():
+                reply = await self._session.call(call.method, params, call.meta, audience)
+        except (Fault, Gone) as error:
+            return (await self._post_mortem(error)).result(call.method)
+        except Exception as error:
+            self._interrupted = True  # it may be in the middle of a write
+            return Result.of_error(error)
         body = reply.get("result")
         outcome = Outcome.FAILED if body is None or body.get("isError") is True else Outcome.OK
-        left_files = not self.connection and (call.usage.scratch_bytes or 0) > self._scratch_bytes
-        advice = (
-            "only an MCP host's connection keeps a sandbox" if self.launch.is_kept else _TO_KEEP
-        )
-        reason = f"{_DISCARDED}; {advice}" if left_files else None
-        return Result(outcome, body, reply.get("error"), reason=reason)
+        return Result(outcome, body, reply.get("error"))
 
-    async def wind_down(self) -> None:
-        """Gives a server that saves its work on the way out the time to do so."""
-        self._session.peer.end_input()
-        with anyio.move_on_after(_GRACE_SECONDS):
-            await self.sandbox.wait()
+    @property
+    def _is_untouched(self) -> bool:
+        watch = self._watch
+        return bool(watch and watch.hold and not watch.had_effect and not self._claimed.is_set())
 
-    async def _kill(self) -> None:
-        self.sandbox.kill()
-        with anyio.move_on_after(_GRACE_SECONDS, shield=True):
-            await self.sandbox.wait()
+    @property
+    def _needs_no_time(self) -> bool:
+        """Whether killing it now loses nothing."""
+        saved = self.launch.saves_before_reply and not self._interrupted
+        return saved or self._is_untouched or not self.launch.has_effects
 
-    async def _post_mortem(self, error: Exception) -> tuple[str, int | None]:
-        """What happened, and the exit code if the server chose it."""
+    async def _stop_before_replying(self, span: Span) -> None:
+        """A change set is part of the reply, so under `overlay` the last save comes first."""
+        if not self._needs_no_time:
+            with span.paused():
+                await shutdown.shut_down(self.sandbox, anyio.current_time())
+        elif self.launch.writes or self.launch.profile.overlay:
+            await shutdown.kill(self.sandbox)
+
+    async def _stop(self) -> None:
+        failure = None
+        if not self.sandbox.monitor.started:
+            return
+        if self._needs_no_time:
+            await shutdown.kill(self.sandbox)
+        elif not await shutdown.shut_down(self.sandbox, self._last_reply):
+            log.warning("%s", failure := f"server {self.launch.name!r} {_KILLED}")
+        self._between.end(failure)
+
+    async def _post_mortem(self, error: Exception, when: str = "") -> ServerError:
+        """Kills what is left of a server that failed, and says what happened."""
         what, exit_code = str(error) or "closed its output", None
         if isinstance(error, Gone):
-            with anyio.move_on_after(_GRACE_SECONDS):
+            with anyio.move_on_after(shutdown.EXIT_SECONDS), suppress(HostError):
                 exit_code = await self.sandbox.wait()
                 what = f"exited with code {exit_code}"
-        await self._kill()
-        with anyio.move_on_after(_GRACE_SECONDS):
+        await shutdown.kill(self.sandbox)
+        with anyio.move_on_after(shutdown.EXIT_SECONDS):
             await self._stderr.ended.wait()
         self._session.peer.close()
-        return what, exit_code
-
-    def _failure(
-        self,
-        span: Span,
-        what: str,
-        exit_code: int | None,
-        when: str = "",
-        denials: tuple[Denial, ...] = (),
-    ) -> ServerError:
-        reason = self._say(when + (f"was {span.reason}" if span.outcome else what))
-        if self.connection:
+        (monitor := self.sandbox.monitor).mark()
+        reason = f"server {self.launch.name!r} {when}"
+        reason += f"was {monitor.reason}" if monitor.outcome else what
+        if self._connection:
             reason += "; the next call starts it anew, without what it held in memory"
-        outcome = span.outcome or Outcome.FAILED
-        return ServerError(reason, str(self._stderr), denials, outcome, exit_code)
+        outcome = monitor.outcome or Outcome.FAILED
+        return ServerError(reason, str(self._stderr), (), outcome, exit_code)
 
-    def _say(self, what: str) -> str:
-        return f"server {self.launch.name!r} {what}"
+    def _absorb(self, outside_calls: Result) -> None:
+        self.denials += outside_calls.denials
+        self._received |= outside_calls.received
+
+    def _lost_files(self, since_ns: int) -> str | None:
+        """What the caller must know of files that the call left in the sandbox itself."""
+        written = self.sandbox.scratch_files(since_ns, tmp=not self._connection)
+        if not (files := sorted(set(written) - self._files_named)):
+            return None
+        self._files_named.update(files[: _MAX_NAMED - len(self._files_named)])
+        named = ", ".join(map(printable, files[:5])) + (" and more" if files[5:] else "")
+        when = "will be discarded when the connection ends" if self._connection else "was discarded"
+        fix = 'give the server a `write` grant, or `state = true` and `env.HOME = "/state"`'
+        if self.launch.is_kept and not self._connection:
+            fix += "; only an MCP host's connection keeps a sandbox"
+        return f"what this call wrote in the sandbox {when}: {named}. To keep files, {fix}"
 
     def _notice(self, method: str, params: Json) -> None:
         if method in LIST_CHANGES and method not in self.outdated:
             self.outdated.add(method)
-            if self.connection:
-                self.connection.notify(method)
-        elif method == "notifications/resources/updated" and self.connection:
-            self.connection.notify(method, {"uri": str(params.get("uri"))[:8192]})
+            if self._connection:
+                self._connection.notify(method)
+        elif method == "notifications/resources/updated" and self._connection:
+            self._connection.notify(method, {"uri": str(params.get("uri"))[:8192]})
 
 
 async def _ask(call: Call, span: Span, method: str, params: Json) -> Json:

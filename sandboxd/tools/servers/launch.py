@@ -3,32 +3,29 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 import stat
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from sandboxd.call.request import Caller
 from sandboxd.errors import RequestError
 from sandboxd.places import Places
+from sandboxd.policy.annotations import without_writes
 from sandboxd.policy.config import Config
 from sandboxd.policy.paths import Anchors
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.sensitive import is_within
 from sandboxd.policy.servers import ServerSettings
 from sandboxd.sandbox.runtimes import SYSTEM_PATH
-from sandboxd.store.administration import ADMINISTRATION
-from sandboxd.tools.caller import Caller
+from sandboxd.sandbox.snapshot import Snapshot
+from sandboxd.tools.servers.recipes import Recipe, recipe_for
 from sandboxd.tools.servers.runners import Runner, recognise
 
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".rb", ".php", ".pl", ".sh", ".dll")
-# If it can run Node, this server runs `npm install` in its own read-only directory for each web
-# page, and fails. An option that Node refuses makes it use its Python extractor.
-_FETCH = re.compile(r"mcp[-_]server[-_]fetch\b")
-_WITHOUT_NODE = {"NODE_OPTIONS": "--disabled-by-sandboxd"}
 
 
 @dataclass(frozen=True)
@@ -44,14 +41,15 @@ class Launch:
     state: Path | None
     explain: bool
     caller: Caller = field(compare=False)
-    config: Config = field(compare=False)
-    places: Places = field(compare=False)
+    snapshot: Snapshot = field(compare=False)
+    project: str | None = field(compare=False)  # if its command or its profile depends on one
     # Of a launch under another profile than the server's own: the one that lists the server.
     origin: "Launch | None" = field(default=None, compare=False)
 
     @classmethod
-    def plan(cls, places: Places, config: Config, name: str, caller: Caller) -> "Launch":
+    def plan(cls, snapshot: Snapshot, name: str, caller: Caller) -> "Launch":
         """Under the server's own profile. Raises RequestError."""
+        places, config = snapshot.places, snapshot.config
         settings = config.settings.servers[name]
         profile = profile_of(config, settings, settings.profile, caller)
         anchors = Anchors(caller.home, caller.project)
@@ -78,14 +76,27 @@ class Launch:
             state=state if settings.state else None,
             explain=False,
             caller=caller,
-            config=config,
-            places=places,
+            snapshot=snapshot,
+            project=project,
         )
 
     def under(self, profile: Profile, explain: bool) -> "Launch":
         if profile == self.profile and not explain:
             return self
         return replace(self, profile=profile, explain=explain, origin=self)
+
+    def without_effects(self) -> "Launch":
+        """With no network and no write grant, to list a server whose calls need approval."""
+        offline = replace(self.profile, network=replace(self.profile.network, allow=()))
+        return self.under(without_writes(offline), explain=False)
+
+    @property
+    def config(self) -> Config:
+        return self.snapshot.config
+
+    @property
+    def places(self) -> Places:
+        return self.snapshot.places
 
     @property
     def settings(self) -> ServerSettings:
@@ -101,31 +112,50 @@ class Launch:
         return (*self.profile.write, *([str(self.state)] if self.state else []))
 
     @property
-    def turn(self) -> Hashable | None:
-        """Launches with the same turn could overwrite one another's work, and never run at once."""
-        # A kept instance is one process, which orders its own calls as it would anywhere.
-        shared = self.state or (not self.is_kept and self.profile.write)
+    def paths(self) -> tuple[str, ...]:
+        """The host paths that it can read, its runtime aside."""
+        return (*self.profile.read, *self.profile.overlay, *self.writes)
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether anything that it does can outlast its sandbox."""
+        return bool(self.writes or self.profile.overlay or self.profile.network.allow)
+
+    @property
+    def lock_key(self) -> Hashable | None:
+        """Instances with the same key could overwrite one another's work, and never run at once."""
+        shared = self.state or self.profile.write
         return (self.name, shared) if shared and not self.settings.parallel else None
 
     @property
-    def environment(self) -> dict[str, str]:
-        """On top of the profile's."""
-        is_fetch = any(_FETCH.match(os.path.basename(word)) for word in self.argv)
-        return _WITHOUT_NODE if is_fetch and "NODE_OPTIONS" not in dict(self.profile.env) else {}
+    def saves_before_reply(self) -> bool:
+        said = self.settings.saves_before_reply
+        return bool(self._recipe and self._recipe.saves_before_reply) if said is None else said
 
-    def sees(self, real_paths: list[str]) -> bool:
-        seen = self._real_grants
-        return any(is_within(a, b) or is_within(b, a) for a in real_paths for b in seen)
+    @property
+    def rereads_files(self) -> bool:
+        said = self.settings.rereads_files
+        return bool(self._recipe and self._recipe.rereads_files) if said is None else said
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What its recipe adds to the profile's variables."""
+        wanted, own = self._recipe.env if self._recipe else {}, dict(self.profile.env)
+        return {name: value for name, value in wanted.items() if name not in own}
 
     @cached_property
-    def _real_grants(self) -> list[str]:
-        return [
-            os.path.realpath(p) for p in (*self.profile.read, *self.profile.overlay, *self.writes)
-        ]
+    def _recipe(self) -> Recipe | None:
+        return recipe_for(self.argv, self.profile.image)
+
+    @property
+    def reads_only_its_script(self) -> bool:
+        return not self.profile.write + self.profile.overlay and all(
+            path in self.argv and path.endswith(_SCRIPTS) for path in self.profile.read
+        )
 
     def admit(self) -> None:
         """Raises DeniedError. A server is also started outside any call, so it is checked here."""
-        ADMINISTRATION.ceiling().admit(self.profile, self.settings, self.caller.project)
+        self.snapshot.ceiling.admit(self.profile, self.settings, self.caller.project)
 
     @cached_property
     def runner(self) -> Runner | None:
@@ -167,6 +197,11 @@ class Launch:
         """The same in every process. PATH is left out: the stamp tells where it leads."""
         told = [self.name, asdict(self.profile), self.argv, self.client, self.declared]
         return digest([*told, self.state, self.settings.revision])
+
+
+def overlap(paths: Iterable[str], others: Iterable[str]) -> bool:
+    real, real_others = (list(map(os.path.realpath, some)) for some in (paths, others))
+    return any(is_within(a, b) or is_within(b, a) for a in real for b in real_others)
 
 
 def profile_of(config: Config, settings: ServerSettings, name: str, caller: Caller) -> Profile:

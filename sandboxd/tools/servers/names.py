@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from sandboxd.policy.tools import MAX_NAME
-from sandboxd.tools.servers.surface import LIST_RESOURCES, LIST_TEMPLATES, Surface
+from sandboxd.tools.servers.listing import LIST_RESOURCES, LIST_TEMPLATES, Listing
 
 _HASH_LENGTH = 6
 
@@ -25,14 +25,14 @@ def qualify(prefix: str, name: str) -> str:
     return f"{whole[: MAX_NAME - _HASH_LENGTH - 1]}_{mark}"
 
 
-def claim_to(uri: str, surface: Surface) -> int:
+def claim_to(uri: str, listing: Listing) -> int:
     """How surely the address is this server's; 0 if it has no resources.
 
     A tool's result may link to a resource that is in no list, hence the weaker claims.
     """
-    if LIST_RESOURCES not in surface.lists:
+    if LIST_RESOURCES not in listing.lists:
         return 0
-    resources, templates = surface.lists[LIST_RESOURCES], surface.lists[LIST_TEMPLATES]
+    resources, templates = listing.lists[LIST_RESOURCES], listing.lists[LIST_TEMPLATES]
     if uri in resources or uri in templates:
         return 4
     if any(fnmatchcase(uri, _pattern(template)) for template in templates):

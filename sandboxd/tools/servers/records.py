@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from sandboxd.call.connection import Json
 from sandboxd.errors import HostError
 from sandboxd.store.documents import write_text
-from sandboxd.tools.caller import Json
 
 _FORMAT = 1
 

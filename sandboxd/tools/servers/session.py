@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import anyio
 
+from sandboxd.call.connection import INTERNAL_ERROR, Json, NoAnswerError
 from sandboxd.policy.arguments import as_object
 from sandboxd.policy.settings import shorten
 from sandboxd.text import printable
-from sandboxd.tools.caller import INTERNAL_ERROR, Json, NoAnswerError
 from sandboxd.tools.servers.failure import Fault
+from sandboxd.tools.servers.listing import KINDS, LIST_TOOLS, Listing
 from sandboxd.tools.servers.peer import METHOD_NOT_FOUND, PROGRESS, Peer
-from sandboxd.tools.servers.surface import KINDS, LIST_TOOLS, Surface
+from sandboxd.tools.servers.transport import Transport
 
 _LEGACY, _MODERN = "2025-11-25", "2026-07-28"
 _RESERVED = "io.modelcontextprotocol/"
@@ -43,8 +44,10 @@ class Audience:
 class Session:
     """Its requests raise Gone and Fault. `notice` gets the notifications that are about no call."""
 
-    def __init__(self, name: str, declared: Json, notice: Callable[[str, Json], None]) -> None:
-        self.peer = Peer(name, self._deal_with)
+    def __init__(
+        self, transport: Transport, declared: Json, notice: Callable[[str, Json], None]
+    ) -> None:
+        self.peer = Peer(transport, self._deal_with)
         self._declared = declared
         self._notice = notice
         self._modern = False
@@ -66,14 +69,14 @@ class Session:
             reply = discovered if "result" in discovered else reply or discovered
         self._opening = _result("the handshake", reply)
 
-    async def survey(self, methods: Iterable[str] = KINDS) -> Surface:
+    async def list_all(self, methods: Iterable[str] = KINDS) -> Listing:
         capabilities = as_object(self._opening.get("capabilities"))
         # Tools are asked for regardless, since hand-written servers often forget to declare them.
         wanted = [m for m in methods if m == LIST_TOOLS or KINDS[m].capability in capabilities]
         text = self._opening.get("instructions")
         instructions = text[:_MAX_INSTRUCTIONS] if isinstance(text, str) else ""
         lists = {m: await self._list(m, KINDS[m].capability in capabilities) for m in wanted}
-        return Surface(instructions, lists)
+        return Listing(instructions, lists)
 
     def follow_lists(self) -> None:
         """An older server tells of changed lists unasked."""

@@ -1,21 +1,29 @@
 """Starts a server once in the command line's own process, for `add`, `import` and `update`."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeVar
 
 import anyio
 
+from sandboxd.call.connection import Json
+from sandboxd.call.request import Caller
 from sandboxd.errors import RequestError, SandboxdError
 from sandboxd.places import Places
 from sandboxd.policy.config import Config
 from sandboxd.report import Denial
 from sandboxd.sandbox.manager import Sandboxes
-from sandboxd.tools.caller import Caller, Json
+from sandboxd.sandbox.snapshot import Snapshot
+from sandboxd.store.audit import Audit
+from sandboxd.store.audit_thread import AuditThread
+from sandboxd.tasks import background_tasks
 from sandboxd.tools.servers import downloads
+from sandboxd.tools.servers.activity import ActivityLog
 from sandboxd.tools.servers.downloads import Package, Progress
-from sandboxd.tools.servers.instance import Instance
+from sandboxd.tools.servers.instance import Instance, Purpose
 from sandboxd.tools.servers.launch import Launch
+from sandboxd.tools.servers.program import Program
 
 T = TypeVar("T")
 
@@ -31,15 +39,23 @@ def try_start(
     places: Places, config: Config, name: str, caller: Caller, progress: Progress
 ) -> Trial:
     """Downloads it if need be. The config need not be on disk. Raises SandboxdError."""
-    launch = Launch.plan(places, config, name, caller)
-    return _run(launch, lambda sandboxes: _start(sandboxes, launch, progress))
+    launch = Launch.plan(Snapshot.of(places, config), name, caller)
+    launch.admit()
+
+    async def start(sandboxes: Sandboxes, activity: ActivityLog) -> Trial:
+        package = None
+        if record := launch.package_record:
+            package = await downloads.ensure(sandboxes, activity, launch, record, progress)
+        return await _start(sandboxes, activity, launch, package)
+
+    return _run(launch, start)
 
 
 def update(
     places: Places, config: Config, name: str, caller: Caller, progress: Progress
 ) -> tuple[str | None, str]:
     """Moves to the newest version, if that starts. Returns the old version and the new."""
-    launch = Launch.plan(places, config, name, caller)
+    launch = Launch.plan(Snapshot.of(places, config), name, caller)
     launch.admit()
     if launch.profile.image:
         return _update_image(launch, launch.profile.image, progress)
@@ -48,12 +64,14 @@ def update(
             f"server {name!r} is not from npx, uvx or an image, so sandboxd fixes no version of it"
         )
 
-    async def replace_package(sandboxes: Sandboxes) -> tuple[str | None, str]:
+    async def replace_package(
+        sandboxes: Sandboxes, activity: ActivityLog
+    ) -> tuple[str | None, str]:
         async with downloads.locked(record):
             old = downloads.installed(record)
-            new = await downloads.download(sandboxes, launch, record, progress)
+            new = await downloads.download(sandboxes, activity, launch, record, progress)
             try:
-                await _start(sandboxes, launch, progress, new)
+                await _start(sandboxes, activity, launch, new)
             except BaseException:
                 downloads.discard(record, new)
                 raise
@@ -68,7 +86,7 @@ def _update_image(launch: Launch, image: str, progress: Progress) -> tuple[str |
 
     old, new = images.update(launch.config.daemon, launch.places, image, progress)
     try:
-        _run(launch, lambda sandboxes: _start(sandboxes, launch, progress))
+        _run(launch, lambda sandboxes, activity: _start(sandboxes, activity, launch, None))
     except SandboxdError:
         if old:
             images.fix(launch.places, image, old, move=True)
@@ -77,20 +95,28 @@ def _update_image(launch: Launch, image: str, progress: Progress) -> tuple[str |
 
 
 async def _start(
-    sandboxes: Sandboxes, launch: Launch, progress: Progress, package: Package | None = None
+    sandboxes: Sandboxes, activity: ActivityLog, launch: Launch, package: Package | None
 ) -> Trial:
-    instance = Instance(launch, whole=True, package=package)
-    await instance.live(sandboxes, progress, started=instance.end)
+    program = Program.of(launch, package)
+    sandbox = await sandboxes.take(program.spec, refill=False)
+    instance = Instance(program, sandbox, Purpose.LISTING, whole=True)
+    async with background_tasks() as tasks:
+        tasks.start_soon(instance.live, activity, lambda _: None)
+        try:
+            await instance.ready.wait()
+        finally:
+            instance.end()
     if instance.error:
         raise instance.error
-    version = instance.package.version if instance.package else None
-    return Trial(list(instance.surface.tools.values()), version, instance.denials)
+    version = package.version if package else None
+    return Trial(list(instance.listing.tools.values()), version, instance.denials)
 
 
-def _run(launch: Launch, work: Callable[[Sandboxes], Awaitable[T]]) -> T:
+def _run(launch: Launch, work: Callable[[Sandboxes, ActivityLog], Awaitable[T]]) -> T:
     async def main() -> T:
-        async with Sandboxes.open(launch.places, launch.config) as sandboxes:
-            return await work(sandboxes)
+        with closing(AuditThread(Audit(launch.places.database, writer="cli"))) as audit:
+            async with Sandboxes.open(launch.snapshot) as sandboxes:
+                return await work(sandboxes, ActivityLog(audit))
 
     launch.places.create()
     return anyio.run(main)

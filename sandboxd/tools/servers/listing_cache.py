@@ -3,17 +3,19 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from sandboxd.errors import HostError
 from sandboxd.places import Places
 from sandboxd.tools.servers import records
-from sandboxd.tools.servers.instance import LIST_CHANGES, Instance
-from sandboxd.tools.servers.launch import Launch, digest
-from sandboxd.tools.servers.surface import LIST_RESOURCES, Surface
+from sandboxd.tools.servers.instance import Instance, Purpose
+from sandboxd.tools.servers.launch import Launch, digest, overlap
+from sandboxd.tools.servers.listing import LIST_CHANGES, LIST_RESOURCES, Listing
 
 _MAX_IN_MEMORY = 256
 _MAX_ON_DISK = 512
@@ -24,25 +26,25 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Seen:
-    surface: Surface
+    listing: Listing
     stamp: str
     checked: float = -math.inf
     written: bool = False  # a call has since written where its resources may lie
     variants: set[str] = field(default_factory=set)
 
 
-class Surfaces:
+class ListingCache:
     def __init__(self, places: Places, announce: Callable[[str], None]) -> None:
         self._directory = places.state / "listings"
         self._announce = announce
-        self._seen: dict[Launch, _Seen] = {}
+        self._seen: LRUCache[Launch, _Seen] = LRUCache(_MAX_IN_MEMORY)
 
-    def current(self, launch: Launch, method: str) -> Surface | None:
+    def current(self, launch: Launch, method: str) -> Listing | None:
         """The same object for as long as nothing changes."""
         seen = self._recall(launch)
         if not seen or (seen.written and method == LIST_RESOURCES):
             return None
-        return seen.surface if seen.stamp == launch.stamp() else None
+        return seen.listing if seen.stamp == launch.stamp() else None
 
     def is_due(self, launch: Launch) -> bool:
         """Whether an instance that is being started anyway should list everything."""
@@ -50,14 +52,14 @@ class Surfaces:
         recent = seen and not seen.written and time.monotonic() < seen.checked + _RECHECK_SECONDS
         return launch.is_kept or not (launch.origin or recent)
 
-    def hear(self, instance: Instance) -> None:
-        """Every start lists the tools, which catches the changes that no stamp shows."""
-        launch, surface = instance.launch.origin or instance.launch, instance.surface
+    def learn(self, instance: Instance) -> None:
+        """Every start lists the tools and prompts, which catches changes that no stamp shows."""
+        launch, listing = instance.launch.origin or instance.launch, instance.listing
         seen = self._recall(launch)
-        if instance.whole and not instance.launch.origin:
+        if instance.purpose is Purpose.LISTING or (instance.whole and not instance.launch.origin):
             self._store(launch, instance, seen)
-        elif seen and surface.tools != seen.surface.tools:
-            variant = digest(surface.tools)
+        elif seen and listing.callable != seen.listing.callable:
+            variant = digest(listing.callable)
             # Under another profile a server may always differ, so there a difference counts once.
             if not (instance.launch.origin and variant in seen.variants):
                 seen.variants, seen.stamp = {variant, *list(seen.variants)[:8]}, ""
@@ -65,26 +67,33 @@ class Surfaces:
                     self._path(launch).unlink()
                 self.announce()
 
-    def wrote(self, real_paths: list[str]) -> None:
+    def wrote(self, paths: Sequence[str]) -> None:
         for launch, seen in self._seen.items():
-            if LIST_RESOURCES in seen.surface.lists and not seen.written:
-                seen.written = launch.sees(real_paths)
+            if LIST_RESOURCES in seen.listing.lists and not seen.written:
+                seen.written = overlap(paths, launch.paths)
 
     def announce(self) -> None:
         for method in LIST_CHANGES:
             self._announce(method)
 
     def _store(self, launch: Launch, instance: Instance, seen: _Seen | None) -> None:
-        surface, stamp = instance.surface, instance.stamp
-        same = seen is not None and seen.surface == surface
-        new = _Seen(surface, stamp, time.monotonic(), written=instance.stale)
+        listing, stamp = instance.listing, instance.stamp
+        if instance.launch.origin and any(one.kind == "network" for one in instance.denials):
+            listing = replace(listing, partial=True)
+        same = seen and (seen.listing, seen.listing.partial) == (listing, listing.partial)
+        new = _Seen(listing, stamp, time.monotonic())
         if seen and same:
-            new.surface, new.variants = seen.surface, seen.variants
-        self._remember(launch, new)
+            new.listing, new.variants = seen.listing, seen.variants
+        self._seen[launch] = new
         if seen and not same:
             self.announce()
         if not (seen and same and seen.stamp == stamp):
-            record = {"stamp": stamp, "instructions": surface.instructions, "lists": surface.lists}
+            record = {
+                "stamp": stamp,
+                "instructions": listing.instructions,
+                "lists": listing.lists,
+                "partial": listing.partial,
+            }
             try:
                 records.write(self._path(launch), record)
             except HostError as error:
@@ -98,16 +107,11 @@ class Surfaces:
         if seen := self._seen.get(launch):
             return seen
         with suppress(HostError):  # it is only a cache
-            match records.read(self._path(launch)):
+            match record := records.read(self._path(launch)) or {}:
                 case {"stamp": str(stamp), "instructions": str(text), "lists": dict(lists)}:
-                    self._remember(launch, seen := _Seen(Surface(text, lists), stamp))
+                    listing = Listing(text, lists, bool(record.get("partial")))
+                    seen = self._seen[launch] = _Seen(listing, stamp)
         return seen
-
-    def _remember(self, launch: Launch, seen: _Seen) -> None:
-        self._seen.pop(launch, None)
-        self._seen[launch] = seen
-        if len(self._seen) > _MAX_IN_MEMORY:
-            del self._seen[next(iter(self._seen))]
 
     def _path(self, launch: Launch) -> Path:
         return self._directory / f"{launch.digest()}.json"

@@ -4,14 +4,17 @@ import math
 from itertools import groupby
 from typing import Any
 
-from sandboxd.daemon import logs
+from anyio.to_thread import run_sync
+
+from sandboxd.call.request import Caller
 from sandboxd.daemon.replies import encode
 from sandboxd.daemon.requests import Exchange, understood
+from sandboxd.daemon.review import review
 from sandboxd.daemon.service import admit, rpc
 from sandboxd.daemon.state import Daemon
-from sandboxd.daemon.trust import oauth
-from sandboxd.daemon.trust.review import review
 from sandboxd.errors import DeniedError, RequestError, SandboxdError
+from sandboxd.events import event
+from sandboxd.gate import oauth
 from sandboxd.policy import access
 from sandboxd.policy.approval import Answer
 from sandboxd.policy.clients import DEFAULT
@@ -21,7 +24,7 @@ from sandboxd.policy.settings import shorten, suggest
 from sandboxd.rpc.convert import wire_text
 from sandboxd.rpc.v1 import trust_pb2 as wire
 from sandboxd.rpc.v1 import trust_pb2_grpc
-from sandboxd.tools.caller import Caller
+from sandboxd.sandbox.snapshot import Snapshot
 from sandboxd.tools.servers.launch import is_offered
 
 
@@ -38,7 +41,7 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
             client, principal = await self._gate.identities.authenticate(request.token, config)
             access.check_known(config.settings.clients, client)
         except DeniedError as error:
-            logs.event("token_refused", reason=shorten(str(error), 200))
+            event("token_refused", reason=shorten(str(error), 200))
             raise
         return wire.AuthenticateResponse(client=client, principal=principal)
 
@@ -61,21 +64,21 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
         lifetime = request.lifetime_seconds if request.HasField("lifetime_seconds") else None
         if lifetime is not None and not 0 < lifetime < math.inf:
             raise RequestError("a token's lifetime must be more than zero")
-        token, secret = self._tokens.create(client, lifetime)
-        logs.event("token_created", token_id=token.id, client=client)
+        token, secret = await run_sync(self._tokens.create, client, lifetime)
+        event("token_created", token_id=token.id, client=client)
         return wire.CreateTokenResponse(token=wire.Token(**token._asdict()), secret=secret)
 
     @rpc
     async def ListTokens(self, request: object, _: Exchange) -> Any:
         return wire.ListTokensResponse(
-            tokens=[wire.Token(**t._asdict()) for t in self._tokens.all()]
+            tokens=[wire.Token(**t._asdict()) for t in await run_sync(self._tokens.all)]
         )
 
     @rpc
     async def RevokeToken(self, request: wire.RevokeTokenRequest, _: Exchange) -> Any:
-        if not self._tokens.revoke(understood(request).id):
+        if not await run_sync(self._tokens.revoke, understood(request).id):
             raise RequestError("no token has that id; `sandboxd tokens` lists them")
-        logs.event("token_revoked", token_id=request.id)
+        event("token_revoked", token_id=request.id)
         return wire.RevokeTokenResponse()
 
     @rpc
@@ -99,14 +102,16 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
     @rpc
     async def AnswerApproval(self, request: wire.AnswerApprovalRequest, _: Exchange) -> Any:
         yes = Answer.ALWAYS if understood(request).remember else Answer.ONCE
-        lifetime = self.daemon.config.settings.trust.approval_expires
-        self._gate.approvals.answer(request.id, yes if request.approve else Answer.NO, lifetime)
+        lifetime = self.daemon.live_config.snapshot.config.settings.trust.approval_expires
+        await self._gate.approvals.answer(
+            request.id, yes if request.approve else Answer.NO, lifetime
+        )
         return wire.AnswerApprovalResponse()
 
     @rpc
     async def ListPins(self, request: wire.ListPinsRequest, _: Exchange) -> Any:
-        caller = await admit(self.daemon, understood(request).caller)
-        settings = self.daemon.config.settings
+        snapshot, caller = await admit(self.daemon, understood(request).caller)
+        settings = snapshot.config.settings
         names = [
             name
             for name, server in settings.servers.items()
@@ -120,41 +125,44 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
         for name in [request.server] if request.server else here:
             server = response.servers.add(name=name)
             try:
-                server.changes.extend(_change(name, one) for one in await self._diff(caller, name))
+                server.changes.extend(
+                    _change(name, one) for one in await self._diff(snapshot, caller, name)
+                )
             except SandboxdError as error:
                 server.problem = wire_text(str(error))
-            server.pinned_tools = max(len(self._gate.pins.of(name)) - 1, 0)
+            server.pinned_tools = len(await self._gate.pins.tools(name))
         return response
 
     @rpc
     async def AcceptPins(self, request: wire.AcceptPinsRequest, _: Exchange) -> Any:
-        caller = await admit(self.daemon, understood(request).caller)
+        snapshot, caller = await admit(self.daemon, understood(request).caller)
         accepted = []
         for server, shown in groupby(request.changes, lambda change: change.server):
-            current = [(one, _change(server, one)) for one in await self._diff(caller, server)]
+            current = [
+                (one, _change(server, one)) for one in await self._diff(snapshot, caller, server)
+            ]
             wanted = list(shown)
             changes = [one for one, on_wire in current if on_wire in wanted]
             if len(changes) != len(wanted):
                 raise RequestError(f"{server} has changed again; see `sandboxd pins diff {server}`")
             accepted.append((server, changes))
         for server, changes in accepted:
-            self._gate.pins.accept(server, changes)
+            await self._gate.pins.accept(server, changes)
         self.daemon.connections.announce_new_lists()
         return wire.AcceptPinsResponse()
 
     @rpc
     async def Review(self, request: wire.ReviewRequest, _: Exchange) -> Any:
-        caller = await admit(self.daemon, understood(request).caller)
-        findings, tools, tokens = await review(self.daemon, caller)
+        snapshot, caller = await admit(self.daemon, understood(request).caller)
+        findings, tools, tokens = await review(self.daemon, snapshot, caller)
         on_wire = [wire.Finding(**{k: wire_text(v) for k, v in vars(f).items()}) for f in findings]
         return wire.ReviewResponse(findings=on_wire, tools=tools, tokens=tokens)
 
     async def _config(self) -> Config:
-        await self.daemon.live_config.require()
-        return self.daemon.config
+        return (await self.daemon.live_config.require()).config
 
-    async def _diff(self, caller: Caller, server: str) -> list[Change]:
-        return await self._gate.pins.diff(self.daemon.config, self.daemon.catalog, caller, server)
+    async def _diff(self, snapshot: Snapshot, caller: Caller, server: str) -> list[Change]:
+        return await self._gate.pins.diff(snapshot, self.daemon.catalog, caller, server)
 
 
 def _change(server: str, change: Change) -> wire.PinChange:

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from sandboxd.daemon.trust.oauth import Issuer
+from anyio.to_thread import run_sync
+
+from sandboxd.call.request import Caller
 from sandboxd.errors import DeniedError, UnauthenticatedError
+from sandboxd.gate.oauth import Issuer
 from sandboxd.policy.clients import DEFAULT
 from sandboxd.policy.config import Config
 from sandboxd.store.tokens import PREFIX, TokenStore
-from sandboxd.tools.caller import Caller
 
 _MAX_TOKEN_LENGTH = 16 * 1024
 
@@ -27,7 +29,7 @@ class Identities:
 
     async def authenticate(self, token: str, config: Config) -> tuple[str, str]:
         """The client, and who holds the token."""
-        if token.startswith(PREFIX) and (found := self.tokens.find(token)):
+        if token.startswith(PREFIX) and (found := await run_sync(self.tokens.find, token)):
             return found.client, f"token:{found.id}"
         oauth = config.settings.trust.oauth
         if not oauth or token.count(".") != 2 or len(token) > _MAX_TOKEN_LENGTH:

@@ -1,12 +1,13 @@
-"""Who is asking, and the connection that an MCP host holds open."""
+"""The connection that an MCP host holds open."""
 
 import secrets
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
-from anyio.abc import TaskGroup
+
+from sandboxd.errors import RequestError
 
 Json = dict[str, Any]
 
@@ -41,16 +42,31 @@ class _Question:
     answer: Json | NoAnswerError | None = None
 
 
-class Connection:
-    """`state` is dropped and `tasks` are cancelled when the host goes away, however it goes."""
+class Kept(Protocol):
+    """Something that lasts as long as a connection, such as a sandbox."""
 
-    def __init__(self, tasks: TaskGroup, send: Callable[[Message], None]) -> None:
+    def release(self) -> None: ...
+
+
+class Connection:
+    """`state` is dropped and all that is `kept` released when the host goes, however it goes."""
+
+    def __init__(self, send: Callable[[Message], None], hang_up: Callable[[], None]) -> None:
         self.id = secrets.token_hex(16)
-        self.tasks = tasks
         self.state: dict[Hashable, Any] = {}
+        self.kept: dict[Hashable, Kept] = {}
         self.closed = False
-        self._send = send
+        self._send, self._hang_up = send, hang_up
         self._questions: dict[str, _Question] = {}
+
+    def keep(self, key: Hashable, kept: Kept) -> None:
+        """Raises RequestError if the connection has ended meanwhile."""
+        if self.closed:
+            kept.release()
+            raise RequestError("the connection has ended")
+        if replaced := self.kept.get(key):
+            replaced.release()
+        self.kept[key] = kept
 
     def notify(self, method: str, params: Json | None = None) -> None:
         """Never waits. A host that has stopped reading loses its connection."""
@@ -79,21 +95,8 @@ class Connection:
     def close(self) -> None:
         self.closed = True
         self.state.clear()
-        self.tasks.cancel_scope.cancel()
+        self._hang_up()
+        while self.kept:
+            self.kept.popitem()[1].release()
         for question in self._questions.values():
             question.settled.set()
-
-
-@dataclass(frozen=True)
-class Caller:
-    """As in caller.proto, with links in `home` and `project` resolved."""
-
-    home: str
-    client: str = ""
-    token: str | None = field(default=None, repr=False)
-    project: str | None = None
-    search_path: str = ""
-    only_server: str = ""
-    host_process: str = ""
-    capabilities: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    connection: Connection | None = None

@@ -3,30 +3,34 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from sandboxd.call.request import Caller
+from sandboxd.call.tool import Tool
 from sandboxd.daemon.state import Daemon
-from sandboxd.daemon.trust.case import subject_of
 from sandboxd.errors import SandboxdError
+from sandboxd.gate.ruling import subject_of
 from sandboxd.policy import annotations, surface
 from sandboxd.policy.config import Config
 from sandboxd.policy.rules import Subject, covers
 from sandboxd.policy.settings import suggest
 from sandboxd.policy.surface import Finding, Offer
-from sandboxd.tools.caller import Caller
-from sandboxd.tools.servers.offered import ServerTool
-from sandboxd.tools.servers.surface import LIST_PROMPTS, LIST_TOOLS
-from sandboxd.tools.tool import Tool
+from sandboxd.sandbox.snapshot import Snapshot
+from sandboxd.tools.servers.listing import LIST_PROMPTS, LIST_TOOLS
 
 
-async def review(daemon: Daemon, caller: Caller) -> tuple[list[Finding], int, int]:
+async def review(
+    daemon: Daemon, snapshot: Snapshot, caller: Caller
+) -> tuple[list[Finding], int, int]:
     """The findings, how many tools there are, and the tokens that they cost."""
-    config = daemon.config
-    await daemon.catalog.listing(caller, LIST_TOOLS)  # starts them all, and waits only so long
+    config = snapshot.config
+    await daemon.catalog.search(
+        snapshot, caller, LIST_TOOLS
+    )  # starts them all, and waits only so long
     changed = {}
     for server in config.settings.servers:
         with suppress(SandboxdError):  # the listing says what is wrong
-            offered = await daemon.catalog.surface(caller, server)
-            changed[server] = daemon.gate.pins.changed(config, caller, server, offered)
-    listing = await daemon.catalog.listing(caller, LIST_TOOLS)
+            offered = await daemon.catalog.definitions(snapshot, caller, server)
+            changed[server] = await daemon.gate.pins.changed(config, caller, server, offered)
+    listing = await daemon.catalog.search(snapshot, caller, LIST_TOOLS)
     findings = [Finding("unavailable", "", problem) for problem in listing.problems]
     for server in filter(changed.get, changed):
         message = f"differs from its pins; see `sandboxd pins diff {server}`"
@@ -40,7 +44,7 @@ async def review(daemon: Daemon, caller: Caller) -> tuple[list[Finding], int, in
     findings += _unknown_arguments(config, listing.tools, subjects)
     enabled = {name for name, one in config.settings.servers.items() if one.enabled}
     if enabled <= changed.keys() and not listing.problems:  # or a name may be an absent server's
-        prompts = (await daemon.catalog.listing(caller, LIST_PROMPTS)).tools
+        prompts = (await daemon.catalog.search(snapshot, caller, LIST_PROMPTS)).tools
         findings += _idle_rules(
             config, subjects + [subject_of(p, "prompt", caller) for p in prompts]
         )
@@ -48,7 +52,7 @@ async def review(daemon: Daemon, caller: Caller) -> tuple[list[Finding], int, in
 
 
 def _own_name(tool: Tool) -> str:
-    return tool.own_name if isinstance(tool, ServerTool) else tool.name
+    return tool.own_name if tool.server else tool.name
 
 
 def _unheld_claims(tools: Sequence[Tool], subjects: Sequence[Subject]) -> Iterator[Finding]:

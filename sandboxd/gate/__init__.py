@@ -1,0 +1,1 @@
+"""May this call run: identity, rules, approval, pins, exposure and idempotency."""

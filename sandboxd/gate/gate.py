@@ -1,0 +1,215 @@
+"""What the daemon asks before it lists a tool or lets a call start."""
+
+import json
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import anyio
+
+from sandboxd.call.connection import Json
+from sandboxd.call.request import Call, Caller, kind_of
+from sandboxd.call.result import ApprovalRequiredError
+from sandboxd.call.tool import Tool
+from sandboxd.errors import DeniedError, HostError, RequestError, SandboxdError, UnknownToolError
+from sandboxd.gate.approvals import Approvals, Request
+from sandboxd.gate.exposure import Exposures
+from sandboxd.gate.idempotency import Keys
+from sandboxd.gate.identity import Identities
+from sandboxd.gate.pins import Pins, withheld
+from sandboxd.gate.record import Record
+from sandboxd.gate.ruling import Ruling, label, rule_arguments, subject_of
+from sandboxd.policy import access, annotations, approval
+from sandboxd.policy.access import Decision, Verdict
+from sandboxd.policy.approval import Answer
+from sandboxd.policy.idempotency import digest
+from sandboxd.policy.pins import INSTRUCTIONS
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.rules import Subject, first_match
+from sandboxd.policy.settings import shorten
+from sandboxd.sandbox.snapshot import Snapshot
+from sandboxd.tools.catalog import Catalog
+from sandboxd.tools.servers.listing import LIST_RESOURCES, LIST_TOOLS
+
+_TIDY_SECONDS = 300
+_NO_NAME = "clients are defined, and this caller has no name; give it one with --client"
+
+
+@dataclass
+class Offered:
+    definitions: list[Json] = field(default_factory=list)
+    instructions: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+class Gate:
+    def __init__(self, directory: Path, catalog: Catalog, approvals: Approvals) -> None:
+        self.identities = Identities(directory)
+        self.pins = Pins(directory)
+        self.exposures = Exposures(directory)
+        self.idempotency = Keys(directory)
+        self.approvals = approvals
+        self._catalog = catalog
+        self._recent: defaultdict[str, deque[float]] = defaultdict(deque)
+
+    async def keep_tidy(self) -> None:
+        while True:
+            await anyio.sleep(_TIDY_SECONDS)
+            self.approvals.prune()
+            for store in (self.idempotency.store, self.exposures.store):
+                with suppress(HostError):
+                    await anyio.to_thread.run_sync(store.prune)
+
+    def close(self) -> None:
+        self.identities.tokens.close()
+        for part in (self.pins, self.exposures, self.idempotency):
+            part.store.close()
+
+    async def offered(self, snapshot: Snapshot, caller: Caller, method: str) -> Offered:
+        """What this caller may know of."""
+        config, _ = snapshot.config, snapshot.ceiling  # a broken ceiling refuses the whole list
+        clients = config.settings.clients
+        found = await self._catalog.search(snapshot, caller, method)
+        offered, servers = Offered(problems=list(found.problems)), set()
+        for tool in found.tools:
+            subject = subject_of(tool, kind_of(method, {}), caller)
+            if access.decide(clients, caller.client, subject, None).decision is Decision.DENY:
+                continue
+            try:
+                offered.definitions.append(await self._definition(snapshot, caller, tool, method))
+                servers.add(tool.server)
+            except (DeniedError, HostError) as error:
+                offered.problems.append(f"{tool.name}: {error}")
+        for server, text in found.instructions.items() if method == LIST_TOOLS else ():
+            whole = access.decide(clients, caller.client, Subject("tool", "", server), None)
+            try:
+                pinned_form = found.definitions[server]
+                if INSTRUCTIONS in await self.pins.changed(config, caller, server, pinned_form):
+                    raise DeniedError(f"the text of its instructions {withheld(server)}")
+            except SandboxdError as error:
+                offered.problems.append(f"{server}: {error}")
+                continue
+            if text and (server in servers or whole.decision is not Decision.DENY):
+                offered.instructions.append(text)
+        if clients and not caller.client and not offered.definitions:
+            offered.problems.append(_NO_NAME)
+        if clients and caller.token is not None:
+            offered.problems.clear()  # they name servers and files of the daemon's user
+        return offered
+
+    async def find(self, call: Call) -> Tool:
+        """A tool that the client may not call looks like one that doesn't exist."""
+        try:
+            return await self._catalog.find(call)
+        except RequestError as error:
+            hidden = isinstance(error, UnknownToolError) or call.caller.token is not None
+            governed = call.snapshot.config.settings.clients
+            raise _unknown(call) if hidden and governed else error from None
+
+    async def decide(self, call: Call, tool: Tool) -> Ruling:
+        """Applies the client's lists and rate, the pins and the ceiling."""
+        caller, snapshot, arguments = call.caller, call.snapshot, rule_arguments(call)
+        clients, subject = snapshot.config.settings.clients, subject_of(tool, call.kind, caller)
+        verdict = access.decide(clients, caller.client, subject, arguments)
+        ruling = Ruling(tool, subject, verdict)
+        if verdict.decision is Decision.DENY:
+            listed = access.decide(clients, caller.client, subject, None).decision != Decision.DENY
+            visible = listed or subject.kind == "command"
+            return ruling.denied(verdict, None if visible else _unknown(call))
+        if rate := access.settings_of(clients, caller.client).rate:
+            recent = self._recent[caller.client]
+            if refusal := access.decide_rate(caller.client, rate, recent, time.monotonic()):
+                return ruling.denied(refusal)
+        profile, rule = None, "pins"
+        try:
+            profile = tool.profile(caller)
+            if subject.kind in ("tool", "prompt"):
+                await self._check_pin(snapshot, caller, tool, is_tool=subject.kind == "tool")
+            rule = "ceiling"
+            _admit(snapshot, caller, tool, profile)
+        except DeniedError as error:
+            return replace(ruling, profile=profile).denied(Verdict(Decision.DENY, str(error), rule))
+        except SandboxdError as error:
+            return replace(ruling, profile=profile, refusal=error)
+        if asking := first_match(snapshot.ceiling.ask, subject, arguments):
+            reason = f"the administrator's ceiling has ask = [{asking}]"
+            verdict = Verdict(Decision.ASK, reason, f"ceiling: ask = [{asking}]")
+        for secret in profile.network.secrets:
+            # Read now, so that the record can mask it. The sandbox will report a failure.
+            if secret not in (vault := snapshot.egress.vault).latest:
+                with suppress(HostError):
+                    await vault.value(secret)
+        profile = annotations.without_writes(profile) if subject.read_only else profile
+        return Ruling(tool, subject, verdict, profile)
+
+    async def approve(self, call: Call, ruling: Ruling, record: Record) -> bool:
+        """Waits until every required approval is given. False if none is. Raises DeniedError."""
+        if ruling.verdict.decision is not Decision.ASK:
+            return False
+        caller, profile, name = call.caller, ruling.enforce(), ruling.subject.name
+        state = caller.connection.state if caller.connection else None
+        remembered = ("approved", label(call, ruling), profile)
+        by_rule = [] if ruling.verdict is ruling.danger else [ruling.verdict]
+        by_danger = [ruling.danger] if ruling.danger and remembered not in (state or {}) else []
+        if not by_rule and not by_danger:
+            return True
+        request = self.approvals.open(
+            Request(
+                (caller.client, caller.project, profile, digest(call.method, name, call.arguments)),
+                call.id,
+                caller.client,
+                name,
+                f"call {name}",
+                json.dumps(record.arguments),
+                approval.reach(profile),
+                reason := "; and ".join(verdict.reason for verdict in by_rule + by_danger),
+                time.time() + call.snapshot.config.settings.trust.approval_expires,
+                can_remember=not by_rule and state is not None,
+            )
+        )
+        match await self.approvals.obtain(call, request):
+            case None:
+                raise ApprovalRequiredError(approval.instructions(request.id, reason), request.id)
+            case Answer.NO:
+                raise DeniedError(
+                    "the user did not approve this call; do not retry it unless asked to"
+                )
+            case Answer.ALWAYS if state is not None:
+                state[remembered] = True
+        return True
+
+    async def _definition(
+        self, snapshot: Snapshot, caller: Caller, tool: Tool, method: str
+    ) -> Json:
+        """As this caller is shown it. Raises DeniedError."""
+        definition = tool.definition
+        if method != LIST_RESOURCES:
+            await self._check_pin(snapshot, caller, tool, is_tool=method == LIST_TOOLS)
+        elif await self.pins.is_changed(snapshot.config, caller, tool):
+            # Resources come and go with the user's data, so only the server's words are held back.
+            note = f"sandboxd: the text about this resource {withheld(tool.server)}"
+            definition = {"uri": tool.name, "name": tool.name, "description": note}
+        with suppress(RequestError):  # a call will say that it lacks a project
+            _admit(snapshot, caller, tool, tool.profile(caller))
+        return annotations.labelled(definition, tool.labels) if method == LIST_TOOLS else definition
+
+    async def _check_pin(
+        self, snapshot: Snapshot, caller: Caller, tool: Tool, *, is_tool: bool
+    ) -> None:
+        if await self.pins.is_changed(snapshot.config, caller, tool):
+            raise DeniedError(f"its definition {withheld(tool.server)}")
+        if is_tool:
+            await self.pins.check_name(snapshot.config, caller, tool)
+
+
+def _admit(snapshot: Snapshot, caller: Caller, tool: Tool, profile: Profile) -> None:
+    server = snapshot.config.settings.servers.get(tool.server or "")
+    snapshot.ceiling.admit(profile, server, caller.project, preload=tool.preloads)
+
+
+def _unknown(call: Call) -> UnknownToolError:
+    client, name = call.caller.client, shorten(call.name, 80)
+    who = f"client {client!r}" if client else "a caller without --client"
+    return UnknownToolError(f"unknown tool {name!r}, or not one that {who} may use")

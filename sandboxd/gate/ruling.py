@@ -1,0 +1,67 @@
+"""What the gate has decided about a call."""
+
+from dataclasses import dataclass, replace
+
+from sandboxd.call.connection import Json
+from sandboxd.call.request import CALL_TOOL, Call, Caller
+from sandboxd.call.tool import Tool
+from sandboxd.errors import DeniedError, RequestError, SandboxdError
+from sandboxd.policy import annotations
+from sandboxd.policy.access import Verdict
+from sandboxd.policy.arguments import as_object
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.rules import Kind, Subject
+from sandboxd.report import Flag
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """A refusal is a value too, since the record needs all that was known by then."""
+
+    tool: Tool
+    subject: Subject
+    verdict: Verdict  # the strictest so far
+    profile: Profile | None = None
+    refusal: SandboxdError | None = None
+    flags: tuple[Flag, ...] = ()
+    danger: Verdict | None = None  # the dangerous combination needs approval
+
+    def denied(self, verdict: Verdict, error: SandboxdError | None = None) -> "Ruling":
+        return replace(self, verdict=verdict, refusal=error or DeniedError(verdict.reason))
+
+    def enforce(self) -> Profile:
+        """The profile that the call may run under, maybe once approved. Raises the refusal."""
+        if self.refusal:
+            raise self.refusal
+        assert self.profile
+        return self.profile
+
+
+def label(call: Call, ruling: Ruling | None) -> str:
+    """For logs. A resource's name is the caller's choice, and so as private as an argument."""
+    name = ruling.subject.name if ruling else call.name
+    return name[:256] if call.method == CALL_TOOL else call.method
+
+
+def rule_arguments(call: Call) -> Json:
+    """Those that a rule can name. A prompt's lie within its request."""
+    if call.method != "prompts/get":
+        return call.arguments
+    return as_object(call.arguments.get("arguments"))
+
+
+def subject_of(tool: Tool, kind: Kind, caller: Caller) -> Subject:
+    name = tool.qualified_name
+    if kind != "tool":
+        return Subject(kind, name, tool.server)
+    labels = tool.labels
+    read_only = annotations.claims_read_only(tool.definition, labels)
+    # A sandbox that is kept serves the server's other tools too, so it cannot be narrowed.
+    if read_only and tool.keeps_sandbox:
+        try:
+            read_only = not tool.profile(caller).write
+        except RequestError:
+            read_only = False
+    destructive = annotations.is_destructive(tool.definition, labels, read_only=read_only)
+    parameters = as_object(as_object(tool.definition.get("inputSchema")).get("properties"))
+    return Subject(kind, name, tool.server, read_only, destructive, parameters)

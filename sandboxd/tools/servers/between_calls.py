@@ -1,0 +1,64 @@
+"""Measures what an instance does while it serves no call, for the audit record."""
+
+import asyncio
+import math
+from collections.abc import Callable
+
+from anyio.abc import TaskGroup
+
+from sandboxd.call.result import Result
+from sandboxd.report import Outcome
+from sandboxd.sandbox.sandbox import Sandbox
+from sandboxd.sandbox.span import Span
+from sandboxd.tools.servers.activity import ActivityLog
+from sandboxd.tools.servers.launch import Launch
+
+# Seconds until traffic goes on record. It doubles with each entry, to bound a chatty server's.
+_SOONEST, _LATEST = 1.0, 600.0
+
+
+class BetweenCalls:
+    def __init__(
+        self, launch: Launch, sandbox: Sandbox, activity: ActivityLog, tasks: TaskGroup
+    ) -> None:
+        self._launch, self._sandbox, self._activity, self._tasks = launch, sandbox, activity, tasks
+        self.redact: Callable[[str], str] = launch.snapshot.egress.scrub  # then the last call's
+        self._span: Span | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._interval = _SOONEST
+
+    def begin(self) -> None:
+        if self._launch.has_effects and not self._span:
+            self._span = self._sandbox.span(math.inf).__enter__()
+            self._look_later()
+
+    def end(self, failure: str | None = None) -> Result:
+        """Records the time since `begin`, if anything happened in it."""
+        span, self._span = self._span, None
+        if self._timer:
+            self._timer.cancel()
+        if not span:
+            return Result(Outcome.OK)
+        span.__exit__()
+        outcome = span.outcome or (Outcome.FAILED if failure else Outcome.OK)
+        result = Result(outcome, reason=span.reason or failure).measured(self._sandbox, span)
+        if (
+            result.reason
+            or result.hosts
+            or result.denials
+            or bool(getattr(result.usage, "written_bytes", 0))
+        ):
+            self._tasks.start_soon(self._activity.add, self._launch, result, self.redact)
+        return result
+
+    def _look_later(self) -> None:
+        if self._launch.profile.network.allow:
+            self._timer = asyncio.get_running_loop().call_later(self._interval, self._look)
+
+    def _look(self) -> None:
+        if self._sandbox.gateway.has_traffic:
+            self._interval = min(2 * self._interval, _LATEST)
+            self.end()
+            self.begin()
+        else:
+            self._look_later()

@@ -1,0 +1,17 @@
+"""How JSON-RPC messages reach a server, and come back."""
+
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+from sandboxd.call.connection import Json
+
+
+class Transport(Protocol):
+    def send(self, message: Json) -> None:
+        """Never waits, so no cancellation can leave half a message. Raises Fault."""
+
+    def messages(self) -> AsyncIterator[Json]:
+        """Until the server is gone. Raises Fault."""
+
+    def wasted(self) -> None:
+        """Nobody was waiting for the last message. A flood of such is read slowly."""

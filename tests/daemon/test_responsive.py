@@ -1,0 +1,80 @@
+"""Neither a lock, nor one server, nor a caller's inventions hold up the rest of the daemon."""
+
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from sandboxd.client.control import status
+from sandboxd.store import audit_reader
+from tests.servers.fixtures import listing, server, value
+from tests.support import wait_until
+
+
+def test_calls_wait_for_a_locked_record_while_the_daemon_goes_on(own_daemon, tmp_path):
+    own_daemon.start()
+    waits = f"touch {tmp_path}/began; until [ -e {tmp_path}/go ]; do sleep 0.01; done"
+    with ThreadPoolExecutor(9) as pool:
+        running = pool.submit(own_daemon.sh, waits, write=[tmp_path])
+        wait_until((tmp_path / "began").exists)
+        with closing(sqlite3.connect(own_daemon.places.database)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            held = [pool.submit(own_daemon.run, ["true"]) for _ in range(8)]
+            wait_until(lambda: status(own_daemon.places)["running_calls"] == 9, 10)
+            (tmp_path / "go").touch()
+            assert running.result().report.outcome == "ok"
+        assert [call.result().report.outcome for call in held] == ["ok"] * 8
+
+    def outcomes():
+        calls = audit_reader.calls(own_daemon.places.database, audit_reader.Filter())
+        return [call["outcome"] for call in calls]
+
+    wait_until(lambda: outcomes() == ["ok"] * 9)
+
+
+def test_calls_that_wait_for_one_server_take_no_slot(daemon, tmp_path):
+    grants = f'write = ["{tmp_path}"]'
+    daemon.configure(server("slow", grants=grants) + "[daemon]\nmax_calls = 2\nmax_queue = 1")
+    listing(daemon)
+    code = f"while not os.path.exists('{tmp_path}/go'): time.sleep(0.01)\n1"
+    with ThreadPoolExecutor(3) as pool:
+        try:
+            calls = [pool.submit(value, daemon.client(), code, "slow_eval") for _ in range(3)]
+            wait_until(lambda: len(status(daemon.places)["calls"]) == 3)
+            assert daemon.run(["true"]).report.outcome == "ok"
+        finally:
+            (tmp_path / "go").touch()
+        assert [call.result() for call in calls] == [1] * 3
+
+
+def test_invented_names_do_not_grow_the_tally(own_daemon):
+    own_daemon.configure('[servers.down]\ncommand = ["false"]')
+    client = own_daemon.start().client()
+    for number in range(20):
+        assert client.call(f"down_{number}", {}).is_error
+    assert [tool["calls"] for tool in status(own_daemon.places)["tools"]] == [20]
+
+
+def test_refused_syscalls_are_paced(daemon):
+    """A slow machine only makes fewer, so this cannot fail by chance."""
+    flood = (
+        "import ctypes, time\nend = time.monotonic() + 0.5\n"
+        "while time.monotonic() < end: ctypes.CDLL(None).unshare(0)"
+    )
+    (denial,) = daemon.run(["python3", "-c", flood]).check().report.denials
+    assert 0 < denial.count <= 700
+
+
+def test_a_secret_stays_out_of_the_record_when_a_reload_comes_during_its_call(daemon, tmp_path):
+    (secret := tmp_path / "secret").write_text("correct-horse-battery")
+    (work := tmp_path / "work").mkdir()
+    daemon.configure(f'[profiles.p]\nwrite = ["{work}"]\nsecrets.KEY.file = "{secret}"')
+    script = f"cd {work}; touch began; until [ -e go ]; do sleep 0.01; done; getent hosts $KEY.test"
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(daemon.sh, script, profile="p")
+        wait_until((work / "began").exists)
+        daemon.configure("")
+        daemon.run(["true"])
+        (work / "go").touch()
+        call_id = running.result().report.call_id
+    denials = audit_reader.find(daemon.places.database, call_id)["denials"]
+    assert denials[0]["target"].startswith("*********************.test")
