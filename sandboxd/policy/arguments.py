@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import signal
 from array import array
 from collections.abc import Iterator, Mapping
@@ -26,7 +25,6 @@ _MAX_FAULTS = 5
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 class ArgumentError(RequestError):
@@ -34,7 +32,7 @@ class ArgumentError(RequestError):
 
 
 def parse_object(data: bytes, subject: str = "the arguments") -> dict[str, Any]:
-    """What this returns can always be written again as strict JSON in UTF-8."""
+    """What this returns is strict JSON, though a string may hold half a surrogate pair."""
     if not data.strip():
         return {}
     if len(data) > MAX_BYTES:
@@ -43,12 +41,8 @@ def parse_object(data: bytes, subject: str = "the arguments") -> dict[str, Any]:
         raise RequestError(f"{subject}: nested more than {MAX_DEPTH} deep")
     try:
         value = _decode(data.decode().removeprefix("\ufeff"))
-        if _SURROGATE.search(data):
-            json.dumps(value, ensure_ascii=False).encode()
     except UnicodeDecodeError as error:
         cause = f"not UTF-8 at byte {error.start}"
-    except UnicodeEncodeError:
-        cause = "half of a surrogate pair (\\ud800 to \\udfff); send whole characters"
     except json.JSONDecodeError as error:
         cause = f"not valid JSON: {error}"
     except ValueError:

@@ -76,7 +76,9 @@ def _fill(template: Template, values: Mapping[str, Any], anchors: Anchors) -> st
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    # UTF-8 cannot hold half a surrogate pair. Node also gives a program U+FFFD for it.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _measure(word: str, template: Template) -> int:

@@ -22,6 +22,7 @@ def nested(depth):
         (b'\xef\xbb\xbf{"a": 1}\r\n', {"a": 1}),
         (b'{"n": 123456789012345678901234567890}', {"n": 123456789012345678901234567890}),
         (rb'{"s": "\ud83d\ude00"}', {"s": "\U0001f600"}),
+        (rb'{"s": "\ud83d"}', {"s": "\ud83d"}),
         (rb'{"s": "\\ud83d"}', {"s": "\\ud83d"}),
     ],
 )
@@ -37,7 +38,6 @@ def test_objects_are_read_as_they_were_meant(data, value):
         (b'{"a": "\xff"}', "not UTF-8 at byte 7"),
         (b'{"a": NaN}', "NaN is not a finite number"),
         (b'{"a": 1e999}', "1e999 is not a finite number"),
-        (rb'{"a": "\ud83d"}', "half of a surrogate pair"),
         (b'{"a": ' + b"9" * 5000 + b"}", "too many digits"),
     ],
 )

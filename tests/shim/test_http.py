@@ -76,6 +76,15 @@ def test_a_byte_order_mark_and_a_batch_are_served_and_invalid_text_is_refused(ur
     assert httpx.delete(url, headers=session | {"authorization": f"Bearer {tokens[0]}"}).is_success
 
 
+def test_half_a_surrogate_pair_reaches_the_server(url, tokens):
+    arguments = {"code": "ascii(params['arguments']['odd'])", "odd": "a\ud83d"}
+    params = {"name": "s_eval", "arguments": arguments, "_meta": ENVELOPE}
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
+    headers = {"mcp-protocol-version": MODERN, "mcp-method": "tools/call", "mcp-name": "s_eval"}
+    seen = text(result(post_bytes(url, tokens[0], body, **headers)))
+    assert json.loads(seen) == ascii("a\ud83d")
+
+
 def test_a_token_is_needed(url, tokens):
     assert url.startswith("http://127.0.0.1:")
     absent, wrong = call(url, None), call(url, "wrong")

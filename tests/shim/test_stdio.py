@@ -113,6 +113,26 @@ def test_a_byte_order_mark_is_skipped(host, monkeypatch):
     assert host.start("tools/list").result(20)["tools"]
 
 
+def test_half_a_surrogate_pair_reaches_the_tool(host, serving):
+    odd = {"k\udc80": ["a\ud83d", "\\ud83d", "\\\ude00", "😀"]}
+    result = host.call("s_eval", {"code": "ascii(params['arguments']['odd'])", "odd": odd})
+    assert json.loads(text(result)) == ascii(odd)
+    shown = serving.cli("audit", "show", report(result)["call_id"])
+    assert (shown.returncode, "ud83d" in shown.stdout) == (0, True)
+    assert text(host.call("run_shell", {"command": "echo a\ud83db\udc80"})) == "a\ufffdb\ufffd\n"
+    assert "\ufffd" in text(host.call("run_python", {"code": "print('\ud83d')"}))
+    assert host.call("run_shell", {"command": "true", "\ud83d": "\ud83d"})["isError"]
+    assert host.request("resources/read", {"uri": "note://\ud83d"})["contents"]
+
+
+def test_an_approval_shows_half_a_surrogate_pair_and_no_credential(daemon):
+    daemon.configure('[clients.asked]\nallow = ["*"]\nask = ["*"]')
+    with Host(daemon, "--client", "asked", on_elicit=lambda _: {"action": "accept"}) as host:
+        result = host.call("run_shell", {"command": "TOKEN=hunter2$(echo \ud83d); echo $TOKEN"})
+    assert text(result) == "hunter2\ufffd\n"
+    assert "TOKEN=[sensitive]$(echo \\ud83d)" in host.questions[0]["params"]["message"]
+
+
 class BatchingHost(Host):
     def _settle(self, message):
         if isinstance(message, list):
