@@ -134,7 +134,13 @@ def verify(
     """Check that no event was edited, removed or reordered. Exits with 1 if one was."""
     if head is not None and not re.fullmatch("[0-9a-f]{64}", head := head.strip().lower()):
         raise RequestError("--head takes a hash of 64 hexadecimal digits, as the log has it")
-    verdict = audit_verify.verify(Places.find().database, head)
+    from sandboxd.client import running
+
+    places = Places.find()
+    had_daemon = running.exists(places)
+    verdict = audit_verify.verify(places.database, head)
+    if not had_daemon and not running.exists(places):  # so nothing will end these calls
+        verdict.interrupted, verdict.running = verdict.interrupted + verdict.running, 0
     if as_json:
         print_json({"ok": verdict.problem is None} | asdict(verdict))
     elif verdict.problem:
@@ -142,7 +148,15 @@ def verify(
     elif not verdict.events:
         print("No calls are on record.")
     else:
-        print(f"The record is intact from event {verdict.pruned + 1} to {verdict.sequence}.")
+        events = f"from event {verdict.pruned + 1} to {verdict.sequence}"
+        if verdict.interrupted:
+            print(f"Nothing was altered {events}, but the record is incomplete.")
+            print(
+                f"Calls whose end is lost: {verdict.interrupted}. "
+                "`sandboxd audit --outcome interrupted,running` lists them."
+            )
+        else:
+            print(f"The record is intact {events}.")
         if verdict.pruned:
             print(f"Retention removed the {verdict.pruned} before those.")
         print(f"Head: {verdict.head}")

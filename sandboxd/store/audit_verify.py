@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sandboxd.errors import HostError
-from sandboxd.store.audit_format import COLUMNS, GENESIS, MIGRATIONS, Event, Kind
+from sandboxd.store.audit_format import COLUMNS, GENESIS, INTERRUPTED, MIGRATIONS, Event, Kind
 from sandboxd.store.database import Database, migrate
 
 
@@ -21,6 +21,8 @@ class Verdict:
     pruned: int = 0
     sequence: int = 0
     head: str = GENESIS
+    interrupted: int = 0  # calls whose daemon never recorded their end
+    running: int = 0  # calls with no end so far
 
 
 class _Altered(Exception):
@@ -85,6 +87,8 @@ def _check_chain(connection: sqlite3.Connection, verdict: Verdict, head: str | N
             running[event.call_id] = sequence
         elif event.kind == Kind.ENDED:
             running.pop(event.call_id, None)
+            verdict.interrupted += event.outcome == INTERRUPTED
+    verdict.running = len(running)
     listed = {sequence for (sequence,) in connection.execute("SELECT sequence FROM running")}
     if differing := listed ^ set(running.values()):
         raise _Altered(f"the list of running calls is wrong about event {min(differing)}")

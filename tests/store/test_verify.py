@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from sandboxd.errors import HostError
+from sandboxd.errors import HostError, UnavailableError
 from sandboxd.report import Outcome
 from sandboxd.store.audit_format import GENESIS, Event
 from sandboxd.store.audit_verify import verify
@@ -117,3 +117,15 @@ def test_the_hash_is_as_documented(audit, path):
             previous = hashlib.sha256(text.encode()).hexdigest()
             assert previous == stored
     assert audit.head() == (2, previous)
+
+
+def test_a_record_that_lost_the_end_of_a_call_is_not_called_intact(own_daemon):
+    own_daemon.run(["true"])
+    assert "intact" in own_daemon.cli("audit", "verify").stdout
+    with pytest.raises(UnavailableError):
+        own_daemon.run(["sh", "-c", "echo; sleep 999"], on_stdout=lambda _: own_daemon.kill())
+    for _ in ("before the next daemon has marked the call", "after"):
+        said = own_daemon.cli("audit", "verify").stdout
+        assert "intact" not in said
+        assert "end is lost: 1." in said
+        own_daemon.run(["true"])
