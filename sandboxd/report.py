@@ -44,6 +44,7 @@ class Usage:
     scratch_bytes: int | None = None
     net_sent_bytes: int | None = None
     net_received_bytes: int | None = None
+    written_bytes: int | None = None
 
 
 @dataclass(frozen=True)

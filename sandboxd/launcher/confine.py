@@ -19,7 +19,8 @@ def confine(blueprint: Blueprint, channels: Channels, trees: dict[int, int] | No
     identity.become(blueprint["user"])
     listeners = network.open_listeners(blueprint["ports"])
     filesystem.build_root(blueprint, trees)
-    handles = [linux.pidfd_open(1), linux.open_path("/scratch"), linux.open_path("/proc")]
+    ipc = [] if channels.cgroups else [_open_ipc_table(kind) for kind in ("shm", "msg", "sem")]
+    handles = [linux.pidfd_open(1), *ipc, linux.open_path("/scratch"), linux.open_path("/proc")]
     if blueprint["template"]:
         os.dup2(channels.start.fileno(), TEMPLATE_FD)
     else:
@@ -30,6 +31,12 @@ def confine(blueprint: Blueprint, channels: Channels, trees: dict[int, int] | No
     _accept_limits(blueprint, channels)
     notifications = seccomp.load(blueprint["filter"], listen=not blueprint["template"])
     return [*handles, *listeners, *notifications]
+
+
+def _open_ipc_table(kind: str) -> int:
+    """It lists the namespace of whoever opened it, so the daemon cannot open it for itself."""
+    path = f"/proc/sysvipc/{kind}"
+    return os.open(path if os.path.exists(path) else "/dev/null", os.O_RDONLY)
 
 
 def _keep_only(channels: Channels, trees: Iterable[int]) -> None:

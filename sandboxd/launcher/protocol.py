@@ -3,9 +3,11 @@
 To the launcher:    a payload (a marshalled Blueprint), with the Channels.
 On `start`:         a payload (directory, argc, argv and environment, each ended by NUL). Once.
 On `control`, in:   a signal's number. SIGKILL is for every process, others for the tool's group.
-On `control`, out:  "ready PORTS RSS_KIB", with a pidfd of PID 1, /scratch, /proc, the DNS socket,
-                        the refusals socket, PORTS listeners, and the seccomp listener if any
-                    "exit CODE CPU_MICROSECONDS RSS_KIB LEFT_BEHIND", once every process is dead
+On `control`, out:  "ready PORTS RSS_KIB", with a pidfd of PID 1; without a cgroup, the three
+                        files of /proc/sysvipc; /scratch, /proc, the DNS socket, the refusals
+                        socket, PORTS listeners, and the seccomp listener if any
+                    "exit CODE CPU_MICROSECONDS RSS_KIB LEFT_BEHIND BLOCKS_WRITTEN", once every
+                        process is dead
                     "error ERRNO TEXT", if the sandbox could not be set up
 
 A payload travels in a memfd, since a packet is small. A sandbox ends when `control` closes.

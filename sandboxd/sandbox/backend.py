@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from sandboxd.egress.gateway import Listeners
 from sandboxd.errors import HostError
+from sandboxd.sandbox.disks import Disk
 from sandboxd.sandbox.layout import Layout
 from sandboxd.sandbox.meter import Meter
 from sandboxd.sandbox.pipes import Reader, Writer
@@ -61,6 +62,7 @@ class Enclosure:
     parked_rss_bytes: int = 0  # PID 1's size, which the kernel's figure for the tool starts from
     pidfd: int | None = None  # of PID 1, where the daemon may signal it
     proc: int | None = None  # its /proc
+    disks: list[Disk] = field(default_factory=list)  # the host's, that it can write to
     draft: Draft | None = None  # where writes under `overlay` go
     lost: str = "the sandbox was lost"  # said if its PID 1 goes away
 

@@ -5,6 +5,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 
@@ -14,6 +15,7 @@ from sandboxd.launcher import linux
 from sandboxd.policy.profile import Limits
 from sandboxd.sandbox.backend import Enclosure, Streams
 from sandboxd.sandbox.cgroups import Cgroups
+from sandboxd.sandbox.disks import open_disks
 from sandboxd.sandbox.launching import expect, packet_pair
 from sandboxd.sandbox.layout import tool_user
 from sandboxd.sandbox.scratch import Scratch
@@ -46,6 +48,7 @@ class Builder:
                     # Shielded, so that no sandbox is born with nobody to wait for its end.
                     with anyio.fail_after(BUILD_SECONDS, shield=True):
                         (ports, rss_kib), (pidfd, *fds) = await expect(control, b"ready", ours)
+                ipc, fds = ([], fds) if meter else (fds[:3], fds[3:])
                 scratch_fd, proc, *network = fds[: 4 + ports]
                 dns, refusals, *tcp = (_borrowed_socket(fd, ours) for fd in network)
                 scratch = Scratch(scratch_fd, self._owner)
@@ -54,7 +57,7 @@ class Builder:
             except ValueError:  # a template's code may have been tampered with
                 raise HostError("the sandbox's first messages made no sense") from None
             else:
-                watched = meter or Watchdog(proc, limits, scratch.used_bytes)
+                watched = meter or Watchdog(proc, ipc, limits, scratch)
                 yield Enclosure(
                     control,
                     start,
@@ -67,6 +70,7 @@ class Builder:
                     parked_rss_bytes=rss_kib * 1024,
                     pidfd=pidfd,
                     proc=proc,
+                    disks=open_disks(proc, partial(_open_inside, scratch_fd), ours),
                 )
             finally:
                 if pidfd is not None:
@@ -89,6 +93,10 @@ class Builder:
             control, start = sockets
             self._ask(blueprint, [*given, *stdio, *doors])
         return control, start, streams
+
+
+def _open_inside(scratch: int, path: str) -> int:
+    return os.open(f"..{path}", os.O_PATH | os.O_NOFOLLOW, dir_fd=scratch)
 
 
 def _borrowed_socket(fd: int, stack: ExitStack) -> socket.socket:

@@ -38,7 +38,9 @@ def hide_private_entries(view: View, profile: Profile, home: str, survey: Survey
     homes = _homes(home, view) if named else set()
     if view.shows(everyone := os.path.realpath("/home")):
         homes |= {f"{everyone}/{name}" for name in survey.listing(everyone)}
-    for one in sorted(filter(view.shows, {survey.resolve(one).path for one in homes})):
+    for one in sorted(
+        filter(view.shows, {survey.resolve(one).path for one in survey.everywhere(homes)})
+    ):
         paths = [p for name in survey.listing(one) if (p := private_entry(f"{one}/{name}", one))]
         if len(paths) > MAX_PRIVATE_ENTRIES:
             raise RequestError(
@@ -79,17 +81,18 @@ def guard(view: View, profile: Profile, protected: Protected, survey: Survey) ->
     granted = [entry for entry in view.entries.values() if entry.granted]
     named = _named(profile, survey)
     if profile.write:
-        for path in (*protected.read_only, *_programs(protected, survey)):
+        for path in survey.everywhere([*protected.read_only, *_programs(protected, survey)]):
             _freeze(view, survey, path, _TRUSTED, wholly=True)
         # A mask on the config alone would come off when an editor replaces the file.
-        for path in protected.config_directories:
+        for path in survey.everywhere(protected.config_directories):
             _freeze(view, survey, path, _TRUSTED)
     for tree in [entry.target for entry in granted if entry.access == "write"]:
         for path in _executed_by_host(tree, survey):
             if survey.resolve(path).path not in named:
                 _freeze(view, survey, path, "run by the host, and so read-only unless named")
     if named or any(is_within(path, protected.home) for path in view.entries):
-        for path in (*protected.hidden_unless_named, *_credentials(protected.home, view)):
+        private = (*protected.hidden_unless_named, *_credentials(protected.home, view))
+        for path in survey.everywhere(private):
             if (found := survey.resolve(path)).path not in named:
                 _hide(view, survey, found, _PRIVATE)
     # Each path that is surveyed is checked again on every call, so skip those that can't show.
@@ -98,7 +101,7 @@ def guard(view: View, profile: Profile, protected: Protected, survey: Survey) ->
         (hidden, "hidden from every sandbox"),
         (profile.deny_paths, "hidden by `deny_paths`"),
     ):
-        for found in map(survey.resolve, paths):
+        for found in map(survey.resolve, survey.everywhere(paths)):
             _hide(view, survey, found, why, wholly=True)
     for directory in sorted(_unguardable(view, survey)):
         _hide(view, survey, survey.resolve(directory), "closed by its mode", wholly=True)
@@ -107,11 +110,12 @@ def guard(view: View, profile: Profile, protected: Protected, survey: Survey) ->
 
 def missing_directories(view: View, protected: Protected, survey: Survey) -> set[str]:
     """What must be made before it can be guarded: a mount needs something to cover."""
-    return {gap for path in protected.trusted_directories if (gap := _gap(path, view, survey))}
+    paths = survey.everywhere(protected.trusted_directories)
+    return {gap for path in paths if (gap := _gap(path, view, survey))}
 
 
 def refuse_missing_files(view: View, protected: Protected, survey: Survey) -> None:
-    for path in protected.trusted_files:
+    for path in survey.everywhere(protected.trusted_files):
         if _gap(path, view, survey):
             raise RequestError(
                 f"the tool could create {path}, which does not exist and which sandboxd would "

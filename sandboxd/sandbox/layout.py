@@ -94,7 +94,7 @@ def lay_out(
 def _make_directories(paths: set[str]) -> None:
     for path in paths:
         try:
-            os.mkdir(path, 0o700)
+            os.makedirs(path, 0o700, exist_ok=True)  # two mounts may show the same directory
         except OSError as error:
             raise RequestError(
                 f"sandboxd trusts what is in {path}, and cannot make that directory to guard it "

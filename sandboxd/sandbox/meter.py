@@ -11,6 +11,7 @@ class Reading(NamedTuple):
     peak_processes: int | None = None
     oom_kills: int = 0
     forks_refused: int = 0
+    written_bytes: int | None = 0
 
 
 class Level(NamedTuple):

@@ -11,11 +11,15 @@ from sandboxd.policy.profile import Limits
 from sandboxd.policy.units import format_duration, format_size
 from sandboxd.report import Outcome
 from sandboxd.sandbox.backend import Enclosure
+from sandboxd.sandbox.disks import DiskWatch
 from sandboxd.sandbox.meter import Level, Reading
+from sandboxd.sandbox.seccomp import Attempt
 from sandboxd.store.changes.store import Draft
 
 # Seconds between looks. They grow longer while a sandbox is quiet, or safe in a cgroup.
 _SHORTEST, _LONGEST_UNGUARDED, _LONGEST = 0.02, 0.2, 2.0
+# The least time between looks at a nearly full disk: while it is written to, in a call, and else.
+_WHILE_WRITING, _IN_A_CALL, _BETWEEN_CALLS = 0.002, 0.01, 0.1
 _CORES = os.cpu_count() or 1
 _EXEC_SLACK = 2 << 20  # what a parked process may still touch before it runs the tool
 
@@ -27,6 +31,7 @@ class Ending(NamedTuple):
     cpu_microseconds: int
     rss_kib: int
     left_behind: int
+    blocks_written: int | None = None  # of 512 bytes
 
 
 class Monitor:
@@ -43,29 +48,55 @@ class Monitor:
         self._timer: asyncio.TimerHandle | None = None
         self._interval = _SHORTEST
         self.started = False
+        self._disks: DiskWatch | None = None
+        self._disk_timer: asyncio.TimerHandle | None = None
+        if enclosure.disks and enclosure.proc is not None:
+            self._disks = DiskWatch(enclosure.proc, enclosure.disks)
 
     def start(self) -> None:
         self.running = self.started = True
         self._look_in(_SHORTEST)
+        if self._disks:
+            self._disks.start()
+            self._watch_disks(self._disks)
 
     def stop(self, ending: Ending | None = None) -> None:
         self.running, self._ending = False, self._ending or ending
-        if self._timer:
-            self._timer.cancel()
+        for timer in filter(None, (self._timer, self._disk_timer)):
+            timer.cancel()
 
     def mark(self) -> Reading:
         """A call begins or ends here. CPU time is limited from one mark to the next."""
         if self.started:
             self._last = self._read()
             self._cpu_mark = self._last.cpu_seconds
+            if self._disks:
+                blocks = self._ending.blocks_written if self._ending else None
+                written = self._disks.mark(not self.running, blocks and blocks * 512)
+                self._last = self._last._replace(written_bytes=written)
             if self._last.oom_kills:
                 self._out_of_memory()
         if self.running:
             self._look_in(_SHORTEST)
+            if self._disks:
+                self._watch_disks(self._disks, soon=True)
         return self._last
 
     def level(self) -> Level | None:
         return self._meter.level() if self.running else None
+
+    def output_bytes(self) -> int:
+        return self._enclosure.streams.stdout.received_bytes
+
+    def stops_at(self, attempt: Attempt) -> bool:
+        """Ends the sandbox if this syscall would fill a disk. It must then not go on."""
+        if attempt.name != "fallocate" or not self._disks:
+            return False
+        if reason := self._disks.check_fallocate(attempt.pid, *attempt.arguments[:4]):
+            self.end(Outcome.FAILED, reason)
+        else:
+            self._watch_disks(self._disks, soon=True)
+        return bool(reason)
 
     def end(self, outcome: Outcome, reason: str) -> None:
         if self.outcome is None:
@@ -119,6 +150,23 @@ class Monitor:
             self._timer.cancel()
         self._interval = seconds
         self._timer = asyncio.get_running_loop().call_later(seconds, self._look)
+
+    def _watch_disks(self, disks: DiskWatch, soon: bool = False) -> None:
+        idle = _IN_A_CALL if self.watchers else _BETWEEN_CALLS
+        spare = 0 if soon else min(disks.seconds_to_spare(), _LONGEST)
+        seconds = max(_WHILE_WRITING if disks.is_writing else idle, spare)
+        loop = asyncio.get_running_loop()
+        if self._disk_timer:  # a look that is due is never put off
+            seconds = min(seconds, self._disk_timer.when() - loop.time())
+            self._disk_timer.cancel()
+        self._disk_timer = loop.call_later(seconds, self._check_disks, disks)
+
+    def _check_disks(self, disks: DiskWatch) -> None:
+        self._disk_timer = None
+        if reason := disks.check():
+            self.end(Outcome.FAILED, reason)
+        else:
+            self._watch_disks(disks)
 
     def _out_of_memory(self) -> None:
         limit = format_size(self.limits.memory)

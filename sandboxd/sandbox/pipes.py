@@ -53,10 +53,12 @@ class _End:
 
 class Reader(_End, ByteReceiveStream):
     redactor: Redactor | None = None
+    received_bytes = 0
     _flowing = False
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         while chunk := await self._read(max_bytes):
+            self.received_bytes += len(chunk)
             if chunk := self.redactor.feed(chunk) if self.redactor else chunk:
                 return chunk
         if self.redactor and (rest := self.redactor.flush()):

@@ -13,6 +13,9 @@ from sandboxd.sandbox.meter import Level
 from sandboxd.sandbox.monitor import Monitor, stopped_at
 from sandboxd.sandbox.scratch import Scratch
 
+# A timer that is this late shows that the daemon was paused or busy. Then it looks again.
+_LATE_SECONDS, _MAX_LOOKS = 0.02, 50
+
 
 class Span:
     """A context manager. Its public attributes are set on leaving it, however it is left."""
@@ -62,6 +65,7 @@ class Span:
             peak_memory_bytes=self._peak(first.peak_memory, last.peak_memory, memory),
             peak_processes=self._peak(first.peak_processes, last.peak_processes, processes),
             scratch_bytes=self._scratch.used_bytes(),
+            written_bytes=last.written_bytes and last.written_bytes - (first.written_bytes or 0),
             net_sent_bytes=self.traffic.sent_bytes,
             net_received_bytes=self.traffic.received_bytes,
         )
@@ -97,7 +101,14 @@ class Span:
         ours = after if not self._joined_late or (after or 0) > (before or 0) else None
         return max(ours or 0, sampled or 0) or None
 
-    def _time_is_up(self) -> None:
+    def _time_is_up(self, looks: int = 0, output: int | None = None) -> None:
+        """The tool's exit or reply may have come in time and be unread, so that is read first."""
+        is_late = self._loop.time() - self._timer.when() > _LATE_SECONDS
+        is_flowing = output not in (None, self._monitor.output_bytes())
+        if not looks or ((is_late or is_flowing) and looks < _MAX_LOOKS):
+            seen = self._monitor.output_bytes() if is_late or is_flowing else None
+            self._timer = self._loop.call_later(_LATE_SECONDS, self._time_is_up, looks + 1, seen)
+            return
         limit = format_duration(self._timeout)
         reason = f"stopped after {limit}, the time-out that was asked for"
         if self._timeout == self._monitor.limits.time:

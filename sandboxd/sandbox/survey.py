@@ -5,12 +5,14 @@ import os
 import re
 import select
 import stat
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
 from sandboxd.policy.sensitive import is_within
+from sandboxd.sandbox.view import ancestors
 
 _MAX_LINKS = 40
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG)
@@ -28,12 +30,15 @@ class _MountTable:
         self._changes = select.poll()
         self._changes.register(self._fd, select.POLLPRI)
         self._mounts: list[tuple[str, bytes]] = []
+        self.sources: dict[str, tuple[bytes, str]] = {}  # by place: the device, and the path on it
 
     def current(self) -> list[tuple[str, bytes]]:
         """Each mount's place and id. It is the same object for as long as nothing changes."""
         if self._changes.poll(0) or not self._mounts:
             with open("/proc/self/mountinfo", "rb") as table:
-                self._mounts = [(unescape(row[4]), row[0]) for row in map(bytes.split, table)]
+                rows = list(map(bytes.split, table))
+            self._mounts = [(unescape(row[4]), row[0]) for row in rows]
+            self.sources = {unescape(row[4]): (row[2], unescape(row[3])) for row in rows}
         return self._mounts
 
 
@@ -43,6 +48,20 @@ def unescape(field: bytes) -> str:
 
 
 _mount_table = cache(_MountTable)
+
+
+def _on_device(path: str, sources: dict[str, tuple[bytes, str]]) -> tuple[bytes, str] | None:
+    for place in (path, *ancestors(path), "/"):
+        if place in sources:
+            device, root = sources[place]
+            return device, os.path.normpath(os.path.join(root, os.path.relpath(path, place)))
+    return None
+
+
+def machine_devices() -> set[bytes]:
+    """MAJOR:MINOR of each file system that the daemon has mounted."""
+    _mount_table().current()
+    return {device for device, _ in _mount_table().sources.values()}
 
 
 class Survey:
@@ -128,6 +147,21 @@ class Survey:
     def submounts(self, tree: str) -> list[tuple[str, bytes]]:
         self._trees.add(tree)
         return [mount for mount in self._mounts if is_within(mount[0], tree)]
+
+    def everywhere(self, paths: Iterable[str]) -> Iterator[str]:
+        """Each path, and its names under other mounts of the same directories."""
+        sources = _mount_table().sources
+        for path in paths:
+            yield path
+            real = self.resolve(path).path
+            on_device = _on_device(real, sources)
+            for place, (device, root) in sources.items():
+                if on_device and device == on_device[0] and is_within(on_device[1], root):
+                    alias = os.path.normpath(
+                        os.path.join(place, os.path.relpath(on_device[1], root))
+                    )
+                    if alias != real and _on_device(alias, sources) == on_device:
+                        yield alias
 
     def is_current(self) -> bool:
         if (mounts := _mount_table().current()) is not self._mounts:

@@ -1,8 +1,15 @@
 """Limits and usage: under whatever cgroup this host gives, under the watchdog, in a container."""
 
+import os
+import signal
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.sandbox.conftest import Box
+from tests.support import wait_until
 
 MIB = 1 << 20
 HOG = "import time; held = bytearray(b'x') * ({} << 20); time.sleep({})"
@@ -105,3 +112,104 @@ def test_the_report_names_what_held_the_limits(process):
     report = process.sh("true").report
     assert report.outcome == ("ok" if has_cgroup else "sandbox_error")
     assert has_cgroup or "none can be made" in report.reason
+
+
+HOLDERS = {
+    "memfd": """
+        fd = os.memfd_create("held")
+        for _ in range(size): os.write(fd, bytes(1 << 20))
+    """,
+    "closed memfds": """
+        libc.mmap.argtypes = [ctypes.c_long] * 6
+        for _ in range(size):
+            os.write(fd := os.memfd_create("held"), bytes(1 << 20))
+            libc.mmap(0, 1 << 20, 1, 1, fd, 0), os.close(fd)
+    """,
+    "mapped memfd": """
+        import mmap
+        os.ftruncate(fd := os.memfd_create("held"), size << 20)
+        held = mmap.mmap(fd, 0)
+        for _ in range(size): held.write(bytes(1 << 20))
+    """,
+    "segments": """
+        libc.shmat.restype = ctypes.c_void_p
+        for _ in range(size):
+            address = ctypes.c_void_p(libc.shmat(libc.shmget(0, 1 << 20, 0o600), None, 0))
+            ctypes.memset(address, 1, 1 << 20), libc.shmdt(address)
+    """,
+    "queues": """
+        for _ in range(size * 64):
+            queue = libc.msgget(0, 0o600)
+            for _ in range(2): libc.msgsnd(queue, b"\\1" + bytes(8200), 8192, 0)
+    """,
+    "no first thread": """
+        import threading, time
+        def hold():
+            time.sleep(0.05)
+            held = b"x" * (size << 20)
+            time.sleep(seconds), os._exit(0)
+        threading.Thread(target=hold).start()
+        libc.pthread_exit(None)
+    """,
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_without_a_cgroup_memory_counts_wherever_it_is_held(process, kind):
+    process.configure('limits.memory = "96MiB"', 'cgroups = "off"')
+
+    def hold(size, seconds):
+        code = textwrap.dedent(HOLDERS[kind])
+        start = f"import time; size, seconds = {size}, {seconds}"
+        return process.python(f"{start}{code}time.sleep(seconds)").report
+
+    assert hold(200, 20).outcome == "out_of_memory"
+    report = hold(60, 0.5)
+    assert report.outcome == "ok"
+    assert 60 * MIB <= report.usage.peak_memory_bytes < 96 * MIB
+
+
+def test_cpu_time_of_children_that_nobody_waits_for_counts(limited):
+    code = """
+        import signal, time
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        for _ in range(30):
+            if os.fork() == 0:
+                while time.process_time() < 0.15: pass
+                os._exit(0)
+            attempt(os.wait)
+    """
+    assert limited('cpu_time = "0.6s"').python(code).report.outcome == "cpu_limit"
+
+
+@pytest.mark.parametrize("kind", ["command", "server"])
+def test_a_tool_that_ended_while_the_daemon_was_paused_is_no_timeout(own_daemon, host, kind):
+    work = f"touch {host}/began; until [ -e {host}/go ]; do sleep 0.01; done"
+    (host / "server.py").write_text(f"""
+import json, os, sys
+results = {{
+    "initialize": {{"protocolVersion": "2025-11-25", "capabilities": {{"tools": {{}}}}}},
+    "tools/list": {{"tools": [{{"name": "work", "inputSchema": {{"type": "object"}}}}]}},
+    "tools/call": {{"content": [{{"type": "text", "text": "x" * 300_000}}]}},
+}}
+for request in map(json.loads, sys.stdin):
+    if request["method"] == "tools/call":
+        os.system("{work}")
+    if "id" in request:
+        result = results.get(request["method"], {{}})
+        print(json.dumps({{"jsonrpc": "2.0", "id": request["id"], "result": result}}), flush=True)
+""")
+    own_daemon.configure(f"""
+        profiles.default = {{ write = ["{host}"], limits.time = "1s" }}
+        tools.command_work.command = ["sh", "-c", "{work}"]
+        servers.server.command = ["/usr/bin/python3", "{host}/server.py"]
+    """)
+    pid = own_daemon.start().pid
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(own_daemon.call, f"{kind}_work")
+        wait_until((host / "began").exists)
+        os.kill(pid, signal.SIGSTOP)
+        (host / "go").touch()
+        time.sleep(1.2)  # past the limit
+        os.kill(pid, signal.SIGCONT)
+        assert call.result().report.outcome == "ok"

@@ -130,3 +130,18 @@ if __name__ == "__main__":
     command = [sys.executable, own_daemon.start().project / "served.py"]
     done = subprocess.run(command, env=own_daemon.env, capture_output=True, text=True)
     assert (done.stdout, f"{token} is private" in done.stderr) == ("token\n", True)
+
+
+@pytest.mark.root
+def test_guards_hold_under_a_second_mount(own_daemon, host):
+    for name in (".token", "a"):
+        (own_daemon.home / name).write_text(name)
+    own_daemon.configure("# canary")
+    script = f"""
+        mount --bind {own_daemon.home.parent} {host}
+        sandboxd run --read {host} cat {host}/home/.token {host}/sandboxd/*.toml {host}/home/a
+    """
+    done = subprocess.run(
+        ["unshare", "-m", "sh", "-c", script], env=own_daemon.env, capture_output=True
+    )
+    assert done.stdout == b"a"

@@ -232,6 +232,7 @@ class Usage(_message.Message):
     NET_SENT_BYTES_FIELD_NUMBER: _builtins.int
     NET_RECEIVED_BYTES_FIELD_NUMBER: _builtins.int
     STARTUP_MS_FIELD_NUMBER: _builtins.int
+    WRITTEN_BYTES_FIELD_NUMBER: _builtins.int
     wall_ms: _builtins.float
     cpu_ms: _builtins.float
     queue_ms: _builtins.float
@@ -247,6 +248,8 @@ class Usage(_message.Message):
     net_received_bytes: _builtins.int
     startup_ms: _builtins.float
     """How long the server took to start, usually ahead of the call. Not part of wall_ms."""
+    written_bytes: _builtins.int
+    """Written to the host's files: grants, the cache and a server's state. In whole pages."""
     def __init__(
         self,
         *,
@@ -260,10 +263,11 @@ class Usage(_message.Message):
         net_sent_bytes: _builtins.int | None = ...,
         net_received_bytes: _builtins.int | None = ...,
         startup_ms: _builtins.float | None = ...,
+        written_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_ms", b"_cpu_ms", "_net_received_bytes", b"_net_received_bytes", "_net_sent_bytes", b"_net_sent_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_peak_processes", b"_peak_processes", "_queue_ms", b"_queue_ms", "_scratch_bytes", b"_scratch_bytes", "_setup_ms", b"_setup_ms", "_startup_ms", b"_startup_ms", "_wall_ms", b"_wall_ms", "cpu_ms", b"cpu_ms", "net_received_bytes", b"net_received_bytes", "net_sent_bytes", b"net_sent_bytes", "peak_memory_bytes", b"peak_memory_bytes", "peak_processes", b"peak_processes", "queue_ms", b"queue_ms", "scratch_bytes", b"scratch_bytes", "setup_ms", b"setup_ms", "startup_ms", b"startup_ms", "wall_ms", b"wall_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_ms", b"_cpu_ms", "_net_received_bytes", b"_net_received_bytes", "_net_sent_bytes", b"_net_sent_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_peak_processes", b"_peak_processes", "_queue_ms", b"_queue_ms", "_scratch_bytes", b"_scratch_bytes", "_setup_ms", b"_setup_ms", "_startup_ms", b"_startup_ms", "_wall_ms", b"_wall_ms", "_written_bytes", b"_written_bytes", "cpu_ms", b"cpu_ms", "net_received_bytes", b"net_received_bytes", "net_sent_bytes", b"net_sent_bytes", "peak_memory_bytes", b"peak_memory_bytes", "peak_processes", b"peak_processes", "queue_ms", b"queue_ms", "scratch_bytes", b"scratch_bytes", "setup_ms", b"setup_ms", "startup_ms", b"startup_ms", "wall_ms", b"wall_ms", "written_bytes", b"written_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_ms", b"_cpu_ms", "_net_received_bytes", b"_net_received_bytes", "_net_sent_bytes", b"_net_sent_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_peak_processes", b"_peak_processes", "_queue_ms", b"_queue_ms", "_scratch_bytes", b"_scratch_bytes", "_setup_ms", b"_setup_ms", "_startup_ms", b"_startup_ms", "_wall_ms", b"_wall_ms", "cpu_ms", b"cpu_ms", "net_received_bytes", b"net_received_bytes", "net_sent_bytes", b"net_sent_bytes", "peak_memory_bytes", b"peak_memory_bytes", "peak_processes", b"peak_processes", "queue_ms", b"queue_ms", "scratch_bytes", b"scratch_bytes", "setup_ms", b"setup_ms", "startup_ms", b"startup_ms", "wall_ms", b"wall_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_ms", b"_cpu_ms", "_net_received_bytes", b"_net_received_bytes", "_net_sent_bytes", b"_net_sent_bytes", "_peak_memory_bytes", b"_peak_memory_bytes", "_peak_processes", b"_peak_processes", "_queue_ms", b"_queue_ms", "_scratch_bytes", b"_scratch_bytes", "_setup_ms", b"_setup_ms", "_startup_ms", b"_startup_ms", "_wall_ms", b"_wall_ms", "_written_bytes", b"_written_bytes", "cpu_ms", b"cpu_ms", "net_received_bytes", b"net_received_bytes", "net_sent_bytes", b"net_sent_bytes", "peak_memory_bytes", b"peak_memory_bytes", "peak_processes", b"peak_processes", "queue_ms", b"queue_ms", "scratch_bytes", b"scratch_bytes", "setup_ms", b"setup_ms", "startup_ms", b"startup_ms", "wall_ms", b"wall_ms", "written_bytes", b"written_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_ms: _TypeAlias = _typing.Literal["cpu_ms"]  # noqa: Y015
     _WhichOneofArgType__cpu_ms: _TypeAlias = _typing.Literal["_cpu_ms", b"_cpu_ms"]  # noqa: Y015
@@ -285,6 +289,8 @@ class Usage(_message.Message):
     _WhichOneofArgType__startup_ms: _TypeAlias = _typing.Literal["_startup_ms", b"_startup_ms"]  # noqa: Y015
     _WhichOneofReturnType__wall_ms: _TypeAlias = _typing.Literal["wall_ms"]  # noqa: Y015
     _WhichOneofArgType__wall_ms: _TypeAlias = _typing.Literal["_wall_ms", b"_wall_ms"]  # noqa: Y015
+    _WhichOneofReturnType__written_bytes: _TypeAlias = _typing.Literal["written_bytes"]  # noqa: Y015
+    _WhichOneofArgType__written_bytes: _TypeAlias = _typing.Literal["_written_bytes", b"_written_bytes"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_ms) -> _WhichOneofReturnType__cpu_ms | None: ...
     @_typing.overload
@@ -305,6 +311,8 @@ class Usage(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__startup_ms) -> _WhichOneofReturnType__startup_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__wall_ms) -> _WhichOneofReturnType__wall_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__written_bytes) -> _WhichOneofReturnType__written_bytes | None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
 

@@ -24,6 +24,7 @@ from sandboxd.sandbox.container.container import Container, Workshop
 from sandboxd.sandbox.container.meter import ContainerMeter, ContainerScratch, open_cgroup
 from sandboxd.sandbox.container.mounts import Bind
 from sandboxd.sandbox.container.owner import Owner
+from sandboxd.sandbox.disks import open_disks
 from sandboxd.sandbox.furnishings import SCRATCH
 from sandboxd.sandbox.launching import packet_pair
 from sandboxd.sandbox.layout import Layout
@@ -84,8 +85,12 @@ def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
     meter = ContainerMeter(cgroup)
     layers = ("namespaces", "seccomp", *(["landlock"] if order.landlock_abi else []), *meter.layers)
     lost = f"the container was lost; {engine.name} stopped, or something removed the container"
+    proc = tool.open("/proc", stack)
     return Enclosure(
-        tool.control, start, streams, scratch, listeners, syscalls, meter, layers, lost=lost
+        *(tool.control, start, streams, scratch, listeners, syscalls, meter, layers),
+        proc=proc,
+        disks=open_disks(proc, tool.open, stack),
+        lost=lost,
     )
 
 
