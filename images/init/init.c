@@ -215,7 +215,8 @@ static _Noreturn void supervise(pid_t tool) {
     long cpu = (used.ru_utime.tv_sec + used.ru_stime.tv_sec) * 1000000;
     cpu += used.ru_utime.tv_usec + used.ru_stime.tv_usec;
     char text[96];
-    snprintf(text, sizeof text, "exit %d %ld %ld %d", code, cpu, used.ru_maxrss, left_behind);
+    snprintf(text, sizeof text, "exit %d %ld %ld %d %ld", code, cpu, used.ru_maxrss, left_behind,
+             used.ru_oublock);
     tell(text, -1);
     /* The cgroup ends with the container, and the daemon has yet to read it. */
     for (;;) receive(control);

@@ -1,12 +1,12 @@
 """`sandboxd pins`."""
 
-import difflib
 import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sandboxd.cli._diff import hunks
 from sandboxd.cli._options import Json, Project, Yes, list_by_default
 from sandboxd.cli._output import DIFF_COLOURS, print_json, print_table, warn
 from sandboxd.cli._trust import confirm, trust_service, word
@@ -103,15 +103,14 @@ def _show(changes: "Sequence[PinChange]") -> None:
         typer.secho(printable(f"{change.server}: {change.name} ({_kind(change)})"), bold=True)
         for sentence in change.breaks:
             typer.secho(f"BREAKS CALLERS: {printable(sentence)}", fg="yellow")
-        old, new = _lines(change.pinned_json), _lines(change.offered_json)
-        for line in list(difflib.unified_diff(old, new, lineterm=""))[3:]:
+        for line in hunks(_pretty(change.pinned_json), _pretty(change.offered_json))[1:]:
             typer.secho("  ..." if line[0] == "@" else line, fg=DIFF_COLOURS.get(line[0]))
         print()
 
 
-def _lines(definition: bytes) -> list[str]:
+def _pretty(definition: bytes) -> bytes:
     """In ASCII, so that no character can hide or pass for another."""
-    return json.dumps(json.loads(definition), indent=2).split("\n") if definition else []
+    return json.dumps(json.loads(definition), indent=2).encode() + b"\n" if definition else b""
 
 
 def _kind(change: "PinChange") -> str:

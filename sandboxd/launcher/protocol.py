@@ -3,6 +3,7 @@
 To the launcher:    a payload (a marshalled Blueprint), with the Channels.
 On `start`:         a payload (directory, argc, argv and environment, each ended by NUL). Once.
 On `control`, in:   a signal's number. SIGKILL is for every process, others for the tool's group.
+                    "0": from now on, wait for every process, and send each signal to all of them
 On `control`, out:  "ready PORTS RSS_KIB", with a pidfd of PID 1; without a cgroup, the three
                         files of /proc/sysvipc; /scratch, /proc, the DNS socket, the refusals
                         socket, PORTS listeners, and the seccomp listener if any

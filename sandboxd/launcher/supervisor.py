@@ -92,7 +92,8 @@ def _finish(control: socket.socket, code: int) -> NoReturn:
         left_behind += 1
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     microseconds = (used.ru_utime + used.ru_stime) * 1e6
-    protocol.send(control, b"exit %d %d %d %d" % (code, microseconds, used.ru_maxrss, left_behind))
+    numbers = code, microseconds, used.ru_maxrss, left_behind, used.ru_oublock
+    protocol.send(control, b"exit %d %d %d %d %d" % numbers)
     # Taking the namespaces down is slow, so it waits until the daemon has sent its reply.
     while control.recv(16):
         pass

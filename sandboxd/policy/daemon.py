@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from sandboxd.policy.settings import WHOLE, Settings
-from sandboxd.policy.units import Duration, Size, at_least
+from sandboxd.policy.units import Duration, Retention, Size, at_least
 
 
 class DaemonSettings(Settings):
@@ -43,11 +43,11 @@ class DaemonSettings(Settings):
         default=None,
         description="Use no Landlock feature newer than this ABI, as on an older kernel.",
     )
-    changes_max_age: Duration = Field(
+    changes_max_age: Retention = Field(
         default=7 * 86400.0,
         description="Change sets that were neither applied nor discarded are removed after this.",
     )
-    audit_max_age: Duration = Field(
+    audit_max_age: Retention = Field(
         default=90 * 86400.0, description="Audit records older than this are removed."
     )
     audit_max_size: Annotated[Size, at_least(1024**2)] = Field(

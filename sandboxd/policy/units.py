@@ -64,6 +64,16 @@ def parse_duration(value: object) -> float:
     return float(seconds)
 
 
+def parse_retention(value: object) -> float:
+    """A duration after which data is deleted, where a wrong guess at the unit would lose it."""
+    seconds = parse_duration(value)
+    if re.search(r"\d\s*m(?![a-z])", str(value), re.IGNORECASE):
+        raise ValueError(f'{value!r} could mean months or minutes; write "months" or "min"')
+    if seconds < 86400 and re.fullmatch(_NUMBER, str(value).strip()):
+        raise ValueError(f'{value!r} could mean days or seconds; write "{value}d" or "{value}s"')
+    return seconds
+
+
 def count_seconds(value: object) -> float:
     """The one grammar for durations. `parse_duration` adds bounds to it."""
     seconds = _quantity(value, _SECONDS, 'write a duration such as "30s", "1h30m" or "3 months"')
@@ -131,5 +141,10 @@ Size = Annotated[
 Duration = Annotated[
     float,
     BeforeValidator(parse_duration),
+    WithJsonSchema({"type": ["string", "number"], "x-kind": "duration"}),
+]
+Retention = Annotated[
+    float,
+    BeforeValidator(parse_retention),
     WithJsonSchema({"type": ["string", "number"], "x-kind": "duration"}),
 ]

@@ -106,7 +106,9 @@ class Sandboxes:
         if plan is None or not plan.is_current():
             backend, egress = self._backend(spec), spec.snapshot.egress
             capabilities.check(spec, backend)
-            plan = await backend.plan(spec, egress.trust_files(spec.profile.network))
+            plan = await backend.plan(
+                self._watching_disks(spec), egress.trust_files(spec.profile.network)
+            )
             if spec.preload and not spec.explain:  # which must see the imports too
                 plan = await self._templates.plan(plan, spec.preload)
             plan = self._plans[spec] = replace(plan, key=(plan.key, spec.snapshot))
@@ -120,14 +122,23 @@ class Sandboxes:
         sandbox, later = lease.item, asyncio.get_running_loop().call_later
         sandbox.release = partial(later, _AFTER_THE_REPLY, self._replace, lease, plan, refill)
         try:
-            if sandbox.enclosure.syscalls is None and not spec.preload:
+            if sandbox.enclosure.syscalls is None and plan.spec.observed:
                 self._process.has_listener = False
-                capabilities.check(spec, self._backend(spec))
+                self._plans.clear()
+                raise Interrupted("this machine gives no seccomp listener")
             await sandbox.assign(plan)
         except BaseException:
             lease.release()
             raise
         return sandbox
+
+    def _watching_disks(self, spec: Spec) -> Spec:
+        """One `fallocate` can fill a disk between two samples, so the daemon sees it first."""
+        profile = spec.profile
+        writes = profile.write or profile.overlay or any(one.writable for one in spec.mounts)
+        if (writes or profile.cache) and self.can_observe(spec):
+            return replace(spec, observed=spec.observed | {"fallocate"})
+        return spec
 
     def _replace(self, used: Lease[Sandbox], plan: Plan, refill: bool) -> None:
         snapshot = plan.spec.snapshot

@@ -89,8 +89,8 @@ class Monitor:
         return self._enclosure.streams.stdout.received_bytes
 
     def stops_at(self, attempt: Attempt) -> bool:
-        """Ends the sandbox if this syscall would fill a disk. It must then not go on."""
-        if attempt.name != "fallocate" or not self._disks:
+        """Ends the sandbox if this `fallocate` would fill a disk. It must then not go on."""
+        if not self._disks:
             return False
         if reason := self._disks.check_fallocate(attempt.pid, *attempt.arguments[:4]):
             self.end(Outcome.FAILED, reason)

@@ -263,6 +263,8 @@ class Sandbox:
         return seccomp.Listener(fd, policy, self._denials, observed, self._observe)
 
     def _observe(self, attempt: Attempt) -> bool:
+        if attempt.name == "fallocate":
+            return self.monitor.stops_at(attempt)
         if self.plan.spec.explain:
             with suppress(OSError):
                 explain.observe(attempt, self.plan.layout.view, self._denials)

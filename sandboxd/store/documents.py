@@ -1,7 +1,6 @@
 """Reads and writes the files that people edit by hand."""
 
 import os
-import re
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +9,6 @@ from sandboxd.errors import ConfigError, HostError
 from sandboxd.policy.document import Document
 
 MAX_CHARACTERS = 4 * 1024**2
-_ASSIGNMENT = re.compile(
-    r"""(?:export\s+)?(?P<name>\w+)\s*=\s*"""
-    r"""(?:(?P<quote>["'])(?P<quoted>.*)(?P=quote)|(?P<plain>.*?))(?:\s++#.*)?"""
-)
 
 
 def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
@@ -32,16 +27,6 @@ def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
 
 def read_document(path: Path) -> Document:
     return Document(read_text(path), str(path))
-
-
-def read_variables(path: str) -> dict[str, str]:
-    """A file of NAME=value lines, such as `.env`."""
-    lines = read_text(Path(path)).removeprefix("\ufeff").splitlines()
-    return {
-        found["name"]: found["quoted"] if found["quote"] else found["plain"]
-        for line in lines
-        if (found := _ASSIGNMENT.fullmatch(line.strip()))
-    }
 
 
 def write_text(path: Path, text: str, mode: int | None = None) -> None:

@@ -161,6 +161,15 @@ def test_a_unit_that_could_be_months_or_minutes_is_refused(text):
         parse_time(text, datetime.now())
 
 
+@pytest.mark.parametrize("key", ["audit_max_age", "changes_max_age"])
+def test_a_retention_needs_a_unit_that_cannot_be_mistaken(key):
+    for value, cause in (('"3m"', "months or minutes"), ("90", "days or seconds")):
+        with pytest.raises(ConfigError, match=cause):
+            parse(f"daemon.{key} = {value}", "my.toml")
+    for value, seconds in (('"3min"', 180), ('"90s"', 90), ("86400", 86400)):
+        assert getattr(parse(f"daemon.{key} = {value}", "my.toml").daemon, key) == seconds
+
+
 @pytest.mark.parametrize(
     ("text", "days"),
     [

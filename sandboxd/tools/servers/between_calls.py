@@ -42,12 +42,7 @@ class BetweenCalls:
         span.__exit__()
         outcome = span.outcome or (Outcome.FAILED if failure else Outcome.OK)
         result = Result(outcome, reason=span.reason or failure).measured(self._sandbox, span)
-        if (
-            result.reason
-            or result.hosts
-            or result.denials
-            or bool(getattr(result.usage, "written_bytes", 0))
-        ):
+        if result.reason or result.hosts or result.denials or result.usage.written_bytes:
             self._tasks.start_soon(self._activity.add, self._launch, result, self.redact)
         return result
 
