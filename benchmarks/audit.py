@@ -5,8 +5,8 @@ import time
 from contextlib import closing
 
 from benchmarks.frame import sandboxed, spawn
-from sandboxd.store.audit_format import COLUMNS, GENESIS, MIGRATIONS, Event, Kind, encode
-from sandboxd.store.database import Database
+from sandboxd.audit.format import COLUMNS, GENESIS, MIGRATIONS, Event, Kind, encode
+from sandboxd.base.database import Database
 from tests.support.daemon import BIN, Daemon
 
 DAYS = 30
@@ -16,9 +16,9 @@ def run(bench):
     count = bench.size(1_000_000, 2000)
     with bench.daemon() as empty, Daemon() as full:
         full.configure('[daemon]\naudit_max_size = "16GiB"')
-        full.places.create()
-        last = _fill(full.places.database, count)
-        bench.figure(f"size of {count:,} calls", full.places.database.stat().st_size / 2**20, "MiB")
+        full.dirs.create()
+        last = _fill(full.dirs.database, count)
+        bench.figure(f"size of {count:,} calls", full.dirs.database.stat().st_size / 2**20, "MiB")
         full.start()
         records = {"empty": empty, f"{count:,} calls": full}
         callers = {name: sandboxed(one.client(), ["true"]) for name, one in records.items()}

@@ -8,6 +8,22 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from sandboxd.base.errors import BusyError as BusyError
+    from sandboxd.base.errors import ConfigError as ConfigError
+    from sandboxd.base.errors import DeniedError as DeniedError
+    from sandboxd.base.errors import HostError as HostError
+    from sandboxd.base.errors import RequestError as RequestError
+    from sandboxd.base.errors import SandboxdError as SandboxdError
+    from sandboxd.base.errors import UnavailableError as UnavailableError
+    from sandboxd.base.errors import UnknownToolError as UnknownToolError
+    from sandboxd.base.report import Changes as Changes
+    from sandboxd.base.report import Denial as Denial
+    from sandboxd.base.report import DenialKind as DenialKind
+    from sandboxd.base.report import Enforced as Enforced
+    from sandboxd.base.report import Flag as Flag
+    from sandboxd.base.report import Outcome as Outcome
+    from sandboxd.base.report import Report as Report
+    from sandboxd.base.report import Usage as Usage
     from sandboxd.client.asynchronous import AsyncClient as AsyncClient
     from sandboxd.client.blocking import Client as Client
     from sandboxd.client.functions.decorator import FunctionResult as FunctionResult
@@ -16,22 +32,6 @@ if TYPE_CHECKING:
     from sandboxd.client.results import CallResult as CallResult
     from sandboxd.client.results import RunResult as RunResult
     from sandboxd.client.results import ToolError as ToolError
-    from sandboxd.errors import BusyError as BusyError
-    from sandboxd.errors import ConfigError as ConfigError
-    from sandboxd.errors import DeniedError as DeniedError
-    from sandboxd.errors import HostError as HostError
-    from sandboxd.errors import RequestError as RequestError
-    from sandboxd.errors import SandboxdError as SandboxdError
-    from sandboxd.errors import UnavailableError as UnavailableError
-    from sandboxd.errors import UnknownToolError as UnknownToolError
-    from sandboxd.report import Changes as Changes
-    from sandboxd.report import Denial as Denial
-    from sandboxd.report import DenialKind as DenialKind
-    from sandboxd.report import Enforced as Enforced
-    from sandboxd.report import Flag as Flag
-    from sandboxd.report import Outcome as Outcome
-    from sandboxd.report import Report as Report
-    from sandboxd.report import Usage as Usage
 else:
     _EXPORTS = {
         "client.asynchronous": "AsyncClient",
@@ -39,9 +39,9 @@ else:
         "client.functions.decorator": "FunctionResult sandboxed",
         "client.functions.values": "InputFile",
         "client.results": "CallResult RunResult ToolError",
-        "errors": "BusyError ConfigError DeniedError HostError RequestError SandboxdError "
+        "base.errors": "BusyError ConfigError DeniedError HostError RequestError SandboxdError "
         "UnavailableError UnknownToolError",
-        "report": "Changes Denial DenialKind Enforced Flag Outcome Report Usage",
+        "base.report": "Changes Denial DenialKind Enforced Flag Outcome Report Usage",
     }
     _MODULE = {name: module for module, names in _EXPORTS.items() for name in names.split()}
     __all__ = sorted(_MODULE)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import anyio
 
-from sandboxd.errors import RequestError
+from sandboxd.base.errors import RequestError
 
 Json = dict[str, Any]
 

@@ -9,8 +9,8 @@ from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Connection, Json, NoAnswerError
 from sandboxd.egress.consent import Consent
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.rules import Kind
-from sandboxd.sandbox.snapshot import Snapshot
+from sandboxd.policy.subjects import Kind
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 
 CALL_TOOL = "tools/call"
 # The method and the name of an ad-hoc command. No tool can have that name.
@@ -42,7 +42,7 @@ async def _ignore(method: str, params: Json) -> None:
 
 @dataclass(frozen=True)
 class Call:
-    snapshot: Snapshot
+    snapshot: ConfigSnapshot
     caller: Caller
     method: str  # CALL_TOOL, RUN, or a forwarded one such as "resources/read"
     name: str  # as the caller knows it: a tool, a prompt or a resource's URI

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sandboxd.call.cancellation import CallCancelledError
-from sandboxd.call.connection import Json
-from sandboxd.errors import (
+from sandboxd.audit import masking
+from sandboxd.base.errors import (
     DeniedError,
     HostError,
     RequestError,
@@ -15,11 +14,12 @@ from sandboxd.errors import (
     UnknownToolError,
     first_of,
 )
-from sandboxd.policy import masking
-from sandboxd.report import Changes, Denial, Enforced, Flag, Outcome, Report, Usage
+from sandboxd.base.report import Changes, Denial, Enforced, Flag, Outcome, Report, Usage
+from sandboxd.call.cancellation import CallCancelledError
+from sandboxd.call.connection import Json
+from sandboxd.changes.store import Draft
 from sandboxd.sandbox.sandbox import Sandbox
-from sandboxd.sandbox.span import Span
-from sandboxd.store.changes.store import Draft
+from sandboxd.sandbox.usage.call_meter import CallMeter
 
 log = logging.getLogger(__name__)
 
@@ -64,15 +64,15 @@ class Result:
                 return cls(Outcome.FAILED, reason=str(cause))
         return cls(Outcome.SANDBOX_ERROR, reason=str(cause))
 
-    def measured(self, sandbox: Sandbox, span: Span) -> "Result":
+    def measured(self, sandbox: Sandbox, meter: CallMeter) -> "Result":
         """With what the call used and was refused. The span has ended."""
         return replace(
             self,
-            usage=replace(span.usage, setup_ms=sandbox.setup_ms),
-            denials=self.denials + span.denials,
+            usage=replace(meter.usage, setup_ms=sandbox.setup_ms),
+            denials=self.denials + meter.denials,
             enforced=sandbox.enforced,
-            hosts=span.traffic.hosts,
-            received=bool(span.usage.net_received_bytes),
+            hosts=meter.traffic.hosts,
+            received=bool(meter.usage.net_received_bytes),
         )
 
     def redacted(self, clean: Callable[[str], str]) -> "Result":

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 
 from sandboxd.call.connection import Json
+from sandboxd.call.definitions import Definitions
 from sandboxd.call.request import Call, Caller, Permit
 from sandboxd.call.result import Result
-from sandboxd.policy.governed import Governed, Labels
-from sandboxd.policy.pins import Definitions
+from sandboxd.config.sections.gate_keys import Governed, Labels
 from sandboxd.policy.profile import Profile
 
 

@@ -8,8 +8,8 @@ A trailing underscore is dropped from the name, so `import_.py` is `sandboxd imp
 import gc
 import sys
 
+from sandboxd.base.errors import SandboxdError
 from sandboxd.cli._plain import warn
-from sandboxd.errors import SandboxdError
 
 
 def main() -> None:

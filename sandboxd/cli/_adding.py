@@ -5,10 +5,10 @@ import sys
 from getpass import getpass
 from pathlib import Path
 
+from sandboxd.admin.importing.draft import Draft
+from sandboxd.base.errors import RequestError
+from sandboxd.base.text import printable
 from sandboxd.cli._output import counted, tell
-from sandboxd.errors import RequestError
-from sandboxd.importing.draft import Draft
-from sandboxd.text import printable
 
 
 def started(draft: Draft, name: str) -> int:

@@ -4,19 +4,17 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sandboxd.places import Places
+from sandboxd.base.paths import Dirs
 
 if TYPE_CHECKING:
-    from sandboxd.policy.config import Config
+    from sandboxd.config.config import Config
 
 
 def load_config(path: Path | None = None) -> "Config":
-    from sandboxd.store import config_file
-    from sandboxd.store.documents import read_text
+    from sandboxd.config import loading
+    from sandboxd.config.files import read_text
 
-    return (
-        config_file.load(path, read_text(path)) if path else config_file.load(Places.find().config)
-    )
+    return loading.load(path, read_text(path)) if path else loading.load(Dirs.find().config)
 
 
 def whereabouts(project: str | None) -> tuple[str, str]:

@@ -5,7 +5,7 @@ import subprocess
 from contextlib import suppress
 from tempfile import NamedTemporaryFile
 
-from sandboxd.errors import HostError
+from sandboxd.base.errors import HostError
 
 _SECONDS = 3
 _NO_NEWLINE = b"\\ No newline at end of file"

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandboxd.errors import RequestError
+from sandboxd.base.errors import RequestError
 
 
 def repeatable(metavar: str, text: str) -> Any:

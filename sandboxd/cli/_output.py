@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import typer
 
+from sandboxd.base.text import printable
 from sandboxd.cli._plain import print_json as print_json
 from sandboxd.cli._plain import printable_lines as printable_lines
 from sandboxd.cli._plain import warn as warn
-from sandboxd.text import printable
 
 DIFF_COLOURS = {"+": "green", "-": "red", "!": "yellow"}
 

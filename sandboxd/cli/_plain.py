@@ -4,9 +4,9 @@ import json
 import os
 import sys
 
-from sandboxd.errors import RequestError
-from sandboxd.report import Report
-from sandboxd.text import printable
+from sandboxd.base.errors import RequestError
+from sandboxd.base.report import Report
+from sandboxd.base.text import printable
 
 
 def print_json(value: object) -> None:
@@ -27,7 +27,7 @@ def warn(message: str) -> None:
 def seconds(option: str, text: str | None) -> float | None:
     if text is None:
         return None
-    from sandboxd.policy.units import parse_duration
+    from sandboxd.parsing.units import parse_duration
 
     try:
         return parse_duration(text)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from sandboxd.base.errors import SandboxdError
 from sandboxd.cli._plain import print_json, print_notes, seconds, variable, warn
-from sandboxd.errors import SandboxdError
 
 # As with env, timeout and docker run, so that it is not taken for the command's own status.
 OWN_FAILURE = 125

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 
-from sandboxd.errors import RequestError
+from sandboxd.base.errors import RequestError
 
 _DAYS_BACK = {"": 0, "today": 0, "yesterday": 1}
 _DAY = r"today|yesterday|\d{4}[-/]\d\d?[-/]\d\d?"
@@ -13,7 +13,7 @@ _CLOCK = r"\d\d?(?::\d\d){0,2} ?[ap]m|\d\d?(?::\d\d){1,2}"
 
 def parse_time(text: str, now: datetime, *, end_of_day: bool = False) -> datetime:
     """Times without a zone are local, as `now` is. A bare day means its start, or its end."""
-    from sandboxd.policy.units import count_seconds
+    from sandboxd.parsing.units import count_seconds
 
     words, cause = " ".join(text.lower().split()), ""
     with suppress(ValueError, OverflowError, OSError):

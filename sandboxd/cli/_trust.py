@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from sandboxd.base.errors import RequestError
 from sandboxd.cli._output import warn
-from sandboxd.errors import RequestError
 
 if TYPE_CHECKING:
     from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub

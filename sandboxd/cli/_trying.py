@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sandboxd.base.errors import RequestError
+from sandboxd.base.paths import Dirs
+from sandboxd.base.text import printable
 from sandboxd.cli._config import load_config, whereabouts
 from sandboxd.cli._options import ConfigFile, Json, Project, repeatable
 from sandboxd.cli._output import counted, print_json, tell
 from sandboxd.cli._times import parse_time
-from sandboxd.errors import RequestError
-from sandboxd.places import Places
-from sandboxd.text import printable
 
 if TYPE_CHECKING:
-    from sandboxd.tuning.cases import Case, Run
-    from sandboxd.tuning.widenings import Widening
+    from sandboxd.admin.tuning.cases import Case, Run
+    from sandboxd.admin.tuning.widenings import Widening
 
 
 def learn(
@@ -56,12 +56,12 @@ def learn(
     """
     from dataclasses import asdict
 
-    from sandboxd.policy.spelling import toml_key, toml_table
-    from sandboxd.tuning.cases import Case, read_cases
-    from sandboxd.tuning.difference import between_profiles
-    from sandboxd.tuning.learning import Learner
-    from sandboxd.tuning.trials import Trial
-    from sandboxd.tuning.work import Work
+    from sandboxd.admin.tuning.cases import Case, read_cases
+    from sandboxd.admin.tuning.difference import between_profiles
+    from sandboxd.admin.tuning.learning import Learner
+    from sandboxd.admin.tuning.trials import Trial
+    from sandboxd.admin.tuning.work import Work
+    from sandboxd.config.toml_writer import toml_key, toml_table
 
     cases = [
         *(read_cases(cases_file) if cases_file else ()),
@@ -73,7 +73,7 @@ def learn(
     home, project = whereabouts(project)
     work = Work(load_config(config_file), cases, profile, home, project)
     _clean_up_on_sigterm()
-    with Trial.open(Places.find()) as trial:
+    with Trial.open(Dirs.find()) as trial:
         learnt = Learner(
             work, trial, lambda one: _accept(one, work.home, yes), tell, narrow=narrow
         ).learn()
@@ -110,8 +110,8 @@ def check_cases(
     as_json: Json = False,
 ) -> None:
     """Run cases: each a call, and its expected outcome and denials. Exits with 1 if one fails."""
-    from sandboxd.tuning.cases import read_cases
-    from sandboxd.tuning.trials import Trial, run_cases
+    from sandboxd.admin.tuning.cases import read_cases
+    from sandboxd.admin.tuning.trials import Trial, run_cases
 
     _, project = whereabouts(project)
     if draft:
@@ -126,7 +126,7 @@ def check_cases(
         if config_file:
             config = load_config(config_file)
             _clean_up_on_sigterm()
-            trial = stack.enter_context(Trial.open(Places.find()))
+            trial = stack.enter_context(Trial.open(Dirs.find()))
             trial.configure(config.document.data)
         for run in run_cases(cases, project, trial):
             runs.append(run)
@@ -141,16 +141,14 @@ def check_cases(
 
 
 def _draft(file: Path, tool: str | None, since: str | None, limit: int, project: str) -> int:
-    from sandboxd.store import audit_reader
-    from sandboxd.store.documents import write_text
-    from sandboxd.tuning.cases import draft
+    from sandboxd.admin.tuning.cases import draft
+    from sandboxd.audit import reader
+    from sandboxd.config.files import write_text
 
     if os.path.lexists(file):
         raise RequestError(f"{file} exists; draft into a new file")
-    wanted = audit_reader.Filter(
-        tool=tool, since=parse_time(since, datetime.now()) if since else None
-    )
-    tables = list(draft(audit_reader.calls(Places.find().database, wanted, limit), project))
+    wanted = reader.Filter(tool=tool, since=parse_time(since, datetime.now()) if since else None)
+    tables = list(draft(reader.calls(Dirs.find().database, wanted, limit), project))
     if not (count := sum(table.startswith("[") for table in tables)):
         raise RequestError("the audit record has no such call that could be repeated")
     write_text(file, "\n".join(tables))
@@ -158,7 +156,7 @@ def _draft(file: Path, tool: str | None, since: str | None, limit: int, project:
 
 
 def _call(text: str, server: str | None) -> "Case":
-    from sandboxd.tuning.cases import Case
+    from sandboxd.admin.tuning.cases import Case
 
     try:
         tool, *arguments = text.split(maxsplit=1)

@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 
 import typer
 
+from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json, Network, Read, Write, repeatable
 from sandboxd.cli._output import print_json, printable_lines
 from sandboxd.cli._plain import variable
-from sandboxd.places import Places
 
 app = typer.Typer()
 
@@ -38,16 +38,16 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Add an MCP server to the config, if it starts in its sandbox."""
+    from sandboxd.admin.importing.docker import as_container
+    from sandboxd.admin.importing.draft import Draft, masked, shown
+    from sandboxd.admin.importing.launch import PROJECT, Launch
+    from sandboxd.admin.importing.packages import resolve_package
+    from sandboxd.admin.importing.takeover import shim
     from sandboxd.cli._adding import ask_secret, started
-    from sandboxd.importing.docker import as_container
-    from sandboxd.importing.draft import Draft, masked, shown
-    from sandboxd.importing.launch import PROJECT, Launch
-    from sandboxd.importing.packages import resolve_package
-    from sandboxd.importing.takeover import shim
-    from sandboxd.policy.spelling import config_path
+    from sandboxd.config.toml_writer import config_path
 
     home = str(Path.home().resolve())
-    draft = Draft(Places.find(), home)
+    draft = Draft(Dirs.find(), home)
     launch = Launch(command, dict(map(variable, env or ())), directory=os.getcwd())
     grants = {
         key: [
@@ -64,7 +64,7 @@ def add(
     tables = shown(addition.tables)
     notes = [f"{path.name} is kept in {path}" for path in addition.files] + addition.notes
     if not tables:
-        notes = [f"{name} is in {draft.places.config} already, and stays as it is there"]
+        notes = [f"{name} is in {draft.dirs.config} already, and stays as it is there"]
     elif draft.config.settings.clients:
         notes.append(f'a client sees it only if its `allow` covers "server:{name}"')
     if not as_json:
@@ -83,5 +83,5 @@ def add(
     elif dry_run:
         print("Nothing was written.")
     else:
-        print(printable_lines(f"It is in {draft.places.config}. An MCP host's entry for it is:"))
+        print(printable_lines(f"It is in {draft.dirs.config}. An MCP host's entry for it is:"))
         print(f"{json.dumps(name)}: {json.dumps(entry)}")

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sandboxd.base.errors import RequestError
+from sandboxd.base.text import printable
 from sandboxd.cli._options import Json
 from sandboxd.cli._output import print_fields, print_json, print_table
 from sandboxd.cli._times import local, timestamp
 from sandboxd.cli._trust import trust_service, word
-from sandboxd.errors import RequestError
-from sandboxd.text import printable
 
 if TYPE_CHECKING:
     from sandboxd.rpc.v1.trust_pb2 import Approval

@@ -11,14 +11,14 @@ from typing import Annotated, Any
 
 import typer
 
+from sandboxd.audit import reader, verification
+from sandboxd.audit.reader import OUTCOMES, Call, Filter
+from sandboxd.base.errors import RequestError
+from sandboxd.base.paths import Dirs
+from sandboxd.base.text import printable
 from sandboxd.cli._options import Json
 from sandboxd.cli._output import duration, print_fields, print_json, print_table, size, warn
 from sandboxd.cli._times import parse_time
-from sandboxd.errors import RequestError
-from sandboxd.places import Places
-from sandboxd.store import audit_reader, audit_verify
-from sandboxd.store.audit_reader import OUTCOMES, Call, Filter
-from sandboxd.text import printable
 
 app = typer.Typer()
 
@@ -81,8 +81,8 @@ def audit(
     if wanted.since and wanted.until and wanted.since >= wanted.until:
         raise RequestError(f"--since {since} is not earlier than --until {until}")
     shown = RECENT if limit is None and not as_json else limit
-    read = audit_reader.follow if follow else audit_reader.calls
-    calls = read(Places.find().database, wanted, shown)
+    read = reader.follow if follow else reader.calls
+    calls = read(Dirs.find().database, wanted, shown)
     if as_json:
         for call in calls:
             print_json(call)
@@ -108,7 +108,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show everything on record about one call."""
-    call = audit_reader.find(Places.find().database, call_id)
+    call = reader.find(Dirs.find().database, call_id)
     if as_json:
         print_json(call)
         return
@@ -136,10 +136,10 @@ def verify(
         raise RequestError("--head takes a hash of 64 hexadecimal digits, as the log has it")
     from sandboxd.client import running
 
-    places = Places.find()
-    had_daemon = running.exists(places)
-    verdict = audit_verify.verify(places.database, head)
-    if not had_daemon and not running.exists(places):  # so nothing will end these calls
+    dirs = Dirs.find()
+    had_daemon = running.exists(dirs)
+    verdict = verification.verify(dirs.database, head)
+    if not had_daemon and not running.exists(dirs):  # so nothing will end these calls
         verdict.interrupted, verdict.running = verdict.interrupted + verdict.running, 0
     if as_json:
         print_json({"ok": verdict.problem is None} | asdict(verdict))

@@ -7,15 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
+from sandboxd.base.paths import Dirs
+from sandboxd.base.text import printable
+from sandboxd.changes import apply as applying
+from sandboxd.changes.model import Change, State
+from sandboxd.changes.store import ChangeStore
 from sandboxd.cli._diff import hunks
 from sandboxd.cli._options import Json, list_by_default
 from sandboxd.cli._output import DIFF_COLOURS, print_json, print_table, printable_lines
 from sandboxd.cli._times import local, timestamp
-from sandboxd.places import Places
-from sandboxd.store.changes import apply as applying
-from sandboxd.store.changes.model import Change, State
-from sandboxd.store.changes.store import ChangeStore
-from sandboxd.text import printable
 
 app = typer.Typer(help="Review, apply or discard writes that `overlay` held back.")
 
@@ -90,7 +90,7 @@ def discard(call_id: CallId, as_json: Json = False) -> None:
 
 
 def _store() -> ChangeStore:
-    return ChangeStore(Places.find().state)
+    return ChangeStore(Dirs.find().state)
 
 
 def _data(change: Change, store: ChangeStore) -> dict[str, Any]:

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sandboxd.base.errors import ConfigError, DeniedError, RequestError
+from sandboxd.base.paths import Dirs
+from sandboxd.base.text import printable
 from sandboxd.cli._config import load_config
 from sandboxd.cli._options import Json, Project
 from sandboxd.cli._output import counted, print_json
 from sandboxd.cli._trust import trust_service
-from sandboxd.errors import ConfigError, DeniedError, RequestError
-from sandboxd.places import Places
-from sandboxd.policy.surface import Finding
-from sandboxd.text import printable
+from sandboxd.gate.tool_checks import Finding
 
 if TYPE_CHECKING:
-    from sandboxd.policy.config import Config
+    from sandboxd.config.config import Config
 
 app = typer.Typer()
 
@@ -47,7 +47,7 @@ def check(
     from sandboxd.client.requests import caller
     from sandboxd.rpc.v1.trust_pb2 import ReviewRequest
 
-    path, who, figures = file or Places.find().config, caller(None, project), {}
+    path, who, figures = file or Dirs.find().config, caller(None, project), {}
     try:
         config = load_config(file)
         findings = list(_review(config, os.path.realpath(who.project or "/"), ceiling))
@@ -86,11 +86,11 @@ def _level(finding: Finding) -> str:
 
 
 def _review(config: "Config", project: str, ceiling: Path | None) -> Iterator[Finding]:
-    from sandboxd.store import administration
+    from sandboxd.config import system_config
 
     home = os.path.realpath(Path.home())
     try:
-        for line in administration.review(config, home, project, ceiling):
+        for line in system_config.review(config, home, project, ceiling):
             yield Finding("ceiling", "", line)
     except DeniedError as error:
         yield Finding("ceiling", "", str(error))
@@ -112,7 +112,7 @@ def _review(config: "Config", project: str, ceiling: Path | None) -> Iterator[Fi
 
 def _uses(config: "Config") -> Iterator[tuple[str, str, dict[str, object]]]:
     """The user's profiles, and then each tool or server that adds to one."""
-    from sandboxd.policy.config import BUILT_IN
+    from sandboxd.config.config import BUILT_IN
 
     for name in config.profile_names:
         if any(layer.document.source != BUILT_IN for layer in config.layers(name)):
@@ -124,7 +124,7 @@ def _uses(config: "Config") -> Iterator[tuple[str, str, dict[str, object]]]:
 
 
 def _review_commands(config: "Config") -> Iterator[Finding]:
-    from sandboxd.policy.surface import Offer, review
+    from sandboxd.gate.tool_checks import Offer, review
 
     offers = [
         Offer(name, name, None, {"description": one.description, "inputSchema": one.input_schema})

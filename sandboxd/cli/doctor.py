@@ -6,9 +6,9 @@ from pathlib import Path
 
 import typer
 
+from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json
 from sandboxd.cli._output import print_json, printable_lines
-from sandboxd.places import Places
 
 app = typer.Typer()
 
@@ -22,9 +22,9 @@ def doctor(as_json: Json = False) -> None:
     Builds a sandbox on each back end, and lists the MCP servers that still run unsandboxed.
     Exits with 1 if a check failed.
     """
-    from sandboxd.doctor import examine
+    from sandboxd.admin.doctor import examine
 
-    found = examine(Places.find(), _working_directory())
+    found = examine(Dirs.find(), _working_directory())
     if as_json:
         print_json(asdict(found))
     else:

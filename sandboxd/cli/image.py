@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sandboxd.base.errors import RequestError
+from sandboxd.base.paths import Dirs
 from sandboxd.cli._config import load_config
 from sandboxd.cli._options import Json, list_by_default, repeatable
 from sandboxd.cli._output import print_json, print_table, tell
-from sandboxd.errors import RequestError
-from sandboxd.places import Places
 
 if TYPE_CHECKING:
-    from sandboxd.policy.config import Config
+    from sandboxd.config.config import Config
 
 app = typer.Typer(help="List, build and pull the container back end's images.")
 
@@ -29,9 +29,9 @@ def list_(as_json: Json = False) -> None:
     from sandboxd.sandbox.container import images
     from sandboxd.sandbox.container.engine import Engine
 
-    places, config, rows = Places.find(), load_config(), []
+    dirs, config, rows = Dirs.find(), load_config(), []
     for name, profiles in _profiles_by_image(config).items():
-        fixed = images.fixed(places, name)
+        fixed = images.fixed(dirs, name)
         with closing(Engine.connect(config.daemon)) as engine:
             present = engine.image(fixed or name) is not None
         rows.append((name, fixed, present, profiles))
@@ -74,17 +74,17 @@ def build(
 
     if kind is Kind.INIT and (package or tag):
         raise RequestError("--package and --tag are for the python and node images")
-    places = Places.find()
+    dirs = Dirs.find()
     given = {"BASE": base, "PACKAGES": " ".join(package or ())}
     arguments = {name: value for name, value in given.items() if value}
     with closing(Engine.connect(load_config().daemon)) as engine:
         if kind is Kind.INIT:
-            path = init.build(engine, places, arguments, tell)
+            path = init.build(engine, dirs, arguments, tell)
             print_json({"path": str(path)}) if as_json else print(f"Built {path}")
             return
         tag = tag or f"localhost/sandboxd-{kind}"
         image_id = images.build(engine, kind, tag, arguments, tell)
-    images.fix(places, tag, image_id, move=True)
+    images.fix(dirs, tag, image_id, move=True)
     said = f'Built {images.short(image_id)}. In a profile: backend = "container", image = "{tag}"'
     print_json({"image": tag, "fixed_to": image_id}) if as_json else print(said)
 
@@ -105,16 +105,16 @@ def pull(
     from sandboxd.sandbox.container import images
     from sandboxd.sandbox.container.engine import Engine
 
-    places, config, fixed = Places.find(), load_config(), []
+    dirs, config, fixed = Dirs.find(), load_config(), []
     if not (names := names or list(_profiles_by_image(config))):
         raise RequestError("no profile has an image; name the image to pull")
     with closing(Engine.connect(config.daemon)) as engine:
         for name in names:
             if update:
-                images.update(config.daemon, places, name, tell)
-            elif not engine.image(images.fixed(places, name) or name):
+                images.update(config.daemon, dirs, name, tell)
+            elif not engine.image(images.fixed(dirs, name) or name):
                 images.pull(engine, name, tell)
-            image_id = images.resolve(engine, places, name)["Id"]
+            image_id = images.resolve(engine, dirs, name)["Id"]
             fixed.append({"image": name, "fixed_to": image_id})
             if not as_json:
                 print(f"{name} is fixed to {images.short(image_id)}")
@@ -123,7 +123,7 @@ def pull(
 
 
 def _profiles_by_image(config: "Config") -> dict[str, list[str]]:
-    from sandboxd.policy.layers import merge
+    from sandboxd.config.layers import merge
 
     found: dict[str, list[str]] = {}
     for name in config.profile_names:

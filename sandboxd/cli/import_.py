@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sandboxd.base.errors import RequestError, SandboxdError
+from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json, repeatable
 from sandboxd.cli._output import print_json, printable_lines, warn
-from sandboxd.errors import RequestError, SandboxdError
-from sandboxd.places import Places
 
 if TYPE_CHECKING:
-    from sandboxd.importing.draft import Draft
-    from sandboxd.importing.takeover import Plan
+    from sandboxd.admin.importing.draft import Draft
+    from sandboxd.admin.importing.takeover import Plan
 
 app = typer.Typer()
 
@@ -38,17 +38,17 @@ def import_(
 
     Reads the configs of Claude Desktop, Claude Code, Cursor, VS Code, Codex and Gemini CLI.
     """
-    from sandboxd.importing import hosts, takeover
-    from sandboxd.importing.draft import Draft
-    from sandboxd.importing.host_file import HostFile
-    from sandboxd.policy.settings import suggest
+    from sandboxd.admin.importing import hosts, takeover
+    from sandboxd.admin.importing.draft import Draft
+    from sandboxd.admin.importing.host_file import HostFile
+    from sandboxd.parsing.suggestions import suggest
 
-    places, home = Places.find(), Path.home().resolve()
+    dirs, home = Dirs.find(), Path.home().resolve()
     if undo:
         if write or file is None:
             raise RequestError("--undo needs the file that was imported, and no --write")
         lines: list[str] = []
-        takeover.take_back(_absolute(file), Draft(places, str(home)), lines.append)
+        takeover.take_back(_absolute(file), Draft(dirs, str(home)), lines.append)
         _say(json.dumps({"undone": lines}) if as_json else "\n".join(lines))
         return
     paths = [_absolute(file)] if file else hosts.find(home, Path.cwd())
@@ -60,11 +60,11 @@ def import_(
         raise RequestError(f"--skip: no server is called {unknown!r}{suggest(unknown, names)}")
     if file and not names:
         raise RequestError(f"{file}: has no server under `mcpServers`, `servers` or `mcp_servers`")
-    draft, plans = Draft(places, str(home)), []
+    draft, plans = Draft(dirs, str(home)), []
     for one in files:
         plans.append(made := takeover.plan(one, draft, skip or (), ask=ask))
         if not as_json:
-            _say(_describe(made, places))
+            _say(_describe(made, dirs))
     backups = _write(plans, draft) if write else {}
     if as_json:
         print_json({"files": [_as_json(made, backups.get(made.file.path)) for made in plans]})
@@ -80,8 +80,8 @@ def import_(
 
 def _write(plans: "list[Plan]", draft: "Draft") -> dict[Path, Path]:
     """Nothing is rewritten unless every server starts."""
+    from sandboxd.admin.importing import takeover
     from sandboxd.cli._adding import ask_secret, started
-    from sandboxd.importing import takeover
 
     failed = [location[-1] for made in plans for location in made.failed]
     with ExitStack() as undo:
@@ -108,8 +108,8 @@ def _write(plans: "list[Plan]", draft: "Draft") -> dict[Path, Path]:
     return backups
 
 
-def _describe(made: "Plan", places: Places) -> str:
-    from sandboxd.importing.draft import shown
+def _describe(made: "Plan", dirs: Dirs) -> str:
+    from sandboxd.admin.importing.draft import shown
 
     parts = [f"{made.file.path} ({made.file.host.title})"]
     for location, addition in made.additions.items():
@@ -117,9 +117,7 @@ def _describe(made: "Plan", places: Places) -> str:
         lines += [f"# {path.name} moves to {path}\n" for path in addition.files if addition.tables]
         lines += [f"# Note: {note}.\n" for note in addition.notes]
         lines.append(f"# The host's entry: {json.dumps(made.changes[location])}")
-        parts.append(
-            f"{location[-1]}: to add to {places.config}\n" + indent("".join(lines), "    ")
-        )
+        parts.append(f"{location[-1]}: to add to {dirs.config}\n" + indent("".join(lines), "    "))
     if made.client_tables:
         parts.append("Who may call them\n" + indent(shown(made.client_tables).rstrip(), "    "))
     elif made.client:
@@ -133,7 +131,7 @@ def _describe(made: "Plan", places: Places) -> str:
 
 
 def _as_json(made: "Plan", backup: Path | None) -> dict[str, Any]:
-    from sandboxd.importing.draft import masked
+    from sandboxd.admin.importing.draft import masked
 
     return {
         "path": str(made.file.path),

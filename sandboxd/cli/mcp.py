@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from sandboxd.base.errors import RequestError, SandboxdError
 from sandboxd.cli._options import ClientName, Project, repeatable
-from sandboxd.errors import RequestError, SandboxdError
 
 app = typer.Typer()
 

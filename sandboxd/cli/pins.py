@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sandboxd.base.errors import RequestError
+from sandboxd.base.text import printable
 from sandboxd.cli._diff import hunks
 from sandboxd.cli._options import Json, Project, Yes, list_by_default
 from sandboxd.cli._output import DIFF_COLOURS, print_json, print_table, warn
 from sandboxd.cli._trust import confirm, trust_service, word
-from sandboxd.errors import RequestError
-from sandboxd.text import printable
 
 if TYPE_CHECKING:
     from sandboxd.rpc.v1.trust_pb2 import PinChange, PinnedServer

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sandboxd.base.errors import DeniedError, RequestError
+from sandboxd.base.paths import Dirs
 from sandboxd.cli import _trying
 from sandboxd.cli._config import load_config, whereabouts
 from sandboxd.cli._options import ConfigFile, Json, Project, list_by_default
 from sandboxd.cli._output import print_json, print_table, printable_lines, warn
-from sandboxd.errors import DeniedError, RequestError
-from sandboxd.places import Places
 
 if TYPE_CHECKING:
-    from sandboxd.policy.config import Config
+    from sandboxd.config.config import Config
 
 app = typer.Typer(help="List, show, explain, compare, learn and test profiles.")
 
 
 def list_(config_file: ConfigFile = None, as_json: Json = False) -> None:
     """List the profiles, and what runs under each."""
-    from sandboxd.tuning.origins import users
+    from sandboxd.admin.tuning.origins import users
 
     used = users(load_config(config_file))
     if as_json:
@@ -43,9 +43,9 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a profile as it is enforced, and where each setting came from."""
-    from sandboxd.policy.paths import Anchors
-    from sandboxd.policy.spelling import toml_key, toml_value
-    from sandboxd.tuning.origins import origins
+    from sandboxd.admin.tuning.origins import origins
+    from sandboxd.config.paths import Anchors
+    from sandboxd.config.toml_writer import toml_key, toml_value
 
     config, (home, project) = load_config(config_file), whereabouts(project)
     found = origins(config, name, Anchors(home, project))
@@ -76,15 +76,15 @@ def why(
     as_json: Json = False,
 ) -> None:
     """Say whether a profile allows one path, host or syscall, and why."""
-    from sandboxd.policy.paths import Anchors
-    from sandboxd.tuning import answers
-    from sandboxd.tuning.origins import origins, source_of
+    from sandboxd.admin.tuning import answers
+    from sandboxd.admin.tuning.origins import origins, source_of
+    from sandboxd.config.paths import Anchors
 
     config, (home, project) = load_config(config_file), whereabouts(project)
     profile = config.profile(name, home=home, project=project)
     if re.match(r"[/~.]|\{project\}", target) or re.match(r"[\w-]+/", target):
         path = os.path.abspath(os.path.expanduser(target.replace("{project}", project)))
-        answer = answers.of_path(profile, path, config, Places.find())
+        answer = answers.of_path(profile, path, config, Dirs.find())
     elif re.fullmatch(r"\w+", target) and target != "localhost":
         answer = answers.of_syscall(profile, target)
     else:
@@ -113,7 +113,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Say what got wider or narrower. Exits with 1 if anything got wider."""
-    from sandboxd.tuning.difference import between_configs, between_profiles, symbolic
+    from sandboxd.admin.tuning.difference import between_configs, between_profiles, symbolic
 
     files = ["/" in one or one.endswith(".toml") for one in (old, new)]
     if any(files) and (config_file or not all(files)):
@@ -136,7 +136,7 @@ app.command("test")(_trying.check_cases)
 
 
 def _ceilings_refusal(config: "Config", name: str, home: str, project: str) -> str | None:
-    from sandboxd.store.administration import ADMINISTRATION
+    from sandboxd.config.system_config import ADMINISTRATION
 
     try:
         ADMINISTRATION.ceiling().admit(
@@ -150,4 +150,4 @@ def _ceilings_refusal(config: "Config", name: str, home: str, project: str) -> s
 
 
 def _short(source: str) -> str:
-    return source.removeprefix(f"{Places.find().config_dir}/")
+    return source.removeprefix(f"{Dirs.find().config_dir}/")

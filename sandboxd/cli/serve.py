@@ -2,7 +2,7 @@
 
 import typer
 
-from sandboxd.places import Places
+from sandboxd.base.paths import Dirs
 
 app = typer.Typer()
 
@@ -15,4 +15,4 @@ def serve() -> None:
     """
     import sandboxd.daemon.server
 
-    sandboxd.daemon.server.serve(Places.find())
+    sandboxd.daemon.server.serve(Dirs.find())

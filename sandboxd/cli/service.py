@@ -12,10 +12,9 @@ from typing import Annotated
 
 import typer
 
-from sandboxd import service
-from sandboxd.errors import HostError, RequestError, UnavailableError
-from sandboxd.places import Places, shipped
-from sandboxd.service import UNIT, systemctl
+from sandboxd.base.errors import HostError, RequestError, UnavailableError
+from sandboxd.base.paths import Dirs, shipped
+from sandboxd.base.systemctl import UNIT, serves, start_installed, systemctl
 
 app = typer.Typer(no_args_is_help=True, help="Run the daemon as a systemd user service.")
 
@@ -43,13 +42,13 @@ def install(everyone: Everyone = False) -> None:
 
     from sandboxd.client.control import stop
 
-    places = _own_places()
-    _write(unit := _own_unit(places), _unit_text(places))
+    dirs = _own_places()
+    _write(unit := _own_unit(dirs), _unit_text(dirs))
     # By its path, in case systemd has another XDG_CONFIG_HOME than this shell.
     systemctl("--user", "enable", "--force", str(unit))
     systemctl("--user", "stop", UNIT)
-    stop(places)  # one that a client started would keep the service out
-    if not service.start_installed(places):
+    stop(dirs)  # one that a client started would keep the service out
+    if not start_installed(dirs):
         raise UnavailableError(f"systemd will not start it; see `systemctl --user status {UNIT}`")
     print(f"Installed and started {unit}. `sandboxd doctor` shows what it enforces.")
 
@@ -85,14 +84,14 @@ def apparmor() -> None:
     print(_template("sandboxd.apparmor", f'"{pattern}"'), end="")
 
 
-def _unit_text(places: Places | None = None) -> str:
+def _unit_text(dirs: Dirs | None = None) -> str:
     if set(str(_program())) & set("\"'\\"):
         raise HostError(f"systemd cannot run {_program()}: its path has a quote or a backslash")
     text = _template(UNIT, _quoted(str(_program())))
-    if not places:
+    if not dirs:
         return text
     # systemd has not read the shell's start-up files, which may have moved these.
-    moved = {"XDG_CONFIG_HOME": places.config_dir.parent, "XDG_STATE_HOME": places.state.parent}
+    moved = {"XDG_CONFIG_HOME": dirs.config_dir.parent, "XDG_STATE_HOME": dirs.state.parent}
     settings = "".join(f"Environment={_quoted(f'{name}={path}')}\n" for name, path in moved.items())
     return text.replace("UnsetEnvironment=", f"{settings}UnsetEnvironment=")
 
@@ -114,19 +113,19 @@ def _program() -> Path:
     raise HostError("this installation has no `sandboxd` command; install it with pip or uv")
 
 
-def _own_places() -> Places:
+def _own_places() -> Dirs:
     if os.environ.get("SANDBOXD_HOME"):
         raise RequestError("the service uses the standard directories; unset SANDBOXD_HOME")
-    if not service.serves(places := Places.standard()):
+    if not serves(dirs := Dirs.standard()):
         raise HostError(
             "systemd is not running for this user. Log in directly rather than with su or sudo, or "
             "run `loginctl enable-linger`. Clients can also start the daemon without it."
         )
-    return places
+    return dirs
 
 
-def _own_unit(places: Places) -> Path:
-    return places.config_dir.parent / "systemd/user" / UNIT
+def _own_unit(dirs: Dirs) -> Path:
+    return dirs.config_dir.parent / "systemd/user" / UNIT
 
 
 def _check_root() -> None:

@@ -4,9 +4,9 @@ from typing import Any
 
 import typer
 
+from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json
 from sandboxd.cli._output import duration, print_fields, print_json, print_table, warn
-from sandboxd.places import Places
 
 app = typer.Typer()
 
@@ -21,7 +21,7 @@ def status(as_json: Json = False) -> None:
 
     from sandboxd.client import control
 
-    found = control.status(Places.find())
+    found = control.status(Dirs.find())
     if as_json:
         print_json({"running": found is not None, **(found or {})})
     elif found:

@@ -2,7 +2,7 @@
 
 import typer
 
-from sandboxd.places import Places
+from sandboxd.base.paths import Dirs
 
 app = typer.Typer()
 
@@ -12,4 +12,4 @@ def stop() -> None:
     """Stop the daemon, and wait until it is gone. The next call starts it again."""
     from sandboxd.client import control
 
-    print("Stopped." if control.stop(Places.find()) else "The daemon is not running.")
+    print("Stopped." if control.stop(Dirs.find()) else "The daemon is not running.")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from sandboxd.base.errors import RequestError
 from sandboxd.cli._options import Json, Project
 from sandboxd.cli._output import print_json, tell
-from sandboxd.errors import RequestError
 
 app = typer.Typer()
 
@@ -22,15 +22,15 @@ def update(
 
     The version in use stays unless the new one starts.
     """
+    from sandboxd.base.paths import Dirs
     from sandboxd.call.request import Caller
     from sandboxd.client.requests import caller
-    from sandboxd.places import Places
-    from sandboxd.policy.settings import suggest
-    from sandboxd.store import config_file
-    from sandboxd.tools.servers import trial
+    from sandboxd.config import loading
+    from sandboxd.parsing.suggestions import suggest
+    from sandboxd.servers import trial
 
-    places = Places.find()
-    config = config_file.load(places.config)
+    dirs = Dirs.find()
+    config = loading.load(dirs.config)
     if name not in config.settings.servers:
         raise RequestError(f"unknown server {name!r}{suggest(name, config.settings.servers)}")
     asking = caller(None, project)
@@ -39,7 +39,7 @@ def update(
         project=os.path.realpath(asking.project) if asking.project else None,
         search_path=asking.search_path,
     )
-    old, new = trial.update(places, config, name, here, lambda line: tell(f"{name}: {line}"))
+    old, new = trial.update(dirs, config, name, here, lambda line: tell(f"{name}: {line}"))
     if as_json:
         print_json({"server": name, "old_version": old, "version": new})
     elif old == new:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
 
+from sandboxd.base.paths import Dirs
 from sandboxd.client import requests
 from sandboxd.client.feed import Feed
 from sandboxd.client.link import Link, converted_errors
@@ -21,7 +22,6 @@ from sandboxd.client.results import (
     RunCollector,
     RunResult,
 )
-from sandboxd.places import Places
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
@@ -67,7 +67,7 @@ class AsyncClient:
         start: bool = True,
     ) -> None:
         self._caller = requests.caller(name, project)
-        self._daemon = AsyncLink(Link(Places.find(home), start=start))
+        self._daemon = AsyncLink(Link(Dirs.find(home), start=start))
 
     async def run(
         self,

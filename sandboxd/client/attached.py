@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NoReturn
 
+from sandboxd.base.errors import HostError
 from sandboxd.client.blocking import run_fed
 from sandboxd.client.feed import Feed
 from sandboxd.client.link import daemon_channel
 from sandboxd.client.requests import STDIN_CHUNK
 from sandboxd.client.results import RunCollector, RunResult
-from sandboxd.errors import HostError
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 

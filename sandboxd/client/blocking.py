@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
+from sandboxd.base.paths import Dirs
 from sandboxd.client import requests
 from sandboxd.client.feed import Feed
 from sandboxd.client.link import Link, converted_errors
@@ -19,7 +20,6 @@ from sandboxd.client.results import (
     RunCollector,
     RunResult,
 )
-from sandboxd.places import Places
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
@@ -40,7 +40,7 @@ class Client:
         start: bool = True,
     ) -> None:
         self._caller = requests.caller(name, project)
-        self._link = Link(Places.find(home), start=start)
+        self._link = Link(Dirs.find(home), start=start)
         self._channel = self._link.channel()
         self._stub = SandboxServiceStub(self._channel)
 

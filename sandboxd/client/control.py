@@ -6,10 +6,10 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from sandboxd.base.errors import HostError, UnavailableError
+from sandboxd.base.paths import Dirs
 from sandboxd.client import running, starter
 from sandboxd.client.link import Link, converted_errors
-from sandboxd.errors import HostError, UnavailableError
-from sandboxd.places import Places
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
@@ -17,17 +17,17 @@ _ANSWER_TIME = 30.0
 _EXIT_TIME = 120.0
 
 
-def status(places: Places) -> dict[str, Any] | None:
+def status(dirs: Dirs) -> dict[str, Any] | None:
     """The fields of status.proto, or None if no daemon runs."""
-    places.create()
-    if starter.listener(places) is None:
+    dirs.create()
+    if starter.listener(dirs) is None:
         return None
     try:
-        with Link(places).channel() as channel, converted_errors():
+        with Link(dirs).channel() as channel, converted_errors():
             stub = SandboxServiceStub(channel)
             found = stub.GetStatus(wire.GetStatusRequest(), timeout=_ANSWER_TIME).status
     except TimeoutError:
-        raise HostError(f"the daemon does not answer; see {places.log}") from None
+        raise HostError(f"the daemon does not answer; see {dirs.log}") from None
     fields = MessageToDict(
         found, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
@@ -37,27 +37,27 @@ def status(places: Places) -> dict[str, Any] | None:
     return fields
 
 
-def stop(places: Places) -> bool:
+def stop(dirs: Dirs) -> bool:
     """Returns once the daemon is gone. False if none ran."""
-    places.create()
-    if not running.exists(places):
+    dirs.create()
+    if not running.exists(dirs):
         return False
     deadline = time.monotonic() + _EXIT_TIME
     asked = None
-    while running.exists(places):
+    while running.exists(dirs):
         if time.monotonic() > deadline:
-            raise HostError(f"the daemon (pid {asked}) has not stopped; see {places.log}")
-        pid = starter.listener(places)
+            raise HostError(f"the daemon (pid {asked}) has not stopped; see {dirs.log}")
+        pid = starter.listener(dirs)
         if asked is None and pid is not None:
             asked = pid
-            _ask_to_stop(places)
+            _ask_to_stop(dirs)
         elif pid not in (None, asked):
             break  # a client has already started the next one
         time.sleep(0.02)
     return True
 
 
-def _ask_to_stop(places: Places) -> None:
+def _ask_to_stop(dirs: Dirs) -> None:
     gone_or_stuck = suppress(UnavailableError, TimeoutError)
-    with gone_or_stuck, Link(places).channel() as channel, converted_errors():
+    with gone_or_stuck, Link(dirs).channel() as channel, converted_errors():
         SandboxServiceStub(channel).Stop(wire.StopRequest(), timeout=_ANSWER_TIME)

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import grpc
 
-from sandboxd.errors import UnavailableError
-from sandboxd.places import Places
+from sandboxd.base.errors import UnavailableError
+from sandboxd.base.paths import Dirs
 from sandboxd.rpc.convert import NOT_RUN, TRANSPORT_OPTIONS, error_of
 
 _OPTIONS = (
@@ -35,9 +35,9 @@ class NotRunError(UnavailableError):
 class Link:
     """Knows whether the daemon runs, at the cost of two syscalls while it does."""
 
-    def __init__(self, places: Places | None = None, *, start: bool = True) -> None:
-        self.places = places or Places.find()
-        self._socket = str(self.places.socket)
+    def __init__(self, dirs: Dirs | None = None, *, start: bool = True) -> None:
+        self.dirs = dirs or Dirs.find()
+        self._socket = str(self.dirs.socket)
         self._start = start
         self._lock = threading.Lock()
         self._pidfd: FileIO | None = None
@@ -58,12 +58,12 @@ class Link:
 
         with self._lock:
             # This also refuses a directory of another user, whose daemon must not get our calls.
-            self.places.create()
-            if (pid := starter.listener(self.places)) is None:
+            self.dirs.create()
+            if (pid := starter.listener(self.dirs)) is None:
                 if not self._start:
                     raise UnavailableError("the daemon is not running; `sandboxd serve` runs it")
-                starter.start(self.places)
-                pid = starter.listener(self.places)
+                starter.start(self.dirs)
+                pid = starter.listener(self.dirs)
             # Without a pidfd (some builds of Python have none), each call probes the socket.
             with suppress(OSError, AttributeError):
                 self._pidfd = FileIO(os.pidfd_open(pid or 0))
@@ -75,8 +75,8 @@ class Link:
         return grpc.aio.insecure_channel(self._address(), _OPTIONS)
 
     def _address(self) -> str:
-        self.places.create()
-        return _address_of(self.places, self.places.runtime.stat().st_ino)
+        self.dirs.create()
+        return _address_of(self.dirs, self.dirs.runtime.stat().st_ino)
 
     def close(self) -> None:
         pidfd, self._pidfd = self._pidfd, None
@@ -85,9 +85,9 @@ class Link:
 
 
 @cache
-def _address_of(places: Places, _inode: int) -> str:
+def _address_of(dirs: Dirs, _inode: int) -> str:
     """Once for each directory, since a long address keeps a descriptor open."""
-    return places.address()
+    return dirs.address()
 
 
 @contextmanager

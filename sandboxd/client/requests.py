@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
-from sandboxd.errors import RequestError
+from sandboxd.base.errors import RequestError
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.caller_pb2 import Caller

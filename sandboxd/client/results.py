@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sandboxd.errors import DeniedError, HostError, SandboxdError, UnavailableError
-from sandboxd.report import META_KEY, Outcome, Report
+from sandboxd.base.errors import DeniedError, HostError, SandboxdError, UnavailableError
+from sandboxd.base.report import META_KEY, Outcome, Report
 from sandboxd.rpc.convert import report_from_wire
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 

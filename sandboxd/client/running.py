@@ -5,42 +5,42 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from sandboxd.places import Places
+from sandboxd.base.paths import Dirs
 
 
-def exists(places: Places) -> bool:
+def exists(dirs: Dirs) -> bool:
     """Whether there is a daemon, be it starting, serving or stopping."""
-    return _held(places.lock) or _held(places.socket_lock) or bool(lockless_daemon(places))
+    return _held(dirs.lock) or _held(dirs.socket_lock) or bool(lockless_daemon(dirs))
 
 
-def socket_of_daemon(places: Places) -> Path | None:
-    if _held(places.lock) and (named := places.lock.read_bytes()):
+def socket_of_daemon(dirs: Dirs) -> Path | None:
+    if _held(dirs.lock) and (named := dirs.lock.read_bytes()):
         return Path(os.fsdecode(named))
-    if process := lockless_daemon(places):
+    if process := lockless_daemon(dirs):
         for path in _open_files(process):
-            if path.name == places.socket_lock.name and path.parent != places.state.resolve():
-                return path.with_name(places.socket.name)
+            if path.name == dirs.socket_lock.name and path.parent != dirs.state.resolve():
+                return path.with_name(dirs.socket.name)
     return None
 
 
-def lockless_daemon(places: Places) -> Path | None:
+def lockless_daemon(dirs: Dirs) -> Path | None:
     """The /proc directory of a daemon that has the audit record open, found by SQLite's own lock.
 
-    It may not hold `places.lock`: the file was deleted, or the daemon is of the first release.
+    It may not hold `dirs.lock`: the file was deleted, or the daemon is of the first release.
     """
     with suppress(OSError):
-        inode = f":{places.database.stat().st_ino}"
+        inode = f":{dirs.database.stat().st_ino}"
         for line in Path("/proc/locks").read_text().splitlines():
             *_, pid, file, _, _ = line.split()
-            if file.endswith(inode) and _serves(process := Path("/proc", pid), places):
+            if file.endswith(inode) and _serves(process := Path("/proc", pid), dirs):
                 return process
     return None
 
 
-def _serves(process: Path, places: Places) -> bool:
+def _serves(process: Path, dirs: Dirs) -> bool:
     with suppress(OSError):
         is_daemon = (process / "cmdline").read_bytes().endswith(b"\0serve\0")
-        return is_daemon and places.database.resolve() in _open_files(process)
+        return is_daemon and dirs.database.resolve() in _open_files(process)
     return False
 
 

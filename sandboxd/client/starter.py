@@ -16,33 +16,29 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from sandboxd import service
+from sandboxd.base import systemctl
+from sandboxd.base.errors import HostError, UnavailableError
+from sandboxd.base.paths import Dirs
 from sandboxd.client import running
-from sandboxd.errors import HostError, UnavailableError
-from sandboxd.places import Places
 
 _PATIENCE = 120.0
 _POLL = 0.01
 _LOG_TAIL = 2000
 
 
-def listener(places: Places) -> int | None:
-    """The pid of the daemon that serves `places` (0 if we cannot see it), or None.
+def listener(dirs: Dirs) -> int | None:
+    """The pid of the daemon that serves `dirs` (0 if we cannot see it), or None.
 
     One that was started with another XDG_RUNTIME_DIR gets a link to its socket in ours.
     """
-    if (pid := _peer(places.socket)) is not None:
+    if (pid := _peer(dirs.socket)) is not None:
         return pid
     with suppress(OSError):
-        other = running.socket_of_daemon(places)
-        if (
-            other
-            and (pid := _peer(other)) is not None
-            and not other.parent.samefile(places.runtime)
-        ):
-            draft = places.runtime / f"link.{uuid.uuid4()}"
+        other = running.socket_of_daemon(dirs)
+        if other and (pid := _peer(other)) is not None and not other.parent.samefile(dirs.runtime):
+            draft = dirs.runtime / f"link.{uuid.uuid4()}"
             draft.symlink_to(other)
-            draft.replace(places.socket)
+            draft.replace(dirs.socket)
     return pid
 
 
@@ -62,13 +58,13 @@ def _peer(path: Path) -> int | None:
         os.close(directory)
 
 
-def start(places: Places) -> None:
+def start(dirs: Dirs) -> None:
     """Returns once a daemon listens."""
-    if service.start_installed(places):
+    if systemctl.start_installed(dirs):
         return
     environment = dict(os.environ)
-    if places == Places.under(places.config_dir):
-        environment["SANDBOXD_HOME"] = str(places.config_dir)
+    if dirs == Dirs.under(dirs.config_dir):
+        environment["SANDBOXD_HOME"] = str(dirs.config_dir)
     starter = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         env=environment,
@@ -82,23 +78,23 @@ def start(places: Places) -> None:
         raise UnavailableError(f"the daemon did not start: {cause}")
 
 
-def _start_once(places: Places) -> None:
+def _start_once(dirs: Dirs) -> None:
     deadline = time.monotonic() + _PATIENCE
-    daemon, scope = None, service.scope_command()
-    with (places.state / "start.lock").open("a") as turn, places.log.open("a+b") as log:
+    daemon, scope = None, systemctl.scope_command()
+    with (dirs.state / "start.lock").open("a") as turn, dirs.log.open("a+b") as log:
         fcntl.flock(turn, fcntl.LOCK_EX)
         log_start = log.seek(0, os.SEEK_END)
-        while listener(places) is None:
+        while listener(dirs) is None:
             if time.monotonic() > deadline:
-                raise HostError(f"no answer within {_PATIENCE:.0f} s; see {places.log}")
-            if daemon is None and not running.exists(places):
+                raise HostError(f"no answer within {_PATIENCE:.0f} s; see {dirs.log}")
+            if daemon is None and not running.exists(dirs):
                 daemon = subprocess.Popen(
                     [*scope, sys.executable, "-P", "-m", "sandboxd", "serve"],
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
-            elif daemon and daemon.poll() is not None and not running.exists(places):
+            elif daemon and daemon.poll() is not None and not running.exists(dirs):
                 if scope and _systemd_refuses_scopes():
                     daemon, scope, log_start = None, [], log.seek(0, os.SEEK_END)
                     continue
@@ -109,7 +105,7 @@ def _start_once(places: Places) -> None:
 
 
 def _systemd_refuses_scopes() -> bool:
-    return subprocess.run([*service.scope_command(), "true"], capture_output=True).returncode != 0
+    return subprocess.run([*systemctl.scope_command(), "true"], capture_output=True).returncode != 0
 
 
 def _forget_callers_signals() -> None:
@@ -123,6 +119,6 @@ def _forget_callers_signals() -> None:
 if __name__ == "__main__":
     _forget_callers_signals()
     try:
-        _start_once(Places.find())
+        _start_once(Dirs.find())
     except (HostError, OSError) as error:
         sys.exit(str(error))

@@ -6,18 +6,18 @@ from functools import partial
 
 import anyio
 
+from sandboxd.base.errors import HostError, UnknownToolError
+from sandboxd.base.report import Report
 from sandboxd.call.cancellation import CallCancelledError
 from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result, explained
 from sandboxd.call.tool import Tool
 from sandboxd.daemon.slots import milliseconds_since
 from sandboxd.daemon.state import Daemon
-from sandboxd.errors import HostError, UnknownToolError
-from sandboxd.gate.idempotency import Key
+from sandboxd.gate.exposure.unnamed_hosts import UnnamedHosts
+from sandboxd.gate.idempotency.replay import Key
 from sandboxd.gate.record import Record
 from sandboxd.gate.ruling import Ruling, label
-from sandboxd.gate.unnamed_hosts import UnnamedHosts
-from sandboxd.report import Report
 
 
 async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple[Result, Report]:
@@ -73,7 +73,7 @@ async def _approve_and_run(
     if profile.write:
         instances.wrote(profile.write)
     name = label(call, ruling) if tool.is_defined else f"(unavailable) {tool.server}"
-    daemon.tally.add(name, result.outcome, milliseconds_since(queued_at))
+    daemon.stats.add(name, result.outcome, milliseconds_since(queued_at))
     return result
 
 

@@ -6,23 +6,23 @@ from dataclasses import replace
 
 import anyio
 
+from sandboxd.base.errors import RequestError
+from sandboxd.base.paths import Dirs
+from sandboxd.base.report import Changes, Outcome
 from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result
 from sandboxd.call.tool import Tool
-from sandboxd.errors import RequestError
-from sandboxd.places import Places
-from sandboxd.report import Changes, Outcome
-from sandboxd.store.changes.model import ChangeSet
-from sandboxd.store.changes.store import ChangeStore, remove
+from sandboxd.changes.model import ChangeSet
+from sandboxd.changes.store import ChangeStore, remove
 
 MAX_PENDING = 128  # of one connection: each is a layer, and a mount's options fit in one page
 _MAX_LISTED = 100
 
 
 class HeldChanges:
-    def __init__(self, places: Places, wrote: Callable[[Sequence[str]], None]) -> None:
+    def __init__(self, dirs: Dirs, wrote: Callable[[Sequence[str]], None]) -> None:
         self._wrote, self._known = wrote, set[str]()
-        self._store = ChangeStore(places.state)
+        self._store = ChangeStore(dirs.state)
         self._store.clear_drafts()
 
     async def expire(self, max_age: float) -> None:

@@ -6,12 +6,12 @@ from dataclasses import replace
 import anyio
 from anyio.abc import ObjectReceiveStream
 
+from sandboxd.base.errors import BusyError, RequestError
 from sandboxd.call.connection import Connection, Json, Message, NoAnswerError
 from sandboxd.call.request import Caller
 from sandboxd.daemon.replies import encode, notification
 from sandboxd.daemon.requests import Exchange, NotRunError
-from sandboxd.errors import BusyError, RequestError
-from sandboxd.policy.arguments import parse_object
+from sandboxd.parsing.arguments import parse_object
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 
 log = logging.getLogger(__name__)

@@ -10,14 +10,14 @@ from anyio.abc import TaskStatus
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from sandboxd.daemon import logs, systemd, upkeep
+from sandboxd.base.errors import HostError, first_of
+from sandboxd.base.events import event
+from sandboxd.base.paths import Dirs
+from sandboxd.daemon import logs, maintenance, systemd
 from sandboxd.daemon.functions import FunctionService
 from sandboxd.daemon.service import Service
 from sandboxd.daemon.state import VERSION, Daemon
 from sandboxd.daemon.trust_service import TrustService
-from sandboxd.errors import HostError, first_of
-from sandboxd.events import event
-from sandboxd.places import Places
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, TRANSPORT_OPTIONS
 from sandboxd.rpc.v1 import function_pb2_grpc, sandboxd_pb2_grpc, trust_pb2_grpc
 
@@ -36,26 +36,26 @@ _OPTIONS = [
 _LAST_REPLIES_SECONDS = 2  # for callers to read how their calls ended
 
 
-def main(places: Places) -> None:
+def main(dirs: Dirs) -> None:
     logs.start()
     try:
-        anyio.run(_live, places)
+        anyio.run(_live, dirs)
     except* HostError as errors:
         raise first_of(errors) from None
 
 
-async def _live(places: Places) -> None:
-    async with Daemon.open(places) as daemon, anyio.create_task_group() as tasks:
+async def _live(dirs: Dirs) -> None:
+    async with Daemon.open(dirs) as daemon, anyio.create_task_group() as tasks:
         await tasks.start(_obey_signals, daemon)
         server = await _listen(daemon)
         try:
-            tasks.start_soon(upkeep.watch, daemon)
-            tasks.start_soon(upkeep.prune, daemon)
+            tasks.start_soon(maintenance.watch, daemon)
+            tasks.start_soon(maintenance.prune, daemon)
             tasks.start_soon(daemon.gate.keep_tidy)
             tasks.start_soon(systemd.feed_watchdog)
             gc.freeze()  # what start-up made is never garbage, so no collection need walk it
             systemd.notify("READY=1")
-            event("started", version=VERSION, socket=str(places.socket))
+            event("started", version=VERSION, socket=str(dirs.socket))
             await daemon.stopping.wait()
         finally:
             with anyio.CancelScope(shield=True):
@@ -76,9 +76,9 @@ async def _listen(daemon: Daemon) -> grpc.aio.Server:
     names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     try:
-        server.add_insecure_port(daemon.places.address())
+        server.add_insecure_port(daemon.dirs.address())
     except RuntimeError:
-        raise HostError(f"cannot listen on {daemon.places.socket}") from None
+        raise HostError(f"cannot listen on {daemon.dirs.socket}") from None
     await server.start()
     return server
 

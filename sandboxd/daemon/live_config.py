@@ -7,14 +7,14 @@ from pathlib import Path
 
 import anyio
 
+from sandboxd.base.errors import ConfigError, SandboxdError
+from sandboxd.base.events import event
+from sandboxd.base.paths import Dirs
 from sandboxd.call.result import explained
-from sandboxd.errors import ConfigError, SandboxdError
-from sandboxd.events import event
-from sandboxd.places import Places
-from sandboxd.policy.config import parse
-from sandboxd.sandbox.snapshot import Snapshot
-from sandboxd.store import config_file
-from sandboxd.store.administration import ADMINISTRATION
+from sandboxd.config import loading
+from sandboxd.config.config import parse
+from sandboxd.config.system_config import ADMINISTRATION
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 
 # While an editor saves, the file is briefly empty, and that is a valid, laxer config.
 # The pause also outlasts a tick of the clock that stamps files, so no later change goes unseen.
@@ -24,17 +24,17 @@ _MISSING_SECONDS = 1
 
 
 class LiveConfig:
-    def __init__(self, places: Places) -> None:
+    def __init__(self, dirs: Dirs) -> None:
         # The last sound config. It serves no call while there is an `error`.
-        self.snapshot = Snapshot.of(places, parse("", str(places.config)))
+        self.snapshot = ConfigSnapshot.of(dirs, parse("", str(dirs.config)))
         self.error = ""  # why the file is not in force
-        self.reloaded: Callable[[Snapshot], None] = lambda _: None
-        self._places = places
-        self._path = places.config
+        self.reloaded: Callable[[ConfigSnapshot], None] = lambda _: None
+        self._dirs = dirs
+        self._path = dirs.config
         self._stamp: object = None
         self._lock = anyio.Lock()
 
-    async def require(self) -> Snapshot:
+    async def require(self) -> ConfigSnapshot:
         """Catches up with the file. Raises ConfigError if it is broken."""
         await self.refresh()
         if self.error:
@@ -49,17 +49,17 @@ class LiveConfig:
                 await self._settle()
                 text = None
                 try:
-                    text = config_file.read(self._path)
-                    config = config_file.load(self._path, text)
-                    found: Snapshot | SandboxdError = Snapshot.of(
-                        self._places, config, self.snapshot
+                    text = loading.read(self._path)
+                    config = loading.load(self._path, text)
+                    found: ConfigSnapshot | SandboxdError = ConfigSnapshot.of(
+                        self._dirs, config, self.snapshot
                     )
                 except Exception as error:
                     found = explained(error)
                 if self._look() == stamp:
                     self._stamp = stamp
                     if text is not None:
-                        config_file.remember(self._places, text)
+                        loading.remember(self._dirs, text)
                     self._adopt(found)
                     return
 
@@ -70,9 +70,9 @@ class LiveConfig:
             await anyio.sleep(_SETTLE_SECONDS)
 
     def _is_lost(self) -> bool:
-        return not os.path.exists(self._path) and os.path.exists(self._places.config_marker)
+        return not os.path.exists(self._path) and os.path.exists(self._dirs.config_marker)
 
-    def _adopt(self, found: Snapshot | SandboxdError) -> None:
+    def _adopt(self, found: ConfigSnapshot | SandboxdError) -> None:
         if isinstance(found, SandboxdError):
             self.error = str(found)
             event("config_refused", logging.ERROR, error=self.error, old_in_force=False)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from sandboxd.events import LOG
+from sandboxd.base.events import LOG
 
 MAX_FILE_BYTES = 8 << 20
 

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
+from sandboxd.base.report import META_KEY, Outcome, Report
 from sandboxd.call.connection import INTERNAL_ERROR, Json
 from sandboxd.call.request import CALL_TOOL
 from sandboxd.call.result import Result, text_block
-from sandboxd.report import META_KEY, Outcome, Report
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, report_to_wire, wire_text
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 

@@ -9,9 +9,9 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from sandboxd.base.errors import RequestError, SandboxdError, UnavailableError
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.result import explained
-from sandboxd.errors import RequestError, SandboxdError, UnavailableError
 from sandboxd.rpc.convert import NOT_RUN, TOO_OLD, status_of, wire_text
 
 T = TypeVar("T")

@@ -3,22 +3,23 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from sandboxd.base.errors import SandboxdError
+from sandboxd.call import annotations
 from sandboxd.call.request import Caller
 from sandboxd.call.tool import Tool
+from sandboxd.config.config import Config
 from sandboxd.daemon.state import Daemon
-from sandboxd.errors import SandboxdError
+from sandboxd.gate import tool_checks
 from sandboxd.gate.ruling import subject_of
-from sandboxd.policy import annotations, surface
-from sandboxd.policy.config import Config
-from sandboxd.policy.rules import Subject, covers
-from sandboxd.policy.settings import suggest
-from sandboxd.policy.surface import Finding, Offer
-from sandboxd.sandbox.snapshot import Snapshot
-from sandboxd.tools.servers.listing import LIST_PROMPTS, LIST_TOOLS
+from sandboxd.gate.tool_checks import Finding, Offer
+from sandboxd.parsing.suggestions import suggest
+from sandboxd.policy.subjects import Subject, covers
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.servers.listing import LIST_PROMPTS, LIST_TOOLS
 
 
 async def review(
-    daemon: Daemon, snapshot: Snapshot, caller: Caller
+    daemon: Daemon, snapshot: ConfigSnapshot, caller: Caller
 ) -> tuple[list[Finding], int, int]:
     """The findings, how many tools there are, and the tokens that they cost."""
     config = snapshot.config
@@ -39,7 +40,7 @@ async def review(
         Offer(tool.name, _own_name(tool), tool.server, tool.definition) for tool in listing.tools
     ]
     subjects = [subject_of(tool, "tool", caller) for tool in listing.tools]
-    findings += surface.review(offers, listing.instructions)
+    findings += tool_checks.review(offers, listing.instructions)
     findings += _unheld_claims(listing.tools, subjects)
     findings += _unknown_arguments(config, listing.tools, subjects)
     enabled = {name for name, one in config.settings.servers.items() if one.enabled}
@@ -48,7 +49,7 @@ async def review(
         findings += _idle_rules(
             config, subjects + [subject_of(p, "prompt", caller) for p in prompts]
         )
-    return findings, len(offers), surface.tokens(offers, listing.instructions)
+    return findings, len(offers), tool_checks.tokens(offers, listing.instructions)
 
 
 def _own_name(tool: Tool) -> str:

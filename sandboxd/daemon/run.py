@@ -8,14 +8,14 @@ from functools import partial
 import anyio
 from anyio.abc import ByteReceiveStream, ObjectReceiveStream, ObjectSendStream, TaskGroup
 
+from sandboxd.base.errors import RequestError
 from sandboxd.call.connection import Json
 from sandboxd.call.request import RUN, Call, Caller, Permit
 from sandboxd.call.result import Result
 from sandboxd.call.tool import Tool
+from sandboxd.config.command_template import check_command_line
+from sandboxd.config.config import Config
 from sandboxd.daemon.requests import Exchange, understood
-from sandboxd.errors import RequestError
-from sandboxd.policy.config import Config
-from sandboxd.policy.invocation import check_command_line
 from sandboxd.policy.profile import Profile
 from sandboxd.rpc.convert import wire_text
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire

@@ -7,17 +7,17 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from sandboxd.base.errors import HostError
+from sandboxd.base.paths import Dirs
 from sandboxd.client import running, starter
-from sandboxd.errors import HostError
-from sandboxd.places import Places
 
 _PATIENCE_SECONDS = 60
 _MAX_DESCRIPTORS = 1 << 20
 
 
-def serve(places: Places) -> None:
+def serve(dirs: Dirs) -> None:
     """Returns when the daemon has stopped. Raises HostError if another one is running."""
-    with _wait_for_locks(places):
+    with _wait_for_locks(dirs):
         os.chdir("/")
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MAX_DESCRIPTORS), hard))
@@ -26,25 +26,25 @@ def serve(places: Places) -> None:
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         from sandboxd.daemon import lifetime
 
-        lifetime.main(places)
+        lifetime.main(dirs)
 
 
-def _wait_for_locks(places: Places) -> ExitStack:
+def _wait_for_locks(dirs: Dirs) -> ExitStack:
     """A daemon that doesn't listen is starting or stopping, so wait to see which."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
-        places.create()
+        dirs.create()
         with ExitStack() as held:
-            locked = _lock(places.lock, held) and _lock(places.socket_lock, held)
-            if locked and not running.lockless_daemon(places):
+            locked = _lock(dirs.lock, held) and _lock(dirs.socket_lock, held)
+            if locked and not running.lockless_daemon(dirs):
                 with suppress(OSError):  # a full disk must not stop the daemon
-                    places.lock.write_bytes(bytes(places.socket))
-                places.socket.unlink(missing_ok=True)  # it may be a link to an earlier daemon's
+                    dirs.lock.write_bytes(bytes(dirs.socket))
+                dirs.socket.unlink(missing_ok=True)  # it may be a link to an earlier daemon's
                 return held.pop_all()
-        if starter.listener(places) is not None:
+        if starter.listener(dirs) is not None:
             raise HostError("a daemon is already running; `sandboxd stop` ends it")
         if time.monotonic() > deadline:
-            raise HostError(f"another daemon uses {places.state} and does not answer")
+            raise HostError(f"another daemon uses {dirs.state} and does not answer")
         time.sleep(0.05)
 
 

@@ -6,25 +6,25 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from sandboxd.base.errors import DeniedError, RequestError
+from sandboxd.base.report import Outcome
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Json
 from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller
+from sandboxd.config.system_config import policy_digest
 from sandboxd.daemon.call import perform, refuse
 from sandboxd.daemon.replies import encode, notification, reply
 from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
 from sandboxd.daemon.run import AdHocCommand
 from sandboxd.daemon.state import VERSION, Daemon
-from sandboxd.errors import DeniedError, RequestError
-from sandboxd.policy.access import check_known
-from sandboxd.policy.arguments import ArgumentError, as_object, parse_object
-from sandboxd.report import Outcome
+from sandboxd.gate.access import check_known
+from sandboxd.parsing.arguments import ArgumentError, as_object, parse_object
 from sandboxd.rpc.convert import report_to_wire, wire_text
 from sandboxd.rpc.v1 import caller_pb2, sandboxd_pb2_grpc, status_pb2
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.sandbox.snapshot import Snapshot
-from sandboxd.store.administration import policy_digest
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.servers.listing import LIST_TOOLS
 from sandboxd.tools.catalog import LISTS
-from sandboxd.tools.servers.listing import LIST_TOOLS
 
 # The requests that may be forwarded besides the lists, and where each names its subject.
 _FORWARDED = {
@@ -153,7 +153,7 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
 
 async def admit(
     daemon: Daemon, caller: caller_pb2.Caller, wanted: str | None = None
-) -> tuple[Snapshot, Caller]:
+) -> tuple[ConfigSnapshot, Caller]:
     """The config in force, and who is asking. A stranger's try at what is `wanted` is recorded."""
     snapshot = await daemon.live_config.require()
     try:
@@ -168,7 +168,7 @@ async def admit(
     return snapshot, found
 
 
-async def _identify(daemon: Daemon, snapshot: Snapshot, caller: caller_pb2.Caller) -> Caller:
+async def _identify(daemon: Daemon, snapshot: ConfigSnapshot, caller: caller_pb2.Caller) -> Caller:
     found = await daemon.gate.identities.identify(_described(daemon, caller), snapshot.config)
     return daemon.connections.join(caller.connection_id, found) if caller.connection_id else found
 
@@ -225,7 +225,7 @@ def _status(daemon: Daemon) -> status_pb2.Status:
         version=VERSION,
         pid=os.getpid(),
         uptime_seconds=now - daemon.started,
-        config_path=wire_text(str(daemon.places.config)),
+        config_path=wire_text(str(daemon.dirs.config)),
         config_error=wire_text(daemon.live_config.error),
         running_calls=len(slots) - queued,
         queued_calls=queued,
@@ -245,5 +245,5 @@ def _status(daemon: Daemon) -> status_pb2.Status:
         policy_sha256="" if daemon.live_config.error else policy_digest(snapshot.config),
         process_layers=daemon.sandboxes.layers(snapshot),
         templates={name: wire_text(why) for name, why in daemon.sandboxes.templates.items()},
-        tools=daemon.tally.to_wire(),
+        tools=daemon.stats.to_wire(),
     )

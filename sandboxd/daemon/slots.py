@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import anyio
 
+from sandboxd.base.errors import BusyError
+from sandboxd.base.keyed_locks import Lock
 from sandboxd.call.request import Call
-from sandboxd.errors import BusyError
-from sandboxd.keyed_locks import Lock
 
 _STOPPED = "the daemon was stopped before the call ended"
 

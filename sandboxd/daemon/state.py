@@ -10,21 +10,21 @@ from pathlib import Path
 
 import anyio
 
+from sandboxd.audit.thread import AuditThread
+from sandboxd.audit.writer import Audit
+from sandboxd.base.events import event
+from sandboxd.base.paths import Dirs
+from sandboxd.daemon.call_stats import CallStats
 from sandboxd.daemon.changes import HeldChanges
 from sandboxd.daemon.connections import Connections
 from sandboxd.daemon.live_config import LiveConfig
 from sandboxd.daemon.requests import Requests
 from sandboxd.daemon.slots import Slots
-from sandboxd.daemon.tally import Tally
-from sandboxd.events import event
-from sandboxd.gate.approvals import Approvals
+from sandboxd.gate.approval.approvals import Approvals
+from sandboxd.gate.approval.server_starts import Starts
 from sandboxd.gate.gate import Gate
-from sandboxd.gate.starts import Starts
-from sandboxd.places import Places
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
-from sandboxd.sandbox.snapshot import Snapshot
-from sandboxd.store.audit import Audit
-from sandboxd.store.audit_thread import AuditThread
 from sandboxd.tools.catalog import Catalog
 
 VERSION = version("sandboxd")
@@ -32,7 +32,7 @@ VERSION = version("sandboxd")
 
 @dataclass
 class Daemon:
-    places: Places
+    dirs: Dirs
     live_config: LiveConfig
     audit: AuditThread
     sandboxes: Sandboxes
@@ -42,18 +42,18 @@ class Daemon:
     changes: HeldChanges
     slots: Slots = field(default_factory=Slots)
     requests: Requests = field(default_factory=Requests)
-    tally: Tally = field(default_factory=Tally)
+    stats: CallStats = field(default_factory=CallStats)
     stopping: anyio.Event = field(default_factory=anyio.Event)
     home: str = field(default_factory=lambda: os.path.realpath(Path.home()))
     started: float = field(default_factory=time.monotonic)
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, places: Places) -> AsyncIterator["Daemon"]:
-        live, connections = LiveConfig(places), Connections()
+    async def open(cls, dirs: Dirs) -> AsyncIterator["Daemon"]:
+        live, connections = LiveConfig(dirs), Connections()
         await live.refresh()
         async with AsyncExitStack() as stack:
-            audit = stack.enter_context(closing(AuditThread(Audit(places.database))))
+            audit = stack.enter_context(closing(AuditThread(Audit(dirs.database))))
             if interrupted := audit.audit.recover():
                 event("recovered", interrupted_calls=interrupted)
             approvals = Approvals(audit)
@@ -63,9 +63,9 @@ class Daemon:
                     live.snapshot, sandboxes, audit, Starts(approvals), connections.announce
                 )
             )
-            gate = stack.enter_context(closing(Gate(places.state, catalog, approvals)))
-            changes = HeldChanges(places, catalog.instances.wrote)
-            daemon = cls(places, live, audit, sandboxes, catalog, connections, gate, changes)
+            gate = stack.enter_context(closing(Gate(dirs.state, catalog, approvals)))
+            changes = HeldChanges(dirs, catalog.instances.wrote)
+            daemon = cls(dirs, live, audit, sandboxes, catalog, connections, gate, changes)
             live.reloaded = daemon._reloaded
             daemon._reloaded(live.snapshot)
             yield daemon
@@ -76,7 +76,7 @@ class Daemon:
             self.slots.kill_all()
         self.stopping.set()
 
-    def _reloaded(self, snapshot: Snapshot) -> None:
+    def _reloaded(self, snapshot: ConfigSnapshot) -> None:
         """Calls in progress keep their own snapshot. What waits for later calls must go."""
         self.sandboxes.retire_spares(snapshot)
         self.catalog.instances.retire_outdated(snapshot)

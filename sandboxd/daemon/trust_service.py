@@ -6,26 +6,27 @@ from typing import Any
 
 from anyio.to_thread import run_sync
 
+from sandboxd.base.errors import DeniedError, RequestError, SandboxdError
+from sandboxd.base.events import event
+from sandboxd.base.text import shorten
 from sandboxd.call.request import Caller
+from sandboxd.config.config import Config
+from sandboxd.config.sections.clients import DEFAULT
 from sandboxd.daemon.replies import encode
 from sandboxd.daemon.requests import Exchange, understood
 from sandboxd.daemon.review import review
 from sandboxd.daemon.service import admit, rpc
 from sandboxd.daemon.state import Daemon
-from sandboxd.errors import DeniedError, RequestError, SandboxdError
-from sandboxd.events import event
-from sandboxd.gate import oauth
-from sandboxd.policy import access
-from sandboxd.policy.approval import Answer
-from sandboxd.policy.clients import DEFAULT
-from sandboxd.policy.config import Config
-from sandboxd.policy.pins import Change
-from sandboxd.policy.settings import shorten, suggest
+from sandboxd.gate import access
+from sandboxd.gate.approval.question import Answer
+from sandboxd.gate.identity import oauth
+from sandboxd.gate.pins.pin_changes import Change
+from sandboxd.parsing.suggestions import suggest
 from sandboxd.rpc.convert import wire_text
 from sandboxd.rpc.v1 import trust_pb2 as wire
 from sandboxd.rpc.v1 import trust_pb2_grpc
-from sandboxd.sandbox.snapshot import Snapshot
-from sandboxd.tools.servers.launch import is_offered
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.servers.launch import is_offered
 
 
 class TrustService(trust_pb2_grpc.TrustServiceServicer):
@@ -161,7 +162,7 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
     async def _config(self) -> Config:
         return (await self.daemon.live_config.require()).config
 
-    async def _diff(self, snapshot: Snapshot, caller: Caller, server: str) -> list[Change]:
+    async def _diff(self, snapshot: ConfigSnapshot, caller: Caller, server: str) -> list[Change]:
         return await self._gate.pins.diff(snapshot, self.daemon.catalog, caller, server)
 
 

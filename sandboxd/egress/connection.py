@@ -6,6 +6,7 @@ from contextlib import suppress
 import anyio
 from anyio.streams.tls import TLSStream
 
+from sandboxd.base.report import DenialKind, Denials
 from sandboxd.egress.conversation import Conversation
 from sandboxd.egress.destination import Destination
 from sandboxd.egress.names import Route
@@ -15,8 +16,7 @@ from sandboxd.egress.shared import Egress
 from sandboxd.egress.traffic import Ledger
 from sandboxd.egress.upstream import Upstream
 from sandboxd.egress.wire import BROKEN, Wire, reset, splice
-from sandboxd.policy.hosts import WEB_PORTS
-from sandboxd.report import DenialKind, Denials
+from sandboxd.parsing.host_patterns import WEB_PORTS
 
 IDLE_SECONDS = 15 * 60
 # How long a client has to show that it speaks TLS or HTTP, where that is expected and elsewhere.

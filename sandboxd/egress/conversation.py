@@ -7,7 +7,9 @@ import anyio
 import h11
 from anyio.abc import ByteStream
 
-from sandboxd.egress import trust
+from sandboxd.base.errors import HostError
+from sandboxd.base.report import Denials
+from sandboxd.egress import ca_bundle
 from sandboxd.egress.destination import Destination
 from sandboxd.egress.inspection import Draft
 from sandboxd.egress.names import Route
@@ -19,8 +21,6 @@ from sandboxd.egress.traffic import Ledger
 from sandboxd.egress.upstream import BAD_GATEWAY, Upstream, proxy_login, proxy_refusal
 from sandboxd.egress.websocket import FrameRedactor
 from sandboxd.egress.wire import BROKEN, Wire, splice
-from sandboxd.errors import HostError
-from sandboxd.report import Denials
 
 
 class Conversation:
@@ -106,10 +106,10 @@ class Conversation:
         await self._upstream.connect(route, tunnel=self._tls_route is not None)
         if self._tls_route:
             try:
-                private = trust.read_authorities(self._policy.authorities)
+                private = ca_bundle.read_authorities(self._policy.authorities)
             except HostError as error:
                 raise Refusal(str(route), str(error), BAD_GATEWAY) from None
-            await self._upstream.start_tls(route, trust.client_context(private))
+            await self._upstream.start_tls(route, ca_bundle.client_context(private))
         self._host = route, Peer(self._upstream.stream, h11.CLIENT)
         return self._host[1]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from sandboxd.egress.names import Route
 from sandboxd.egress.refusal import Refusal
-from sandboxd.policy.addresses import Address
-from sandboxd.policy.hosts import canonical_host, endpoint
+from sandboxd.parsing.addresses import Address
+from sandboxd.parsing.host_patterns import canonical_host, endpoint
 from sandboxd.policy.network import NetworkPolicy
 
 

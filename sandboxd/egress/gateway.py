@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio.abc import TaskGroup
 
-from sandboxd.egress import resets, trust
+from sandboxd.base.report import DenialKind, Denials
+from sandboxd.egress import ca_bundle, resets
 from sandboxd.egress.consent import Consent
 from sandboxd.egress.destination import Destination
 from sandboxd.egress.names import Names, Route
@@ -21,12 +22,11 @@ from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.shared import Egress
 from sandboxd.egress.traffic import Ledger, Traffic
 from sandboxd.egress.wire import Wire, reset
-from sandboxd.policy.addresses import Address, parse_address
+from sandboxd.parsing.addresses import Address, parse_address
 from sandboxd.policy.network import NetworkPolicy
-from sandboxd.report import DenialKind, Denials
 
 if TYPE_CHECKING:
-    from sandboxd.egress.lookups import Lookup
+    from sandboxd.egress.dns_server import Lookup
 
 __all__ = ["Egress", "Gateway", "Listeners", "Traffic"]
 
@@ -65,7 +65,7 @@ class Gateway:
 
     async def environment(self) -> dict[str, str]:
         """The tool's variables. Raises HostError if a secret cannot be had."""
-        variables = dict(trust.VARIABLES) if self._policy.adds_trust else {}
+        variables = dict(ca_bundle.VARIABLES) if self._policy.adds_trust else {}
         for secret in self._policy.secrets:
             value = await self._egress.vault.value(secret)
             variables[secret.name] = secret.placeholder if secret.hosts else os.fsdecode(value)
@@ -146,7 +146,7 @@ class Gateway:
         ]
 
     def _take_query(self, server: socket.socket) -> None:
-        from sandboxd.egress.lookups import Lookup
+        from sandboxd.egress.dns_server import Lookup
 
         try:
             lookup = Lookup(server, *server.recvfrom(512, socket.MSG_DONTWAIT))

@@ -11,9 +11,9 @@ import h11
 from sandboxd.egress.names import Route
 from sandboxd.egress.redact import spellings
 from sandboxd.egress.refusal import Refusal
-from sandboxd.policy.hosts import endpoint, split_port
+from sandboxd.parsing.host_patterns import endpoint, split_port
+from sandboxd.parsing.request_rules import normalise_path
 from sandboxd.policy.network import NetworkPolicy
-from sandboxd.policy.requests import normalise_path
 from sandboxd.policy.secrets import Secret
 
 _ABSOLUTE = re.compile(r"https?://(?P<authority>[^/?#]*)/?(?P<rest>.*)", re.IGNORECASE)

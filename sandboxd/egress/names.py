@@ -12,8 +12,8 @@ import psutil
 
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.shared import Egress
-from sandboxd.policy.addresses import Address, parse_address
-from sandboxd.policy.hosts import LOCALHOST, LOOPBACK, endpoint
+from sandboxd.parsing.addresses import Address, parse_address
+from sandboxd.parsing.host_patterns import LOCALHOST, LOOPBACK, endpoint
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.proxy import Proxy
 

@@ -1,6 +1,6 @@
 """Why the gateway stops something."""
 
-from sandboxd.report import DenialKind, Denials
+from sandboxd.base.report import DenialKind, Denials
 
 
 class Refusal(Exception):

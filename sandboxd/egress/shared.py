@@ -5,12 +5,12 @@ import resource
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
-from sandboxd.egress import trust
+from sandboxd.config.config import Config
+from sandboxd.egress import ca_bundle
+from sandboxd.egress.proxies import Proxies
 from sandboxd.egress.redact import Redactor, spellings
 from sandboxd.egress.vault import Vault
-from sandboxd.policy.config import Config
 from sandboxd.policy.network import NetworkPolicy
-from sandboxd.policy.proxy import Proxies
 
 if TYPE_CHECKING:
     from sandboxd.egress.authority import Authority
@@ -45,7 +45,7 @@ class Egress:
         if not policy.adds_trust:
             return {}
         own = (self.authority.certificate,) if policy.opens_tls else ()
-        return trust.files(own + trust.read_authorities(policy.authorities))
+        return ca_bundle.files(own + ca_bundle.read_authorities(policy.authorities))
 
     def scrub(self, text: str) -> str:
         """Masks every secret that has been used so far, in text that is about to be recorded."""

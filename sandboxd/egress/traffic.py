@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sandboxd.base.report import DenialKind
 from sandboxd.egress.refusal import Refusal
-from sandboxd.report import DenialKind
 
 # The tool chooses hosts and paths, so the record of them is bounded.
 MAX_HOSTS = 256

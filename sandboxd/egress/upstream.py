@@ -12,13 +12,13 @@ import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
-from sandboxd.egress import trust
+from sandboxd.egress import ca_bundle
 from sandboxd.egress.names import Route, look_up
 from sandboxd.egress.peer import Peer
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.traffic import Ledger
 from sandboxd.egress.wire import BROKEN, Wire
-from sandboxd.policy.addresses import Address
+from sandboxd.parsing.addresses import Address
 from sandboxd.policy.proxy import Proxy
 
 CONNECT_SECONDS = 30
@@ -76,7 +76,7 @@ class Upstream:
     async def _reach_proxy(self, proxy: Proxy) -> None:
         self.stream = self.wire = await _dial(await look_up(proxy.host), proxy.port)
         if proxy.tls:
-            self.stream = await _secured(self.wire, proxy.host, trust.client_context(()))
+            self.stream = await _secured(self.wire, proxy.host, ca_bundle.client_context(()))
 
     async def _tunnel(self, route: Route, proxy: Proxy) -> None:
         peer = Peer(self.stream, h11.CLIENT)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import anyio
 
-from sandboxd.errors import HostError
+from sandboxd.base.errors import HostError
 from sandboxd.policy.secrets import Secret
 
 MAX_VALUE_BYTES = 64 * 1024

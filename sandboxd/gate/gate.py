@@ -9,29 +9,38 @@ from pathlib import Path
 
 import anyio
 
+from sandboxd.base.errors import (
+    DeniedError,
+    HostError,
+    RequestError,
+    SandboxdError,
+    UnknownToolError,
+)
+from sandboxd.base.text import shorten
+from sandboxd.call import annotations
 from sandboxd.call.connection import Json
+from sandboxd.call.definitions import INSTRUCTIONS
 from sandboxd.call.request import Call, Caller, kind_of
 from sandboxd.call.result import ApprovalRequiredError
 from sandboxd.call.tool import Tool
-from sandboxd.errors import DeniedError, HostError, RequestError, SandboxdError, UnknownToolError
-from sandboxd.gate.approvals import Approvals, Request
-from sandboxd.gate.exposure import Exposures
-from sandboxd.gate.idempotency import Keys
-from sandboxd.gate.identity import Identities
-from sandboxd.gate.pins import Pins, withheld
+from sandboxd.config.sections.rules import first_match
+from sandboxd.gate import access
+from sandboxd.gate.access import Decision, Verdict
+from sandboxd.gate.approval import question
+from sandboxd.gate.approval.approvals import Approvals, Request
+from sandboxd.gate.approval.question import Answer
+from sandboxd.gate.exposure.tracker import Exposures
+from sandboxd.gate.idempotency.keys import digest
+from sandboxd.gate.idempotency.replay import Keys
+from sandboxd.gate.identity.identities import Identities
+from sandboxd.gate.pins.pins import Pins, withheld
 from sandboxd.gate.record import Record
 from sandboxd.gate.ruling import Ruling, label, rule_arguments, subject_of
-from sandboxd.policy import access, annotations, approval
-from sandboxd.policy.access import Decision, Verdict
-from sandboxd.policy.approval import Answer
-from sandboxd.policy.idempotency import digest
-from sandboxd.policy.pins import INSTRUCTIONS
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.rules import Subject, first_match
-from sandboxd.policy.settings import shorten
-from sandboxd.sandbox.snapshot import Snapshot
+from sandboxd.policy.subjects import Subject
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.servers.listing import LIST_RESOURCES, LIST_TOOLS
 from sandboxd.tools.catalog import Catalog
-from sandboxd.tools.servers.listing import LIST_RESOURCES, LIST_TOOLS
 
 _TIDY_SECONDS = 300
 _NO_NAME = "clients are defined, and this caller has no name; give it one with --client"
@@ -67,7 +76,7 @@ class Gate:
         for part in (self.pins, self.exposures, self.idempotency):
             part.store.close()
 
-    async def offered(self, snapshot: Snapshot, caller: Caller, method: str) -> Offered:
+    async def offered(self, snapshot: ConfigSnapshot, caller: Caller, method: str) -> Offered:
         """What this caller may know of."""
         config, _ = snapshot.config, snapshot.ceiling  # a broken ceiling refuses the whole list
         clients = config.settings.clients
@@ -163,7 +172,7 @@ class Gate:
                 name,
                 f"call {name}",
                 json.dumps(record.arguments),
-                approval.reach(profile),
+                question.reach(profile),
                 reason := "; and ".join(verdict.reason for verdict in by_rule + by_danger),
                 time.time() + call.snapshot.config.settings.trust.approval_expires,
                 can_remember=not by_rule and state is not None,
@@ -171,7 +180,7 @@ class Gate:
         )
         match await self.approvals.obtain(call, request):
             case None:
-                raise ApprovalRequiredError(approval.instructions(request.id, reason), request.id)
+                raise ApprovalRequiredError(question.instructions(request.id, reason), request.id)
             case Answer.NO:
                 raise DeniedError(
                     "the user did not approve this call; do not retry it unless asked to"
@@ -181,7 +190,7 @@ class Gate:
         return True
 
     async def _definition(
-        self, snapshot: Snapshot, caller: Caller, tool: Tool, method: str
+        self, snapshot: ConfigSnapshot, caller: Caller, tool: Tool, method: str
     ) -> Json:
         """As this caller is shown it. Raises DeniedError."""
         definition = tool.definition
@@ -196,7 +205,7 @@ class Gate:
         return annotations.labelled(definition, tool.labels) if method == LIST_TOOLS else definition
 
     async def _check_pin(
-        self, snapshot: Snapshot, caller: Caller, tool: Tool, *, is_tool: bool
+        self, snapshot: ConfigSnapshot, caller: Caller, tool: Tool, *, is_tool: bool
     ) -> None:
         if await self.pins.is_changed(snapshot.config, caller, tool):
             raise DeniedError(f"its definition {withheld(tool.server)}")
@@ -204,7 +213,7 @@ class Gate:
             await self.pins.check_name(snapshot.config, caller, tool)
 
 
-def _admit(snapshot: Snapshot, caller: Caller, tool: Tool, profile: Profile) -> None:
+def _admit(snapshot: ConfigSnapshot, caller: Caller, tool: Tool, profile: Profile) -> None:
     server = snapshot.config.settings.servers.get(tool.server or "")
     snapshot.ceiling.admit(profile, server, caller.project, preload=tool.preloads)
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from sandboxd.audit import masking
+from sandboxd.audit.thread import AuditThread
+from sandboxd.audit.writer import Intent
+from sandboxd.base.events import event
+from sandboxd.base.report import Outcome, Report
 from sandboxd.call.request import CALL_TOOL, Call
 from sandboxd.call.result import Result
-from sandboxd.events import event
+from sandboxd.gate.access import Decision
 from sandboxd.gate.ruling import Ruling, label, rule_arguments
-from sandboxd.policy import masking
-from sandboxd.policy.access import Decision
-from sandboxd.report import Outcome, Report
-from sandboxd.store.audit import Intent
-from sandboxd.store.audit_thread import AuditThread
 
 
 class Record:

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+from sandboxd.base.errors import DeniedError, RequestError, SandboxdError
+from sandboxd.base.report import Flag
+from sandboxd.call import annotations
 from sandboxd.call.connection import Json
 from sandboxd.call.request import CALL_TOOL, Call, Caller
 from sandboxd.call.tool import Tool
-from sandboxd.errors import DeniedError, RequestError, SandboxdError
-from sandboxd.policy import annotations
-from sandboxd.policy.access import Verdict
-from sandboxd.policy.arguments import as_object
+from sandboxd.gate.access import Verdict
+from sandboxd.parsing.arguments import as_object
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.rules import Kind, Subject
-from sandboxd.report import Flag
+from sandboxd.policy.subjects import Kind, Subject
 
 
 @dataclass(frozen=True)

@@ -7,29 +7,29 @@ import resource
 from collections.abc import Iterable
 
 from . import filesystem, identity, landlock, linux, network, seccomp
-from .blueprint import Blueprint
 from .protocol import TEMPLATE_FD, Channels
+from .spec import LaunchSpec
 
 
-def confine(blueprint: Blueprint, channels: Channels, trees: dict[int, int] | None) -> list[int]:
+def confine(spec: LaunchSpec, channels: Channels, trees: dict[int, int] | None) -> list[int]:
     """Confines PID 1, whose child the tool will be. Returns the descriptors for the daemon."""
     _keep_only(channels, (trees or {}).values())
     # Without privileges, trees can be copied only from inside the new mount namespace.
-    trees = filesystem.copy_host_trees(blueprint) if trees is None else trees
-    identity.become(blueprint["user"])
-    listeners = network.open_listeners(blueprint["ports"])
-    filesystem.build_root(blueprint, trees)
+    trees = filesystem.copy_host_trees(spec) if trees is None else trees
+    identity.become(spec["user"])
+    listeners = network.open_listeners(spec["ports"])
+    filesystem.build_root(spec, trees)
     ipc = [] if channels.cgroups else [_open_ipc_table(kind) for kind in ("shm", "msg", "sem")]
     handles = [linux.pidfd_open(1), *ipc, linux.open_path("/scratch"), linux.open_path("/proc")]
-    if blueprint["template"]:
+    if spec["template"]:
         os.dup2(channels.start.fileno(), TEMPLATE_FD)
     else:
         identity.forbid_user_namespaces()
     identity.drop_privileges()
-    landlock.restrict(blueprint["landlock_abi"], blueprint["binds"])
+    landlock.restrict(spec["landlock_abi"], spec["binds"])
     # Late, so that the tool is not billed for the building.
-    _accept_limits(blueprint, channels)
-    notifications = seccomp.load(blueprint["filter"], listen=not blueprint["template"])
+    _accept_limits(spec, channels)
+    notifications = seccomp.load(spec["filter"], listen=not spec["template"])
     return [*handles, *listeners, *notifications]
 
 
@@ -50,8 +50,8 @@ def _keep_only(channels: Channels, trees: Iterable[int]) -> None:
         first = fd + 1
 
 
-def _accept_limits(blueprint: Blueprint, channels: Channels) -> None:
-    for which, limits in blueprint["rlimits"].items():
+def _accept_limits(spec: LaunchSpec, channels: Channels) -> None:
+    for which, limits in spec["rlimits"].items():
         resource.setrlimit(which, limits)
     for fd in channels.cgroups:
         os.write(fd, b"0")

@@ -7,7 +7,7 @@ import os
 import stat
 
 from . import identity, linux
-from .blueprint import Bind, Blueprint, User
+from .spec import Bind, LaunchSpec, User
 
 LAYERS = "/.layers"  # where the change sets are, for as long as overlays are being mounted
 
@@ -21,14 +21,14 @@ _ATTRIBUTES = {
 }
 
 
-def copy_host_trees(blueprint: Blueprint) -> dict[int, int]:
+def copy_host_trees(spec: LaunchSpec) -> dict[int, int]:
     """Detached mounts, by the index of their bind."""
     trees: dict[int, int] = {}
     try:
-        for index, bind in enumerate(blueprint["binds"]):
+        for index, bind in enumerate(spec["binds"]):
             if bind["origin"] == "host":
                 trees[index] = _copy(bind["source"], bind)
-                _map_owner(trees[index], bind, blueprint["user"])
+                _map_owner(trees[index], bind, spec["user"])
     except OSError:
         for tree in trees.values():
             os.close(tree)
@@ -36,12 +36,12 @@ def copy_host_trees(blueprint: Blueprint) -> dict[int, int]:
     return trees
 
 
-def build_root(blueprint: Blueprint, trees: dict[int, int]) -> None:
+def build_root(spec: LaunchSpec, trees: dict[int, int]) -> None:
     linux.mount(None, b"/", linux.MS_REC | linux.MS_PRIVATE)
-    _enter_empty_root(blueprint)
+    _enter_empty_root(spec)
     # Before anything of the host's is attached, so that no name is ever made in a host directory.
-    _make_names(blueprint)
-    binds = blueprint["binds"]
+    _make_names(spec)
+    binds = spec["binds"]
     for index, bind in enumerate(binds):
         if bind["origin"] == "blank":
             trees[index] = _copy("." + bind["target"], bind, check=False)
@@ -58,28 +58,28 @@ def build_root(blueprint: Blueprint, trees: dict[int, int]) -> None:
     _pivot()
 
 
-def _enter_empty_root(blueprint: Blueprint) -> None:
+def _enter_empty_root(spec: LaunchSpec) -> None:
     """One tmpfs holds the root and the scratch space, which gets its whole limit besides."""
-    room = blueprint["scratch_bytes"]
-    size = room + sum(-(-len(content) // _PAGE) * _PAGE for content in blueprint["files"].values())
-    names = sum(len(blueprint[kind]) for kind in ("directories", "links", "files", "binds"))
+    room = spec["scratch_bytes"]
+    size = room + sum(-(-len(content) // _PAGE) * _PAGE for content in spec["files"].values())
+    names = sum(len(spec[kind]) for kind in ("directories", "links", "files", "binds"))
     options = b"mode=0755,size=%d,nr_inodes=%d" % (size, names + 1024 + room // 1024)
     # Any directory that every host has will do: the host's trees are already copied.
     linux.mount(b"tmpfs", b"/dev", _INERT, options)
     os.chdir("/dev")
 
 
-def _make_names(blueprint: Blueprint) -> None:
-    for directory in blueprint["directories"]:
+def _make_names(spec: LaunchSpec) -> None:
+    for directory in spec["directories"]:
         os.mkdir("." + directory)
-    for path, content in blueprint["files"].items():
+    for path, content in spec["files"].items():
         linux.write_file("." + path, content, os.O_CREAT | os.O_EXCL)
-    for bind in blueprint["binds"]:
-        is_made = stat.S_ISDIR(bind["mode"]) or bind["target"] in blueprint["files"]
+    for bind in spec["binds"]:
+        is_made = stat.S_ISDIR(bind["mode"]) or bind["target"] in spec["files"]
         if bind["origin"] != "same" and not is_made:
             os.mknod("." + bind["target"], stat.S_IFREG)
     # Last, so that nothing above can lead through one.
-    for path, destination in blueprint["links"].items():
+    for path, destination in spec["links"].items():
         os.symlink(destination, "." + path)
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import count
 
 from . import linux
-from .blueprint import User
+from .spec import User
 
 
 def is_foreign(user: User) -> bool:

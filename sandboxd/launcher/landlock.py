@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable
 
 from . import linux
-from .blueprint import Bind
+from .spec import Bind
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
 _MAKE_CHAR, _MAKE_BLOCK = 1 << 6, 1 << 11

@@ -12,9 +12,9 @@ from functools import lru_cache
 from typing import cast
 
 from . import filesystem, identity, linux, protocol
-from .blueprint import Blueprint
 from .confine import confine
 from .protocol import Channels, Command
+from .spec import LaunchSpec
 from .supervisor import Start, rehearse, supervise
 
 _NAMESPACES = (
@@ -62,21 +62,21 @@ def serve(daemon: socket.socket, start: Start) -> Command:
 
 
 @lru_cache(maxsize=16)
-def _blueprint(payload: bytes) -> Blueprint:
-    return cast(Blueprint, marshal.loads(payload))
+def _blueprint(payload: bytes) -> LaunchSpec:
+    return cast(LaunchSpec, marshal.loads(payload))
 
 
-def _launch(blueprint: Blueprint, fds: list[int], start: Start) -> Command | None:
-    user, trees = blueprint["user"], None
+def _launch(spec: LaunchSpec, fds: list[int], start: Start) -> Command | None:
+    user, trees = spec["user"], None
     if identity.is_foreign(user):
         os.setgroups([])
-        trees = filesystem.copy_host_trees(blueprint)  # only the host's root can idmap a mount
+        trees = filesystem.copy_host_trees(spec)  # only the host's root can idmap a mount
     wait, go = os.pipe()
     fds_to_close, pid = [wait, go, *(trees or {}).values()], None
     try:
         if (pid := linux.clone(_NAMESPACES)) == 0:
             os.close(go)
-            return _in_sandbox(blueprint, fds, trees, wait, start)
+            return _in_sandbox(spec, fds, trees, wait, start)
         identity.map_user(pid, user["uid"], user["gid"], user["host_uid"], user["host_gid"])
         os.write(go, b"!")
         return None
@@ -86,7 +86,7 @@ def _launch(blueprint: Blueprint, fds: list[int], start: Start) -> Command | Non
 
 
 def _in_sandbox(
-    blueprint: Blueprint, fds: list[int], trees: dict[int, int] | None, wait: int, start: Start
+    spec: LaunchSpec, fds: list[int], trees: dict[int, int] | None, wait: int, start: Start
 ) -> Command:
     """No failure leads back into the launcher's loop, or on to the tool."""
     try:
@@ -95,8 +95,8 @@ def _in_sandbox(
         if start is _spawn:  # a template's forks start no program, and are already filtered
             rehearse()
         if os.read(wait, 1):
-            handed_over = confine(blueprint, channels, trees)
-            return supervise(channels, handed_over, len(blueprint["ports"]), start)
+            handed_over = confine(spec, channels, trees)
+            return supervise(channels, handed_over, len(spec["ports"]), start)
     except BaseException as error:
         protocol.send_error(fds[0], error)
     os._exit(1)

@@ -1,1 +1,1 @@
-"""The config's schema and the decisions that follow from it. No I/O."""
+"""What a sandbox may reach, and the decisions that follow from that. No I/O."""

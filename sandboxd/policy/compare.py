@@ -11,13 +11,12 @@ from functools import lru_cache
 from itertools import product
 from pathlib import PurePosixPath
 
-from sandboxd.policy.addresses import Address, parse_address
-from sandboxd.policy.hosts import WEB_PORTS, HostRule, endpoint
-from sandboxd.policy.limits import spell_limit
+from sandboxd.parsing.addresses import Address, parse_address
+from sandboxd.parsing.host_patterns import WEB_PORTS, HostRule, endpoint
 from sandboxd.policy.network import NetworkPolicy
-from sandboxd.policy.profile import Profile
+from sandboxd.policy.profile import Profile, spell_limit
 from sandboxd.policy.secrets import Secret
-from sandboxd.policy.sensitive import credential_store, host_executes, private_entry
+from sandboxd.policy.sensitive_paths import credential_store, host_executes, private_entry
 
 # From least to most. A path is hidden unless one of them says otherwise.
 ACCESS = ("deny_paths", "read", "overlay", "write")

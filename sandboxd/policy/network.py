@@ -3,89 +3,15 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated
 
-from pydantic import AfterValidator, Field
-
-from sandboxd.policy.addresses import Address, forms, is_internal, is_link_local, parse_address
-from sandboxd.policy.hosts import (
-    LOCALHOST,
-    LOOPBACK,
-    WEB_PORTS,
-    HostRule,
-    canonical_host,
-    endpoint,
-)
-from sandboxd.policy.requests import RequestLimit, RequestRule
-from sandboxd.policy.secrets import HostFile, HostPattern, Secret, SecretSettings, VariableName
-from sandboxd.policy.settings import Settings
-
-# Each is a listener in every sandbox, and they all cross to the daemon in one message.
-MAX_PORTS = 64
+from sandboxd.parsing.addresses import Address, forms, is_internal, is_link_local, parse_address
+from sandboxd.parsing.host_patterns import LOCALHOST, LOOPBACK, WEB_PORTS, HostRule, endpoint
+from sandboxd.parsing.request_rules import RequestLimit
+from sandboxd.policy.secrets import Secret
 
 
-def _name(text: str) -> str:
-    name = canonical_host(text.strip())
-    if name == LOCALHOST or parse_address(name) is not None:
-        raise ValueError(f"{text!r} already stands for an address; only a name can be given one")
-    return name
-
-
-def _address(text: str) -> str:
-    address = parse_address(text.strip().removeprefix("[").removesuffix("]"))
-    if address is None:
-        raise ValueError(f"{text!r} must be an address with no port, such as 127.0.0.1 or ::1")
-    return str(address)
-
-
-def _internal_name(text: str) -> str:
-    rule = HostRule.parse(text)
-    if rule.pattern == "*" or rule.ranges:
-        raise ValueError(f"{text!r} is not a name; list an address or a range under `network`")
-    return text
-
-
-def _few_ports(hosts: list[str]) -> list[str]:
-    if len(_ports(HostRule.parse(host) for host in hosts)) > MAX_PORTS:
-        raise ValueError(f"at most {MAX_PORTS} different ports can be allowed")
-    return hosts
-
-
-def _ports(rules: Iterable[HostRule]) -> tuple[int, ...]:
+def listening_ports(rules: Iterable[HostRule]) -> tuple[int, ...]:
     return tuple(sorted({*WEB_PORTS, *(port for rule in rules for port in rule.ports or ())}))
-
-
-_Name = Annotated[str, AfterValidator(_name)]
-_Hosts = Annotated[str, AfterValidator(lambda text: str(HostRule.parse(text)))]
-RequestPattern = Annotated[str, AfterValidator(lambda text: str(RequestRule.parse(text)))]
-
-
-class NetworkSettings(Settings):
-    """The network keys of a profile."""
-
-    network: Annotated[list[HostPattern], AfterValidator(_few_ports)] = Field(
-        [],
-        description="Hosts that may be reached: a name, `*.suffix`, an address, a range, "
-        "`localhost`, or `*` for any public host. Each takes `:port`; without one, 80 and 443.",
-    )
-    deny_network: list[HostPattern] = Field(
-        [], description="Hosts refused whatever `network` says. Without `:port`, on every port."
-    )
-    resolve: dict[_Name, Annotated[str, AfterValidator(_address)]] = Field(
-        {}, description="Fixed addresses for names. `network` must still allow the name."
-    )
-    internal_hosts: list[Annotated[str, AfterValidator(_internal_name)]] = Field(
-        [], description="Allowed names that may resolve to a private or loopback address."
-    )
-    requests: dict[_Hosts, list[RequestPattern]] = Field(
-        {}, description="Limits a host to some requests, such as `GET /repos/acme/**`."
-    )
-    secrets: dict[VariableName, SecretSettings] = Field(
-        {}, description="Credentials that the tool uses through a placeholder in a variable."
-    )
-    authorities: list[HostFile] = Field(
-        [], description="PEM files of private certificate authorities to trust as well."
-    )
 
 
 @dataclass(frozen=True)
@@ -110,30 +36,10 @@ class NetworkPolicy:
     authorities: tuple[str, ...] = ()
     max_sent: int | None = None  # bytes in one call
 
-    @classmethod
-    def of(cls, settings: NetworkSettings, max_sent: int | None = None) -> "NetworkPolicy":
-        return cls(
-            allow=tuple(HostRule.parse(text, WEB_PORTS) for text in settings.network),
-            deny=tuple(map(HostRule.parse, settings.deny_network)),
-            resolve=tuple(
-                (name, address)
-                for name, text in settings.resolve.items()
-                if (address := parse_address(text)) is not None
-            ),
-            internal=tuple(map(HostRule.parse, settings.internal_hosts)),
-            requests=tuple(
-                RequestLimit(HostRule.parse(hosts), tuple(map(RequestRule.parse, rules)))
-                for hosts, rules in settings.requests.items()
-            ),
-            secrets=tuple(Secret.of(name, secret) for name, secret in settings.secrets.items()),
-            authorities=tuple(settings.authorities),
-            max_sent=max_sent,
-        )
-
     @cached_property
     def ports(self) -> tuple[int, ...]:
         """The TCP ports to listen on. With any, 80 and 443, so that refusals there are seen."""
-        return _ports(self.allow) if self.allow else ()
+        return listening_ports(self.allow) if self.allow else ()
 
     @property
     def opens_tls(self) -> bool:

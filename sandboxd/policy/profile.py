@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from sandboxd.parsing.units import format_duration, format_size
 from sandboxd.policy.network import NetworkPolicy
 
 
@@ -42,3 +43,12 @@ class Profile:
     toolchains: bool = False  # what the caller's PATH leads to is readable
     git_identity: bool = False  # the user's git name and address are passed in
     cache: bool = False  # a private cache directory lasts between calls
+
+
+def spell_limit(name: str, value: float | None) -> str:
+    """As the config would have it."""
+    if value is None:
+        return "unlimited"
+    if name == "processes":
+        return str(value)
+    return format_duration(value) if name.endswith("time") else format_size(int(value))

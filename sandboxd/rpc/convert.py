@@ -2,8 +2,8 @@
 
 import grpc
 
-from sandboxd import errors
-from sandboxd.report import Changes, Denial, DenialKind, Enforced, Flag, Outcome, Report, Usage
+from sandboxd.base import errors
+from sandboxd.base.report import Changes, Denial, DenialKind, Enforced, Flag, Outcome, Report, Usage
 from sandboxd.rpc.v1 import report_pb2
 
 MAX_MESSAGE_BYTES = 64 << 20

@@ -5,17 +5,17 @@ import socket
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from sandboxd.base.errors import HostError
+from sandboxd.changes.store import Draft
 from sandboxd.egress.gateway import Listeners
-from sandboxd.errors import HostError
-from sandboxd.sandbox.disks import Disk
-from sandboxd.sandbox.layout import Layout
-from sandboxd.sandbox.meter import Meter
+from sandboxd.sandbox.mounts.plan import MountPlan
 from sandboxd.sandbox.pipes import Reader, Writer
 from sandboxd.sandbox.scratch import Scratch
 from sandboxd.sandbox.spec import Spec
-from sandboxd.store.changes.store import Draft
+from sandboxd.sandbox.usage.disks import Disk
+from sandboxd.sandbox.usage.meter import Meter
 
 
 class Interrupted(HostError):
@@ -48,7 +48,7 @@ class Streams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Enclosure:
+class SandboxHandles:
     """A sandbox that is built and parked. `launcher/protocol.py` has its sockets' packets."""
 
     control: socket.socket
@@ -70,15 +70,10 @@ class Enclosure:
 @dataclass(frozen=True)
 class Plan:
     spec: Spec
-    layout: Layout
+    mount_plan: MountPlan
     key: Hashable  # plans with equal keys can use each other's parked sandboxes
-    build: Callable[[], AbstractAsyncContextManager[Enclosure]]
+    build: Callable[[], AbstractAsyncContextManager[SandboxHandles]]
     is_current: Callable[[], bool]
     environment: Mapping[str, str] = field(default_factory=dict)  # beneath the profile's own
     workdir: str = "/scratch"
     command: Callable[[Sequence[bytes]], Sequence[bytes]] = lambda argv: argv
-
-
-class Backend(Protocol):
-    async def plan(self, spec: Spec, extra_files: Mapping[str, bytes]) -> Plan:
-        """Raises RequestError or HostError. `extra_files` are the gateway's, by path inside."""

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Protocol
 
-from sandboxd.errors import SandboxdError
-from sandboxd.policy.daemon import DaemonSettings
+from sandboxd.base.errors import SandboxdError
+from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.sandbox.backend import Plan
 from sandboxd.sandbox.spec import Spec
 

@@ -13,18 +13,18 @@ import anyio
 from anyio.abc import TaskGroup
 from cachetools import LRUCache
 
-from sandboxd.errors import HostError
-from sandboxd.places import Places
+from sandboxd.base.errors import HostError
+from sandboxd.base.paths import Dirs
+from sandboxd.base.tasks import background_tasks
 from sandboxd.sandbox import capabilities
 from sandboxd.sandbox.backend import Interrupted, Plan
 from sandboxd.sandbox.capabilities import Backend, Capability
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.sandbox.native.backend import ProcessBackend
+from sandboxd.sandbox.native.preload.templates import Templates
 from sandboxd.sandbox.pool import Lease, Pool, Spares
-from sandboxd.sandbox.process import ProcessBackend
 from sandboxd.sandbox.sandbox import Sandbox
-from sandboxd.sandbox.snapshot import Snapshot
 from sandboxd.sandbox.spec import Spec
-from sandboxd.sandbox.templates.templates import Templates
-from sandboxd.tasks import background_tasks
 
 if TYPE_CHECKING:
     from sandboxd.sandbox.container.backend import ContainerBackend
@@ -36,19 +36,19 @@ _AFTER_THE_REPLY = 0.005
 
 
 class Sandboxes:
-    def __init__(self, snapshot: Snapshot, tasks: TaskGroup) -> None:
+    def __init__(self, snapshot: ConfigSnapshot, tasks: TaskGroup) -> None:
         self._pool: Pool[Sandbox] = Pool(tasks)
         self._plans: LRUCache[Spec, Plan] = LRUCache(_MAX_PLANS)
         self._process = ProcessBackend(snapshot.config.daemon)
         self._templates = Templates(self._process, tasks)
         self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy
-        self._newest: Snapshot | None = snapshot  # the only one that gets spares
-        if any(snapshot.places.state.glob("containers/*")):
-            tasks.start_soon(_remove_leftover_containers, snapshot.places)
+        self._newest: ConfigSnapshot | None = snapshot  # the only one that gets spares
+        if any(snapshot.dirs.state.glob("containers/*")):
+            tasks.start_soon(_remove_leftover_containers, snapshot.dirs)
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, snapshot: Snapshot) -> AsyncIterator["Sandboxes"]:
+    async def open(cls, snapshot: ConfigSnapshot) -> AsyncIterator["Sandboxes"]:
         """On leaving, every sandbox is destroyed."""
         async with AsyncExitStack() as stack:
             backends = stack.enter_context(ExitStack())
@@ -57,7 +57,7 @@ class Sandboxes:
             stack.callback(sandboxes.retire_spares, None)
             yield sandboxes
 
-    def retire_spares(self, newest: Snapshot | None) -> None:
+    def retire_spares(self, newest: ConfigSnapshot | None) -> None:
         """After a reload. Sandboxes in use go on as they are."""
         self._newest = newest
         self._plans.clear()
@@ -73,7 +73,7 @@ class Sandboxes:
         """By what is preloaded: "" if calls are forked, or else why they start the ordinary way."""
         return dict(self._templates.states)
 
-    def layers(self, snapshot: Snapshot) -> tuple[str, ...]:
+    def layers(self, snapshot: ConfigSnapshot) -> tuple[str, ...]:
         """What a process sandbox would get."""
         return self._process.layers(snapshot.config.daemon)
 
@@ -122,7 +122,7 @@ class Sandboxes:
         sandbox, later = lease.item, asyncio.get_running_loop().call_later
         sandbox.release = partial(later, _AFTER_THE_REPLY, self._replace, lease, plan, refill)
         try:
-            if sandbox.enclosure.syscalls is None and plan.spec.observed:
+            if sandbox.handles.syscalls is None and plan.spec.observed:
                 self._process.has_listener = False
                 self._plans.clear()
                 raise Interrupted("this machine gives no seccomp listener")
@@ -153,7 +153,7 @@ class Sandboxes:
         if self._container is None:
             from sandboxd.sandbox.container.backend import ContainerBackend
 
-            self._container = ContainerBackend(spec.snapshot.places)
+            self._container = ContainerBackend(spec.snapshot.dirs)
         return self._container
 
     def _close_backends(self) -> None:
@@ -162,7 +162,7 @@ class Sandboxes:
             self._container.close()
 
 
-async def _remove_leftover_containers(places: Places) -> None:
+async def _remove_leftover_containers(dirs: Dirs) -> None:
     from sandboxd.sandbox.container.owner import sweep
 
-    await anyio.to_thread.run_sync(sweep, places)
+    await anyio.to_thread.run_sync(sweep, dirs)

@@ -10,21 +10,22 @@ from typing import Any, Self, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from sandboxd.base.errors import HostError, RequestError
+from sandboxd.base.report import DenialKind, Denials, Enforced
+from sandboxd.changes.store import Draft
 from sandboxd.egress.consent import Consent
 from sandboxd.egress.gateway import Gateway, Traffic
-from sandboxd.errors import HostError, RequestError
 from sandboxd.launcher import linux, protocol
-from sandboxd.policy.units import format_size
-from sandboxd.report import DenialKind, Denials, Enforced
-from sandboxd.sandbox import explain, idle, seccomp
-from sandboxd.sandbox.backend import Enclosure, Plan
-from sandboxd.sandbox.forbidden import Forbidden
-from sandboxd.sandbox.launching import failure
-from sandboxd.sandbox.monitor import Ending, Monitor
+from sandboxd.parsing.units import format_size
+from sandboxd.sandbox.backend import Plan, SandboxHandles
+from sandboxd.sandbox.mounts.forbidden import Forbidden
+from sandboxd.sandbox.native.launcher_client import failure
 from sandboxd.sandbox.scratch import MAX_FILES
-from sandboxd.sandbox.seccomp import Attempt
-from sandboxd.sandbox.span import Span
-from sandboxd.store.changes.store import Draft
+from sandboxd.sandbox.syscalls import explain, seccomp
+from sandboxd.sandbox.syscalls.seccomp import Attempt
+from sandboxd.sandbox.usage import idle
+from sandboxd.sandbox.usage.call_meter import CallMeter
+from sandboxd.sandbox.usage.limit_monitor import ExitReport, LimitMonitor
 
 T = TypeVar("T")
 
@@ -35,31 +36,31 @@ class Sandbox:
     setup_ms = 0.0  # how long its user waited for it
     release: Callable[[], object]  # hands it back to be destroyed
 
-    def __init__(self, plan: Plan, enclosure: Enclosure, tasks: TaskGroup) -> None:
+    def __init__(self, plan: Plan, handles: SandboxHandles, tasks: TaskGroup) -> None:
         profile = plan.spec.profile
-        self.plan, self.enclosure, self._tasks = plan, enclosure, tasks
-        self.stdin, self.stdout, self.stderr = enclosure.streams
-        self.enforced = Enforced(profile.backend, profile.name, enclosure.layers)
+        self.plan, self.handles, self._tasks = plan, handles, tasks
+        self.stdin, self.stdout, self.stderr = handles.streams
+        self.enforced = Enforced(profile.backend, profile.name, handles.layers)
         self._denials = Denials()
-        self._forbidden = Forbidden(plan.layout.forbidden)
+        self._forbidden = Forbidden(plan.mount_plan.forbidden)
         self.gateway = Gateway(profile.network, self._denials, plan.spec.snapshot.egress)
-        self.monitor = Monitor(enclosure, profile.limits, self.kill)
+        self.monitor = LimitMonitor(handles, profile.limits, self.kill)
         self._environment: Mapping[str, str] = {}
         self._secrets: Mapping[str, str] = {}  # the variables that hold a secret or its placeholder
         self._ended = asyncio.Event()
-        self._result: int | HostError = HostError(enclosure.lost)
+        self._result: int | HostError = HostError(handles.lost)
         self._loop = asyncio.get_running_loop()
         self._deadline: asyncio.TimerHandle | None = None
         self._forced = self._has_tasks = False
         self._watched: set[int] = set()
-        self._watch(enclosure.control.fileno(), self._hear_from_init)
+        self._watch(handles.control.fileno(), self._hear_from_init)
         # Sees each observed syscall. If it returns true, the sandbox waits for `resume`.
         self.observer: Callable[[Attempt], bool] | None = None
         self._listener = self._listen_for_syscalls()
         if profile.network.allow:
             self._open_gateway()
         else:  # nothing to relay, so no task until there is something to refuse
-            for listener in filter(None, (enclosure.listeners.dns, enclosure.listeners.refusals)):
+            for listener in filter(None, (handles.listeners.dns, handles.listeners.refusals)):
                 self._watch(listener.fileno(), self._open_gateway)
 
     @classmethod
@@ -67,8 +68,8 @@ class Sandbox:
     async def build(cls, plan: Plan) -> AsyncIterator["Sandbox"]:
         sandbox = None
         try:
-            async with plan.build() as enclosure, anyio.create_task_group() as tasks:
-                sandbox = cls(plan, enclosure, tasks)
+            async with plan.build() as handles, anyio.create_task_group() as tasks:
+                sandbox = cls(plan, handles, tasks)
                 try:
                     yield sandbox
                 finally:
@@ -116,21 +117,21 @@ class Sandbox:
 
     def put_file(self, path: str, content: bytes) -> None:
         """Into /scratch, before `start`."""
-        self.enclosure.scratch.put(path, content)
+        self.handles.scratch.put(path, content)
 
-    def span(self, timeout: float | None = None) -> Span:
+    def meter(self, timeout: float | None = None) -> CallMeter:
         """One call. `timeout` takes the place of the profile's time limit."""
-        return Span(self.monitor, self.enclosure.scratch, self._denials, self._settle, timeout)
+        return CallMeter(self.monitor, self.handles.scratch, self._denials, self._settle, timeout)
 
     @contextmanager
-    def asking(self, consent: Consent | None, span: Span) -> Iterator[None]:
+    def asking(self, consent: Consent | None, meter: CallMeter) -> Iterator[None]:
         """Has the gateway ask for `consent`. The time that the user takes is not the tool's."""
         if consent is None:
             yield
             return
 
         async def ask(host: str) -> str | None:
-            with span.paused():
+            with meter.paused():
                 return await consent.ask(host)
 
         with self.gateway.asking(consent._replace(ask=ask)):
@@ -138,7 +139,7 @@ class Sandbox:
 
     def is_idle(self) -> bool:
         """Whether it is certain to do nothing more until it gets input."""
-        proc = self.enclosure.proc
+        proc = self.handles.proc
         return proc is not None and not self.gateway.is_busy and idle.is_idle(proc)
 
     def start(self, argv: Sequence[str | bytes], env: Mapping[str, str] | None = None) -> None:
@@ -153,11 +154,11 @@ class Sandbox:
         except ValueError as error:
             raise RequestError(str(error)) from None
         with suppress(ConnectionError):  # `wait` will say that it was lost
-            protocol.send_payload(self.enclosure.start, payload)
+            protocol.send_payload(self.handles.start, payload)
         if self.is_alive():
             self.monitor.start()
-            if self.enclosure.draft:
-                self._start_task(self.monitor.watch_draft, self.enclosure.draft)
+            if self.handles.draft:
+                self._start_task(self.monitor.watch_draft, self.handles.draft)
 
     async def ends_within(self, seconds: float) -> bool:
         with anyio.move_on_after(seconds):
@@ -179,12 +180,12 @@ class Sandbox:
         """To the tool's process group."""
         if self.is_alive() and 0 < number < signal.NSIG:
             with suppress(OSError):
-                protocol.send(self.enclosure.control, b"%d" % number)
+                protocol.send(self.handles.control, b"%d" % number)
 
     def wait_for_children(self) -> None:
         """From now on it ends with its last process, and no longer with its first."""
         with suppress(OSError):
-            protocol.send(self.enclosure.control, b"0")
+            protocol.send(self.handles.control, b"0")
 
     def resume(self) -> None:
         """Lets the syscall go on that `observer` has held."""
@@ -198,16 +199,16 @@ class Sandbox:
             self._deadline = self._loop.call_later(_PATIENCE_SECONDS, self._kill_init)
 
     def _kill_init(self) -> None:
-        if self.enclosure.pidfd is not None:
+        if self.handles.pidfd is not None:
             self._forced = True
             with suppress(OSError):
-                linux.pidfd_send_signal(self.enclosure.pidfd, signal.SIGKILL)
+                linux.pidfd_send_signal(self.handles.pidfd, signal.SIGKILL)
 
     def claim_draft(self) -> Draft | None:
         """What is written under `overlay` grants. Unclaimed, it is removed with the sandbox."""
-        if self.enclosure.draft:
-            self.enclosure.draft.claimed = True
-        return self.enclosure.draft
+        if self.handles.draft:
+            self.handles.draft.claimed = True
+        return self.handles.draft
 
     def memory_bytes(self) -> int | None:
         level = self.monitor.level()
@@ -215,14 +216,14 @@ class Sandbox:
 
     def scratch_files(self, since_ns: int, *, tmp: bool) -> list[str]:
         """The files in its own scratch space that have changed, caches aside."""
-        is_own = self.plan.layout.view.at("/tmp") is None
-        return self.enclosure.scratch.changed(since_ns, tmp=tmp and is_own)
+        is_own = self.plan.mount_plan.table.at("/tmp") is None
+        return self.handles.scratch.changed(since_ns, tmp=tmp and is_own)
 
     def output_files(self, max_bytes: int) -> list[tuple[str, bytes]]:
         """What was left in /scratch/out. Nothing while a process could still be changing it."""
         if isinstance(self._result, HostError):
             return []
-        files, left_out = self.enclosure.scratch.outputs(max_bytes)
+        files, left_out = self.handles.scratch.outputs(max_bytes)
         if left_out:
             hint = (
                 f"{left_out[0]} was not returned, since a result holds {MAX_FILES} files and "
@@ -234,29 +235,29 @@ class Sandbox:
 
     def _hear_from_init(self) -> None:
         try:
-            packet = self.enclosure.control.recv(4096)
+            packet = self.handles.control.recv(4096)
         except ConnectionError:
             packet = b""
         kind, _, rest = packet.partition(b" ")
-        ending = None
+        exit_report = None
         with suppress(TypeError, ValueError):
-            ending = Ending(*map(int, rest.split())) if kind == b"exit" else None
+            exit_report = ExitReport(*map(int, rest.split())) if kind == b"exit" else None
         self._result = (
-            ending.code if ending else failure(rest) if kind == b"error" else self._result
+            exit_report.code if exit_report else failure(rest) if kind == b"error" else self._result
         )
-        self._end(ending)
+        self._end(exit_report)
 
-    def _end(self, ending: Ending | None) -> None:
-        self._unwatch(self.enclosure.control.fileno())
-        self.monitor.stop(ending)
+    def _end(self, exit_report: ExitReport | None) -> None:
+        self._unwatch(self.handles.control.fileno())
+        self.monitor.stop(exit_report)
         if self._deadline:
             self._deadline.cancel()
-        for stream in self.enclosure.streams:
+        for stream in self.handles.streams:
             stream.tool_died()
         self._ended.set()
 
     def _listen_for_syscalls(self) -> seccomp.Listener | None:
-        if (fd := self.enclosure.syscalls) is None:
+        if (fd := self.handles.syscalls) is None:
             return None
         spec = self.plan.spec
         policy, observed = seccomp.policy_of(spec.profile), seccomp.observed_by(spec)
@@ -267,18 +268,18 @@ class Sandbox:
             return self.monitor.stops_at(attempt)
         if self.plan.spec.explain:
             with suppress(OSError):
-                explain.observe(attempt, self.plan.layout.view, self._denials)
+                explain.observe(attempt, self.plan.mount_plan.table, self._denials)
         return bool(self.observer and self.observer(attempt))
 
     def _open_gateway(self) -> None:
-        listeners = self.enclosure.listeners
+        listeners = self.handles.listeners
         self._unwatch(*(one.fileno() for one in (listeners.dns, listeners.refusals) if one))
         self._start_task(self.gateway.serve, listeners)
 
     def _settle(self) -> Traffic:
         """At the end of each call."""
         self._forbidden.remove(self._denials)
-        self.gateway.settle(self.enclosure.listeners)
+        self.gateway.settle(self.handles.listeners)
         return self.gateway.drain()
 
     def _start_task(self, task: Callable[[T], Coroutine[Any, Any, None]], argument: T) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 
-from sandboxd.errors import RequestError
-from sandboxd.text import printable
+from sandboxd.base.errors import RequestError
+from sandboxd.base.text import printable
 
 MAX_FILES, MAX_DEPTH = 256, 16
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -77,9 +77,9 @@ class Scratch:
         """The regular files, caches aside, that were written since then. /tmp is optional."""
         if not self.used_bytes():
             return []
-        places = {"/scratch": ".", **({"/tmp": "../tmp"} if tmp else {})}
+        dirs = {"/scratch": ".", **({"/tmp": "../tmp"} if tmp else {})}
         with self._as_tool():
-            found = (_files(self._fd, name, path) for path, name in places.items())
+            found = (_files(self._fd, name, path) for path, name in dirs.items())
             seen = islice(chain.from_iterable(found), 4 * MAX_FILES)
             return [path for path, changed in seen if changed >= since_ns]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sandboxd.policy.profile import Profile
-from sandboxd.sandbox.snapshot import Snapshot
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Preload:
 
 @dataclass(frozen=True)
 class Spec:
-    snapshot: Snapshot
+    snapshot: ConfigSnapshot
     profile: Profile
     program: str  # whose runtime is needed; "" is an image's entry point
     search_path: str = ""  # the caller's PATH

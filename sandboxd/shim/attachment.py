@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from sandboxd.base.errors import SandboxdError, UnavailableError
 from sandboxd.client import starter
 from sandboxd.client.asynchronous import AsyncLink
 from sandboxd.client.link import NotRunError, converted_errors
 from sandboxd.client.requests import as_json, check_size
-from sandboxd.errors import SandboxdError, UnavailableError
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.shim.framing import with_surrogates
@@ -168,7 +168,7 @@ class Attachment:
         """Only a request starts one, or `sandboxd stop` would never last."""
         while not self._id:
             await asyncio.sleep(_LOOK_AGAIN_AFTER)
-            if starter.listener(self._daemon.link.places) is not None:
+            if starter.listener(self._daemon.link.dirs) is not None:
                 try:
                     await self._connect(await self._daemon.stub())
                 except UnavailableError:

@@ -29,10 +29,10 @@ from mcp_types import (
     SubscriptionsListenResult,
 )
 
+from sandboxd.base.errors import SandboxdError
 from sandboxd.client import requests
 from sandboxd.client.asynchronous import AsyncLink
 from sandboxd.client.results import CallResult
-from sandboxd.errors import SandboxdError
 from sandboxd.rpc.convert import report_from_wire
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.caller_pb2 import Caller

@@ -18,15 +18,15 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sandboxd.client.asynchronous import AsyncLink
-from sandboxd.client.link import Link, converted_errors
-from sandboxd.errors import (
+from sandboxd.base.errors import (
     DeniedError,
     HostError,
     RequestError,
     SandboxdError,
     UnauthenticatedError,
 )
+from sandboxd.client.asynchronous import AsyncLink
+from sandboxd.client.link import Link, converted_errors
 from sandboxd.rpc.v1 import trust_pb2
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub

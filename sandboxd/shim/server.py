@@ -21,9 +21,9 @@ from mcp_types import (
     SubscriptionsListenRequestParams,
 )
 
+from sandboxd.base.errors import RequestError, SandboxdError, UnknownToolError, first_of
 from sandboxd.client.asynchronous import AsyncLink
 from sandboxd.client.requests import as_json
-from sandboxd.errors import RequestError, SandboxdError, UnknownToolError, first_of
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.shim.host import Host
 from sandboxd.shim.payloads import Json, is_modern

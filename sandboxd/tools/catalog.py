@@ -9,25 +9,26 @@ from functools import lru_cache
 
 import anyio
 
+from sandboxd.audit.thread import AuditThread
+from sandboxd.base.errors import RequestError, SandboxdError, UnknownToolError
+from sandboxd.base.tasks import background_tasks
+from sandboxd.base.text import shorten
+from sandboxd.call.definitions import Definitions
 from sandboxd.call.request import Call, Caller
 from sandboxd.call.tool import Tool
-from sandboxd.errors import RequestError, SandboxdError, UnknownToolError
-from sandboxd.policy.pins import Definitions
-from sandboxd.policy.settings import shorten, suggest
+from sandboxd.parsing.suggestions import suggest
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
-from sandboxd.sandbox.snapshot import Snapshot
-from sandboxd.store.audit_thread import AuditThread
-from sandboxd.tasks import background_tasks
+from sandboxd.servers.activity import ActivityLog
+from sandboxd.servers.discovery import PATIENCE, Discovery, Inquiry, StartApprovals, wait_for
+from sandboxd.servers.failure import ServerError
+from sandboxd.servers.instances import Instances
+from sandboxd.servers.launch import Launch, is_offered
+from sandboxd.servers.listing import KINDS, LIST_PROMPTS, LIST_RESOURCES, LIST_TOOLS, Listing
+from sandboxd.servers.listing_cache import ListingCache
+from sandboxd.servers.names import claim_to
+from sandboxd.servers.tool import ServerTool, Unavailable, qualified_name
 from sandboxd.tools.command import CommandTool
-from sandboxd.tools.servers.activity import ActivityLog
-from sandboxd.tools.servers.discovery import PATIENCE, Discovery, Inquiry, StartApprovals, wait_for
-from sandboxd.tools.servers.failure import ServerError
-from sandboxd.tools.servers.instances import Instances
-from sandboxd.tools.servers.launch import Launch, is_offered
-from sandboxd.tools.servers.listing import KINDS, LIST_PROMPTS, LIST_RESOURCES, LIST_TOOLS, Listing
-from sandboxd.tools.servers.listing_cache import ListingCache
-from sandboxd.tools.servers.names import claim_to
-from sandboxd.tools.servers.tool import ServerTool, Unavailable, qualified_name
 
 # For each MCP list, the key of its result.
 LISTS = {method: kind.key for method, kind in KINDS.items()}
@@ -55,7 +56,7 @@ class Catalog:
     @asynccontextmanager
     async def open(
         cls,
-        snapshot: Snapshot,
+        snapshot: ConfigSnapshot,
         sandboxes: Sandboxes,
         audit: AuditThread,
         starts: StartApprovals,
@@ -63,14 +64,16 @@ class Catalog:
     ) -> AsyncIterator["Catalog"]:
         """`announce(method)` notifies every MCP host. Leaving waits until each server has ended."""
         async with background_tasks() as tasks:
-            cache = ListingCache(snapshot.places, announce)
+            cache = ListingCache(snapshot.dirs, announce)
             instances = Instances(snapshot, sandboxes, ActivityLog(audit), cache, tasks)
             try:
                 yield cls(sandboxes, instances, Discovery(cache, instances, starts, tasks))
             finally:
                 instances.retire_outdated(None)
 
-    async def search(self, snapshot: Snapshot, caller: Caller, method: str = LIST_TOOLS) -> Found:
+    async def search(
+        self, snapshot: ConfigSnapshot, caller: Caller, method: str = LIST_TOOLS
+    ) -> Found:
         """`method` is one of LISTS."""
         servers, problems = _servers(snapshot, caller), []
         if caller.only_server and not servers:
@@ -102,7 +105,9 @@ class Catalog:
         tools = [one for one, *others in by_name.values() if not (others and one.server)]
         return Found(tools, problems, instructions, definitions)
 
-    async def definitions(self, snapshot: Snapshot, caller: Caller, server: str) -> Definitions:
+    async def definitions(
+        self, snapshot: ConfigSnapshot, caller: Caller, server: str
+    ) -> Definitions:
         """What a server offers, in the form that is pinned. Raises SandboxdError."""
         settings = snapshot.config.settings.servers.get(server)
         if not settings or not is_offered(settings, caller):
@@ -143,7 +148,7 @@ class Catalog:
         noun = KINDS[kind].noun
         raise UnknownToolError(f"unknown {noun} {shorten(name, 80)!r}")
 
-    def _commands_of(self, snapshot: Snapshot) -> dict[str, CommandTool]:
+    def _commands_of(self, snapshot: ConfigSnapshot) -> dict[str, CommandTool]:
         config = snapshot.config
         return {name: CommandTool(name, config, self._sandboxes) for name in config.tools}
 
@@ -152,7 +157,7 @@ class Catalog:
 
     def _inquire(
         self,
-        snapshot: Snapshot,
+        snapshot: ConfigSnapshot,
         caller: Caller,
         servers: list[str],
         method: str,
@@ -186,7 +191,7 @@ class Catalog:
         return [self._tool(one, kind, own, found) for one, found, own in matches]
 
 
-def _servers(snapshot: Snapshot, caller: Caller) -> list[str]:
+def _servers(snapshot: ConfigSnapshot, caller: Caller) -> list[str]:
     servers = snapshot.config.settings.servers
     wanted = (name for name in servers if caller.only_server in ("", name))
     return [name for name in wanted if is_offered(servers[name], caller)]

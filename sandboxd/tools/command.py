@@ -3,18 +3,18 @@
 from dataclasses import replace
 from functools import cached_property
 
+from sandboxd.base.errors import RequestError
+from sandboxd.base.report import Outcome
+from sandboxd.call.annotations import of_profile
 from sandboxd.call.connection import Json
 from sandboxd.call.request import Call, Caller, Permit
 from sandboxd.call.result import Result
 from sandboxd.call.tool import Tool
-from sandboxd.errors import RequestError
-from sandboxd.policy.annotations import of_profile
-from sandboxd.policy.arguments import Schema, parse_object
-from sandboxd.policy.config import Config
-from sandboxd.policy.invocation import Invocation
+from sandboxd.config.command_template import Invocation
+from sandboxd.config.config import Config
+from sandboxd.config.sections.tools import ToolSettings
+from sandboxd.parsing.arguments import Schema, parse_object
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.tools import ToolSettings
-from sandboxd.report import Outcome
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.spec import Preload
 from sandboxd.tools.execution import Command, execute

@@ -10,16 +10,16 @@ from typing import Any
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
+from sandboxd.base.report import Outcome
+from sandboxd.base.tasks import background_tasks
 from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result
-from sandboxd.report import Outcome
-from sandboxd.sandbox import file_syscalls
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.sandbox.sandbox import Sandbox
-from sandboxd.sandbox.span import Span
 from sandboxd.sandbox.spec import Preload, Spec
-from sandboxd.tasks import background_tasks
+from sandboxd.sandbox.syscalls import file_syscalls
+from sandboxd.sandbox.usage.call_meter import CallMeter
 
 # Tasks that read the output cost more than a short command does. So the output waits in its
 # pipes this long, and if the command has ended by then, it is read with no task at all.
@@ -65,25 +65,25 @@ async def execute(
     with sandbox:
         for path, content in command.files:
             sandbox.put_file(path, content)
-        span = sandbox.span(command.seconds)
+        meter = sandbox.meter(command.seconds)
         try:
-            with call.cancellation.interrupts(), sandbox.asking(permit.consent, span):
-                exit_code, files = await _run(sandbox, span, command)
+            with call.cancellation.interrupts(), sandbox.asking(permit.consent, meter):
+                exit_code, files = await _run(sandbox, meter, command)
         except Exception as error:
             result, files = Result.of_error(error), ()
         else:
-            outcome = span.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
-            result = Result(outcome, exit_code=exit_code, reason=span.reason)
+            outcome = meter.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
+            result = Result(outcome, exit_code=exit_code, reason=meter.reason)
         if sandbox.monitor.started:
-            result = replace(result, draft=sandbox.claim_draft()).measured(sandbox, span)
+            result = replace(result, draft=sandbox.claim_draft()).measured(sandbox, meter)
         return result, files
 
 
-async def _run(sandbox: Sandbox, span: Span, command: Command) -> tuple[int, Files]:
+async def _run(sandbox: Sandbox, meter: CallMeter, command: Command) -> tuple[int, Files]:
     jobs = [partial(command.stdout, sandbox.stdout), partial(command.stderr, sandbox.stderr)]
     head_start = _HEAD_START_SECONDS
     async with AsyncExitStack() as until_read:
-        with span:
+        with meter:
             if isinstance(command.stdin, bytes) and len(command.stdin) <= PIPE_BUF:
                 await _feed(sandbox.stdin, command.stdin)  # any pipe has room for it
             elif isinstance(command.stdin, bytes):

@@ -3,21 +3,21 @@
 import hashlib
 from dataclasses import replace
 
+from sandboxd.base.errors import RequestError
+from sandboxd.base.report import Outcome
+from sandboxd.base.text import shorten
 from sandboxd.call.connection import Json
 from sandboxd.call.request import Call, Caller, Permit
 from sandboxd.call.result import Result
 from sandboxd.call.tool import Tool
-from sandboxd.errors import RequestError
-from sandboxd.policy.arguments import parse_object
-from sandboxd.policy.governed import Governed
-from sandboxd.policy.invocation import check_command_line
+from sandboxd.config.command_template import check_command_line
+from sandboxd.config.sections.gate_keys import Governed
+from sandboxd.parsing.arguments import parse_object
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.settings import shorten
-from sandboxd.report import Outcome
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest
-from sandboxd.sandbox.inputs import check_inputs
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
-from sandboxd.sandbox.snapshot import Snapshot
+from sandboxd.sandbox.mounts.inputs import check_inputs
 from sandboxd.sandbox.spec import Preload
 from sandboxd.tools.execution import Command, Files, execute
 from sandboxd.tools.output import Output
@@ -34,7 +34,7 @@ class FunctionTool(Tool):
     is_confined = True
 
     def __init__(
-        self, request: CallFunctionRequest, snapshot: Snapshot, sandboxes: Sandboxes
+        self, request: CallFunctionRequest, snapshot: ConfigSnapshot, sandboxes: Sandboxes
     ) -> None:
         self.name = f"(function) {shorten(request.name, 200)}"
         self.definition = {"name": self.name}

@@ -7,10 +7,10 @@ from urllib.parse import quote
 
 from anyio.abc import ByteReceiveStream
 
+from sandboxd.base.report import Denial, DenialKind
 from sandboxd.call.connection import Json
 from sandboxd.call.result import Result, text_block
-from sandboxd.policy.units import format_size
-from sandboxd.report import Denial, DenialKind
+from sandboxd.parsing.units import format_size
 from sandboxd.tools.execution import Files
 
 # Whatever the profile says, since a result is held in memory and sent as one message.

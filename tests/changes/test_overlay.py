@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from sandboxd.errors import HostError, RequestError
-from sandboxd.store.changes import apply
-from sandboxd.store.changes.store import ChangeStore, remove
+from sandboxd.base.errors import HostError, RequestError
+from sandboxd.changes import apply
+from sandboxd.changes.store import ChangeStore, remove
 from tests.support import need, wait_until
 from tests.support.mcp_host import Host, report, text
 
@@ -32,7 +32,7 @@ def tree(process):
     tree = process.files(files) / "tree"
     process.configure(f'workdir = "{tree}"', overlay=[tree])
     yield tree
-    remove(*(process.daemon.places.state / "changes").glob("[0-9a-f]" * 16))
+    remove(*(process.daemon.dirs.state / "changes").glob("[0-9a-f]" * 16))
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def changes(daemon):
 
 @pytest.fixture
 def store(daemon):
-    return ChangeStore(daemon.places.state)
+    return ChangeStore(daemon.dirs.state)
 
 
 def test_writes_are_listed_shown_and_applied(process, tree, changes):
@@ -205,7 +205,7 @@ def test_a_change_set_is_capped(process, tree, store):
 def test_change_sets_survive_a_restart_and_expire(own_daemon):
     profile = '[profiles.default]\noverlay = ["{project}"]\nworkdir = "{project}"\n'
     own_daemon.configure(profile)
-    store = ChangeStore(own_daemon.start().places.state)
+    store = ChangeStore(own_daemon.start().dirs.state)
     old, new = (own_daemon.sh(f"touch {name}").report.call_id for name in ("old", "new"))
     own_daemon.kill()
     os.utime(store.directory / old / "manifest.json", (0, 0))

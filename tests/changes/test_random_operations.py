@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from sandboxd.store.changes import apply
-from sandboxd.store.changes.store import ChangeStore, remove
+from sandboxd.changes import apply
+from sandboxd.changes.store import ChangeStore, remove
 from tests.changes.test_overlay import snapshot
 from tests.support.mcp_host import Host, report
 
@@ -51,7 +51,7 @@ def shim(_shared_daemon):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_trees_match_after_apply(process, shim, seed):
-    chance, store = random.Random(seed), ChangeStore(process.daemon.places.state)
+    chance, store = random.Random(seed), ChangeStore(process.daemon.dirs.state)
     tree, direct = process.host / "tree", process.host / "direct"
     (tree / "x/y").mkdir(parents=True)
     (tree / "y/z").mkdir(parents=True)

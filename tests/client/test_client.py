@@ -16,14 +16,14 @@ BYTES = bytes(range(256)) * 12_000  # more than the window of standard input
 
 
 def running(daemon):
-    return control.status(daemon.places)["running_calls"]
+    return control.status(daemon.dirs)["running_calls"]
 
 
 def test_importing_the_api_loads_nothing_of_the_daemon():
     code = "from sandboxd import *; import sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     parts = {name.split(".")[1] for name in loaded if name.startswith("sandboxd.")}
-    assert parts <= {"client", "errors", "places", "report", "rpc", "text"}
+    assert parts <= {"base", "client", "rpc"}
     assert "mcp" not in loaded
 
 

@@ -272,7 +272,7 @@ async def test_under_fastmcp_an_async_tool_keeps_its_schema_and_can_be_cancelled
             await client.call_tool("f", {"seconds": 0, "by": 0})
 
     def running():
-        return control.status(daemon.places)["running_calls"]
+        return control.status(daemon.dirs)["running_calls"]
 
     task = asyncio.create_task(served.f(999))
     await asyncio.to_thread(wait_until, running)

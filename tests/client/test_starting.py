@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import sandboxd
+from sandboxd.base.paths import Dirs
 from sandboxd.client import control
-from sandboxd.places import Places
 from tests.support.daemon import BIN
 
 
@@ -59,8 +59,8 @@ def test_a_client_outlives_the_daemon_and_status_and_stop_start_none(own_daemon)
 
 
 def test_a_daemon_that_cannot_start_says_why(own_daemon):
-    own_daemon.places.create()
-    own_daemon.places.database.mkdir()
+    own_daemon.dirs.create()
+    own_daemon.dirs.database.mkdir()
     with pytest.raises(sandboxd.UnavailableError, match=r"(?s)did not start: .*sandboxd\.db"):
         own_daemon.client().run(["true"])
 
@@ -72,4 +72,4 @@ def test_a_home_too_long_for_a_socket_address_works(tmp_path):
         with sandboxd.Client(home=home) as client:
             assert client.run(["echo"]).stdout == b"\n"
     finally:
-        assert control.stop(Places.under(home))
+        assert control.stop(Dirs.under(home))

@@ -19,7 +19,7 @@ def relay(listener, daemon):
     """Returns all that the client sent."""
     sent = b""
     with listener.accept()[0] as client, socket.socket(socket.AF_UNIX) as server:
-        server.connect(str(daemon.places.socket))
+        server.connect(str(daemon.dirs.socket))
         while True:
             for source in select.select([client, server], [], [])[0]:
                 try:

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 import psutil
 
-from sandboxd.sandbox.cgroups import directories_of
+from sandboxd.sandbox.native.cgroups import directories_of
 from tests.daemon.wire import Wire
 
 CONFIG = """
@@ -131,7 +131,7 @@ def cgroups_of(pid):
 
 def _descriptors(daemon):
     """From its first checkpoint on, SQLite keeps a second one for the audit record."""
-    process, database = psutil.Process(daemon.pid), os.path.realpath(daemon.places.database)
+    process, database = psutil.Process(daemon.pid), os.path.realpath(daemon.dirs.database)
     return process.num_fds() - min(2, sum(file.path == database for file in process.open_files()))
 
 

@@ -123,12 +123,12 @@ def test_the_shim_is_killed(loaded):
 
 
 def test_a_full_disk_refuses_calls_clearly_and_recovers_by_itself(own_daemon):
-    own_daemon.places.create()
-    state = own_daemon.places.state
+    own_daemon.dirs.create()
+    state = own_daemon.dirs.state
     argv = [need("unshare"), "--mount", *(["-c", "--keep-caps"] if os.geteuid() else [])]
     argv += ["sh", "-c", 'mount -t tmpfs -o size=20m tmpfs "$0" && exec "$@"', state]
     argv += [need("setpriv"), "--inh-caps=-all", "--ambient-caps=-all", BIN / "sandboxd", "serve"]
-    with own_daemon.places.log.open("ab") as log:
+    with own_daemon.dirs.log.open("ab") as log:
         process = subprocess.Popen(argv, env=own_daemon.env, stderr=log)
     wait_until(lambda: own_daemon.pid or process.poll() is not None)
     filler = Path(f"/proc/{process.pid}/root{state}/filler")

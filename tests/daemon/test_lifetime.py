@@ -6,9 +6,9 @@ import subprocess
 import psutil
 import pytest
 
+from sandboxd.base.paths import Dirs
 from sandboxd.client import starter
 from sandboxd.daemon.logs import MAX_FILE_BYTES
-from sandboxd.places import Places
 from sandboxd.rpc.v1 import sandboxd_pb2 as pb
 from tests.daemon.wire import NAP, Wire, events, outcomes, running
 from tests.support import wait_until
@@ -86,18 +86,18 @@ def test_old_records_are_pruned(own_daemon):
 def test_a_daemon_that_nobody_can_reach_any_more_stops(own_daemon):
     process = psutil.Process(own_daemon.start().pid)
     wait_until(lambda: events(own_daemon, "started"))
-    own_daemon.places.socket.unlink()
+    own_daemon.dirs.socket.unlink()
     wait_until(lambda: process.status() == "zombie")
 
 
 def test_deleting_the_runtime_directory_loses_no_calls_end(own_daemon):
     with Wire(own_daemon.start()) as wire:
         held = wire.hold()
-        shutil.rmtree(own_daemon.places.runtime)
+        shutil.rmtree(own_daemon.dirs.runtime)
         command = [BIN / "sandboxd", "run", "--", "true"]
         following = subprocess.Popen(command, env=own_daemon.env, cwd=own_daemon.project)
         wait_until(lambda: events(own_daemon, "stopping"))
-        wait_until(lambda: own_daemon.pid or (own_daemon.places.state / "start.lock").exists())
+        wait_until(lambda: own_daemon.pid or (own_daemon.dirs.state / "start.lock").exists())
         held.close()
         assert held.finish().report.outcome == "ok"
     assert following.wait() == 0
@@ -122,8 +122,8 @@ def test_two_runtime_directories_share_one_daemon(own_daemon, tmp_path, lockless
             psutil.Process(first).suspend()
             try:
                 lock.rename(lock.with_name("aside"))
-                places = Places(lock.parent, lock.parent, tmp_path)
-                assert starter.listener(places) == first
+                dirs = Dirs(lock.parent, lock.parent, tmp_path)
+                assert starter.listener(dirs) == first
                 lock.with_name("aside").rename(lock)
             finally:
                 psutil.Process(first).resume()
@@ -138,20 +138,20 @@ def test_two_runtime_directories_share_one_daemon(own_daemon, tmp_path, lockless
 
 
 def test_a_large_log_file_is_started_anew(own_daemon):
-    own_daemon.places.create()
-    own_daemon.places.log.write_bytes(b"\n" * MAX_FILE_BYTES)
+    own_daemon.dirs.create()
+    own_daemon.dirs.log.write_bytes(b"\n" * MAX_FILE_BYTES)
     with Wire(own_daemon.start()) as wire:
-        wait_until(own_daemon.places.log.with_suffix(".log.1").exists)
+        wait_until(own_daemon.dirs.log.with_suffix(".log.1").exists)
         wire.run("true")
     assert len(events(own_daemon, "call")) == 1
-    assert own_daemon.places.log.stat().st_size < 10_000
+    assert own_daemon.dirs.log.stat().st_size < 10_000
 
 
 def test_systemd_is_told_of_each_step_and_the_journal_of_priorities(own_daemon):
-    own_daemon.places.create()
-    own_daemon.places.log.touch()
-    stream = own_daemon.places.log.stat()
-    address = str(own_daemon.places.runtime / "notify")
+    own_daemon.dirs.create()
+    own_daemon.dirs.log.touch()
+    stream = own_daemon.dirs.log.stat()
+    address = str(own_daemon.dirs.runtime / "notify")
     own_daemon.env |= {
         "NOTIFY_SOCKET": address,
         "WATCHDOG_USEC": "1500000",

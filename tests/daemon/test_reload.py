@@ -20,7 +20,7 @@ def test_an_edit_takes_effect_at_once_and_running_calls_finish_under_the_old_con
     old = wire.start("echo ready; cat; echo $WORD")
     old.next("stdout")
     for word in ("new", "two"):  # in place, and of the same size
-        wire.daemon.places.config.write_text(saying(word))
+        wire.daemon.dirs.config.write_text(saying(word))
         assert wire.shell("echo $WORD").text == f"{word}\n"
     old.close()
     assert old.finish().stdout == b"old\n"
@@ -68,7 +68,7 @@ def test_a_config_that_is_moved_away_refuses_calls_also_after_a_restart(own_daem
     assert own_daemon.sh("true").exit_code == 0  # a first run needs no config
     own_daemon.configure(saying("mine"))
     assert own_daemon.sh("echo $WORD").stdout == b"mine\n"
-    own_daemon.places.config.rename(own_daemon.home / "away")
+    own_daemon.dirs.config.rename(own_daemon.home / "away")
     for _ in range(2):
         with pytest.raises(sandboxd.ConfigError, match="is missing") as refusal:
             own_daemon.sh("true")
@@ -81,7 +81,7 @@ def test_a_config_that_is_moved_away_refuses_calls_also_after_a_restart(own_daem
 def test_a_save_that_first_moves_the_file_away_refuses_nothing(wire):
     wire.daemon.configure(saying("old"))
     wire.tools()
-    wire.daemon.places.config.rename(wire.daemon.home / "backup")
+    wire.daemon.dirs.config.rename(wire.daemon.home / "backup")
     threading.Timer(0.1, wire.daemon.configure, [saying("new")]).start()
     assert wire.shell("echo $WORD").text == "new\n"
 
@@ -103,7 +103,7 @@ def test_with_no_sound_config_nothing_runs_until_it_is_mended(own_daemon):
     own_daemon.configure("".join(f"[profiles.p{n}]\n{'é' * 99!r} = 1\n" for n in range(50)))
     with Wire(own_daemon.start()) as wire:
         for attempt in (wire.tools, lambda: wire.shell("true"), lambda: wire.run("true")):
-            with refused("FAILED_PRECONDITION", os.fspath(own_daemon.places.config)):
+            with refused("FAILED_PRECONDITION", os.fspath(own_daemon.dirs.config)):
                 attempt()
         stream = wire.connect()
         own_daemon.configure("")

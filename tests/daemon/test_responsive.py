@@ -4,8 +4,8 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from sandboxd.audit import reader
 from sandboxd.client.control import status
-from sandboxd.store import audit_reader
 from tests.servers.fixtures import listing, server, value
 from tests.support import wait_until
 
@@ -16,16 +16,16 @@ def test_calls_wait_for_a_locked_record_while_the_daemon_goes_on(own_daemon, tmp
     with ThreadPoolExecutor(9) as pool:
         running = pool.submit(own_daemon.sh, waits, write=[tmp_path])
         wait_until((tmp_path / "began").exists)
-        with closing(sqlite3.connect(own_daemon.places.database)) as other:
+        with closing(sqlite3.connect(own_daemon.dirs.database)) as other:
             other.execute("BEGIN IMMEDIATE")
             held = [pool.submit(own_daemon.run, ["true"]) for _ in range(8)]
-            wait_until(lambda: status(own_daemon.places)["running_calls"] == 9, 10)
+            wait_until(lambda: status(own_daemon.dirs)["running_calls"] == 9, 10)
             (tmp_path / "go").touch()
             assert running.result().report.outcome == "ok"
         assert [call.result().report.outcome for call in held] == ["ok"] * 8
 
     def outcomes():
-        calls = audit_reader.calls(own_daemon.places.database, audit_reader.Filter())
+        calls = reader.calls(own_daemon.dirs.database, reader.Filter())
         return [call["outcome"] for call in calls]
 
     wait_until(lambda: outcomes() == ["ok"] * 9)
@@ -39,7 +39,7 @@ def test_calls_that_wait_for_one_server_take_no_slot(daemon, tmp_path):
     with ThreadPoolExecutor(3) as pool:
         try:
             calls = [pool.submit(value, daemon.client(), code, "slow_eval") for _ in range(3)]
-            wait_until(lambda: len(status(daemon.places)["calls"]) == 3)
+            wait_until(lambda: len(status(daemon.dirs)["calls"]) == 3)
             assert daemon.run(["true"]).report.outcome == "ok"
         finally:
             (tmp_path / "go").touch()
@@ -51,7 +51,7 @@ def test_invented_names_do_not_grow_the_tally(own_daemon):
     client = own_daemon.start().client()
     for number in range(20):
         assert client.call(f"down_{number}", {}).is_error
-    assert [tool["calls"] for tool in status(own_daemon.places)["tools"]] == [20]
+    assert [tool["calls"] for tool in status(own_daemon.dirs)["tools"]] == [20]
 
 
 def test_refused_syscalls_are_paced(daemon):
@@ -76,5 +76,5 @@ def test_a_secret_stays_out_of_the_record_when_a_reload_comes_during_its_call(da
         daemon.run(["true"])
         (work / "go").touch()
         call_id = running.result().report.call_id
-    denials = audit_reader.find(daemon.places.database, call_id)["denials"]
+    denials = reader.find(daemon.dirs.database, call_id)["denials"]
     assert denials[0]["target"].startswith("*********************.test")

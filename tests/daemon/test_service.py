@@ -13,14 +13,14 @@ from tests.support.toolbox import tool
 
 
 def test_only_the_daemons_user_reaches_its_socket(daemon):
-    directory = daemon.places.socket.parent.stat()
+    directory = daemon.dirs.socket.parent.stat()
     assert (stat.S_IMODE(directory.st_mode), directory.st_uid) == (0o700, os.geteuid())
 
 
 def test_grpcurl_lists_checks_and_calls(daemon):
     def grpcurl(*words, data=None):
         argv = [tool("grpcurl"), "-plaintext", *(["-d", json.dumps(data)] if data else [])]
-        argv += [f"unix://{daemon.places.socket}", *words]
+        argv += [f"unix://{daemon.dirs.socket}", *words]
         return subprocess.run(argv, capture_output=True, text=True, check=True).stdout
 
     assert "sandboxd.v1.SandboxService" in grpcurl("list").split()

@@ -11,7 +11,7 @@ import grpc
 import psutil
 import pytest
 
-from sandboxd.report import Report
+from sandboxd.base.report import Report
 from sandboxd.rpc.convert import TRANSPORT_OPTIONS, report_from_wire
 from sandboxd.rpc.v1 import caller_pb2, sandboxd_pb2_grpc
 from sandboxd.rpc.v1 import sandboxd_pb2 as pb
@@ -72,7 +72,7 @@ class Run(Stream):
 class Wire:
     def __init__(self, daemon):
         self.daemon = daemon
-        self.channel = grpc.insecure_channel(f"unix:{daemon.places.socket}", _OPTIONS)
+        self.channel = grpc.insecure_channel(f"unix:{daemon.dirs.socket}", _OPTIONS)
         self.stub = sandboxd_pb2_grpc.SandboxServiceStub(self.channel)
         self.caller = caller_pb2.Caller(project=str(daemon.project), search_path=daemon.env["PATH"])
 
@@ -143,7 +143,7 @@ def refused(code, words=""):
 
 def outcomes(daemon):
     """The audited outcome of every call, oldest first. None for one that has not ended."""
-    with closing(sqlite3.connect(f"file:{daemon.places.database}?mode=ro", uri=True)) as database:
+    with closing(sqlite3.connect(f"file:{daemon.dirs.database}?mode=ro", uri=True)) as database:
         query = "SELECT call_id, outcome FROM events WHERE tool IS NOT NULL ORDER BY sequence"
         return dict(database.execute(query))
 

@@ -15,11 +15,11 @@ import dns.message
 import dns.rcode
 from anyio.from_thread import start_blocking_portal
 
-from sandboxd.egress import trust
+from sandboxd.base.report import Denials
+from sandboxd.config.config import parse
+from sandboxd.egress import ca_bundle
 from sandboxd.egress.gateway import Egress, Gateway, Listeners
-from sandboxd.policy.addresses import parse_address
-from sandboxd.policy.config import parse
-from sandboxd.report import Denials
+from sandboxd.parsing.addresses import parse_address
 from tests.support import ROOT
 
 PATIENCE = 60
@@ -88,7 +88,7 @@ class Bed:
 
     def context(self):
         """Verifies strictly, against what the sandbox is given to trust."""
-        bundle = self.egress.trust_files(self.policy)[trust.EXTRA].decode()
+        bundle = self.egress.trust_files(self.policy)[ca_bundle.EXTRA].decode()
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_verify_locations(cadata=bundle)
         context.verify_flags |= ssl.VERIFY_X509_STRICT

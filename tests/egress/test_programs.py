@@ -127,7 +127,7 @@ def test_a_search_of_the_sandbox_finds_no_secret_and_no_key(daemon, profile, sta
     result = daemon.sh(search)
     assert succeeded(result) == ""
     assert mock.requests[0].headers["X-Key"] == VALUE
-    stored = b"".join(path.read_bytes() for path in daemon.places.state.glob("*.*"))
+    stored = b"".join(path.read_bytes() for path in daemon.dirs.state.glob("*.*"))
     assert VALUE not in stored.decode("latin-1") + str(result.report)
     profile(mock.allow("api.test") + grant, secret=[])
     assert "/environ" in succeeded(daemon.sh(search))

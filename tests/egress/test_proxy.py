@@ -2,10 +2,11 @@ import base64
 
 import pytest
 
-from sandboxd.egress import trust
-from sandboxd.errors import ConfigError
-from sandboxd.policy.config import parse
-from sandboxd.policy.proxy import Proxies, ProxySettings
+from sandboxd.base.errors import ConfigError
+from sandboxd.config.config import parse
+from sandboxd.config.sections.proxy import ProxySettings
+from sandboxd.egress import ca_bundle
+from sandboxd.egress.proxies import Proxies
 from tests.egress.bed import fetch
 from tests.support.mocks import HttpMock, ProxyMock, TcpMock, public_address, write_authority
 
@@ -80,8 +81,8 @@ def test_the_daemons_variables_name_a_proxy_that_may_itself_speak_tls(
     proxy = start(ProxyMock({"api.test": mock.address}, tls=["127.0.0.1"]))
     monkeypatch.setenv("HTTPS_PROXY", f"https://127.0.0.1:{proxy.port}")
     monkeypatch.setenv("SSL_CERT_FILE", str(write_authority(tmp_path)))
-    trust.client_context.cache_clear()
-    request.addfinalizer(trust.client_context.cache_clear)
+    ca_bundle.client_context.cache_clear()
+    request.addfinalizer(ca_bundle.client_context.cache_clear)
     client = gateway(f'network = ["api.test:{mock.port}"]').connect("api.test", mock.port)
     client.sendall(b"hi\n")
     assert client.recv(100) == b"hi\n"

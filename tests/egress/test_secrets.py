@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
-from sandboxd.errors import HostError
+from sandboxd.base.errors import HostError
 from tests.egress.bed import fetch
 from tests.support.mocks import HttpMock, TcpMock, public_address
 

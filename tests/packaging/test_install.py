@@ -77,7 +77,7 @@ def test_the_wheel_holds_the_protos_units_images_and_profiles(wheel):
         files = [path for path in (ROOT / directory).rglob("*") if path.is_file()]
         assert files
         assert {f"sandboxd/{path.relative_to(ROOT)}" for path in files} <= held
-    assert {"sandboxd/policy/builtin.toml", "sandboxd/py.typed"} <= held
+    assert {"sandboxd/config/builtin.toml", "sandboxd/py.typed"} <= held
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,8 @@ def test_an_installation_serves_a_tool_call(
         offline(python, "-m", "venv", "--without-pip", tmp_path)
         offline(python, "-m", "pip", "--python", tmp_path, "install", "--no-compile", what)
     else:
-        places = {"UV_TOOL_DIR": str(tmp_path / "tools"), "UV_TOOL_BIN_DIR": str(programs)}
-        offline(toolbox.tool("uv"), "tool", "install", "--no-index", "-p", python, what, **places)
+        dirs = {"UV_TOOL_DIR": str(tmp_path / "tools"), "UV_TOOL_BIN_DIR": str(programs)}
+        offline(toolbox.tool("uv"), "tool", "install", "--no-index", "-p", python, what, **dirs)
 
     env = own_daemon.env | {"PATH": "/usr/bin:/bin"}
     result = _call_through_the_shim(programs / "sandboxd", env, own_daemon.project)

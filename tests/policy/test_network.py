@@ -6,11 +6,11 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from sandboxd.errors import ConfigError
-from sandboxd.policy.addresses import is_internal
-from sandboxd.policy.config import parse
-from sandboxd.policy.hosts import HostRule, canonical_host
-from sandboxd.policy.network import NetworkPolicy, NetworkSettings
+from sandboxd.base.errors import ConfigError
+from sandboxd.config.config import parse
+from sandboxd.config.sections.network import NetworkSettings
+from sandboxd.parsing.addresses import is_internal
+from sandboxd.parsing.host_patterns import HostRule, canonical_host
 
 LABELS = st.text("abx", min_size=1, max_size=2)
 NAMES = st.lists(LABELS, min_size=1, max_size=3).map(".".join)
@@ -26,7 +26,7 @@ PUBLIC = ip_address("93.184.216.34")
 
 
 def policy(**settings):
-    return NetworkPolicy.of(NetworkSettings(**settings))
+    return NetworkSettings(**settings).network_policy()
 
 
 @given(HOSTS, PORTS)

@@ -4,8 +4,8 @@ import json
 import grpc
 import pytest
 
-from sandboxd import errors
-from sandboxd.report import (
+from sandboxd.base import errors
+from sandboxd.base.report import (
     Changes,
     Denial,
     DenialKind,

@@ -70,7 +70,7 @@ class Box:
         return json.loads(self.last.stdout)
 
     def wait_until_parked(self):
-        wait_until(lambda: control.status(self.daemon.places)["parked_sandboxes"])
+        wait_until(lambda: control.status(self.daemon.dirs)["parked_sandboxes"])
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sandboxd.places import shipped
+from sandboxd.base.paths import shipped
 
 
 def test_the_service_leaves_room_for_a_core_limit_of_1(own_daemon):

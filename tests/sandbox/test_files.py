@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from sandboxd.errors import RequestError
+from sandboxd.base.errors import RequestError
 from sandboxd.launcher import filesystem
 from tests.support import need
 
@@ -25,8 +25,8 @@ def test_only_what_is_granted_is_there(box):
 
 
 def test_the_system_is_read_only_and_the_scratch_space_is_not(box):
-    places = ["/a", "/usr/a", "/etc/a", "/dev/a", "/scratch/a", "/tmp/a", "/dev/shm/a"]
-    written = box.probe(f'say([attempt(write, path) == "ok" for path in {places}])')
+    dirs = ["/a", "/usr/a", "/etc/a", "/dev/a", "/scratch/a", "/tmp/a", "/dev/shm/a"]
+    written = box.probe(f'say([attempt(write, path) == "ok" for path in {dirs}])')
     assert written == [False] * 4 + [True] * 3
 
 

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import sandboxd
-from sandboxd.errors import RequestError
+from sandboxd.base.errors import RequestError
 from sandboxd.launcher import landlock
-from sandboxd.policy.sensitive import host_executes
+from sandboxd.policy.sensitive_paths import host_executes
 from tests.support import need
 
 
@@ -72,17 +72,15 @@ def test_a_secrets_file_is_hidden_from_other_profiles(process):
 
 @pytest.mark.parametrize("abi", [2, 1000])
 def test_sandboxds_socket_config_and_state_are_masked(box, abi):
-    places, around = box.daemon.places, box.daemon.sandboxd_home.parent
+    dirs, around = box.daemon.dirs, box.daemon.sandboxd_home.parent
     box.files({"visible": ""}, box.daemon.project)
-    box.configure(
-        daemon=f"max_landlock_abi = {abi}", write=[around, places.config_dir, places.state]
-    )
+    box.configure(daemon=f"max_landlock_abi = {abi}", write=[around, dirs.config_dir, dirs.state])
     *own, control = box.probe(f"""
         say([
-            attempt(socket.socket(socket.AF_UNIX).connect, "{places.socket}"),
-            attempt(write, "{places.config}"),
-            attempt(os.rename, "{places.config_dir}", "{around}/moved"),
-            attempt(open, "{places.database}"),
+            attempt(socket.socket(socket.AF_UNIX).connect, "{dirs.socket}"),
+            attempt(write, "{dirs.config}"),
+            attempt(os.rename, "{dirs.config_dir}", "{around}/moved"),
+            attempt(open, "{dirs.database}"),
             attempt(write, "{box.daemon.project}/visible"),
         ])
     """)
@@ -119,8 +117,8 @@ def test_from_landlock_9_a_socket_in_a_grant_must_be_named(process):
 def test_sandboxds_own_code_is_read_only(process):
     package = sandboxd.__path__[0]
     process.configure(write=[f"{package}/..", f"{package}/launcher", sys.prefix, process.host])
-    places = [package, f"{package}/launcher", sys.prefix, str(process.host)]
-    assert process.probe(f"say([os.access(p, os.W_OK) for p in {places}])") == [False] * 3 + [True]
+    dirs = [package, f"{package}/launcher", sys.prefix, str(process.host)]
+    assert process.probe(f"say([os.access(p, os.W_OK) for p in {dirs}])") == [False] * 3 + [True]
 
 
 def test_files_that_the_host_runs_are_read_only_unless_named(box):

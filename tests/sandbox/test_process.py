@@ -29,9 +29,9 @@ def test_streams_and_exit_code_pass_through(box):
 
 
 def test_nothing_is_left_for_the_next_call(box):
-    places = "/scratch/a /tmp/a /dev/shm/a"
-    assert box.sh(f"touch {places} && ls {places}").exit_code == 0
-    assert box.sh(f"ls {places}").stdout == b""
+    dirs = "/scratch/a /tmp/a /dev/shm/a"
+    assert box.sh(f"touch {dirs} && ls {dirs}").exit_code == 0
+    assert box.sh(f"ls {dirs}").stdout == b""
 
 
 def test_the_tool_has_no_privilege(box):

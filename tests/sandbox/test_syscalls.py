@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.policy import syscalls
-from sandboxd.sandbox import seccomp
+from sandboxd.sandbox.syscalls import seccomp
 from tests.support import need
 
 

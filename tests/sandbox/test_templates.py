@@ -28,7 +28,7 @@ def is_forked(result):
 
 
 def status(daemon):
-    return str(control.status(daemon.places))
+    return str(control.status(daemon.dirs))
 
 
 @pytest.mark.parametrize("settings", ["", 'cgroups = "off"'])

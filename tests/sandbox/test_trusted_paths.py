@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sandboxd.errors import RequestError
+from sandboxd.base.errors import RequestError
 from tests.sandbox.conftest import Box
 
 SITE = f".local/lib/python3.{sys.version_info.minor}/site-packages"
@@ -44,14 +44,14 @@ def test_directories_are_guarded_wherever_variables_put_them(request, own_daemon
 
 
 def test_naming_the_config_directory_does_not_let_a_tool_write_a_config(own_daemon, host):
-    places = own_daemon.start().places
-    (places.config_dir / "work").mkdir()
+    dirs = own_daemon.start().dirs
+    (dirs.config_dir / "work").mkdir()
     own_daemon.sh(
-        f"echo '' >{places.config}; touch {places.config_dir}/work/a",
-        write=[places.config_dir, places.config_dir / "work"],
+        f"echo '' >{dirs.config}; touch {dirs.config_dir}/work/a",
+        write=[dirs.config_dir, dirs.config_dir / "work"],
     )
-    assert not places.config.exists()
-    assert (places.config_dir / "work/a").exists()
+    assert not dirs.config.exists()
+    assert (dirs.config_dir / "work/a").exists()
 
 
 @pytest.mark.parametrize("source", ['file = "{}"', 'command = ["sh", "{}"]'])

@@ -49,7 +49,7 @@ def parked(daemon):
     """How many sandboxes and instances are ready."""
     from sandboxd.client.control import status
 
-    return status(daemon.places)["parked_sandboxes"]
+    return status(daemon.dirs)["parked_sandboxes"]
 
 
 def listing(daemon, **caller):

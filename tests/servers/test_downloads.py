@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from sandboxd.errors import RequestError
-from sandboxd.tools.servers.runners import recognise
+from sandboxd.base.errors import RequestError
+from sandboxd.servers.packages.runners import recognise
 from tests.servers.fixtures import run, value
 from tests.servers.index import Index
 from tests.support.toolbox import tool
@@ -80,7 +80,7 @@ def test_a_failed_download_says_why_and_leaves_nothing(daemon, configure, index)
     assert "acme-missing" in result.text
     assert "hunter2" not in result.text + daemon.log()
     assert index.requests
-    assert not list(daemon.places.state.glob("packages/s/*/download-*"))
+    assert not list(daemon.dirs.state.glob("packages/s/*/download-*"))
 
 
 def test_update_needs_a_server_with_a_version(daemon, configure):

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandboxd.errors import ConfigError
-from sandboxd.policy.config import parse
+from sandboxd.base.errors import ConfigError
+from sandboxd.config.config import parse
 from tests.servers.fixtures import SCRIPT, instances, listing, parked, run, server, value
 from tests.support import wait_until
 from tests.support.mcp_host import Host, report, text

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from sandboxd.errors import UnknownToolError
+from sandboxd.base.errors import UnknownToolError
 from tests.servers.fixtures import listing, run, server, value
 from tests.support import wait_until
 from tests.support.daemon import Daemon

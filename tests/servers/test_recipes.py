@@ -1,6 +1,6 @@
 import pytest
 
-from sandboxd.tools.servers.recipes import recipe_for
+from sandboxd.servers.recipes import recipe_for
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from sandboxd.store import audit_reader
+from sandboxd.audit import reader
 from tests.servers.fixtures import instances, listing, parked, run, server, value
 from tests.support import wait_until
 from tests.support.mcp_host import Host, text
@@ -37,8 +37,8 @@ def saver(way, directory, keys=""):
 
 
 def between_calls(daemon, name="s"):
-    wanted = audit_reader.Filter(tool=f"(between calls) {name}")
-    return list(audit_reader.calls(daemon.places.database, wanted))
+    wanted = reader.Filter(tool=f"(between calls) {name}")
+    return list(reader.calls(daemon.dirs.database, wanted))
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -126,7 +126,7 @@ def test_one_token_cannot_answer_the_question_of_another(url, tokens):
 
 def test_a_session_is_a_connection_of_the_token_that_opened_it(serving, url, tokens):
     def connections():
-        return control.status(serving.places)["connections"]
+        return control.status(serving.dirs)["connections"]
 
     sessions = [post(url, tokens[0], "initialize", HELLO).headers["mcp-session-id"] for _ in "ab"]
     first, second, stolen = (
@@ -143,7 +143,7 @@ def test_a_session_is_a_connection_of_the_token_that_opened_it(serving, url, tok
 
 def test_hanging_up_cancels_a_call(serving, url, tokens):
     def cancelled():
-        figures = control.status(serving.places)["tools"]
+        figures = control.status(serving.dirs)["tools"]
         return sum(tool["outcomes"].get("cancelled", 0) for tool in figures)
 
     def hang_up():

@@ -198,9 +198,9 @@ for level in 'info', 'error':
 
 def test_cancelling_kills_the_call_and_nothing_answers_it(host, serving):
     call = host.start("tools/call", {"name": "run_shell", "arguments": {"command": "sleep 999"}})
-    wait_until(lambda: control.status(serving.places)["running_calls"])
+    wait_until(lambda: control.status(serving.dirs)["running_calls"])
     host.cancel(call)
-    wait_until(lambda: not control.status(serving.places)["running_calls"], timeout=20)
+    wait_until(lambda: not control.status(serving.dirs)["running_calls"], timeout=20)
     assert host.tools()
     assert not call.done()
 
@@ -259,7 +259,7 @@ def test_the_shim_outlives_a_broken_config_and_the_daemon(own_daemon, revision):
 
         call = {"name": "run_shell", "arguments": {"command": "sleep 999"}}
         interrupted = host.start("tools/call", call)
-        wait_until(lambda: control.status(own_daemon.places)["running_calls"])
+        wait_until(lambda: control.status(own_daemon.dirs)["running_calls"])
         own_daemon.kill()
         assert "went away" in text(interrupted.result(60))  # and it is not run again
         host.notifications.clear()
@@ -277,4 +277,4 @@ def test_only_serves_one_server_with_its_own_names_and_instructions(daemon):
         assert [tool["name"] for tool in host.tools()] == ["eval"]
         assert "Be brief." in host.opening["instructions"]
         host.kill()
-    wait_until(lambda: not control.status(daemon.places)["connections"])
+    wait_until(lambda: not control.status(daemon.dirs)["connections"])

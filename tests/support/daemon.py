@@ -16,7 +16,7 @@ from unittest import mock
 import psutil
 
 import sandboxd
-from sandboxd.places import Places
+from sandboxd.base.paths import Dirs
 from tests.support import wait_until
 
 # Where `python` and `sandboxd` are, as in an activated virtual environment.
@@ -40,7 +40,7 @@ class Daemon:
             "LANG": "C.UTF-8",
         }
         with mock.patch.dict(os.environ, self.env):
-            self.places = Places.find()
+            self.dirs = Dirs.find()
         self._process = None
         self._clients = []
         self._log_checked = 0
@@ -58,14 +58,14 @@ class Daemon:
 
     def configure(self, toml):
         """Replaces the config. A running daemon reads it on its next request."""
-        draft = self.places.config.with_suffix(".new")
+        draft = self.dirs.config.with_suffix(".new")
         draft.write_text(textwrap.dedent(toml))
-        draft.replace(self.places.config)
+        draft.replace(self.dirs.config)
 
     def start(self):
         """Runs `sandboxd serve` and waits until it listens."""
-        self.places.create()
-        with self.places.log.open("ab") as log:
+        self.dirs.create()
+        with self.dirs.log.open("ab") as log:
             self._process = subprocess.Popen(
                 [BIN / "sandboxd", "serve"],
                 env=self.env,
@@ -83,7 +83,7 @@ class Daemon:
     def pid(self):
         """Of whoever listens on the socket, so also of a daemon started on demand; or None."""
         with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(str(self.places.socket)):
+            if probe.connect_ex(str(self.dirs.socket)):
                 return None
             credentials = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             return struct.unpack("3i", credentials)[0]
@@ -146,7 +146,7 @@ class Daemon:
             return client.call(tool, arguments or {}, **options)
 
     def log(self):
-        return self.places.log.read_text(errors="replace") if self.places.log.exists() else ""
+        return self.dirs.log.read_text(errors="replace") if self.dirs.log.exists() else ""
 
     def check_log(self):
         """Fails on a traceback logged since the last check."""

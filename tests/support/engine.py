@@ -66,7 +66,7 @@ class Engine:
 
     def containers_of(self, daemon):
         found = self.api.containers(all=True, filters={"label": "sandboxd.owner"})
-        state = f"{daemon.places.state}/"
+        state = f"{daemon.dirs.state}/"
         return [one for one in found if one["Labels"]["sandboxd.owner"].startswith(state)]
 
     def answers(self):

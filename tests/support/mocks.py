@@ -27,7 +27,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sandboxd.egress.authority import Authority
-from sandboxd.policy.hosts import endpoint
+from sandboxd.parsing.host_patterns import endpoint
 from tests.support.sealed import PUBLIC_NETWORK
 
 _public = itertools.cycle(PUBLIC_NETWORK.hosts())

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sandboxd.base.report import Outcome
 from sandboxd.call.result import Result
-from sandboxd.report import Outcome
 from sandboxd.tools.output import Capture, Output
 
 CHUNKS = st.lists(st.text("abc", max_size=30).map(str.encode), max_size=8)

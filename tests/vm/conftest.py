@@ -8,7 +8,7 @@ import pytest
 from guest import SANDBOXD, configure, journal, sh
 
 import sandboxd
-from sandboxd.places import Places
+from sandboxd.base.paths import Dirs
 
 pytest.register_assert_rewrite("work")
 
@@ -28,7 +28,7 @@ def on_demand():
     configure()
     yield
     sh(SANDBOXD, "stop")
-    assert "Traceback" not in (log := Places.find().log.read_text()), log
+    assert "Traceback" not in (log := Dirs.find().log.read_text()), log
 
 
 @pytest.fixture

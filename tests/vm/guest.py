@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from sandboxd.places import Places
+from sandboxd.base.paths import Dirs
 
 SANDBOXD = Path(sys.executable).with_name("sandboxd")
 CGROUPS = Path("/sys/fs/cgroup")
@@ -28,7 +28,7 @@ cpu_time = "2s"
 
 
 def configure(more=""):
-    path = Places.find().config
+    path = Dirs.find().config
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(CONFIG + more)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from guest import MIB, SANDBOXD, configure, sh
 
-from sandboxd.places import Places
+from sandboxd.base.paths import Dirs
 
 HOG = "import time; held = b'x' * ({} << 20); time.sleep(2)"
 CONNECT = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
@@ -54,11 +54,11 @@ class Work:
         assert client.run(["cat", directory / "note"], read=[directory]).check().stdout == b"hello"
 
     def test_the_daemons_socket_is_out_of_reach_under_a_grant(self, client):
-        places = Places.find()
-        connect = ["python3", "-c", CONNECT, places.socket]
+        dirs = Dirs.find()
+        connect = ["python3", "-c", CONNECT, dirs.socket]
         sh(*connect)
         home = Path.home()
-        around = home if places.runtime.is_relative_to(home) else places.runtime.parent
+        around = home if dirs.runtime.is_relative_to(home) else dirs.runtime.parent
         result = client.run(connect, read=[around])
         assert result.exit_code == 1, result
 

@@ -11,19 +11,19 @@ from typing import Any, TypeVar, cast, overload
 
 import anyio
 
+from sandboxd.base.errors import RequestError, SandboxdError
+from sandboxd.base.paths import Dirs
+from sandboxd.base.report import Outcome, Report
+from sandboxd.base.text import printable
 from sandboxd.client import requests
 from sandboxd.client.functions import runner
 from sandboxd.client.functions.shipment import Shipment
 from sandboxd.client.functions.values import Values
 from sandboxd.client.link import Link, converted_errors
 from sandboxd.client.results import ToolError, failure
-from sandboxd.errors import RequestError, SandboxdError
-from sandboxd.places import Places
-from sandboxd.report import Outcome, Report
 from sandboxd.rpc.convert import report_from_wire
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest
 from sandboxd.rpc.v1.function_pb2_grpc import FunctionServiceStub
-from sandboxd.text import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -170,7 +170,7 @@ class _Remote:
         request.MergeFrom(common)
         request.caller.CopyFrom(requests.caller(self._options.client))
         requests.check_size(request.ByteSize())
-        link, stub = _daemon(Places.find())
+        link, stub = _daemon(Dirs.find())
         link.ensure()
         return stub.CallFunction.future(request)
 
@@ -196,8 +196,8 @@ class _Remote:
 
 
 @cache
-def _daemon(places: Places) -> tuple[Link, FunctionServiceStub]:
-    link = Link(places)
+def _daemon(dirs: Dirs) -> tuple[Link, FunctionServiceStub]:
+    link = Link(dirs)
     return link, FunctionServiceStub(link.channel())
 
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from sandboxd.base.errors import RequestError
 from sandboxd.client.functions.runner import JSON_SETTINGS
 from sandboxd.client.requests import as_request_error
-from sandboxd.errors import RequestError
 
 
 class _Input:

@@ -12,20 +12,22 @@ from typing import Any
 import anyio
 from anyio.to_thread import run_sync
 
-from sandboxd.errors import HostError, RequestError, SandboxdError
+from sandboxd.base.errors import HostError, RequestError, SandboxdError
+from sandboxd.base.paths import Dirs
+from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.launcher import landlock
-from sandboxd.launcher.blueprint import User
-from sandboxd.places import Places
-from sandboxd.policy.daemon import DaemonSettings
-from sandboxd.sandbox import blueprints, furnishings, seccomp
-from sandboxd.sandbox.backend import Enclosure, Plan, Streams
+from sandboxd.launcher.spec import User
+from sandboxd.sandbox.backend import Plan, SandboxHandles, Streams
 from sandboxd.sandbox.capabilities import Capability
 from sandboxd.sandbox.container import images, init, mounts
-from sandboxd.sandbox.container.build import Order, build
+from sandboxd.sandbox.container.build import ContainerSpec, build
 from sandboxd.sandbox.container.engine import Engine, find_socket
 from sandboxd.sandbox.container.owner import Owner, sweep
-from sandboxd.sandbox.layout import lay_out, tool_user
+from sandboxd.sandbox.mounts import base_system
+from sandboxd.sandbox.mounts.plan import plan_mounts, tool_user
+from sandboxd.sandbox.native import launch_spec
 from sandboxd.sandbox.spec import Spec
+from sandboxd.sandbox.syscalls import seccomp
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ENGINE_CALLS_AT_ONCE = 8
@@ -36,8 +38,8 @@ _CANNOT = {
 
 
 class ContainerBackend:
-    def __init__(self, places: Places) -> None:
-        self._places = places
+    def __init__(self, dirs: Dirs) -> None:
+        self._dirs = dirs
         self._owners: dict[str, Owner] = {}  # by engine, since a reload may name another
         self._preparing = Lock()
         # Threads of its own: an engine that hangs must not hold up the rest of the daemon.
@@ -59,35 +61,35 @@ class ContainerBackend:
         settings, protected = spec.snapshot.config.daemon, spec.snapshot.protected
         owner, program, image = await run_sync(self._prepare, name, settings, limiter=self._threads)
         config, user = image.get("Config") or {}, _user(owner.engine)
-        layout = lay_out(spec, self._places, protected, extra_files, host_programs=False)
-        accounts = furnishings.files(
-            profile, user["uid"], user["gid"], protected.home, layout.survey
+        mount_plan = plan_mounts(spec, self._dirs, protected, extra_files, host_programs=False)
+        accounts = base_system.files(
+            profile, user["uid"], user["gid"], protected.home, mount_plan.host_fs
         )
-        layout = replace(layout, files={**layout.files, **accounts})
-        binds, abi = mounts.plan(layout), landlock.kernel_abi()
+        mount_plan = replace(mount_plan, files={**mount_plan.files, **accounts})
+        binds, abi = mounts.plan(mount_plan), landlock.kernel_abi()
         abi = min(abi, settings.max_landlock_abi or abi)
         syscalls = seccomp.compile_filter(seccomp.policy_of(profile))
-        order = Order(
-            owner, program, image["Id"], config, profile, layout, binds, user, syscalls, abi
+        request = ContainerSpec(
+            owner, program, image["Id"], config, profile, mount_plan, binds, user, syscalls, abi
         )
         # An entry point expects the image's own directory, as under `docker run`.
-        keeps_workdir = spec.program or profile.workdir != furnishings.SCRATCH
+        keeps_workdir = spec.program or profile.workdir != base_system.SCRATCH
         variables = dict(variable.partition("=")[::2] for variable in config.get("Env") or ())
         return Plan(
             spec,
-            layout,
+            mount_plan,
             key=(
                 profile,
                 image["Id"],
                 binds,
-                *layout.files.items(),
-                blueprints.fingerprint(layout),
+                *mount_plan.files.items(),
+                launch_spec.fingerprint(mount_plan),
             ),
-            build=partial(self._build, order),
+            build=partial(self._build, request),
             is_current=lambda: (
-                layout.survey.is_current() and images.fixed(self._places, name) == image["Id"]
+                mount_plan.host_fs.is_current() and images.fixed(self._dirs, name) == image["Id"]
             ),
-            environment={"PATH": _USUAL_PATH, **variables, **layout.environment},
+            environment={"PATH": _USUAL_PATH, **variables, **mount_plan.environment},
             workdir=profile.workdir
             if keeps_workdir
             else config.get("WorkingDir") or profile.workdir,
@@ -98,39 +100,39 @@ class ContainerBackend:
         path = find_socket(settings)
         with self._preparing:
             if path not in self._owners:
-                self._owners[path] = Owner(self._places, Engine(path))
-                sweep(self._places)  # the engine may have been away when the daemon started
-            owner, program = self._owners[path], init.program(self._places)
-            return owner, program, images.resolve(owner.engine, self._places, image)
+                self._owners[path] = Owner(self._dirs, Engine(path))
+                sweep(self._dirs)  # the engine may have been away when the daemon started
+            owner, program = self._owners[path], init.program(self._dirs)
+            return owner, program, images.resolve(owner.engine, self._dirs, image)
 
     @asynccontextmanager
-    async def _build(self, order: Order) -> AsyncIterator[Enclosure]:
+    async def _build(self, request: ContainerSpec) -> AsyncIterator[SandboxHandles]:
         made = ExitStack()
         try:
             # Closed here, before the rest: the event loop watches them.
             with ExitStack() as pipes:
                 streams, stdio = Streams.open(
-                    pipes, (order.user["host_uid"], order.user["host_gid"])
+                    pipes, (request.user["host_uid"], request.user["host_gid"])
                 )
                 try:
-                    work = partial(self._build_now, order, streams, stdio, made)
-                    enclosure = await run_sync(work, limiter=self._threads)
+                    work = partial(self._build_now, request, streams, stdio, made)
+                    handles = await run_sync(work, limiter=self._threads)
                 finally:
                     for fd in stdio:
                         os.close(fd)
-                yield enclosure
+                yield handles
         finally:
             with anyio.CancelScope(shield=True):
                 await run_sync(made.close, limiter=self._threads)
 
     def _build_now(
-        self, order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
-    ) -> Enclosure:
+        self, request: ContainerSpec, streams: Streams, stdio: Sequence[int], stack: ExitStack
+    ) -> SandboxHandles:
         try:
-            return build(order, streams, stdio, stack)
+            return build(request, streams, stdio, stack)
         except HostError:
             # If the image has gone since the plan was made, this says so better.
-            images.resolve(order.owner.engine, self._places, order.profile.image or "")
+            images.resolve(request.owner.engine, self._dirs, request.profile.image or "")
             raise
 
 

@@ -14,55 +14,57 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sandboxd.base.errors import HostError, RequestError
 from sandboxd.egress.gateway import Listeners
-from sandboxd.errors import HostError, RequestError
-from sandboxd.launcher import blueprint, landlock, linux, network
+from sandboxd.launcher import landlock, linux, network, spec
 from sandboxd.policy.profile import Profile
-from sandboxd.sandbox.backend import Enclosure, Interrupted, Streams
+from sandboxd.sandbox.backend import Interrupted, SandboxHandles, Streams
 from sandboxd.sandbox.container import checks, mounts, settings
-from sandboxd.sandbox.container.container import Container, Workshop
+from sandboxd.sandbox.container.container import Container, ContainerFactory
 from sandboxd.sandbox.container.meter import ContainerMeter, ContainerScratch, open_cgroup
 from sandboxd.sandbox.container.mounts import Bind
 from sandboxd.sandbox.container.owner import Owner
-from sandboxd.sandbox.disks import open_disks
-from sandboxd.sandbox.furnishings import SCRATCH
-from sandboxd.sandbox.launching import packet_pair
-from sandboxd.sandbox.layout import Layout
-from sandboxd.sandbox.view import View
+from sandboxd.sandbox.mounts.base_system import SCRATCH
+from sandboxd.sandbox.mounts.plan import MountPlan
+from sandboxd.sandbox.mounts.table import MountTable
+from sandboxd.sandbox.native.launcher_client import packet_pair
+from sandboxd.sandbox.usage.disks import open_disks
 
 
 @dataclass(frozen=True)
-class Order:
+class ContainerSpec:
     owner: Owner
     init: Path
     image_id: str
     image_config: Mapping[str, Any]
     profile: Profile
-    layout: Layout
+    mount_plan: MountPlan
     binds: Sequence[Bind]
-    user: blueprint.User
+    user: spec.User
     filter: bytes
     landlock_abi: int
 
 
-def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack) -> Enclosure:
+def build(
+    request: ContainerSpec, streams: Streams, stdio: Sequence[int], stack: ExitStack
+) -> SandboxHandles:
     """`stack` takes it all down again, however far this gets."""
-    profile, user, engine = order.profile, order.user, order.owner.engine
-    directory = Path(tempfile.mkdtemp(prefix="", dir=order.owner.directory))
+    profile, user, engine = request.profile, request.user, request.owner.engine
+    directory = Path(tempfile.mkdtemp(prefix="", dir=request.owner.directory))
     stack.callback(shutil.rmtree, directory, ignore_errors=True)
-    workshop = Workshop(
-        order.owner, directory, order.init, order.image_id, order.image_config, stack
+    factory = ContainerFactory(
+        request.owner, directory, request.init, request.image_id, request.image_config, stack
     )
-    binds = mounts.furnish(order.binds, order.layout.files, directory / "blank")
+    binds = mounts.furnish(request.binds, request.mount_plan.files, directory / "blank")
 
-    wanted = settings.for_tool(workshop, profile, binds, user["uid"], user["gid"])
-    tool = stack.enter_context(workshop.run("tool", f"{user['uid']}:{user['gid']}", wanted, binds))
+    wanted = settings.for_tool(factory, profile, binds, user["uid"], user["gid"])
+    tool = stack.enter_context(factory.run("tool", f"{user['uid']}:{user['gid']}", wanted, binds))
     cgroup = open_cgroup(tool, stack)
-    paths = [*settings.scratch_spaces(workshop, binds), "/dev/shm"]
+    paths = [*settings.scratch_spaces(factory, binds), "/dev/shm"]
     spaces = {path: tool.open(path, stack) for path in paths}
     with ExitStack() as opened:
         fds = [tool.open(bind.target, opened) for bind in binds]
-        for target in checks.misplaced(order.layout.view, binds, fds):
+        for target in checks.misplaced(request.mount_plan.table, binds, fds):
             raise Interrupted(f"{target} was replaced while the container was built")
         limits = settings.memory_limit(profile.limits), settings.process_limit(profile.limits)
         if missing := [
@@ -77,16 +79,21 @@ def build(order: Order, streams: Streams, stdio: Sequence[int], stack: ExitStack
             _map_owners(tool, user, binds, fds, opened)
 
     _check_workdir(tool, profile.workdir)
-    with workshop.run("network", "0:0", settings.for_helper(tool.name, profile.limits)) as helper:
+    with factory.run("network", "0:0", settings.for_helper(tool.name, profile.limits)) as helper:
         listeners = _open_listeners(helper, profile.network.ports, stack)
         helper.dismiss()
     scratch = _scratch(spaces, (user["host_uid"], user["host_gid"]))
-    start, syscalls = _park(tool, order, paths, stdio, stack)
+    start, syscalls = _park(tool, request, paths, stdio, stack)
     meter = ContainerMeter(cgroup)
-    layers = ("namespaces", "seccomp", *(["landlock"] if order.landlock_abi else []), *meter.layers)
+    layers = (
+        "namespaces",
+        "seccomp",
+        *(["landlock"] if request.landlock_abi else []),
+        *meter.layers,
+    )
     lost = f"the container was lost; {engine.name} stopped, or something removed the container"
     proc = tool.open("/proc", stack)
-    return Enclosure(
+    return SandboxHandles(
         *(tool.control, start, streams, scratch, listeners, syscalls, meter, layers),
         proc=proc,
         disks=open_disks(proc, tool.open, stack),
@@ -106,7 +113,7 @@ def _check_workdir(tool: Container, workdir: str) -> None:
 
 def _map_owners(
     tool: Container,
-    user: blueprint.User,
+    user: spec.User,
     binds: Sequence[Bind],
     fds: Sequence[int],
     opened: ExitStack,
@@ -158,18 +165,22 @@ def _scratch(spaces: Mapping[str, int], owner: tuple[int, int]) -> ContainerScra
 
 
 def _park(
-    tool: Container, order: Order, spaces: Sequence[str], stdio: Sequence[int], stack: ExitStack
+    tool: Container,
+    request: ContainerSpec,
+    spaces: Sequence[str],
+    stdio: Sequence[int],
+    stack: ExitStack,
 ) -> tuple[socket.socket, int | None]:
     """Returns the socket that takes the command, and the seccomp listener."""
     start, their_start = packet_pair()
     stack.enter_context(start)
     with their_start, open(linux.memfd_create("filter"), "wb", 0) as program, ExitStack() as given:
-        program.write(order.filter)
+        program.write(request.filter)
         fds = [their_start.fileno(), *stdio, program.fileno()]
-        if order.landlock_abi:
-            binds = [*order.binds, *(Bind(path, stat.S_IFDIR, writable=True) for path in spaces)]
-            rules = [_for_landlock(bind, order.layout.view) for bind in binds]
-            fds.append(landlock.make_ruleset(order.landlock_abi, rules, tool.open))
+        if request.landlock_abi:
+            binds = [*request.binds, *(Bind(path, stat.S_IFDIR, writable=True) for path in spaces)]
+            rules = [_for_landlock(bind, request.mount_plan.table) for bind in binds]
+            fds.append(landlock.make_ruleset(request.landlock_abi, rules, tool.open))
             given.callback(os.close, fds[-1])
         listener = tool.ask(b"park %d" % settings.INIT_THREADS, fds)
     for fd in listener:
@@ -178,10 +189,10 @@ def _park(
     return start, next(iter(listener), None)
 
 
-def _for_landlock(bind: Bind, view: View) -> blueprint.Bind:
+def _for_landlock(bind: Bind, table: MountTable) -> spec.Bind:
     """An engine takes guards and submounts from the host too, but no grant names those."""
-    entry = view.entries.get(bind.target)
-    return blueprint.Bind(
+    entry = table.entries.get(bind.target)
+    return spec.Bind(
         target=bind.target,
         origin="host" if entry and entry.source else "blank",
         source=bind.source,

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from sandboxd.sandbox.cgroups import UNIFIED
+from sandboxd.base.pathnames import ancestors
 from sandboxd.sandbox.container.container import Container
 from sandboxd.sandbox.container.mounts import Bind, identity_of
-from sandboxd.sandbox.view import View, ancestors
+from sandboxd.sandbox.mounts.table import MountTable
+from sandboxd.sandbox.native.cgroups import UNIFIED
 
 _STATUS = {
     b"CapBnd": (0, "dropping every capability"),
@@ -70,9 +71,9 @@ def uncapped(spaces: Mapping[str, int], limit: int, binds: Sequence[Bind]) -> It
             yield f"limits.scratch on {path}"
 
 
-def misplaced(view: View, binds: Sequence[Bind], fds: Sequence[int]) -> Iterator[str]:
+def misplaced(table: MountTable, binds: Sequence[Bind], fds: Sequence[int]) -> Iterator[str]:
     """The engine mounts by name, and another tool may have moved a name meanwhile."""
-    for entry in view.entries.values():
+    for entry in table.entries.values():
         if entry.access == "hidden" and not os.path.samestat(os.lstat(entry.target), entry.info):
             yield entry.target
     for bind, fd in zip(binds, fds, strict=True):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sandboxd.errors import HostError, RequestError
+from sandboxd.base.errors import HostError, RequestError
 from sandboxd.launcher import linux, protocol
 from sandboxd.sandbox.container.engine import Engine
 from sandboxd.sandbox.container.mounts import Bind
@@ -63,7 +63,7 @@ class Container:
 
 
 @dataclass(frozen=True)
-class Workshop:
+class ContainerFactory:
     """What the containers of one sandbox share."""
 
     owner: Owner

@@ -10,8 +10,8 @@ from typing import Any, Self
 import docker
 import urllib3
 
-from sandboxd.errors import HostError
-from sandboxd.policy.daemon import DaemonSettings
+from sandboxd.base.errors import HostError
+from sandboxd.config.sections.daemon import DaemonSettings
 
 _TIMEOUT = 60
 

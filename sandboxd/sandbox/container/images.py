@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
-from sandboxd.errors import HostError
-from sandboxd.places import Places, shipped
-from sandboxd.policy.daemon import DaemonSettings
+from sandboxd.base.database import Database
+from sandboxd.base.errors import HostError
+from sandboxd.base.paths import Dirs, shipped
+from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.sandbox.container.engine import Engine
-from sandboxd.store.database import Database
 
 Progress = Callable[[str], None]
 
 _MIGRATIONS = [["CREATE TABLE images (name TEXT PRIMARY KEY, id TEXT NOT NULL) STRICT"]]
 
 
-def fixed(places: Places, name: str) -> str | None:
+def fixed(dirs: Dirs, name: str) -> str | None:
     """The id that `name` is fixed to. It asks no engine."""
-    database = Database.open_to_read(places.state / "images.db", _MIGRATIONS)
+    database = Database.open_to_read(dirs.state / "images.db", _MIGRATIONS)
     if database is None:
         return None
     with closing(database), database.reading() as sql:
@@ -26,25 +26,25 @@ def fixed(places: Places, name: str) -> str | None:
     return row[0] if row else None
 
 
-def fix(places: Places, name: str, image_id: str, *, move: bool) -> None:
-    places.create()
-    database = Database.open(places.state / "images.db", _MIGRATIONS, durable=True)
+def fix(dirs: Dirs, name: str, image_id: str, *, move: bool) -> None:
+    dirs.create()
+    database = Database.open(dirs.state / "images.db", _MIGRATIONS, durable=True)
     with closing(database), database.writing() as sql:
         conflict = "REPLACE" if move else "IGNORE"
         sql.execute(f"INSERT OR {conflict} INTO images VALUES (?, ?)", [_tagged(name), image_id])
 
 
-def resolve(engine: Engine, places: Places, name: str) -> dict[str, Any]:
+def resolve(engine: Engine, dirs: Dirs, name: str) -> dict[str, Any]:
     """What the engine knows of the image that `name` is fixed to. It never pulls."""
-    if not fixed(places, name):
+    if not fixed(dirs, name):
         if not (first := engine.image(name)):
             fetch = "build" if _is_local(name) else f"pull {shlex.quote(name)}"
             raise HostError(
                 f"the container engine has no image {name}, and a call pulls none; "
                 f"run `sandboxd image {fetch}`"
             )
-        fix(places, name, first["Id"], move=False)
-    image_id = fixed(places, name) or ""
+        fix(dirs, name, first["Id"], move=False)
+    image_id = fixed(dirs, name) or ""
     if not (image := engine.image(image_id)):
         raise HostError(
             f"{name} is fixed to the image {short(image_id)}, which the container engine no longer "
@@ -54,15 +54,15 @@ def resolve(engine: Engine, places: Places, name: str) -> dict[str, Any]:
 
 
 def update(
-    settings: DaemonSettings, places: Places, name: str, progress: Progress
+    settings: DaemonSettings, dirs: Dirs, name: str, progress: Progress
 ) -> tuple[str | None, str]:
     """Fixes `name` to its newest image. Returns the old id and the new."""
     with closing(Engine.connect(settings)) as engine:
         image = engine.image(name)
         if not image or (image.get("RepoDigests") and not _is_local(name)):
             image = pull(engine, name, progress)
-    old = fixed(places, name)
-    fix(places, name, image["Id"], move=True)
+    old = fixed(dirs, name)
+    fix(dirs, name, image["Id"], move=True)
     return old, image["Id"]
 
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from sandboxd.errors import HostError
-from sandboxd.places import Places, shipped
+from sandboxd.base.errors import HostError
+from sandboxd.base.paths import Dirs, shipped
 from sandboxd.sandbox.container import images
 from sandboxd.sandbox.container.engine import Engine
 
@@ -20,9 +20,9 @@ _SOURCE = shipped("images") / "init/init.c"
 _COMPILE = ("cc", "-static", "-pthread", "-Os", "-s", "-o")
 
 
-def program(places: Places) -> Path:
+def program(dirs: Dirs) -> Path:
     """Compiles it with the host's compiler, unless that has been done."""
-    path = _path(places)
+    path = _path(dirs)
     if not path.exists():
         try:
             with _draft(path) as draft:
@@ -39,7 +39,7 @@ def program(places: Places) -> Path:
 
 
 def build(
-    engine: Engine, places: Places, arguments: Mapping[str, str], progress: images.Progress
+    engine: Engine, dirs: Dirs, arguments: Mapping[str, str], progress: images.Progress
 ) -> Path:
     """Compiles it in the engine."""
     tag, container = "localhost/sandboxd-init", f"sandboxd-init-{secrets.token_hex(8)}"
@@ -52,15 +52,15 @@ def build(
         engine.remove(container)
     with engine.explained(f"remove {tag}"):
         engine.api.remove_image(tag)
-    places.create()
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files, _draft(_path(places)) as draft:
+    dirs.create()
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files, _draft(_path(dirs)) as draft:
         draft.write_bytes((files.extractfile("init") or io.BytesIO()).read())
-    return _path(places)
+    return _path(dirs)
 
 
-def _path(places: Places) -> Path:
+def _path(dirs: Dirs) -> Path:
     version = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:16]
-    return places.state / f"container-init-{os.uname().machine}-{version}"
+    return dirs.state / f"container-init-{os.uname().machine}-{version}"
 
 
 @contextmanager

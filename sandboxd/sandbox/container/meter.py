@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from sandboxd.sandbox.cgroups import UNIFIED, CgroupMeter
 from sandboxd.sandbox.container.container import Container
 from sandboxd.sandbox.container.settings import INIT_THREADS
-from sandboxd.sandbox.meter import Level, Reading
+from sandboxd.sandbox.native.cgroups import UNIFIED, CgroupMeter
 from sandboxd.sandbox.scratch import Scratch
+from sandboxd.sandbox.usage.meter import Level, Reading
 
 
 def open_cgroup(container: Container, stack: ExitStack) -> dict[str, str]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sandboxd.errors import RequestError
-from sandboxd.policy.sensitive import is_within
-from sandboxd.sandbox.layout import Layout
-from sandboxd.sandbox.view import Entry, View, ancestors
+from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import ancestors, is_within
+from sandboxd.sandbox.mounts.plan import MountPlan
+from sandboxd.sandbox.mounts.table import Entry, MountTable
 
 # An image may keep these closed to the tool, and with them every grant beneath.
 _HOME = re.compile(r"/root(?=/)|/home/[^/]+(?=/)")
@@ -31,20 +31,20 @@ def identity_of(info: os.stat_result) -> Identity:
     return info.st_dev, info.st_ino
 
 
-def plan(layout: Layout) -> tuple[Bind, ...]:
+def plan(mount_plan: MountPlan) -> tuple[Bind, ...]:
     """Outermost first. Raises RequestError for what no engine can do."""
-    view = layout.view
-    binds = {bind.target: bind for bind in _from_view(layout)}
+    table = mount_plan.table
+    binds = {bind.target: bind for bind in _from_view(mount_plan)}
     # An engine makes no links, so what a link leads to is mounted in its place as well.
-    for link in reversed([link for link in view.links if not view.shows(link)]):
-        real = layout.survey.resolve(link).path
+    for link in reversed([link for link in table.links if not table.shows(link)]):
+        real = mount_plan.host_fs.resolve(link).path
         for target in [target for target in binds if is_within(target, real)]:
             alias = link + target.removeprefix(real)
             binds[alias] = binds[target]._replace(target=alias)
     for home in {found[0] for found in map(_HOME.match, binds) if found}:
         if not any(is_within(home, target) for target in binds):
             binds[home] = Bind(home, stat.S_IFDIR)
-    binds |= {path: Bind(path, stat.S_IFREG) for path in layout.files}
+    binds |= {path: Bind(path, stat.S_IFREG) for path in mount_plan.files}
     return tuple(binds[target] for target in sorted(binds))
 
 
@@ -66,19 +66,19 @@ def furnish(binds: Sequence[Bind], files: Mapping[str, bytes], blank: Path) -> l
     return furnished
 
 
-def _from_view(layout: Layout) -> Iterator[Bind]:
-    view, survey = layout.view, layout.survey
-    for entry in view.entries.values():
+def _from_view(mount_plan: MountPlan) -> Iterator[Bind]:
+    table, host_fs = mount_plan.table, mount_plan.host_fs
+    for entry in table.entries.values():
         _check(entry)
         if entry.access == "hidden":
             yield Bind(entry.target, stat.S_IFMT(entry.info.st_mode))
             continue
-        grant, source = _grant_of(view, entry), entry.source or entry.target
+        grant, source = _grant_of(table, entry), entry.source or entry.target
         owner = (grant.info.st_uid, grant.info.st_gid) if grant.as_owner else None
         # An engine leaves the mounts beneath a read-only one writable, so each is named.
-        for place in {source, *(place for place, _ in survey.submounts(source))}:
+        for place in {source, *(place for place, _ in host_fs.submounts(source))}:
             target = entry.target + place.removeprefix(source)
-            if view.at(target) is entry and (info := survey.lstat(place)):
+            if table.at(target) is entry and (info := host_fs.lstat(place)):
                 kind, writable = stat.S_IFMT(info.st_mode), entry.access == "write"
                 yield Bind(target, kind, place, identity_of(info), writable, owner)
 
@@ -98,6 +98,6 @@ def _check(entry: Entry) -> None:
     raise RequestError(f'a container cannot {cause}, or set backend = "process"')
 
 
-def _grant_of(view: View, entry: Entry) -> Entry:
-    outward = (view.entries.get(path) for path in (entry.target, *ancestors(entry.target)))
+def _grant_of(table: MountTable, entry: Entry) -> Entry:
+    outward = (table.entries.get(path) for path in (entry.target, *ancestors(entry.target)))
     return next(one for one in outward if one and one.source)

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from sandboxd.errors import HostError
-from sandboxd.places import Places
+from sandboxd.base.errors import HostError
+from sandboxd.base.paths import Dirs
 from sandboxd.sandbox.container.engine import Engine
 
 LABEL = "sandboxd.owner"
@@ -22,9 +22,9 @@ _log = logging.getLogger(__name__)
 
 
 class Owner:
-    def __init__(self, places: Places, engine: Engine) -> None:
+    def __init__(self, dirs: Dirs, engine: Engine) -> None:
         self.engine = engine
-        with _all_owners(places) as parent:
+        with _all_owners(dirs) as parent:
             self.directory = Path(tempfile.mkdtemp(prefix="", dir=parent))
             (self.directory / "engine").symlink_to(engine.path)
             self._lock = os.open(self.directory, os.O_DIRECTORY)
@@ -36,9 +36,9 @@ class Owner:
         os.close(self._lock)
 
 
-def sweep(places: Places) -> None:
+def sweep(dirs: Dirs) -> None:
     """Removes what dead owners left."""
-    with suppress(OSError), _all_owners(places) as parent:
+    with suppress(OSError), _all_owners(dirs) as parent:
         for directory in parent.iterdir():
             with suppress(OSError), _locked(directory, fcntl.LOCK_NB):
                 _clear(directory)
@@ -60,9 +60,9 @@ def _clear(directory: Path) -> None:
 
 
 @contextmanager
-def _all_owners(places: Places) -> Iterator[Path]:
+def _all_owners(dirs: Dirs) -> Iterator[Path]:
     """Locked, so that a sweep never sees a new owner that has yet to lock its own directory."""
-    parent = places.state.resolve() / "containers"
+    parent = dirs.state.resolve() / "containers"
     parent.mkdir(0o700, exist_ok=True)
     with _locked(parent):
         yield parent

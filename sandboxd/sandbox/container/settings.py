@@ -6,15 +6,15 @@ from pathlib import Path
 from resource import RLIMIT_CORE, RLIMIT_NOFILE, RLIMIT_NPROC, getrlimit
 from typing import Any
 
-from sandboxd.errors import RequestError
+from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import ancestors
 from sandboxd.launcher.network import HOSTNAME
 from sandboxd.policy.profile import Limits, Profile
-from sandboxd.sandbox.blueprints import cores_are_piped, rlimits
 from sandboxd.sandbox.container import seccomp
-from sandboxd.sandbox.container.container import Workshop
+from sandboxd.sandbox.container.container import ContainerFactory
 from sandboxd.sandbox.container.mounts import Bind
-from sandboxd.sandbox.furnishings import SCRATCH
-from sandboxd.sandbox.view import ancestors
+from sandboxd.sandbox.mounts.base_system import SCRATCH
+from sandboxd.sandbox.native.launch_spec import cores_are_piped, rlimits
 
 # PID 1 shares the cgroup, and so does the engine's runtime while it starts the container.
 INIT_THREADS = 16
@@ -30,18 +30,18 @@ def process_limit(limits: Limits) -> int:
 
 
 def for_tool(
-    workshop: Workshop, profile: Profile, binds: Sequence[Bind], uid: int, gid: int
+    factory: ContainerFactory, profile: Profile, binds: Sequence[Bind], uid: int, gid: int
 ) -> dict[str, Any]:
-    limits, podman = profile.limits, workshop.owner.engine.is_podman
+    limits, podman = profile.limits, factory.owner.engine.is_podman
     syscalls = seccomp.engine_profile(profile.allow_syscalls)
     if podman:  # it takes the profile's path
-        (workshop.directory / "seccomp.json").write_text(syscalls)
-        syscalls = str(workshop.directory / "seccomp.json")
+        (factory.directory / "seccomp.json").write_text(syscalls)
+        syscalls = str(factory.directory / "seccomp.json")
     own = "U,notmpcopyup" if podman else f"uid={uid},gid={gid}"
     scratch = f"exec,nosuid,nodev,size={limits.scratch},mode=0755,{own}"
     # Podman would make these writable, and any engine would put an image's volumes on disk.
     tmpfs = dict.fromkeys(("/run", "/var/tmp") if podman else (), "size=1m,mode=0755,notmpcopyup")
-    tmpfs |= dict.fromkeys(scratch_spaces(workshop, binds), scratch)
+    tmpfs |= dict.fromkeys(scratch_spaces(factory, binds), scratch)
     return {
         "Hostname": HOSTNAME,
         "NetworkDisabled": True,  # spares Docker a slow set-up of a network that is not there
@@ -68,9 +68,9 @@ def for_helper(tool: str, limits: Limits) -> dict[str, Any]:
     return {"HostConfig": {**network, "Ulimits": _ulimits(limits)}}
 
 
-def scratch_spaces(workshop: Workshop, binds: Sequence[Bind]) -> list[str]:
+def scratch_spaces(factory: ContainerFactory, binds: Sequence[Bind]) -> list[str]:
     """Each is a tmpfs of its own."""
-    volumes = {posixpath.normpath(f"/./{path}") for path in workshop.config.get("Volumes") or ()}
+    volumes = {posixpath.normpath(f"/./{path}") for path in factory.config.get("Volumes") or ()}
     targets = {bind.target for bind in binds}
     for volume in volumes - targets:
         if targets.intersection(ancestors(volume)):  # the engine would make it on the host, as root

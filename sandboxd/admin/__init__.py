@@ -1,0 +1,1 @@
+"""The work behind `add`, `import`, `profile` and `doctor`."""

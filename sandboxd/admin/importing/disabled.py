@@ -1,0 +1,160 @@
+"""Finds the servers that a host has switched off somewhere other than in their entries."""
+
+import json
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from sandboxd.admin.importing import hosts
+from sandboxd.admin.importing.host_file import Entry, HostFile, read_settings, table_at
+from sandboxd.base.errors import ConfigError
+
+_Verdicts = Iterator[tuple[Path, bool]]  # a file, and whether it disables the server
+
+
+class Switches:
+    """One host's settings. A server for all projects is judged in the current directory."""
+
+    def __init__(self, file: HostFile, home: Path) -> None:
+        self._file, self._home = file, home
+        self._files = {file.path: file.data}
+
+    def exemption(self, entry: Entry) -> str | None:
+        """Why the host runs nothing unsandboxed for this entry. Raises ConfigError."""
+        if entry.exemption:
+            return entry.exemption
+        checks: dict[str, list[Callable[[Entry, Path], _Verdicts]]] = {
+            "claude-code": [self._claude_code],
+            "codex": [self._codex],
+            "cursor": [self._cursor],
+            "gemini": [self._gemini],
+            "vscode": [self._vs_code],
+            hosts.OTHER.client: [self._claude_code_lists, self._gemini_lists],
+        }
+        project = (entry.project or Path.cwd()).resolve()
+        for check in checks.get(self._file.host.client, ()):
+            if path := next((path for path, is_off in check(entry, project) if is_off), None):
+                return f"it is disabled in {path}"
+        return None
+
+    def _claude_code(self, entry: Entry, project: Path) -> _Verdicts:
+        user = Path(os.environ.get("CLAUDE_CONFIG_DIR") or self._home / ".claude")
+        paths = [self._home / ".claude.json", user / ".claude.json", user / "settings.json"]
+        paths += [project / ".claude/settings.json", project / ".claude/settings.local.json"]
+        paths += [user / "settings.local.json", Path("/etc/claude-code/managed-settings.json")]
+        return self._claude_code_lists(entry, project, paths)
+
+    def _claude_code_lists(
+        self, entry: Entry, project: Path, paths: Sequence[Path] = ()
+    ) -> _Verdicts:
+        keys = ["disabledMcpServers"]
+        keys += ["disabledMcpjsonServers"] if self._file.path.name != ".claude.json" else []
+        command = [entry.table["command"], *_list(entry.table.get("args"))]
+        rules = ({"serverName": entry.name}, {"serverCommand": command})
+        allowed: dict[Path, bool] = {}
+        for path in (self._file.path, *paths):
+            data = table_at(self._read(path), ())
+            projects = table_at(data, ("projects",))
+            # Claude Code files a directory under the root of its repository.
+            roots = [root for root in projects if _is_project(root, project, self._home)]
+            for table in (data, *(table_at(projects, (root,)) for root in roots)):
+                yield path, any(entry.name in _list(table.get(key)) for key in keys)
+            yield path, any(rule in _list(data.get("deniedMcpServers")) for rule in rules)
+            if isinstance(listed := data.get("allowedMcpServers"), list):
+                allowed[path] = any(rule in listed for rule in rules)
+        yield from ((path, not any(allowed.values())) for path in allowed)
+
+    def _codex(self, entry: Entry, project: Path) -> _Verdicts:
+        """Its files are merged key by key, and the nearest one wins."""
+        user = Path(os.environ.get("CODEX_HOME") or self._home / ".codex")
+        folders = [one / ".codex" for one in (project, *project.parents) if one != self._home]
+        for path in (folder / "config.toml" for folder in (*folders, user, Path("/etc/codex"))):
+            if "enabled" in (table := table_at(self._read(path), ("mcp_servers", entry.name))):
+                yield path, table["enabled"] is False
+                return
+
+    def _gemini(self, entry: Entry, project: Path) -> _Verdicts:
+        path = self._home / ".gemini/mcp-server-enablement.json"
+        state = table_at(self._read(path), (entry.name.lower().strip(),))
+        yield path, state.get("enabled") is False
+        folders = (self._home / ".gemini", project / ".gemini", Path("/etc/gemini-cli"))
+        yield from self._gemini_lists(entry, project, [one / "settings.json" for one in folders])
+
+    def _gemini_lists(self, entry: Entry, _: Path, paths: Sequence[Path] = ()) -> _Verdicts:
+        def names_it(names: object) -> bool:
+            return entry.name.lower().strip() in [str(n).lower().strip() for n in _list(names)]
+
+        for path in (self._file.path, *paths):
+            data = table_at(self._read(path), ())
+            mcp = table_at(data, ("mcp",))
+            yield path, names_it(mcp.get("excluded")) or names_it(data.get("excludeMCPServers"))
+            allowed = mcp.get("allowed", data.get("allowMCPServers"))
+            yield path, bool(allowed) and not names_it(allowed)
+            yield path, table_at(data, ("admin", "mcp")).get("enabled") is False
+
+    def _cursor(self, entry: Entry, project: Path) -> _Verdicts:
+        scope = rf"project-\d+-{re.escape(project.name)}" if entry.project else "user"
+        own = re.compile(rf"{scope}-{re.escape(entry.name)}(:.*)?")
+        for path in _databases(self._home / ".config/Cursor/User", project):
+            for key in ("cursor/disabledMcpServers", "cursor/disabledGlobalMcpServers"):
+                yield path, any(own.fullmatch(str(one)) for one in _stored(path, key))
+        folder = re.sub(r"[^A-Za-z0-9]+", "-", str(project)).strip("-")
+        path = self._home / ".cursor/projects" / folder / "mcp-disabled.json"  # of its CLI
+        yield path, entry.name in _list(self._read(path))
+
+    def _vs_code(self, entry: Entry, project: Path) -> _Verdicts:
+        scope = r"ws\d+" if entry.project else "usrlocal"
+        own = re.compile(rf"mcp\.config\.{scope}\.{re.escape(entry.name)}")
+        every = dict.fromkeys((self._home / name).parent for name in hosts.VS_CODE.user_files)
+        for user in every if entry.project else [self._file.path.parent]:
+            for path in (project / ".vscode/settings.json", user / "settings.json"):
+                data = table_at(self._read(path), ())
+                yield path, data.get("chat.mcp.enabled") is False
+                yield path, data.get("chat.mcp.access") == "none"
+            states = [
+                (path, pair[1] is False)
+                for path in _databases(user, project)
+                for pair in _stored(path, "mcp.enablement")
+                if len(_list(pair)) == 2 and own.fullmatch(str(pair[0]))
+            ]
+            yield from states[:1]  # the workspace's choice wins
+
+    def _read(self, path: Path) -> Any:
+        if path not in self._files:
+            self._files[path] = read_settings(path) if os.path.isfile(path) else {}
+        return self._files[path]
+
+
+def _is_project(root: str, project: Path, home: Path) -> bool:
+    real = Path(root).resolve()
+    return real == project or (project.is_relative_to(real) and not home.is_relative_to(real))
+
+
+def _databases(user: Path, project: Path) -> Iterator[Path]:
+    """Where VS Code and its forks keep their toggles: for this workspace, then for all."""
+    for path in user.glob("workspaceStorage/*/workspace.json"):
+        if f'"file://{project}"' in unquote(path.read_text("utf-8", "replace")):
+            yield path.with_name("state.vscdb")
+    yield user / "globalStorage/state.vscdb"
+
+
+def _stored(database: Path, key: str) -> list[Any]:
+    if not os.path.isfile(database):
+        return []
+    try:
+        with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True)) as connection:
+            row = connection.execute("SELECT value FROM ItemTable WHERE key = ?", [key]).fetchone()
+        return _list(json.loads(row[0])) if row else []
+    except (sqlite3.Error, ValueError, TypeError) as error:
+        raise ConfigError(
+            f"{database}: cannot tell which servers are disabled ({error}); close the editor"
+        ) from None
+
+
+def _list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []

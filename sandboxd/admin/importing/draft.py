@@ -1,0 +1,241 @@
+"""The config as it would be with more servers in it. Nothing is written until it is saved."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tomlkit
+
+from sandboxd.admin.importing import tokens
+from sandboxd.admin.importing.launch import Asked, Launch
+from sandboxd.admin.importing.proposal import Proposal, propose
+from sandboxd.base.errors import ConfigError, HostError, RequestError
+from sandboxd.base.paths import Dirs
+from sandboxd.config import loading
+from sandboxd.config.files import read_text, write_text
+from sandboxd.config.layers import merge
+from sandboxd.config.paths import Anchors
+from sandboxd.config.sections.clients import DEFAULT
+from sandboxd.config.toml_writer import toml_key, toml_table
+
+Tables = dict[str, dict[str, Any]]  # by section, then by name
+
+
+@dataclass
+class Addition:
+    name: str
+    tables: Tables  # none if the config has this server already
+    files: dict[Path, str | Asked] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Draft:
+    def __init__(self, dirs: Dirs, home: str) -> None:
+        self.dirs, self.home = dirs, home
+        self._saved = self._text = loading.read(dirs.config)
+        self.config = loading.load(dirs.config, self._text)
+        self._files: dict[Path, str | Asked] = {}
+        self._holds_credential = False
+        self.new_clients: set[str] = set()
+
+    def include(
+        self,
+        names: Iterable[str],
+        launch: Launch,
+        profile: Mapping[str, Any] = {},
+        server: Mapping[str, Any] = {},
+    ) -> Addition:
+        """Under the first name that is free. `profile` and `server` go over what is proposed."""
+        for name in names:
+            proposal = propose(launch, self.home, self.dirs.config_dir / "secrets" / name)
+            if self._has(name, proposal):
+                addition = Addition(name, {}, proposal.files)
+                break
+            taken = name in self.config.settings.servers or not self._can_keep(proposal.files)
+            if not taken:
+                addition = self._new(name, proposal, profile, server)
+                break
+        else:
+            raise RequestError(f"another server is called {name!r}; choose another name")
+        self._files |= addition.files
+        return addition
+
+    def add_client(self, name: str, table: Mapping[str, Any]) -> Tables:
+        """Returns the new tables."""
+        tables: Tables = {"clients": {name: dict(table)}}
+        # The first client would otherwise take everything from the callers that give no name.
+        if not self.config.settings.clients:
+            tables["clients"][DEFAULT] = {"allow": ["*"]}
+        self._append(tables)
+        self.new_clients.add(name)
+        return tables
+
+    def list_server(self, client: str, key: str, server: str, *, listed: bool) -> bool:
+        """Puts a server in a client's `allow` or `deny`, or takes it out. False if it was so."""
+        pattern, table = (
+            f"server:{server}",
+            self.config.document.data.get("clients", {}).get(client),
+        )
+        if table is None or (pattern in table.get(key, ())) == listed:
+            return False
+
+        def change(document: Any) -> None:
+            own = document["clients"][client]
+            if key not in own:
+                own[key] = [pattern]
+            elif listed:
+                own[key].append(pattern)
+            elif key == "deny" and own[key] == [pattern]:
+                del own[key]
+            else:
+                own[key].remove(pattern)
+
+        self._edit(change)
+        return True
+
+    def remove(self, section: str, name: str, expected: Mapping[str, Any]) -> bool:
+        """Only a table that is still as expected, and that nothing else needs."""
+        if self.config.document.data.get(section, {}).get(name) == expected:
+            with suppress(ConfigError):
+                self._edit(lambda document: document[section].pop(name))
+                return True
+        return False
+
+    def keep_secrets(self, undo: ExitStack, ask: Callable[[str, Path], str]) -> None:
+        for path, value in self._files.items():
+            if not path.exists():
+                text = ask(value.prompt, path) if isinstance(value, Asked) else value
+                for directory in (path.parent.parent, path.parent):
+                    if not directory.exists():
+                        undo.callback(_remove_if_empty, directory)
+                write_text(path, text)
+                undo.callback(path.unlink)
+
+    def try_start(self, name: str, project: str, progress: Callable[[str], None]) -> int:
+        """How many tools the server offers. Raises SandboxdError."""
+        from sandboxd.call.request import Caller
+        from sandboxd.servers.trial import try_start
+
+        with TemporaryDirectory() as empty:
+            projects = self.config.settings.servers[name].projects
+            try:
+                project = Anchors(self.home, projects[0] if projects else project).use_project()
+            except RequestError:
+                project = empty
+            caller = Caller(self.home, project=project, search_path=os.environ.get("PATH", ""))
+            return len(try_start(self.dirs, self.config, name, caller, progress).tools)
+
+    def save(self, undo: ExitStack) -> None:
+        path, before = self.dirs.config, self._saved
+        if self._text == before:
+            return
+        if loading.read(path) != before:
+            raise HostError(f"{path} was changed meanwhile; run the command again")
+        existed = path.exists()
+        write_text(path, self._text, 0o600 if self._holds_credential else None)
+        undo.callback(lambda: write_text(path, before) if existed else path.unlink())
+        self._saved = self._text
+
+    def _has(self, name: str, proposal: Proposal) -> bool:
+        table = self.config.document.data.get("servers", {}).get(name)
+        if table is None or _identity(table) != _identity(proposal.server):
+            return False
+        layers = self.config.layers(table.get("profile", "default"))
+        image = merge(layer.values for layer in layers).get("image")
+        return image == proposal.profile.get("image") and self._can_keep(proposal.files)
+
+    def _can_keep(self, files: Mapping[Path, str | Asked]) -> bool:
+        """Whether no other token is in their place."""
+        for path, value in files.items():
+            held = read_text(path).strip() if path.exists() else self._files.get(path, value)
+            if isinstance(value, str) and held not in (value, value.strip()):
+                return False
+        return True
+
+    def _new(
+        self, name: str, proposal: Proposal, profile: Mapping[str, Any], server: Mapping[str, Any]
+    ) -> Addition:
+        own = next(n for n in numbered(name) if n not in self.config.profile_names)
+        # A profile that the user names stands in for all that would be proposed, but the image.
+        kept = ("backend", "image") if "extends" in profile else proposal.profile
+        grants = merge([{k: v for k, v in proposal.profile.items() if k in kept}, profile])
+        tables: Tables = {"profiles": {own: grants}}
+        if list(grants) == ["extends"]:
+            own, tables = grants["extends"], {}
+        tables["servers"] = {name: proposal.server | {"profile": own} | dict(server)}
+        self._append(tables)
+        self._holds_credential |= any(_credentials(tables))
+        return Addition(name, tables, proposal.files, proposal.notes)
+
+    def _append(self, tables: Tables) -> None:
+        line_end = "\r\n" if "\r\n" in self._text else "\n"
+        gap = "" if not self._text else "\n" if self._text.endswith("\n") else "\n\n"
+        try:
+            self._adopt(self._text + (gap + _as_toml(tables)).replace("\n", line_end))
+        except ConfigError as error:  # its line is not in the file
+            raise RequestError(re.sub(r"(?m)^.*?\.toml(:\d+)?: ", "", str(error))) from None
+
+    def _edit(self, change: Callable[[Any], object]) -> None:
+        document = tomlkit.parse(self.config.document.text)
+        change(document)
+        self._adopt(re.sub(r"(\r?\n)\s+\Z", r"\1", document.as_string()).lstrip("\r\n"))
+
+    def _adopt(self, text: str) -> None:
+        self.config = loading.load(self.dirs.config, text)
+        self._text = text
+
+
+def _identity(table: Mapping[str, Any]) -> list[object]:
+    """What makes two tables the same server. Its profile, lifetime and home may be changed."""
+    env = {name: value for name, value in table.get("env", {}).items() if name != "HOME"}
+    return [env, *map(table.get, ("command", "args", "secrets", "projects", "package_directory"))]
+
+
+def numbered(name: str) -> Iterator[str]:
+    yield name
+    yield from (f"{name[:59]}-{number}" for number in range(2, 1000))
+
+
+def masked(tables: Tables) -> Tables:
+    """With the credentials in commands blotted out, to be shown."""
+    hidden = sorted(_credentials(tables), key=len, reverse=True)
+
+    def blot(word: str) -> str:
+        for one in hidden:  # not the user's name, where the password is the same
+            around = ":{}@" if f":{one}@" in word else "{}"
+            word = word.replace(around.format(one), around.format("***"))
+        return word
+
+    servers = {
+        name: table
+        | {key: list(map(blot, table[key])) for key in ("command", "args") if key in table}
+        for name, table in tables.get("servers", {}).items()
+    }
+    return tables | {"servers": servers} if servers else tables
+
+
+def shown(tables: Tables) -> str:
+    return _as_toml(masked(tables))
+
+
+def _credentials(tables: Tables) -> Iterator[str]:
+    for table in tables.get("servers", {}).values():
+        yield from filter(None, tokens.within(table.get("command") or table.get("args", ())))
+
+
+def _as_toml(tables: Tables) -> str:
+    return "\n".join(
+        toml_table(f"[{toml_key(section, name)}]", table)
+        for section, named in tables.items()
+        for name, table in named.items()
+    )
+
+
+def _remove_if_empty(directory: Path) -> None:
+    with suppress(OSError):
+        directory.rmdir()

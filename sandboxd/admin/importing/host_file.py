@@ -1,0 +1,149 @@
+"""One host's config: the servers in it, and its text with some of them changed."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from sandboxd.admin.importing import hosts, jsonc
+from sandboxd.base.errors import ConfigError
+from sandboxd.config.document import Document
+from sandboxd.config.files import read_text
+
+Location = tuple[str, ...]
+MAX_CHARACTERS = 64 * 1024**2  # Claude Code keeps much else in its file
+MAX_SERVERS = 200
+_SECTIONS = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp_servers",))
+_TOML_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|#([^\r\n]*)""")
+
+
+@dataclass(frozen=True)
+class Entry:
+    location: Location
+    table: Mapping[str, Any]
+    project: Path | None  # set if the host offers it in one project only
+
+    @property
+    def name(self) -> str:
+        return self.location[-1]
+
+    @property
+    def is_sandboxed(self) -> bool:
+        return re.search(r"(^|[/ ])sandboxd(@\S+)? mcp( |$)", self._command_line) is not None
+
+    @property
+    def shim_client(self) -> str | None:
+        """The client as which this entry gets every tool from sandboxd that the client may call."""
+        line = self._command_line
+        found = re.search(r" --client[ =](\S+)", line)
+        return found[1] if found and self.is_sandboxed and " --only" not in line else None
+
+    @property
+    def _command_line(self) -> str:
+        args = self.table.get("args")
+        words = [self.table.get("command"), *(args if isinstance(args, list) else ())]
+        return " ".join(map(str, words))
+
+    @property
+    def exemption(self) -> str | None:
+        """Why the host runs nothing unsandboxed for this entry."""
+        if "command" not in self.table:
+            remote = {"url", "httpUrl", "serverUrl"} & self.table.keys()
+            return "it is remote" if remote else "it has no command"
+        if self.table.get("enabled") in (False, "false") or self.table.get("disabled") in (
+            True,
+            "true",
+        ):
+            return "it is disabled"
+        return "it is sandboxed already" if self.is_sandboxed else None
+
+
+class HostFile:
+    def __init__(self, path: Path, home: Path, saved: Path | None = None) -> None:
+        """Raises ConfigError. `saved` is a copy to read in place of the file."""
+        self.path = path
+        self.host, project = hosts.identify(path, home)
+        self.text = read_text(saved or path, MAX_CHARACTERS)
+        self.data = self._parse(self.text)
+        self.entries = {entry.location: entry for entry in self._entries(project, home)}
+        if len(self.entries) > MAX_SERVERS:
+            raise ConfigError(f"{path}: has more than the limit of {MAX_SERVERS} servers")
+
+    def changed(self, changes: Mapping[Location, Mapping[str, Any]]) -> str:
+        """The text with these keys set in these entries. Comments and other settings stay."""
+        text, expected = self.text, self._parse(self.text)
+        for location, values in changes.items():
+            update = _update_toml if self.host is hosts.CODEX else jsonc.update
+            text = update(text, location, values)
+            table_at(expected, location).update(values)
+        if self._parse(text) != expected:
+            raise ConfigError(f"{self.path}: is laid out in a way that cannot be rewritten safely")
+        return text
+
+    def _parse(self, text: str) -> dict[str, Any]:
+        data = _parse(text, self.path)
+        if not isinstance(data, dict):
+            raise ConfigError(f"{self.path}: must hold an object, with the servers in `mcpServers`")
+        return data
+
+    def _entries(self, project: Path | None, home: Path) -> Iterator[Entry]:
+        sections: dict[Location, Path | None] = dict.fromkeys(_SECTIONS, project)
+        for root in table_at(self.data, ("projects",)):
+            own = None if home.is_relative_to(root) else Path(root)
+            sections["projects", root, "mcpServers"] = own
+        for section, scope in sections.items():
+            for name in table_at(self.data, section):
+                yield Entry((*section, name), table_at(self.data, (*section, name)), scope)
+
+
+def read_settings(path: Path) -> Any:
+    """Another of a host's files. Raises ConfigError."""
+    text = read_text(path, MAX_CHARACTERS)
+    return _parse(text, path) if text.strip() else {}
+
+
+def _parse(text: str, path: Path) -> Any:
+    if path.suffix.lower() == ".toml":
+        return Document(text, str(path)).data
+    try:
+        return jsonc.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{path}: is nested too deeply") from None
+    except ValueError as error:
+        # Not the line itself, which may hold a token.
+        raise ConfigError(f"{path}: is not valid JSON: {error}") from None
+
+
+def table_at(data: Any, location: Location) -> dict[str, Any]:
+    """The table there, or an empty one."""
+    for step in location:
+        data = data.get(step) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def _update_toml(text: str, location: Location, values: Mapping[str, Any]) -> str:
+    body = text.removeprefix("\ufeff")
+    document = tomlkit.parse(body)
+    entry = table_at(document, location)
+    for key, value in values.items():
+        old = entry.get(key)
+        if isinstance(old, dict):
+            for name in [name for name in old if name not in value]:
+                del old[name]
+            old.update(value)
+        elif isinstance(value, dict):
+            entry[key] = inline = tomlkit.inline_table()
+            inline.update(value)
+        elif isinstance(old, tomlkit.items.Array):
+            array = tomlkit.array()
+            comments = [found[1] for found in _TOML_COMMENT.finditer(old.as_string()) if found[1]]
+            for comment in comments:
+                array.add_line(comment=comment.strip())
+            array.extend(value)
+            entry[key] = array.multiline(bool(comments))
+        else:
+            entry[key] = value
+    return text[: len(text) - len(body)] + document.as_string()

@@ -1,0 +1,163 @@
+"""How a host starts a server, with the host's variables filled in."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandboxd.admin.importing.env_file import read_dotenv
+from sandboxd.admin.importing.host_file import Entry, HostFile
+from sandboxd.admin.importing.tokens import names_a_token
+from sandboxd.base.errors import RequestError
+
+PROJECT = "{project}"
+_KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "a table of names and values"}
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """A token that the host takes from its own environment."""
+
+    variable: str
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A value that the host asks the user for."""
+
+    prompt: str
+
+
+Value = str | Inherited | Asked
+
+
+@dataclass
+class Launch:
+    command: list[str]
+    env: dict[str, Value] = field(default_factory=dict)
+    directory: str = PROJECT  # what a relative path starts from
+    enter_directory: bool = False  # the entry asks to be started there
+    project: str | None = None  # set if the server belongs to one project
+    profile: dict[str, Any] = field(default_factory=dict)  # what the launch itself spells out
+    state: bool = False
+    package_directory: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def absolute(self, path: str, home: str) -> str:
+        if path == "~" or path.startswith("~/"):
+            path = home + path[1:]
+        joined = path if path.startswith(PROJECT) else os.path.join(self.directory, path)
+        return os.path.normpath(joined)
+
+
+def read_launch(file: HostFile, entry: Entry, home: str) -> Launch:
+    """Raises RequestError, saying why the entry cannot be imported."""
+    table = entry.table
+    project = os.path.realpath(entry.project) if entry.project else None
+    launch = Launch([], directory=project or PROJECT, project=project)
+    variables = _Variables(file, launch, home)
+    command = variables.fill(_typed(table, "command", str))
+    arguments = [variables.fill(_scalar(word, "args")) for word in _typed(table, "args", list)]
+    try:  # Cursor takes a whole command line here
+        whole = " " in command and not os.path.exists(command) and not arguments
+        launch.command = (shlex.split(command) if whole else [command]) + arguments
+    except ValueError as error:
+        raise RequestError(f"its command cannot be read: {error}") from None
+    if not command.strip():
+        raise RequestError("its command is empty")
+    if directory := _typed(table, "cwd", str):
+        launch.directory = launch.absolute(variables.fill(directory), home)
+        launch.enter_directory = True
+    if table.get("sandboxEnabled"):
+        launch.notes.append(
+            "switch off `sandboxEnabled`, or the host may cut it off from the daemon"
+        )
+    if name := _typed(table, "envFile", str):
+        launch.env |= read_dotenv(env_file_path(launch, variables.fill(name), home))
+    for name in _typed(table, "env_vars", list):
+        inherit(launch, _scalar(name, "env_vars"))
+    for name, value in _typed(table, "env", dict).items():
+        if value is not None and name != "PATH":  # that one stays with the shim, which passes it on
+            launch.env[name] = variables.value(name, _scalar(value, f"env.{name}"))
+    return launch
+
+
+def inherit(launch: Launch, name: str) -> None:
+    """Passes on a variable of the host's by its name."""
+    if names_a_token(name):
+        launch.env[name] = Inherited(name)
+    elif name in os.environ:
+        launch.env[name] = os.environ[name]
+        launch.notes.append(f"{name} keeps the value that it has now")
+
+
+def env_file_path(launch: Launch, name: str, home: str) -> str:
+    path = launch.absolute(name, home)
+    if path.startswith(PROJECT):
+        raise RequestError(f"{name} differs from project to project; put its variables in `env`")
+    launch.notes.append(f"the variables in {path} are copied; later changes to it have no effect")
+    return path
+
+
+class _Variables:
+    def __init__(self, file: HostFile, launch: Launch, home: str) -> None:
+        self._pattern = re.compile(file.host.variable or "(?!)")
+        self._launch = launch
+        project = launch.project or PROJECT
+        self._known = dict.fromkeys(("workspaceFolder", "workspaceRoot"), project)
+        self._known |= dict.fromkeys(("CLAUDE_PROJECT_DIR", "PWD"), project)
+        self._known |= {"userHome": home, "HOME": home, "pathSeparator": "/", "/": "/"}
+        if launch.project:
+            self._known["workspaceFolderBasename"] = os.path.basename(project)
+        inputs = file.data.get("inputs")
+        self._inputs = {
+            f"input:{one.get('id')}": one
+            for one in (inputs if isinstance(inputs, list) else ())
+            if isinstance(one, dict)
+        }
+
+    def value(self, name: str, text: str) -> Value:
+        """A token that the host does not store is not looked up now."""
+        if found := self._pattern.fullmatch(text):
+            variable = _name(found)
+            described = self._inputs.get(variable, {})
+            if variable.startswith("input:") and "default" not in described:
+                return Asked(str(described.get("description", name)))
+            is_token = names_a_token(name) or names_a_token(variable)
+            has_fallback = found.groupdict().get("default") is not None
+            if is_token and ":" not in variable and (variable in os.environ or not has_fallback):
+                return Inherited(variable)
+        return self.fill(text)
+
+    def fill(self, text: str) -> str:
+        return self._pattern.sub(self._lookup, text)
+
+    def _lookup(self, found: re.Match[str]) -> str:
+        name, fallback = _name(found), found.groupdict().get("default")
+        if name in self._known:
+            return self._known[name]
+        value = os.environ.get(name) or self._inputs.get(name, {}).get("default", fallback)
+        if value is None and name not in os.environ:
+            cause = "only the host knows" if ":" in name else "is not set here"
+            raise RequestError(f"it uses {found[0]}, which {cause}; write the value in its place")
+        self._launch.notes.append(f"{found[0]} keeps the value that it has now")
+        return str(value or "")
+
+
+def _name(found: re.Match[str]) -> str:
+    return (found["name"] or found["bare"]).removeprefix("env:")
+
+
+def _typed(table: Mapping[str, Any], key: str, kind: type) -> Any:
+    value = table.get(key)
+    if value is not None and not isinstance(value, kind):
+        raise RequestError(f"its `{key}` must be {_KINDS[kind]}")
+    return value or kind()
+
+
+def _scalar(value: object, key: str) -> str:
+    if not isinstance(value, str | int | float):
+        raise RequestError(f"its `{key}` may hold only text")
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,59 @@
+"""Makes an imported `npx` or `uvx` command run the package that it ran before."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from sandboxd.admin.importing.launch import PROJECT, Inherited, Launch
+from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import is_within
+from sandboxd.servers.packages.registries import NoInstallerError, Resolver
+from sandboxd.servers.packages.runners import Npx, recognise
+
+
+def resolve_package(launch: Launch, home: str) -> Launch:
+    """Any other command is returned as it is. Raises RequestError."""
+    if "image" in launch.profile or not (runner := recognise(launch.command)):
+        return launch
+    here = os.getcwd()
+    directory = launch.directory.replace(PROJECT, here)
+    if not os.path.isdir(directory):  # a project that is gone; the trial start says so
+        return replace(launch, package_directory=directory)
+    variables = {
+        name: os.environ.get(value.variable, "") if isinstance(value, Inherited) else value
+        for name, value in launch.env.items()
+        if isinstance(value, str | Inherited)
+    }
+    untrusted = [here, directory, launch.project or here]
+    resolver = Resolver(runner, home, os.environ.get("PATH", ""), variables, untrusted)
+    try:
+        source = resolver.resolve(directory)
+    except NoInstallerError:
+        return launch  # the trial start says so
+    try:
+        at_home = source if directory == home else resolver.resolve(home)
+    except RequestError:
+        at_home = None
+    if launch.directory.startswith(PROJECT):
+        if not (at_home and at_home.is_same_package(source)):
+            raise RequestError(
+                f"{runner.packages[0]} is one package in {directory} and another elsewhere, and "
+                "the entry is for all projects. If this one is meant, give the entry a `cwd` or "
+                "move it to the project's config; if not, import from another directory"
+            )
+    elif not source.program and (source != at_home or directory != (launch.project or directory)):
+        launch = replace(launch, package_directory=directory)
+    if not source.program:
+        return launch
+    launch.notes.append(f"{runner.packages[0]} is installed already, as {source.program}")
+    command = [source.program, *runner.arguments]
+    real = Path(source.program).resolve()
+    if not isinstance(runner, Npx) or "node_modules" in real.parts:
+        return replace(launch, command=command)  # mounted as the program's runtime
+    # The project's own package, a workspace or a linked package, and what it may require.
+    code = [next((d for d in real.parents if (d / "package.json").exists()), real)]
+    code += [d / "node_modules" for d in real.parents if (d / "node_modules").is_dir()]
+    if not os.access(real, os.X_OK):  # npx would make it executable
+        command.insert(0, "node")
+    read = [str(real if is_within(home, str(path)) else path) for path in code]
+    return replace(launch, command=command, profile={"read": read})

@@ -1,0 +1,111 @@
+"""Whether a profile allows one path, host or syscall. The code that enforces it is asked."""
+
+import os
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import is_within
+from sandboxd.base.paths import Dirs
+from sandboxd.config.config import Config
+from sandboxd.config.toml_writer import config_path, toml_value
+from sandboxd.parsing.host_patterns import canonical_host, endpoint, split_port
+from sandboxd.parsing.request_rules import normalise_path
+from sandboxd.parsing.suggestions import suggest
+from sandboxd.policy.network import NetworkPolicy, Verdict
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.syscalls import REASONS, SYSCALL_NAMES, SyscallPolicy
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.sandbox.mounts.base_system import SCRATCH_SPACES
+from sandboxd.sandbox.mounts.grants import RESERVED
+from sandboxd.sandbox.mounts.plan import plan_mounts
+from sandboxd.sandbox.spec import Spec
+from sandboxd.sandbox.syscalls.seccomp import policy_of
+
+_WORDS = {"read": "read-only", "write": "writable", "device": "writable", "overlay": "overlaid"}
+
+
+@dataclass(frozen=True)
+class Answer:
+    kind: str  # as of a denial
+    target: str
+    allowed: bool
+    access: str  # in a word or two
+    reason: str
+    setting: tuple[tuple[str, ...], str] | None = None  # the key and the entry that decided
+
+
+def of_path(profile: Profile, path: str, config: Config, dirs: Dirs) -> Answer:
+    protected = (snapshot := ConfigSnapshot.of(dirs, config)).protected
+    spec = Spec(snapshot, profile, "sh", os.environ.get("PATH", ""))
+    mount_plan = plan_mounts(
+        spec, dirs, protected, {}, host_programs=profile.backend == "process", dry_run=True
+    )
+    real = os.path.realpath(path)
+    entry = mount_plan.table.at(real)
+    own = real in mount_plan.files or any(is_within(real, one) for one in RESERVED)
+    if entry is None and (own or real in SCRATCH_SPACES):
+        return Answer("file", real, False, "not the host's", "the sandbox has its own")
+    line = toml_value([config_path(real, protected.home)])
+    if entry is None:
+        reason = f"nothing grants it; to allow it, set read = {line} in the profile"
+        return Answer("file", real, False, "hidden", reason)
+    reason = f"it is {entry.why}" if entry.target == real else f"{entry.target} is {entry.why}"
+    setting = next(
+        (
+            ((key,), granted)
+            for key in ("deny_paths", "overlay", "write", "read")
+            for granted in sorted(getattr(profile, key), key=len, reverse=True)
+            if f"`{key}`" in entry.why and is_within(real, os.path.realpath(granted))
+        ),
+        None,
+    )
+    access = _WORDS.get(entry.access, "hidden")
+    return Answer("file", real, access != "hidden", access, reason, setting)
+
+
+def of_host(policy: NetworkPolicy, text: str, method: str) -> Answer:
+    """`text` is a host, with or without a port, or a URL. No name is looked up."""
+    try:
+        url = urlsplit(text) if "://" in text else None
+        name, port = (url.hostname or "", url.port) if url else split_port(text)
+        host = canonical_host(name)
+        port = port or (80 if url and url.scheme in ("http", "ws") else 443)
+        path = normalise_path(url.path or "/") if url else ""
+    except ValueError as error:
+        raise RequestError(f"cannot read {text!r}: {error}") from None
+    verdicts = [policy.decide_address(host, port, one) for one in policy.fixed_addresses(host)]
+    verdict = max(verdicts, key=lambda one: one.allowed, default=policy.decide(host, port))
+    limit = policy.request_limit(host, port)
+    if verdict.allowed and limit and url:
+        verdict = policy.decide_request(host, port, method.upper(), path)
+    elif verdict.allowed and limit:
+        verdict = Verdict(True, f"`network` lists it, but only for {limit}", verdict.rule)
+    reason = verdict.reason
+    if verdict.rule and verdict.rule not in reason:
+        reason += f": {verdict.rule}"
+    if verdict.allowed and (secrets := policy.secrets_for(host, port)):
+        reason += f"; it is sent {', '.join(secret.name for secret in secrets)}"
+    key, _, entry = (verdict.rule or "").partition(' = ["')
+    setting = ((key,), entry.removesuffix('"]')) if key.endswith("network") else None
+    target = f"{method.upper()} " * bool(url) + endpoint(host, port) + path
+    access = "allowed" if verdict.allowed else "refused"
+    return Answer("network", target, verdict.allowed, access, reason, setting)
+
+
+def of_syscall(profile: Profile, name: str) -> Answer:
+    if name not in SYSCALL_NAMES:
+        raise RequestError(f"unknown syscall {name!r}{suggest(name, SYSCALL_NAMES)}")
+    policy: SyscallPolicy = policy_of(profile)
+    rules = [rule for rule in policy.rules() if rule.name == name]
+    key = "deny" if name in policy.deny else "allow"
+    setting = ("syscalls", key), name
+    if name in policy.absent():
+        return Answer("syscall", name, False, "absent (ENOSYS)", policy.advice(name))
+    if not rules:
+        return Answer("syscall", name, False, "refused", policy.advice(name), setting)
+    if all(rule.matches for rule in rules):
+        return Answer("syscall", name, True, "allowed in part", policy.advice(name))
+    standard = f"it is on the standard list, under: {REASONS[name]}"
+    reason = "syscalls.allow lists it" if name in policy.allow else standard
+    return Answer("syscall", name, True, "allowed", reason, setting)

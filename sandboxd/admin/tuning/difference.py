@@ -1,0 +1,97 @@
+"""What got wider or narrower from one profile, or one config, to another."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from sandboxd.config.config import Config
+from sandboxd.config.toml_writer import toml_value
+from sandboxd.policy.compare import excess
+from sandboxd.policy.profile import Profile
+
+# Stand-ins, so that a review gives the same answer on every machine.
+HOME, PROJECT = "/<home>", "/<project>"
+
+
+@dataclass(frozen=True)
+class Change:
+    subject: str
+    direction: Literal["wider", "narrower", "changed"]
+    key: str
+    what: str
+
+    def __str__(self) -> str:
+        key = f"{self.key} " if self.direction == "changed" else ""
+        return f"{self.direction:9} {self.subject}: {key}{self.what}"
+
+
+def symbolic(config: Config, name: str) -> Profile:
+    return config.profile(name, home=HOME, project=PROJECT)
+
+
+def between_profiles(subject: str, old: Profile, new: Profile, home: str = HOME) -> list[Change]:
+    changes = [
+        *(
+            Change(subject, "wider", ".".join(e.key), f"now {e.what}")
+            for e in excess(new, old, home)
+        ),
+        *(
+            Change(subject, "narrower", ".".join(e.key), f"no longer {e.what}")
+            for e in excess(old, new, home)
+        ),
+    ]
+    for key in ("backend", "image", "workdir"):
+        before, after = (toml_value(getattr(one, key) or "") for one in (old, new))
+        if before != after:
+            changes.append(Change(subject, "changed", key, f"from {before} to {after}"))
+    for name in sorted({name for name, _ in set(old.env) ^ set(new.env)}):
+        changes.append(Change(subject, "changed", "env", name))
+    return [Change(c.subject, c.direction, c.key, _as_written(c.what)) for c in changes]
+
+
+def between_configs(old: Config, new: Config) -> Iterator[Change]:
+    """What is new is held against the old `default`, which is what anything got unasked."""
+    before, after = _subjects(old), _subjects(new)
+    said: set[tuple[str, str, str]] = set()
+    for subject, profile in after.items():
+        server = subject.partition(".tools.")[0]
+        was = before.get(subject) or before.get(server) or before["profiles.default"]
+        changes = between_profiles(subject, was, profile)
+        # What holds for a profile is said once, and not again for all that uses it.
+        known = [one for one in changes if (profile.name, one.key, one.what) in said]
+        yield from (one for one in changes if one not in known)
+        if known and was.name != profile.name:
+            moved = f"now runs under {profile.name!r}, in place of {was.name!r}"
+            yield Change(subject, known[0].direction, "profile", moved)  # the wider come first
+        if subject.startswith("profiles."):
+            said |= {(profile.name, one.key, one.what) for one in changes}
+    for subject, profile in before.items():
+        if subject not in after:
+            if heir := after.get(subject.partition(".tools.")[0]):
+                yield from between_profiles(subject, profile, heir)
+            else:
+                yield Change(subject, "narrower", "", "is gone")
+    for section in ("tools", "servers"):
+        for name, table in getattr(new.settings, section).items():
+            previous = getattr(old.settings, section).get(name)
+            words = table.command + getattr(table, "args", [])
+            if not previous or words != previous.command + getattr(previous, "args", []):
+                yield Change(f"{section}.{name}", "changed", "command", f"is {toml_value(words)}")
+
+
+def _subjects(config: Config) -> dict[str, Profile]:
+    """Each profile, and what each tool and server really runs under."""
+    uses = {f"profiles.{name}": (name, None) for name in config.profile_names} | {
+        f"tools.{name}": (tool.profile, tool.layer) for name, tool in config.tools.items()
+    }
+    for name, server in config.settings.servers.items():
+        for key, profile in server.profile_references() if server.enabled else ():
+            uses[".".join(["servers", name, *map(str, key[:-1])])] = profile, server.layer
+    return {
+        subject: config.profile(name, home=HOME, project=PROJECT, extra=layer)
+        for subject, (name, layer) in uses.items()
+    }
+
+
+def _as_written(text: str) -> str:
+    return text.replace(HOME, "~").replace(PROJECT, "{project}")

@@ -1,0 +1,1 @@
+"""The audit record: writing, reading and verifying it, and keeping secrets out of it."""

@@ -1,0 +1,209 @@
+"""Reads the audit record as calls. It needs no daemon and never writes."""
+
+import heapq
+import json
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from sandboxd.audit.format import COLUMNS, INTERRUPTED, MIGRATIONS, Event, Kind
+from sandboxd.base.database import Database
+from sandboxd.base.errors import HostError, RequestError
+from sandboxd.base.report import Outcome
+from sandboxd.base.text import printable
+
+RUNNING = "running"
+OUTCOMES = (*Outcome, INTERRUPTED, RUNNING)
+
+# A call as `audit --json` prints it.
+Call = dict[str, Any]
+
+# No transaction is open between pages, so a paused reader doesn't hold up checkpoints.
+PAGE = 500
+_POLL_SECONDS = 0.25
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_FINISHED = "events INDEXED BY finished_calls WHERE outcome IS NOT NULL"
+
+
+@dataclass(frozen=True)
+class Filter:
+    """`client` and `tool` are glob patterns. The times bound a call's start; `until` is not in."""
+
+    client: str | None = None
+    tool: str | None = None
+    outcomes: Sequence[str] = ()
+    since: datetime | None = None
+    until: datetime | None = None
+
+    def sql(self) -> tuple[str, list[Any]]:
+        """Every condition but `since`, where the reading starts, and their values."""
+        values: dict[str, Any] = {
+            "client GLOB ?": self.client and printable(self.client),
+            "tool GLOB ?": self.tool and printable(self.tool),
+            "started < ?": self.until and _microseconds(self.until),
+        }
+        values = {condition: value for condition, value in values.items() if value is not None}
+        conditions = ["1", *values]
+        if self.outcomes:
+            dirs = ",".join("?" * len(self.outcomes))
+            conditions.append(f"coalesce(outcome, '{RUNNING}') IN ({dirs})")
+        return " AND ".join(conditions), [*values.values(), *self.outcomes]
+
+    @property
+    def earliest(self) -> int:
+        return _microseconds(self.since) if self.since else -(2**63)
+
+
+def calls(path: Path, wanted: Filter, limit: int | None = None) -> Iterator[Call]:
+    """The calls on record now, in the order they started: all that match, or the last few."""
+    if database := Database.open_to_read(path, MIGRATIONS):
+        with closing(database):
+            where, values = wanted.sql()
+            with database.reading() as connection:
+                newest = _newest(connection)
+                rows = connection.execute(
+                    f"SELECT {COLUMNS} FROM running CROSS JOIN events USING (sequence)"
+                    f" WHERE started >= ? AND {where} ORDER BY started",
+                    (wanted.earliest, *values),
+                ).fetchall()
+                running = [_call(connection, Event(*row)) for row in rows]
+            finished = _finished(database, wanted, newest, limit)
+            merged = heapq.merge(finished, running, key=itemgetter("started"))
+            yield from merged if limit is None else deque(merged, limit)
+
+
+def follow(path: Path, wanted: Filter, limit: int | None) -> Iterator[Call]:
+    """The last few finished calls, then each one as it finishes, for ever."""
+    seen = 0
+    if database := Database.open_to_read(path, MIGRATIONS):
+        with closing(database):
+            with database.reading() as connection:
+                seen = _newest(connection)
+            yield from _finished(database, wanted, seen, limit)
+    where, values = wanted.sql()
+    while True:
+        page: list[Call] = []
+        newest = 0
+        # Opened anew each time, as the record may not exist yet or may be started afresh.
+        if database := Database.open_to_read(path, MIGRATIONS):
+            with closing(database), database.reading() as connection:
+                newest = _newest(connection)
+                rows = connection.execute(
+                    f"SELECT {COLUMNS} FROM events NOT INDEXED WHERE sequence > ? AND sequence <= ?"
+                    f" AND outcome IS NOT NULL AND started >= ? AND {where} ORDER BY sequence",
+                    (seen, seen + PAGE, wanted.earliest, *values),
+                ).fetchall()
+                page = [_call(connection, Event(*row)) for row in rows]
+        yield from page
+        seen = 0 if newest < seen else min(newest, seen + PAGE)
+        if seen == newest:
+            time.sleep(_POLL_SECONDS)
+
+
+def find(path: Path, call_id: str) -> Call:
+    """The call with this id, or the only one whose id starts so."""
+    prefix = printable(call_id.strip())
+    if prefix and (database := Database.open_to_read(path, MIGRATIONS)):
+        with closing(database), database.reading() as connection:
+            rows = connection.execute(
+                "SELECT call_id, max(sequence) FROM events WHERE call_id BETWEEN ? AND ?"
+                " AND started IS NOT NULL GROUP BY call_id ORDER BY call_id LIMIT 2",
+                (prefix, prefix + "\U0010ffff"),
+            ).fetchall()
+            if len(rows) > 1 and rows[0][0] != prefix:
+                raise RequestError(f"several call ids start with {prefix}; give more of it")
+            if rows:
+                query = f"SELECT {COLUMNS} FROM events WHERE sequence = ?"
+                return _call(connection, Event(*connection.execute(query, rows[0][1:]).fetchone()))
+    raise RequestError(f"no call '{prefix}' is on record; `sandboxd audit` lists the recent ones")
+
+
+def timestamp(microseconds: int) -> str:
+    moment = _EPOCH + microseconds * _MICROSECOND
+    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def _microseconds(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+def _newest(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("SELECT max(sequence) FROM events").fetchone()[0] or 0)
+
+
+def _finished(database: Database, wanted: Filter, newest: int, limit: int | None) -> Iterator[Call]:
+    where, values = wanted.sql()
+    matching = f"{_FINISHED} AND (started, sequence) > (?, ?) AND +sequence <= ? AND {where}"
+    after = (wanted.earliest, 0)
+    if limit is not None:
+        # One pass over the index, however few calls match.
+        with database.reading() as connection:
+            last_few = connection.execute(
+                f"SELECT sequence FROM {matching} ORDER BY started DESC, sequence DESC LIMIT ?",
+                (*after, newest, *values, limit),
+            ).fetchall()
+        for sequence in reversed(last_few):
+            with database.reading() as connection:
+                query = f"SELECT {COLUMNS} FROM events WHERE sequence = ?"
+                # Empty if retention has just removed it.
+                rows = connection.execute(query, sequence).fetchall()
+                page = [_call(connection, Event(*row)) for row in rows]
+            yield from page
+        return
+    while True:
+        with database.reading() as connection:
+            rows = connection.execute(
+                f"SELECT started, sequence, {COLUMNS} FROM {matching}"
+                " ORDER BY started, sequence LIMIT ?",
+                (*after, newest, *values, PAGE),
+            ).fetchall()
+            page = [_call(connection, Event(*row[2:])) for row in rows]
+        yield from page
+        if len(rows) < PAGE:
+            return
+        after = rows[-1][:2]
+
+
+def _call(connection: sqlite3.Connection, last: Event) -> Call:
+    earlier = connection.execute(
+        "SELECT kind, time, body FROM events WHERE call_id = ? AND outcome IS NULL"
+        " ORDER BY sequence",
+        (last.call_id,),
+    ).fetchall()
+    try:
+        # Once a call's first event is pruned, these are unknown.
+        facts: dict[str, Any] = dict.fromkeys(
+            ("arguments", "profile", "project", "decision", "rule")
+        )
+        approvals = []
+        for kind, written, body in earlier:
+            if kind == Kind.BEGUN:
+                facts |= json.loads(body)
+            elif kind in (Kind.APPROVED, Kind.DECLINED):
+                approvals.append(json.loads(body) | {"time": timestamp(written)})
+        facts |= json.loads(last.body)
+        report = facts.pop("report", {})
+        call = {
+            "call_id": str(last.call_id),
+            "started": timestamp(last.started or 0),
+            "ended": None if last.outcome in (None, INTERRUPTED) else timestamp(last.time),
+            "client": str(last.client),
+            "tool": str(last.tool),
+            "outcome": str(last.outcome or RUNNING),
+            "usage": dict(report.get("usage", {})),
+            "denials": list(report.get("denials", ())),
+            "hosts": list(facts.get("hosts", ())),
+            "approvals": approvals,
+        }
+        return call | {key: value for key, value in (report | facts).items() if key not in call}
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        damaged = f"the record of call {printable(str(last.call_id))} is damaged"
+        raise HostError(f"{damaged}; run `sandboxd audit verify`") from error

@@ -1,0 +1,65 @@
+"""Writes the audit record from the event loop, which never waits for SQLite."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import anyio
+
+from sandboxd.audit.writer import Audit, Intent
+from sandboxd.base.database import LockedError
+from sandboxd.base.report import Report
+
+LOCK_SECONDS = 5.0  # how long a call waits for another program that has locked the record
+_RETRY_SECONDS = 0.05
+
+
+class AuditThread:
+    """Each method is that of `Audit`. A write that has begun is not cancelled."""
+
+    def __init__(self, audit: Audit) -> None:
+        self.audit = audit
+        self._thread = ThreadPoolExecutor(1, "audit-writer")
+
+    @property
+    def head(self) -> str:
+        """As `audit verify --head` takes it."""
+        return self.audit.head()[1]
+
+    async def begun(self, intent: Intent) -> None:
+        await self._insist(partial(self.audit.begun, intent))
+
+    async def answered(self, call_id: str, details: Mapping[str, Any], *, approved: bool) -> None:
+        await self._insist(partial(self.audit.answered, call_id, details, approved=approved))
+
+    async def ended(self, report: Report, hosts: Sequence[Mapping[str, Any]]) -> None:
+        await self._run(partial(self.audit.ended, report, hosts))
+
+    async def refused(self, intent: Intent, report: Report) -> None:
+        await self._run(partial(self.audit.refused, intent, report))
+
+    async def happened(
+        self, intent: Intent, report: Report, hosts: Sequence[Mapping[str, Any]]
+    ) -> None:
+        await self._run(partial(self.audit.happened, intent, report, hosts))
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.audit.close()
+
+    async def _insist(self, write: Callable[[], None]) -> None:
+        """Waits for a lock here and not in the thread, where one wait would follow another."""
+        deadline = anyio.current_time() + LOCK_SECONDS
+        while True:
+            try:
+                return await self._run(write)
+            except LockedError:
+                if anyio.current_time() >= deadline:
+                    raise
+            await anyio.sleep(_RETRY_SECONDS)
+
+    async def _run(self, write: Callable[[], None]) -> None:
+        with anyio.CancelScope(shield=True):
+            await asyncio.get_running_loop().run_in_executor(self._thread, write)

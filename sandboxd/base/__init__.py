@@ -1,0 +1,1 @@
+"""What every package may use: errors, the report, paths, SQLite and locks."""

@@ -1,0 +1,15 @@
+"""Makes text from a tool or a caller safe to show."""
+
+
+def printable(text: str) -> str:
+    """One line, with control and invisible characters spelt out as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cuts from the middle, since a message about a long value has its point at the end."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -1,0 +1,1 @@
+"""Loads the config and the ceiling, and turns their tables into policy."""

@@ -1,0 +1,219 @@
+"""The administrator's ceiling: the most that any config on the machine may ask for."""
+
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from sandboxd.base.errors import DeniedError, RequestError
+from sandboxd.config.document import Document
+from sandboxd.config.paths import Anchors, HostPath
+from sandboxd.config.sections.fields import Mistake, Settings
+from sandboxd.config.sections.limits import LimitSettings
+from sandboxd.config.sections.network import NetworkSettings, RequestPattern
+from sandboxd.config.sections.profiles import SyscallSettings
+from sandboxd.config.sections.rules import Rule
+from sandboxd.config.sections.secrets import HostPattern
+from sandboxd.config.sections.servers import ServerSettings
+from sandboxd.config.validation_errors import spell
+from sandboxd.policy.compare import SWITCHES, Excess, access, excess, with_real_paths
+from sandboxd.policy.network import NetworkPolicy
+from sandboxd.policy.profile import Limits, Profile
+from sandboxd.policy.secrets import Source
+
+
+def _check_command(pattern: str) -> str:
+    if not shlex.split(pattern):
+        raise ValueError('must be the first words of a command, such as "uvx mcp-server-git"')
+    return pattern
+
+
+class GrantSettings(Settings):
+    """Written like a profile. A key that is left out sets no bound."""
+
+    read: list[HostPath] = Field(
+        default=[], description="Where profiles may read or lay an overlay, besides `write`."
+    )
+    write: list[HostPath] = Field(
+        default=[], description="Where profiles may write. Left out, wherever they may read."
+    )
+    deny_paths: list[HostPath] = Field(
+        default=[], description="A profile whose grants reach one of these must deny it too."
+    )
+    network: list[HostPattern] = Field(default=[], description="The hosts that profiles may list.")
+    internal_hosts: list[HostPattern] = Field(
+        default=[], description="With `network`: the names that may be marked as internal."
+    )
+    deny_network: list[HostPattern] = Field(
+        default=[], description="A profile that could reach one of these must deny it too."
+    )
+    requests: dict[HostPattern, list[RequestPattern]] = Field(
+        default={}, description="A profile that reaches such a host must limit it at least as far."
+    )
+    syscalls: SyscallSettings = Field(
+        default_factory=SyscallSettings, description="What profiles may allow, and must deny."
+    )
+    limits: LimitSettings = Field(default_factory=LimitSettings, description="The highest limits.")
+    toolchains: bool = Field(
+        default=True, description="Whether profiles may set it, to read what `PATH` leads to."
+    )
+    git_identity: bool = Field(default=True, description="Whether profiles may set it.")
+    cache: bool = Field(default=True, description="Whether profiles may set it.")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if {"internal_hosts", "network"} & self.model_fields_set == {"internal_hosts"}:
+            raise Mistake(("internal_hosts",), "bounds nothing unless `network` is set too")
+        return self
+
+    @cached_property
+    def network_policy(self) -> NetworkPolicy:
+        keys = {"network", "internal_hosts", "deny_network", "requests"}
+        return NetworkSettings.model_construct(**self.model_dump(include=keys)).network_policy()
+
+
+class CeilingSettings(Settings):
+    """/etc/sandboxd/ceiling.toml"""
+
+    servers: list[Annotated[str, AfterValidator(_check_command)]] | None = Field(
+        default=None,
+        description="The servers that may run, by the first words of their command. `*` stays "
+        "within a word and a path's segment. An image's entry point goes by the image's name.",
+    )
+    images: list[str] | None = Field(
+        default=None, description="The images that may run, as patterns like those of `servers`."
+    )
+    backends: list[Literal["process", "container"]] | None = Field(
+        default=None, description="The back ends that may be used."
+    )
+    secret_sources: list[Source] | None = Field(
+        default=None, description="Where secrets may come from."
+    )
+    preload: bool = Field(default=True, description="Whether code may be preloaded in a template.")
+    ask: list[Rule] = Field(
+        default=[], description="What always needs approval, written like a client's `ask`."
+    )
+    grants: GrantSettings = Field(
+        default_factory=GrantSettings, description="The most that any profile may grant."
+    )
+
+
+class Ceiling:
+    """`home` is the account's own. `real` follows the links in a path."""
+
+    def __init__(self, document: Document, home: str, real: Callable[[str], str]) -> None:
+        self.document = document
+        self._home, self._real = home, real
+        self._settings = document.validate(CeilingSettings) if document.data else None
+        self.ask: Sequence[Rule] = self._settings.ask if self._settings else ()
+
+    def admit(
+        self,
+        profile: Profile,
+        server: ServerSettings | None = None,
+        project: str | None = None,
+        *,
+        preload: bool = False,
+    ) -> None:
+        """Raises DeniedError. `preload` is for a template that is not a server's."""
+        if self._settings is None:
+            return
+        found = [
+            *_beyond_lists(self._settings, profile, server, Anchors(self._home, project), preload),
+            *self._beyond_grants(self._settings.grants, profile, project),
+        ]
+        if found:
+            lines = [f"{self.document.where(m.key)}: {spell(m)}" for m in found[:5]]
+            raise DeniedError("beyond the administrator's ceiling: " + "; ".join(lines))
+
+    def _beyond_grants(
+        self, grants: GrantSettings, profile: Profile, project: str | None
+    ) -> Iterator[Mistake]:
+        written = grants.model_fields_set
+        bound = self._bound(grants, profile, project)
+        for one in excess(with_real_paths(profile, self._real), bound, self._home, ceiling=True):
+            if key := _rule(one, written):
+                yield Mistake(("grants", *key), f"profile {profile.name!r} {one.what}")
+
+    def _bound(self, grants: GrantSettings, profile: Profile, project: str | None) -> Profile:
+        """The widest profile that passes."""
+        written = grants.model_fields_set
+        network = grants.network_policy
+        if "network" not in written:
+            network = replace(profile.network, deny=network.deny, requests=network.requests)
+        free = "allow" not in grants.syscalls.model_fields_set
+        # Links in what it grants are not followed, since a user could point them anywhere.
+        read = self._paths(grants.read, project)
+        bound = Profile(
+            name="ceiling",
+            limits=Limits(**dict(grants.limits)),
+            write=self._paths(grants.write, project) if "write" in written else read,
+            deny_paths=tuple(map(self._real, self._paths(grants.deny_paths, project))),
+            network=network,
+            allow_syscalls=profile.allow_syscalls if free else frozenset(grants.syscalls.allow),
+            deny_syscalls=frozenset(grants.syscalls.deny),
+            **{name: getattr(grants, name) for name in SWITCHES},
+        )
+        # An overlay changes nothing until the user applies it, so it counts as reading.
+        overlay = tuple(path for path in read if access(bound, path, self._home, True) != "write")
+        return replace(bound, overlay=overlay)
+
+    def _paths(self, texts: list[str], project: str | None) -> tuple[str, ...]:
+        paths = []
+        for text in texts:
+            with suppress(RequestError):  # for this caller, {project} stands for nothing
+                paths.append(Anchors(self._home, project).path(text))
+        return tuple(paths)
+
+
+def _rule(found: Excess, written: set[str]) -> tuple[str, ...] | None:
+    """The key of `[grants]` that bounds it, if any does."""
+    bounds = {
+        "overlay": ["read"],
+        "inputs": ["read"],
+        "write": ["write", "read"],
+        "resolve": ["network"],
+        "internal_hosts": ["internal_hosts", "network"],
+    }
+    key, *rest = found.key
+    return next(((name, *rest) for name in bounds.get(key, [key]) if name in written), None)
+
+
+def _beyond_lists(
+    settings: CeilingSettings,
+    profile: Profile,
+    server: ServerSettings | None,
+    anchors: Anchors,
+    preload: bool,
+) -> Iterator[Mistake]:
+    if server and settings.servers is not None:
+        program, *arguments = server.argv(anchors)
+        words = [program or profile.image or "", *arguments]
+        if not any(_starts(words, shlex.split(pattern)) for pattern in settings.servers):
+            yield Mistake(("servers",), f"`{shlex.join(words)}` is not listed")
+    images = settings.images
+    if profile.image and images is not None and not any(_fits(profile.image, i) for i in images):
+        yield Mistake(("images",), f"{profile.image} is not listed")
+    if settings.backends is not None and profile.backend not in settings.backends:
+        yield Mistake(("backends",), f"profile {profile.name!r} uses {profile.backend!r}")
+    for secret in profile.network.secrets:
+        if settings.secret_sources is not None and secret.source not in settings.secret_sources:
+            yield Mistake(("secret_sources",), f"{secret.name} comes from {secret.source!r}")
+    if not settings.preload and (preload or getattr(server, "preload", False)):
+        yield Mistake(("preload",), "code may not be preloaded")
+
+
+def _starts(words: list[str], patterns: list[str]) -> bool:
+    return len(words) >= len(patterns) and all(map(_fits, words, patterns))
+
+
+def _fits(word: str, pattern: str) -> bool:
+    segments, patterns = word.split("/"), pattern.split("/")
+    if ".." in segments or len(segments) != len(patterns):
+        return word == pattern
+    return all(map(fnmatchcase, segments, patterns))

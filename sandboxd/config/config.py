@@ -1,0 +1,240 @@
+"""The whole config: the user's file laid over the built-in one."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from importlib import resources
+from itertools import islice
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from sandboxd.base.errors import RequestError
+from sandboxd.base.text import shorten
+from sandboxd.config.document import Document
+from sandboxd.config.layers import Layer, merge
+from sandboxd.config.paths import Anchors
+from sandboxd.config.sections.clients import ClientName, ClientSettings, TrustSettings
+from sandboxd.config.sections.daemon import DaemonSettings
+from sandboxd.config.sections.fields import Mistake, Settings
+from sandboxd.config.sections.profiles import ProfileName, ProfileSettings
+from sandboxd.config.sections.proxy import ProxySettings
+from sandboxd.config.sections.servers import ServerName, ServerSettings
+from sandboxd.config.sections.tools import ToolName, ToolSettings
+from sandboxd.config.validation_errors import explain, spell
+from sandboxd.parsing.suggestions import suggest
+from sandboxd.policy.profile import Profile
+
+BUILT_IN = "built-in"
+# Any other built-in profile gives way to one of its name, so that a new one widens nobody's.
+_ADJUSTABLE = ("default", "project")
+_MAX_MISTAKES = 50
+_MAX_ANCESTORS = 32
+
+
+class ConfigSettings(Settings):
+    """sandboxd.toml"""
+
+    daemon: DaemonSettings = Field(
+        default_factory=DaemonSettings, description="Settings of the daemon as a whole."
+    )
+    profiles: dict[ProfileName, ProfileSettings] = Field(
+        default={}, description="What a sandbox may reach and use."
+    )
+    tools: dict[ToolName, ToolSettings] = Field(
+        default={}, description="Commands offered as MCP tools."
+    )
+    servers: dict[ServerName, ServerSettings] = Field(
+        default={}, description="MCP servers that run in a sandbox."
+    )
+    clients: dict[ClientName, ClientSettings] = Field(default={}, description="Who may call what.")
+    trust: TrustSettings = Field(
+        default_factory=TrustSettings, description="How calls are governed, whoever makes them."
+    )
+    proxy: ProxySettings = Field(
+        default_factory=ProxySettings, description="The company proxy that carries allowed traffic."
+    )
+
+
+class SuppliedSettings(Settings):
+    """A file beside the administrator's ceiling."""
+
+    profiles: dict[ProfileName, ProfileSettings] = Field(default={})
+    servers: dict[ServerName, ServerSettings] = Field(default={})
+
+
+@cache
+def built_in() -> Document:
+    text = resources.files(__package__).joinpath("builtin.toml").read_text("utf-8")
+    return Document(text, BUILT_IN)
+
+
+def parse(text: str, source: str, supplied: Sequence[Document] = ()) -> "Config":
+    """Raises ConfigError. `source` names the file in messages. `supplied` is an administrator's."""
+    document = Document(text, source)
+    settings = document.validate(ConfigSettings, _with_built_in_tools(document.data))
+    servers = dict(settings.servers)
+    for one in supplied:
+        servers |= one.validate(SuppliedSettings).servers
+    config = Config(document, settings.model_copy(update={"servers": servers}), supplied)
+    for one in (*supplied, document):
+        if mistakes := list(islice(config.mistakes(one), _MAX_MISTAKES)):
+            raise one.error(mistakes)
+    return config
+
+
+def _with_built_in_tools(data: dict[str, Any]) -> dict[str, Any]:
+    """Key by key and no deeper, since a `command` must replace the built-in one, not add to it."""
+    tools = data.get("tools", {})
+    if not isinstance(tools, dict):
+        return data
+    tools = built_in().data["tools"] | tools
+    for name, base in built_in().data["tools"].items():
+        if isinstance(tools[name], dict):
+            tools[name] = base | tools[name]
+    return data | {"tools": tools}
+
+
+class Config:
+    """Never changes once parsed."""
+
+    def __init__(
+        self, document: Document, settings: ConfigSettings, supplied: Sequence[Document] = ()
+    ) -> None:
+        self.document = document
+        self.supplied = supplied
+        self.settings = settings
+        self.daemon = settings.daemon
+        # Only those that are enabled, so that no caller can forget to ask.
+        self.tools: Mapping[str, ToolSettings] = {
+            name: tool for name, tool in settings.tools.items() if tool.enabled
+        }
+        self._layers: dict[str, list[Layer]] = {}
+        for one in (built_in(), *supplied, document):
+            for name, values in one.data.get("profiles", {}).items():
+                self._layers.setdefault(name, []).append(Layer(one, name, values))
+        self._suppliers = {
+            (section, name): one
+            for one in reversed(supplied)
+            for section, tables in one.data.items()
+            for name in tables
+        }
+        self._cached_profile = lru_cache(maxsize=1024)(self._profile)
+
+    @property
+    def profile_names(self) -> list[str]:
+        return list(self._layers)
+
+    def profile(
+        self,
+        name: str,
+        *,
+        home: str,
+        project: str | None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> Profile:
+        """The effective profile, with `extra` as one more layer. Raises RequestError."""
+        return self._cached_profile(name, home, project, json.dumps(dict(extra)) if extra else "{}")
+
+    def require_profile(self, name: str) -> None:
+        if name not in self._layers:
+            raise RequestError(self._unknown_profile(name))
+
+    def layers(self, name: str) -> list[Layer]:
+        """Everything that makes up a profile, from the built-in `default` upward."""
+        layers: list[Layer] = []
+        chain: list[str] = []
+        supplied = False
+        while True:
+            # The user's own tables have no say in a supplied profile, nor in what it extends.
+            supplied |= ("profiles", name) in self._suppliers
+            own = [
+                layer
+                for layer in self._layers.get(name, ())
+                if not (supplied and layer.document is self.document)
+            ]
+            if name not in _ADJUSTABLE:
+                del own[:-1]
+            key = ("profiles", chain[-1] if chain else name, "extends")
+            if not own:
+                raise Mistake(key, self._unknown_profile(name))
+            if name in chain:
+                cycle = " -> ".join([*chain[chain.index(name) :], name])
+                raise Mistake(("profiles", name, "extends"), f"profiles form a cycle: {cycle}")
+            if len(chain) > _MAX_ANCESTORS:
+                raise Mistake(key, f"a profile may have at most {_MAX_ANCESTORS} ancestors")
+            layers[:0] = own
+            chain.append(name)
+            parents = [layer.values["extends"] for layer in own if "extends" in layer.values]
+            if name == "default" and not parents:
+                return layers
+            name = parents[-1] if parents else "default"
+
+    def _profile(self, name: str, home: str, project: str | None, extra_json: str) -> Profile:
+        self.require_profile(name)
+        extra = json.loads(extra_json)
+        if "extends" in extra:
+            raise RequestError("extends: only a profile in the config can extend another")
+        _validate(extra)  # alone first, so that a message counts the caller's own entries
+        merged = merge([*(layer.values for layer in self.layers(name)), extra])
+        return _validate(merged, extra).effective(name, Anchors(home, project))
+
+    def _unknown_profile(self, name: str) -> str:
+        if name in self._layers:
+            return f"{name!r} is a user's profile, which a supplied one cannot extend"
+        return f"unknown profile {shorten(name, 80)!r}{suggest(name, self._layers)}"
+
+    def mistakes(self, document: Document) -> Iterator[Mistake]:
+        """What is wrong in one of the files, although each table is right by itself."""
+        taken = [
+            Mistake((section, name), f"{owner.source} supplies this name; choose another")
+            for section in ("profiles", "servers")
+            for name in document.data.get(section, {})
+            if (owner := self._suppliers.get((section, name), document)) is not document
+        ]
+        yield from taken
+        blamed = {mistake.key for mistake in taken}
+        for name in document.data.get("profiles", {}):
+            for mistake in self._profile_mistakes(name, document):
+                if mistake.key not in blamed:
+                    blamed.add(mistake.key)
+                    yield mistake
+        for name in document.data.get("tools", {}):
+            if (profile := self.settings.tools[name].profile) not in self._layers:
+                yield Mistake(("tools", name, "profile"), self._unknown_profile(profile))
+        for name in document.data.get("servers", {}):
+            if ("servers", name) in blamed:
+                continue
+            for key, profile in self.settings.servers[name].profile_references():
+                if document is not self.document and ("profiles", profile) not in self._suppliers:
+                    cause = f"must be a profile from these files, as users can change {profile!r}"
+                    yield Mistake(("servers", name, *key), cause)
+                elif profile not in self._layers:
+                    yield Mistake(("servers", name, *key), self._unknown_profile(profile))
+
+    def _profile_mistakes(self, name: str, document: Document) -> Iterator[Mistake]:
+        try:
+            merged = merge(layer.values for layer in self.layers(name))
+        except Mistake as mistake:
+            yield mistake
+            return
+        try:
+            ProfileSettings.model_validate(merged).check_backend(document.data["profiles"][name])
+        except ValidationError as error:
+            for one in explain(error, ProfileSettings, merged):
+                yield Mistake(("profiles", name, *one.key), f"with what it inherits, {one}")
+        except Mistake as mistake:
+            yield Mistake(("profiles", name, *mistake.key), str(mistake))
+
+
+def _validate(values: dict[str, Any], last: Mapping[str, Any] | None = None) -> ProfileSettings:
+    """`last` is the top layer of values that are merged."""
+    try:
+        settings = ProfileSettings.model_validate(values)
+        if last is not None:
+            settings.check_backend(last)
+    except ValidationError as error:
+        raise RequestError(spell(next(explain(error, ProfileSettings, values)))) from None
+    except Mistake as mistake:
+        raise RequestError(spell(mistake)) from None
+    return settings

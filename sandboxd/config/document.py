@@ -1,0 +1,124 @@
+"""A config's TOML text: reading it, and pointing at the line of a mistake."""
+
+import re
+import tomllib
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import islice, takewhile
+from operator import eq
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from sandboxd.base.errors import ConfigError
+from sandboxd.base.text import printable, shorten
+from sandboxd.config.sections.fields import Key, Mistake
+from sandboxd.config.validation_errors import explain, spell
+
+MAX_DEPTH = 32
+_MAX_SHOWN = 10
+_Model = TypeVar("_Model", bound=BaseModel)
+
+_PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
+_STATEMENT = re.compile(rf"\s*+(\[*+)\s*+({_PART}(?:\s*+\.\s*+{_PART})*+)\s*+[=\]]")
+_LONG_STRING = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'', re.DOTALL)
+
+
+class Document:
+    def __init__(self, text: str, source: str) -> None:
+        self.source = source
+        self.text = text.removeprefix("\ufeff")
+        too_deep = ConfigError(f"{source}: nested more than {MAX_DEPTH} deep")
+        # tomllib takes quadratic time over a dotted key, so a long one is refused beforehand.
+        for line in self.text.split("\n"):
+            if line.count(".") > 1000 and re.match(rf"[\s\[]*+(?:{_PART}\s*+\.\s*+){{1000}}", line):
+                raise too_deep
+        try:
+            self.data = tomllib.loads(self.text)
+        except RecursionError:
+            raise too_deep from None
+        except ValueError as error:
+            raise ConfigError(printable(self._syntax(str(error)))) from None
+        if _deeper_than(MAX_DEPTH, self.data):
+            raise too_deep
+
+    def validate(self, model: type[_Model], data: Any = None) -> _Model:
+        """Raises ConfigError. `data` is this document's, with something laid beneath it."""
+        data = self.data if data is None else data
+        try:
+            return model.model_validate(data)
+        except ValidationError as error:
+            raise self.error(explain(error, model, data)) from None
+
+    def error(self, mistakes: Iterable[Mistake]) -> ConfigError:
+        lines = [f"{self.where(m.key)}: {spell(m)}" for m in islice(mistakes, _MAX_SHOWN + 1)]
+        if len(lines) > _MAX_SHOWN:
+            lines[-1] = "and more mistakes after these"
+        return ConfigError("\n".join(lines))
+
+    def where(self, key: Key) -> str:
+        """`file:line` of the statement that sets the key, or that comes nearest to it."""
+        shared, line = 0, None
+        for path, number in self._statements:
+            length = len(list(takewhile(bool, map(eq, path, key))))
+            if length > shared:
+                shared, line = length, number
+        return f"{self.source}:{line}" if line else self.source
+
+    @cached_property
+    def _statements(self) -> list[tuple[Key, int]]:
+        return list(_statements(self.text))
+
+    def _syntax(self, message: str) -> str:
+        found = re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", message, re.DOTALL)
+        if not found:
+            return f"{self.source}: not valid TOML: {shorten(message, 200)}"
+        line = self.text.split("\n")[int(found[2]) - 1]
+        cause = _syntax_cause(found[1], line, int(found[3]) - 1)
+        shown = re.sub("://.*@", "://...@", shorten(line.strip(), 1000))  # a password, in a URL
+        return f"{self.source}:{found[2]}: not valid TOML: {cause}: {shorten(shown, 120)}"
+
+
+def _syntax_cause(message: str, line: str, column: int) -> str:
+    character = line[column : column + 1]
+    if "\r" in line.removesuffix("\r"):
+        return "lines end in a carriage return alone; save the file with LF or CRLF line ends"
+    if re.search("[\u2018-\u201f\xab\xbb]", character or line):
+        return 'replace the curly (smart) quotes with straight ones (")'
+    if not character.isascii():
+        name = unicodedata.name(character, "character").lower()
+        return f"unexpected {name} (U+{ord(character):04X}) in column {column + 1}"
+    if message.startswith("Cannot"):
+        return "this is set twice, here and further up"
+    if "\\" in message:
+        return "a backslash must be doubled, or the string put in 'single quotes'"
+    if line.lstrip().startswith(("{", "//", ";")):
+        return "write [tables], key = value, and # before a comment"
+    if message == "Invalid value" or message.startswith("Expected newline"):
+        return f"cannot read column {column + 1}; text needs quotes, and booleans are true or false"
+    return f"{message[0].lower()}{shorten(message[1:], 200)} in column {column + 1}"
+
+
+def _statements(text: str) -> Iterator[tuple[Key, int]]:
+    """The full key of each header and assignment. tomllib keeps no positions."""
+    table: Key = ()
+    repeats: Counter[Key] = Counter()
+    text = _LONG_STRING.sub(lambda string: "\n" * string[0].count("\n"), text)
+    for number, line in enumerate(text.split("\n"), start=1):
+        if found := _STATEMENT.match(line):
+            key = tuple(part.strip("\"'") for part in re.findall(_PART, found[2]))
+            if found[1]:
+                table = (*key, repeats[key]) if found[1] == "[[" else key
+                repeats[key] += 1
+                yield table, number
+            elif found[0].endswith("="):
+                yield table + key, number
+
+
+def _deeper_than(depth: int, value: Any) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_deeper_than(depth - 1, child) for child in children)

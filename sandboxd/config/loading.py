@@ -1,0 +1,53 @@
+"""Reads the config from disk, with what the administrator supplies."""
+
+import os
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+from sandboxd.base.errors import ConfigError
+from sandboxd.base.paths import Dirs
+from sandboxd.config.config import Config, parse
+from sandboxd.config.files import read_text
+from sandboxd.config.system_config import ADMINISTRATION
+
+
+def load(path: Path, text: str | None = None) -> Config:
+    """Raises ConfigError. `text` is a draft, to be read as if the file held it."""
+    return parse(read(path) if text is None else text, str(path), ADMINISTRATION.documents())
+
+
+def remember(dirs: Dirs, text: str) -> None:
+    """Notes whether there is a config, so that its loss is noticed, also by a later daemon."""
+    with suppress(OSError):  # on a full disk, calls are refused anyway
+        if text.strip():
+            dirs.config_marker.write_bytes(bytes(dirs.config))
+        else:
+            dirs.config_marker.unlink()
+
+
+def read(path: Path) -> str:
+    """A missing file is the empty config, unless a daemon has had a config before."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        # A broken link means that a config was intended, and it may have been a stricter one.
+        if path.is_symlink():
+            raise ConfigError(f"{path}: is a link to a file that does not exist") from None
+        _check_never_configured(path)
+        return ""
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    return read_text(path)
+
+
+def _check_never_configured(path: Path) -> None:
+    for dirs in (Dirs.under(path.parent), Dirs.standard()):
+        if dirs.config == path and os.path.exists(dirs.config_marker):
+            last = os.fsdecode(dirs.config_marker.read_bytes()) or str(path)
+            directory, file = shlex.quote(str(path.parent)), shlex.quote(str(path))
+            raise ConfigError(
+                f"{path}: is missing, but a config was in use"
+                f"{'' if last == str(path) else f' at {last}'}. Put it back, or run "
+                f"`mkdir -p {directory} && touch {file}` to use the built-in config"
+            )

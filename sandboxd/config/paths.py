@@ -1,0 +1,86 @@
+"""Paths in the config, and what `~` and `{project}` stand for."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from sandboxd.base.errors import RequestError
+from sandboxd.config.sections.fields import Text
+from sandboxd.parsing.placeholders import Template
+
+_ESCAPES = str.maketrans({"{": "{{", "}": "}}", "$": "{$}", "*": "{*}"})
+_VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?|^%\w+%")
+
+
+def literal(path: str) -> str:
+    """Spells a real path, such as one from a command line, so that a layer takes it as it is."""
+    return path.translate(_ESCAPES)
+
+
+def refuse_variables(text: str) -> None:
+    if variable := _VARIABLE.search(text):
+        raise ValueError(
+            f"variables such as {variable[0]} are not expanded; write ~ for the home directory, "
+            "{project} for the project, or {$} for a literal $"
+        )
+
+
+def _check(path: str) -> str:
+    # Taken literally, a variable or a wildcard in `deny_paths` would silently deny nothing.
+    refuse_variables(path)
+    if "*" in path.replace("{*}", ""):
+        raise ValueError(
+            "wildcards are not expanded; name the directory, which covers all beneath it, "
+            "or write {*} for a literal *"
+        )
+    Template(path).check(["project"])
+    if not re.match(r"/|~(/|\Z)|\{project\}", path):
+        raise ValueError(f"{path!r} is not an absolute path; start it with /, ~/ or {{project}}/")
+    return path
+
+
+HostPath = Annotated[Text, AfterValidator(_check)]
+
+
+@dataclass
+class Anchors:
+    """One caller's home and project, both with links resolved."""
+
+    home: str
+    project: str | None
+    used_project: bool = False
+
+    def use_project(self) -> str:
+        advice = "run from the project's directory, or name it with --project"
+        if not self.project or not self.project.startswith("/"):
+            raise RequestError(f"{{project}} is needed, and the caller has none; {advice}")
+        project = _normal(self.project)
+        if PurePosixPath(_normal(self.home)).is_relative_to(project):
+            raise RequestError(
+                f"{{project}} cannot be {project}, which would cover the whole home directory; "
+                + advice
+            )
+        self.used_project = True
+        return project
+
+    def expand(self, text: str) -> str:
+        """Fills in a leading `~` and every `{project}`."""
+        start = ""
+        if text == "~" or text.startswith("~/"):
+            start, text = self.home, text[1:]
+        return start + Template(text).fill(lambda _: self.use_project())
+
+    def fill_project(self, text: str) -> str:
+        """Other braces stay as they are, for text that is often JSON."""
+        return text.replace("{project}", self.use_project()) if "{project}" in text else text
+
+    def path(self, text: str) -> str:
+        return _normal(self.expand(text))
+
+
+def _normal(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))

@@ -1,0 +1,133 @@
+"""The `[profiles.NAME]` section, and the effective profile that follows from it."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from sandboxd.config.paths import Anchors, HostPath
+from sandboxd.config.sections import environment
+from sandboxd.config.sections.environment import Environment
+from sandboxd.config.sections.fields import Mistake, Settings, Text
+from sandboxd.config.sections.limits import LimitSettings
+from sandboxd.config.sections.network import NetworkSettings
+from sandboxd.parsing.suggestions import suggest
+from sandboxd.policy.profile import Limits, Profile
+from sandboxd.policy.syscalls import ESSENTIAL, SYSCALL_NAMES
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise ValueError("a profile's name is up to 64 letters, digits, '_', '.' and '-'")
+    return name
+
+
+def _check_syscall(name: str) -> str:
+    if name not in SYSCALL_NAMES:
+        raise ValueError(f"unknown syscall {name!r}{suggest(name, SYSCALL_NAMES)}")
+    return name
+
+
+def _check_deniable(name: str) -> str:
+    if name in ESSENTIAL:
+        raise ValueError(f"{name!r} cannot be denied: no sandbox can start without it")
+    return name
+
+
+ProfileName = Annotated[str, AfterValidator(_check_name)]
+_Syscall = Annotated[str, AfterValidator(_check_syscall)]
+
+
+class SyscallSettings(Settings):
+    allow: list[_Syscall] = Field(
+        default=[], description="Syscalls to allow besides the standard list."
+    )
+    deny: list[Annotated[_Syscall, AfterValidator(_check_deniable)]] = Field(
+        default=[], description="Syscalls to refuse. This wins over `allow`."
+    )
+
+
+class ProfileSettings(NetworkSettings):
+    """One layer of a profile, or all of them merged."""
+
+    extends: str = Field(default="default", description="The profile that this one starts from.")
+    backend: Literal["process", "container"] = Field(
+        default="process", description="What kind of sandbox is built."
+    )
+    image: Annotated[Text, Field(min_length=1)] | None = Field(
+        default=None, description="The image, which the container back end needs."
+    )
+    read: list[HostPath] = Field(
+        default=[], description="Host files and directories that can be read."
+    )
+    write: list[HostPath] = Field(
+        default=[], description="Host files and directories that can be read and changed."
+    )
+    overlay: list[HostPath] = Field(
+        default=[],
+        description="Host directories that look writable. Writes are held back as a change set.",
+    )
+    inputs: list[HostPath] = Field(
+        default=[],
+        description="Directories from which a sandboxed function may be handed single files, "
+        "read-only. They are not themselves readable.",
+    )
+    deny_paths: list[HostPath] = Field(
+        default=[], description="Paths that stay hidden, whatever is granted."
+    )
+    workdir: HostPath = Field(
+        default="/scratch", description="The working directory. Naming it does not grant it."
+    )
+    env: Environment = Field(
+        default={}, description="Environment variables. In a value, only `{project}` is filled in."
+    )
+    toolchains: bool = Field(
+        default=False,
+        description="Make the programs on the caller's `PATH` and their runtimes readable.",
+    )
+    git_identity: bool = Field(
+        default=False, description="Pass in the user's git name and email address."
+    )
+    cache: bool = Field(
+        default=False, description="Provide a private cache directory that lasts between calls."
+    )
+    syscalls: SyscallSettings = Field(
+        default_factory=SyscallSettings, description="Changes to the syscall filter."
+    )
+    limits: LimitSettings = Field(
+        default_factory=LimitSettings, description="What one call may use."
+    )
+
+    def check_backend(self, last: Mapping[str, Any]) -> None:
+        """For merged layers, of which `last` is the top. It may leave an inherited image behind."""
+        if self.backend == "container" and not self.image:
+            raise Mistake(("backend",), 'a container needs an image; add image = "NAME:TAG"')
+        if self.backend != "container" and "image" in last:
+            raise Mistake(("image",), 'has no effect without backend = "container"')
+
+    def effective(self, name: str, anchors: Anchors) -> Profile:
+        def paths(texts: list[str]) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(map(anchors.path, texts)))
+
+        return Profile(
+            name=name,
+            limits=Limits(**dict(self.limits)),
+            backend=self.backend,
+            image=self.image if self.backend == "container" else None,
+            read=paths(self.read),
+            write=paths(self.write),
+            overlay=paths(self.overlay),
+            inputs=paths(self.inputs),
+            deny_paths=paths(self.deny_paths),
+            workdir=anchors.path(self.workdir),
+            env=environment.fill(self.env, anchors),
+            network=self.network_policy(self.limits.net_sent),
+            allow_syscalls=frozenset(self.syscalls.allow) - frozenset(self.syscalls.deny),
+            deny_syscalls=frozenset(self.syscalls.deny),
+            toolchains=self.toolchains,
+            git_identity=self.git_identity,
+            cache=self.cache,
+            # Last, because only now is it known whether anything above asked for the project.
+            project=anchors.use_project() if anchors.used_project else None,
+        )

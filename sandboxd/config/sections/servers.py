@@ -1,0 +1,174 @@
+"""The `[servers.NAME]` section: an unmodified stdio MCP server."""
+
+import re
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from sandboxd.config.paths import Anchors
+from sandboxd.config.sections.environment import Environment
+from sandboxd.config.sections.fields import WORDS, Key, Mistake, Text, name_of
+from sandboxd.config.sections.gate_keys import Governed
+from sandboxd.config.sections.secrets import HostFile, HostPattern, SecretSettings, VariableName
+from sandboxd.parsing.units import Duration
+
+# Where a server with `state = true` finds its directory.
+STATE_DIRECTORY = "/state"
+_MAX_PREFIX = 24
+
+Revision = Literal["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"]
+
+
+def _check_prefix(prefix: str) -> str:
+    if not re.fullmatch(rf"[A-Za-z0-9_-]{{0,{_MAX_PREFIX}}}", prefix):
+        raise ValueError(
+            f"to suit MCP hosts, a prefix is up to {_MAX_PREFIX} of A-Z, a-z, 0-9, '_' and '-'"
+        )
+    return prefix
+
+
+def _check_registry(address: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+(/\S*)?", address):
+        raise ValueError("must be an address that starts with https:// or http://")
+    return address
+
+
+ServerName = Annotated[str, name_of("server")]
+_Words = Annotated[list[Text], WORDS]
+
+
+class ServerToolSettings(Governed):
+    profile: str | None = Field(
+        default=None, description="The profile for this tool, in place of the server's."
+    )
+
+
+class ServerSettings(Governed):
+    command: _Words = Field(
+        default=[],
+        description="The program and its arguments. Only `{project}` and a leading `~/` are filled "
+        "in. Under a container profile it may be left out, to run the image's entry point.",
+    )
+    args: _Words = Field(
+        default=[], description="More arguments, for `command` or for the image's entry point."
+    )
+    profile: str = Field(default="default", description="The profile that the server runs under.")
+    tools: dict[str, ServerToolSettings] = Field(
+        default={},
+        description="Settings for some tools, by the server's own name for the tool or a pattern "
+        "with `*`. One entry applies: the name's, or else the first pattern's that matches.",
+    )
+    lifetime: Literal["call", "connection"] = Field(
+        default="call",
+        description="How long one sandbox lasts. `connection` is for a server that keeps state "
+        "in memory.",
+    )
+    prefix: Annotated[str, AfterValidator(_check_prefix)] | None = Field(
+        default=None,
+        description="What the names of its tools and prompts start with. By default the server's "
+        'name and `_`; `""` keeps the names as they are.',
+    )
+    env: Environment = Field(default={}, description="Environment variables for this server alone.")
+    secrets: dict[VariableName, SecretSettings] = Field(
+        default={}, description="Credentials for this server alone, written as in a profile."
+    )
+    state: bool = Field(
+        default=False,
+        description=f"Provide `{STATE_DIRECTORY}`, a private directory that lasts between calls.",
+    )
+    parallel: bool = Field(
+        default=False,
+        description="Let calls overlap even if they can write to the same files.",
+    )
+    saves_before_reply: bool | None = Field(
+        default=None,
+        description="The server finishes writing and sending before it replies, so it can be "
+        "ended at once. By default as the server's recipe says, or else false.",
+    )
+    rereads_files: bool | None = Field(
+        default=None,
+        description="The server reads its files anew in each call, so an instance that was started "
+        "ahead is never out of date. By default as the server's recipe says, or else false.",
+    )
+    preload: bool = Field(
+        default=False,
+        description="Import a Python server's modules once, and fork each instance from that.",
+    )
+    sampling: bool = Field(
+        default=False, description="Let the server put prompts to the host's model."
+    )
+    projects: list[HostFile] = Field(
+        default=[],
+        description="Offer the server only to callers whose project is in one of these "
+        "directories. By default it is offered everywhere.",
+    )
+    revision: Revision | None = Field(
+        default=None,
+        description="The MCP revision to open with. By default 2025-11-25, and 2026-07-28 if the "
+        "server refuses that.",
+    )
+    startup_time: Duration = Field(
+        default=30.0, description="How long the server may take to start and list what it offers."
+    )
+    parked_time: Duration = Field(
+        default=600.0, description="How long an instance that was started ahead waits for a call."
+    )
+    registry: Annotated[str, AfterValidator(_check_registry)] | None = Field(
+        default=None,
+        description="Where `npx` or `uvx` downloads from. By default, what your npm, uv or pip "
+        "configuration says.",
+    )
+    package_directory: HostFile | None = Field(
+        default=None,
+        description="The directory in which npm or uv is asked where the package comes from. By "
+        "default the profile's `workdir`, the one entry of `projects`, or the home directory.",
+    )
+    download_network: list[HostPattern] = Field(
+        default=["*"], description="Hosts that a download may reach besides `registry`."
+    )
+    enabled: bool = Field(default=True, description="Whether the server is offered.")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for pattern, tool in self.tools.items():
+            if tool.profile is not None and self.lifetime == "connection":
+                raise Mistake(
+                    ("tools", pattern, "profile"),
+                    'cannot hold under lifetime = "connection", where all tools share one sandbox',
+                )
+        return self
+
+    def profile_references(self) -> Iterator[tuple[Key, str]]:
+        """Each profile that is named here, with the key that names it."""
+        yield ("profile",), self.profile
+        for pattern, tool in self.tools.items():
+            if tool.profile is not None:
+                yield ("tools", pattern, "profile"), tool.profile
+
+    def for_tool(self, name: str) -> ServerToolSettings | None:
+        """`name` is the server's own name for it."""
+        matching = (tool for pattern, tool in self.tools.items() if fnmatchcase(name, pattern))
+        return self.tools.get(name) or next(matching, None)
+
+    def prefix_for(self, name: str) -> str:
+        if self.prefix is not None:
+            return self.prefix
+        return re.sub(r"\W", "_", name)[: _MAX_PREFIX - 1] + "_"
+
+    @cached_property
+    def layer(self) -> Mapping[str, Any]:
+        """What this server adds to its profiles, as the `extra` of `Config.profile`."""
+        return self.model_dump(include={"env", "secrets"}, exclude_unset=True)
+
+    def argv(self, anchors: Anchors) -> list[str]:
+        """Its first word is "" for an image's entry point."""
+        named = self.command and not self.command[0].startswith("-")
+        return [_fill(word, anchors) for word in ([] if named else [""]) + self.command + self.args]
+
+
+def _fill(word: str, anchors: Anchors) -> str:
+    word = anchors.fill_project(word)
+    return anchors.home + word[1:] if word.startswith("~/") else word

@@ -1,0 +1,122 @@
+"""Reads what the administrator put in /etc/sandboxd. No variable or setting moves it."""
+
+import hashlib
+import json
+import os
+import pwd
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+
+from sandboxd.base.errors import ConfigError, DeniedError, RequestError
+from sandboxd.config.ceiling import Ceiling
+from sandboxd.config.config import Config
+from sandboxd.config.document import Document
+from sandboxd.config.files import read_document
+
+_CEILING = "ceiling.toml"
+
+
+class Administration:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._cached: tuple[Hashable, Ceiling] | None = None
+
+    def ceiling(self) -> Ceiling:
+        """As it is on disk now. Raises DeniedError, with which every call is to be refused."""
+        stamp, path = self.stamp(), self._directory / _CEILING
+        if self._cached is None or self._cached[0] != stamp:
+            try:
+                document = self._read(path) if path in self._files() else Document("", str(path))
+                self._cached = stamp, _ceiling(document)
+            except ConfigError as error:
+                raise DeniedError(
+                    f"no call runs until the administrator mends the ceiling: {error}"
+                ) from None
+        return self._cached[1]
+
+    def documents(self) -> list[Document]:
+        """The files beside the ceiling, which supply profiles and servers. Raises ConfigError."""
+        return [self._read(path) for path in self._files() if path.name != _CEILING]
+
+    def stamp(self) -> Hashable:
+        """Changes when any of the files does, or its owner or mode."""
+        try:
+            return tuple(map(_stamp, (self._directory, *files) if (files := self._files()) else ()))
+        except (ConfigError, OSError) as error:
+            return str(error)
+
+    def _files(self) -> list[Path]:
+        try:
+            names = os.listdir(self._directory)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not os.path.islink(self._directory):
+                return []
+            raise ConfigError(f"{self._directory}: cannot be read: {error.strerror}") from None
+        return [self._directory / n for n in sorted(names) if n.endswith(".toml") and n[0] != "."]
+
+    def _read(self, path: Path) -> Document:
+        document = read_document(path)
+        for one in (self._directory, Path(os.path.realpath(path)).parent, path):
+            try:
+                status = one.stat()
+            except OSError as error:
+                raise ConfigError(f"{one}: cannot be read: {error.strerror}") from None
+            if status.st_uid != 0 or status.st_mode & 0o022:
+                raise ConfigError(f"{one}: must belong to root, and be writable by no one else")
+        return document
+
+
+ADMINISTRATION = Administration(Path("/etc/sandboxd"))
+
+
+def review(config: Config, home: str, project: str | None, candidate: Path | None) -> list[str]:
+    """A line for each tool or server that the ceiling in force, or a candidate, disables."""
+    ceiling = _ceiling(read_document(candidate)) if candidate else ADMINISTRATION.ceiling()
+    return list(dict.fromkeys(_disabled(ceiling, config, home, project)))
+
+
+def policy_digest(config: Config) -> str:
+    """Equal for equal policies, wherever their files lie and however they are commented."""
+    try:
+        ceiling: object = ADMINISTRATION.ceiling().document.data
+    except DeniedError:
+        ceiling = "unreadable"
+    policy = [ceiling, *(document.data for document in (config.document, *config.supplied))]
+    return hashlib.sha256(json.dumps(policy, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _disabled(ceiling: Ceiling, config: Config, home: str, project: str | None) -> Iterator[str]:
+    uses = [
+        (f"tools.{name}", tool.profile, tool.layer, None, bool(tool.preload))
+        for name, tool in config.tools.items()
+    ]
+    served = [
+        (f"servers.{name}", profile, server.layer, server, False)
+        for name, server in config.settings.servers.items()
+        if server.enabled
+        for _, profile in server.profile_references()
+    ]
+    for what, name, layer, server, preload in (*uses, *served):
+        for place in (project, "/{project}"):  # the second, where this is run from no project
+            try:
+                profile = config.profile(name, home=home, project=place, extra=layer)
+                ceiling.admit(profile, server, place, preload=preload)
+            except RequestError:
+                continue
+            except DeniedError as error:
+                yield f"{what} is disabled, as it goes {error}"
+            break
+
+
+def _ceiling(document: Document) -> Ceiling:
+    try:
+        # Not $HOME, with which a user could make `~` mean any directory.
+        home = os.path.realpath(pwd.getpwuid(os.geteuid()).pw_dir)
+    except KeyError:
+        home = "/nonexistent"
+    return Ceiling(document, home, os.path.realpath)
+
+
+def _stamp(path: Path) -> Hashable:
+    status = path.stat()
+    return path, status.st_ino, status.st_size, status.st_ctime_ns, status.st_mode, status.st_uid

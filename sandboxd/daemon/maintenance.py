@@ -1,0 +1,54 @@
+"""What the daemon does between calls."""
+
+import logging
+from pathlib import Path
+
+import anyio
+
+from sandboxd.base.errors import HostError
+from sandboxd.base.events import event
+from sandboxd.daemon import logs
+from sandboxd.daemon.state import Daemon
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 1
+_PRUNE_SECONDS = 60
+
+
+async def watch(daemon: Daemon) -> None:
+    dirs = daemon.dirs
+    ours = _inode(dirs.socket), _inode(dirs.lock)
+    while not daemon.stopping.is_set():
+        if None in ours or (_inode(dirs.socket), _inode(dirs.lock)) != ours:
+            log.warning("%s or its lock was removed, so no client can come here", dirs.socket)
+            daemon.stop()
+        if daemon.connections:  # only a connected host can be told of a change
+            await daemon.live_config.refresh()
+        logs.rotate(dirs.log)
+        await anyio.sleep(_WATCH_SECONDS)
+
+
+async def prune(daemon: Daemon) -> None:
+    while True:
+        # A broken config may be one that asks to keep more.
+        if not daemon.live_config.error:
+            settings = daemon.live_config.snapshot.config.daemon
+            limits = settings.audit_max_age, settings.audit_max_size
+            try:
+                # Closing the audit record ends the thread's work.
+                if count := await anyio.to_thread.run_sync(
+                    daemon.audit.audit.prune, *limits, abandon_on_cancel=True
+                ):
+                    event("pruned", events=count, audit_head=daemon.audit.head)
+                await daemon.changes.expire(settings.changes_max_age)
+            except (HostError, OSError) as error:
+                log.warning("cannot remove old records: %s", error)
+        await anyio.sleep(_PRUNE_SECONDS)
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None

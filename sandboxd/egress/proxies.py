@@ -1,0 +1,38 @@
+"""Chooses the company proxy for a destination, from the config and the daemon's variables."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from sandboxd.config.sections.proxy import ProxySettings
+from sandboxd.parsing.host_patterns import HostRule
+from sandboxd.policy.proxy import Proxy
+
+
+class Proxies:
+    def __init__(self, settings: ProxySettings, environment: Mapping[str, str]) -> None:
+        def variable(name: str) -> str:
+            return environment.get(name) or environment.get(name.upper(), "")
+
+        self._plain, self._other = (
+            (variable(name) or variable("all_proxy")) if settings.url is None else settings.url
+            for name in ("http_proxy", "https_proxy")
+        )
+        self._bypass = [*map(HostRule.parse, settings.bypass), *_no_proxy(variable("no_proxy"))]
+
+    def choose(self, hosts: Iterable[str], port: int | None) -> Proxy | None:
+        """`hosts` are a name and its addresses. Raises ValueError if a variable is malformed."""
+        url = {80: self._plain, None: self._other or self._plain}.get(port, self._other)
+        if not url or any(rule.matches(host, port) for host in hosts for rule in self._bypass):
+            return None
+        return Proxy.parse(url)
+
+
+def _no_proxy(text: str) -> list[HostRule]:
+    """As curl reads it: a name also stands for those beneath it, and nonsense is skipped."""
+    rules = []
+    for entry in text.replace(",", " ").split():
+        name = entry.removeprefix("*.").removeprefix(".")
+        for pattern in (name, f"*.{name}"):
+            with suppress(ValueError):
+                rules.append(HostRule.parse(pattern))
+    return rules

@@ -1,0 +1,1 @@
+"""Asks the user before a call or a server start."""

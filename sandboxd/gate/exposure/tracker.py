@@ -1,0 +1,96 @@
+"""Keeps track of what each MCP host process has been shown, and where it may send."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from anyio.to_thread import run_sync
+from cachetools import LRUCache
+
+from sandboxd.base.errors import HostError
+from sandboxd.base.report import Flag, Outcome
+from sandboxd.call.request import Call
+from sandboxd.call.result import Result
+from sandboxd.gate.access import Decision
+from sandboxd.gate.exposure import combination
+from sandboxd.gate.exposure.combination import Exposure, Witness
+from sandboxd.gate.exposure.store import ExposureStore
+from sandboxd.gate.ruling import Ruling, label
+
+_MAX_IN_MEMORY = 4096
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class History:
+    """Of one host process. It holds in memory what a full disk could not take."""
+
+    process: str
+    seen: dict[Exposure, Witness]
+    approved_hosts: set[str]
+
+
+class Exposures:
+    def __init__(self, directory: Path) -> None:
+        self.store = ExposureStore(directory)
+        self._histories: LRUCache[str, History] = LRUCache(_MAX_IN_MEMORY)
+
+    async def history(self, call: Call) -> History | None:
+        """None if the call is from no MCP host, or nothing is tracked."""
+        caller = call.caller
+        process = caller.host_process or (caller.connection.id if caller.connection else "")
+        if not process or call.snapshot.config.settings.trust.combination == "off":
+            return None
+        if process not in self._histories:
+            seen = await run_sync(self.store.of, process)
+            hosts = await run_sync(self.store.approved_hosts, process)
+            self._histories.setdefault(process, History(process, seen, hosts))
+        return self._histories[process]
+
+    async def check_combination(self, call: Call, ruling: Ruling) -> Ruling:
+        """Flags a call that can send, after its host has had private and untrusted data."""
+        sends = combination.can_send(ruling.enforce(), ruling.tool.labels)
+        history = await self.history(call) if sends else None
+        mode = call.snapshot.config.settings.trust.combination
+        if not (history and (verdict := combination.decide(mode, history.seen))):
+            return ruling
+        calls = tuple(dict.fromkeys(witness.call_id for witness in history.seen.values()))
+        ruling = replace(ruling, flags=(Flag(combination.FLAG, verdict.reason, calls),))
+        if verdict.decision is Decision.DENY:
+            return ruling.denied(verdict)
+        if verdict.decision is Decision.ASK:
+            already_asks = ruling.verdict.decision is Decision.ASK
+            return replace(
+                ruling, danger=verdict, verdict=ruling.verdict if already_asks else verdict
+            )
+        return ruling
+
+    async def note(self, call: Call, ruling: Ruling, result: Result) -> Result:
+        """Before the host gets the result, which is withheld if that cannot be remembered."""
+        tool = ruling.tool
+        ran = result.enforced or result.replay_of or not tool.is_confined
+        kinds = combination.exposures(ruling.enforce(), tool.labels, received=result.received)
+        try:
+            history = await self.history(call) if ran and kinds else None
+        except HostError as error:
+            reason = f"the call ran, but its result is withheld: {error}"
+            return replace(result, outcome=Outcome.SANDBOX_ERROR, reason=reason, body=None)
+        if history:
+            witness = Witness(call.id, label(call, ruling))
+            history.seen.update(dict.fromkeys(kinds, witness))
+            for kind in kinds:
+                await _save(self.store.add, history.process, kind, witness)
+        return result
+
+    async def approve_host(self, history: History, host: str) -> None:
+        history.approved_hosts.add(host)
+        await _save(self.store.approve_host, history.process, host)
+
+
+async def _save(write: Callable[..., None], *row: object) -> None:
+    try:
+        await run_sync(write, *row)
+    except HostError as error:
+        log.warning("a restart will forget what an MCP host was shown or allowed: %s", error)

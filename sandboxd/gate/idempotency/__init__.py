@@ -1,0 +1,1 @@
+"""Runs a call that has an idempotency key only once."""

@@ -1,0 +1,1 @@
+"""Identifies callers, by name, bearer token or OAuth."""

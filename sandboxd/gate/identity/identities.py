@@ -1,0 +1,44 @@
+"""Who a caller is. That comes from the transport, and never from a call's arguments."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from anyio.to_thread import run_sync
+
+from sandboxd.base.errors import DeniedError, UnauthenticatedError
+from sandboxd.call.request import Caller
+from sandboxd.config.config import Config
+from sandboxd.config.sections.clients import DEFAULT
+from sandboxd.gate.identity.oauth import Issuer
+from sandboxd.gate.identity.token_store import PREFIX, TokenStore
+
+_MAX_TOKEN_LENGTH = 16 * 1024
+
+
+class Identities:
+    def __init__(self, directory: Path) -> None:
+        self.tokens = TokenStore(directory)
+        self._issuer: Issuer | None = None
+
+    async def identify(self, caller: Caller, config: Config) -> Caller:
+        """The token goes no further than this. Its holder stands for the host process."""
+        if caller.token is not None:
+            client, principal = await self.authenticate(caller.token, config)
+            caller = replace(caller, client=client, host_process=principal, token="")
+        return replace(caller, client="") if caller.client == DEFAULT else caller
+
+    async def authenticate(self, token: str, config: Config) -> tuple[str, str]:
+        """The client, and who holds the token."""
+        if token.startswith(PREFIX) and (found := await run_sync(self.tokens.find, token)):
+            return found.client, f"token:{found.id}"
+        oauth = config.settings.trust.oauth
+        if not oauth or token.count(".") != 2 or len(token) > _MAX_TOKEN_LENGTH:
+            raise UnauthenticatedError("the bearer token is missing, unknown, revoked or expired")
+        if not self._issuer or self._issuer.settings != oauth:
+            self._issuer = Issuer(oauth)
+        subject, principal = await self._issuer.verify(token)
+        clients = [name for name, one in config.settings.clients.items() if subject in one.subjects]
+        if len(clients) != 1:
+            how_many = "more than one client" if clients else "no client"
+            raise DeniedError(f"{how_many} has the token's {oauth.claim} among its `subjects`")
+        return clients[0], principal

@@ -1,0 +1,1 @@
+"""Pins what each server offers, and withholds what changes."""

@@ -1,0 +1,144 @@
+"""Host names in their one canonical spelling, and the rules that match them."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
+
+from sandboxd.parsing.addresses import Address, parse_address
+
+LOCALHOST = "localhost"
+LOOPBACK: tuple[Address, ...] = (ip_address("127.0.0.1"), ip_address("::1"))
+WEB_PORTS = (80, 443)
+
+_MAX_NAME_LENGTH = 253
+_NAME = re.compile(r"[a-z0-9_][a-z0-9_-]{0,62}(\.[a-z0-9_][a-z0-9_-]{0,62})*")
+# Resolvers read 127.1, 0x7f000001 and 2130706433 as addresses, so no name ends in a number.
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_ENDPOINT = re.compile(r"(?:\[(?P<six>[^\]]*:[^\]]*)\]|(?P<host>[^:]*))(?::(?P<port>[^:]*))?")
+
+
+def canonical_host(text: str) -> str:
+    """A name in lower-case ASCII without its last dot, or an address in its shortest form."""
+    if (address := parse_address(text)) is not None:
+        return str(address)
+    name = text
+    if not name.isascii():
+        import idna  # its tables are large, and few configs need them
+
+        try:
+            name = idna.encode(name, uts46=True).decode()
+        except UnicodeError as error:
+            raise ValueError(f"{text!r} is not a host name: {error}") from None
+    name = name.lower().removesuffix(".")
+    if len(name) > _MAX_NAME_LENGTH or not _NAME.fullmatch(name):
+        raise ValueError(f"{text!r} is not a host name or an address")
+    if _NUMBER.fullmatch(name.rpartition(".")[2]):
+        raise ValueError(f"{text!r} is not an address; write four decimal numbers, as in 192.0.2.1")
+    return name
+
+
+def split_port(text: str) -> tuple[str, int | None]:
+    """Splits `host`, `host:port` or `[ipv6]:port`. The host is left as it was written."""
+    parts = _ENDPOINT.fullmatch(text)
+    if parts is None:
+        return text, None
+    port = parts["port"]
+    if port is not None and not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
+        raise ValueError(f"the port in {text!r} must be one number from 1 to 65535")
+    return parts["six"] or parts["host"], None if port is None else int(port)
+
+
+def endpoint(host: str, port: int | None) -> str:
+    """The inverse of `split_port`."""
+    host = f"[{host}]" if ":" in host else host
+    return host if port is None else f"{host}:{port}"
+
+
+@dataclass(frozen=True)
+class HostRule:
+    """`*`, `*.suffix`, a name, an address or a range of addresses, on some ports."""
+
+    pattern: str
+    ports: tuple[int, ...] | None = None  # None is every port
+
+    @classmethod
+    def parse(cls, text: str, default_ports: tuple[int, ...] | None = None) -> "HostRule":
+        text = text.strip()
+        if "://" in text:
+            host = text.partition("://")[2].partition("/")[0].rpartition("@")[2]
+            raise ValueError(f"a host is wanted here, not a URL: write {host!r}")
+        host, port = split_port(text)
+        return cls(_canonical_pattern(host), default_ports if port is None else (port,))
+
+    def __str__(self) -> str:
+        written = self.ports[0] if self.ports and len(self.ports) == 1 else None
+        return endpoint(self.pattern, written)
+
+    @cached_property
+    def ranges(self) -> tuple[IPv4Network | IPv6Network, ...]:
+        """The addresses that the rule spells out. Empty for a name."""
+        if self.pattern == LOCALHOST:
+            return tuple(map(ip_network, LOOPBACK))
+        if parse_address(self.pattern.partition("/")[0]) is None:
+            return ()
+        return (ip_network(self.pattern),)
+
+    @property
+    def precision(self) -> tuple[int, int, bool]:
+        """Orders the rules that match one host, the most exact last."""
+        if self.ranges:
+            return 1, self.ranges[0].prefixlen, self.ports is not None
+        return int("*" not in self.pattern), len(self.pattern), self.ports is not None
+
+    def matches(self, host: str, port: int | None = None) -> bool:
+        """`host` is canonical. Without a port, whether the rule matches on any."""
+        if port is not None and self.ports is not None and port not in self.ports:
+            return False
+        if self.pattern in ("*", host):
+            return True
+        if self.pattern.startswith("*."):
+            return host.endswith(self.pattern[1:])
+        addresses = LOOPBACK if host == LOCALHOST else (parse_address(host),)
+        return any(a is not None and a in block for a in addresses for block in self.ranges)
+
+    def covers(self, other: "HostRule") -> bool:
+        """Whether this rule matches all that `other` does."""
+        if self.ports is not None and (other.ports is None or set(other.ports) - set(self.ports)):
+            return False
+        if self.pattern in ("*", other.pattern):
+            return True
+        if self.pattern.startswith("*."):
+            return other.pattern.endswith(self.pattern[1:])
+        return bool(other.ranges) and all(
+            any(theirs[0] in ours and theirs[-1] in ours for ours in self.ranges)
+            for theirs in other.ranges
+        )
+
+    def overlaps(self, other: "HostRule") -> bool:
+        """Whether some host and port match both rules."""
+        if self.ports and other.ports and not set(self.ports) & set(other.ports):
+            return False
+        ours, theirs = HostRule(self.pattern), HostRule(other.pattern)
+        return ours.covers(theirs) or theirs.covers(ours)
+
+
+def _canonical_pattern(host: str) -> str:
+    if host == "*":
+        return host
+    if "/" in host:
+        start, _, rest = host.partition("/")
+        if parse_address(start) is None or not rest.isdecimal():
+            raise ValueError(f"a host has no path: write {start!r}; `requests` limits paths")
+        return str(ip_network(host))
+    if host.startswith("."):
+        raise ValueError(f"write {'*' + host!r} for the names beneath {host[1:]!r}")
+    name = host.removeprefix("*.")
+    if "*" in name:
+        raise ValueError(f"in {host!r}, `*` can only be the whole first label: '*.example.org'")
+    canonical = canonical_host(name)
+    if name == host:
+        return canonical
+    if parse_address(canonical) is not None:
+        raise ValueError(f"{host!r} puts a wildcard on an address; write a range: '192.0.2.0/24'")
+    return f"*.{canonical}"

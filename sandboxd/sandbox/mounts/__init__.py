@@ -1,0 +1,1 @@
+"""Plans the mounts of a sandbox from its grants, runtimes and guards."""

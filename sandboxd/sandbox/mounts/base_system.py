@@ -1,0 +1,110 @@
+"""What every sandbox is given so that ordinary programs feel at home."""
+
+import os
+import pwd
+import shutil
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import lru_cache
+from subprocess import DEVNULL, SubprocessError, check_output
+
+from sandboxd.launcher.network import DNS_ADDRESS, HOSTNAME
+from sandboxd.policy.profile import Profile
+from sandboxd.sandbox.mounts import grants
+from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
+from sandboxd.sandbox.mounts.runtimes import SYSTEM_PATH
+from sandboxd.sandbox.mounts.table import Entry, MountTable
+
+SCRATCH, CACHE = "/scratch", "/cache"
+SCRATCH_SPACES = (SCRATCH, "/tmp", "/dev/shm")
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
+_FACTS = ("/sys/devices/system/cpu",)
+# These describe installed software, and hold no secret.
+_ETC = (
+    *("alternatives", "ld.so.cache", "localtime", "os-release", "debian_version", "terminfo"),
+    *("protocols", "services", "mime.types", "fonts", "ca-certificates", "crypto-policies"),
+    *("java", "java-*", "maven", "python3", "python3.*", "matplotlibrc", "R", "chromium.d"),
+)
+_TRUST = (
+    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf"),
+    *("pki/ca-trust", "pki/java", "pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf"),
+)
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_DEVICE_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+}
+
+
+def add_system(table: MountTable, host_fs: HostSnapshot) -> None:
+    etc = [name for name in host_fs.listing("/etc") if any(fnmatch(name, p) for p in _ETC)]
+    for path in (*_SYSTEM, *_FACTS, *(f"/etc/{name}" for name in (*etc, *_TRUST))):
+        grants.show(table, host_fs.resolve(path), "part of the system")
+    for path in (f"/dev/{name}" for name in _DEVICES):
+        if info := host_fs.lstat(path):
+            table.add(Entry(path, "device", "a harmless device", info, path))
+    table.links |= _DEVICE_LINKS
+
+
+def user_name() -> str:
+    with suppress(KeyError):
+        if os.geteuid():
+            return pwd.getpwuid(os.geteuid()).pw_name
+    return "sandbox"
+
+
+def files(
+    profile: Profile, uid: int, gid: int, home: str, host_fs: HostSnapshot
+) -> dict[str, bytes]:
+    """In place of the host's, which tell of its users and its network."""
+    name, own_home = user_name(), dict(profile.env).get("HOME", SCRATCH)
+    if not own_home.startswith("/") or {":", "\n"} & set(own_home):  # passwd cannot spell it
+        own_home = SCRATCH
+    texts = {
+        "/etc/passwd": f"root:x:0:0::{'/' if uid else own_home}:/bin/sh\n"
+        f"{name}:x:{uid}:{gid}::{own_home}:/bin/sh\n"
+        "nobody:x:65534:65534::/:/bin/false\n",
+        "/etc/group": f"root:x:0:\n{name}:x:{gid}:\nnogroup:x:65534:\n",
+        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
+        "/etc/resolv.conf": f"nameserver {DNS_ADDRESS}\n",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    }
+    if profile.git_identity:
+        sources = (
+            host_fs.resolve(f"{home}/{n}").path for n in (".gitconfig", ".config/git/config")
+        )
+        texts["/etc/gitconfig"] = _git_identity(profile.project, tuple(map(host_fs.stamp, sources)))
+    return {path: os.fsencode(text) for path, text in texts.items()}
+
+
+def environment(profile: Profile) -> dict[str, str]:
+    """Without the profile's own variables, which go on top of everything."""
+    variables = {"HOME": SCRATCH, "LANG": "C.UTF-8", "USER": user_name(), "LOGNAME": user_name()}
+    # npm would look for a newer npm on every run, and the refusal would invite a needless grant.
+    variables["npm_config_update_notifier"] = "false"
+    if profile.git_identity:
+        variables["GIT_CONFIG_SYSTEM"] = "/etc/gitconfig"
+    if profile.cache:
+        variables["XDG_CACHE_HOME"] = CACHE
+        variables["npm_config_cache"] = f"{CACHE}/npm"
+        variables["CARGO_HOME"] = f"{CACHE}/cargo"
+        variables["GOMODCACHE"] = f"{CACHE}/go-modules"
+    return variables
+
+
+@lru_cache(maxsize=64)
+def _git_identity(project: str | None, _stamps: tuple[int | None, ...]) -> str:
+    """Asks git, which knows `includeIf`. The rest of the user's settings may hold credentials."""
+    git = shutil.which("git", path=":".join(SYSTEM_PATH))
+    text = "[user]\n"
+    for key in ("name", "email") if git else ():
+        command = [str(git), "config", "--global", "--includes", f"user.{key}"]
+        with suppress(OSError, SubprocessError):
+            value = check_output(command, cwd=project, stderr=DEVNULL, timeout=2)
+            quoted = os.fsdecode(value).strip().replace("\\", "\\\\").replace('"', '\\"')
+            text += f'\t{key} = "{quoted}"\n'
+    return text

@@ -1,0 +1,273 @@
+"""What stays hidden or read-only, whatever is granted."""
+
+import os
+import pwd
+import stat
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import ancestors, is_within
+from sandboxd.policy.profile import Profile
+from sandboxd.policy.sensitive_paths import (
+    GIT_EXECUTES,
+    HOST_EXECUTES,
+    RUNTIME_SETTINGS,
+    credential_stores,
+    private_entry,
+)
+from sandboxd.sandbox.mounts.grants import SYSTEM
+from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot, Resolved
+from sandboxd.sandbox.mounts.protected import Protected as Protected
+from sandboxd.sandbox.mounts.runtimes import interpreter_of
+from sandboxd.sandbox.mounts.table import Entry, MountTable
+
+MAX_PRIVATE_ENTRIES = 900  # each takes a mount, and a descriptor while the sandbox is built
+# How much of a write grant is searched for files that the host executes.
+MAX_DEPTH, MAX_DIRECTORIES, MAX_NAMES = 3, 200, 2000
+_NOT_SEARCHED = frozenset({"node_modules", "__pycache__", "venv", "build", "dist", "target"})
+_OF_INTEREST = {name.partition("/")[0] for name in HOST_EXECUTES} | {*GIT_EXECUTES, "HEAD"}
+
+_PRIVATE, _TRUSTED = "private, and so hidden unless named", "what sandboxd runs or trusts"
+
+
+def hide_private_entries(
+    table: MountTable, profile: Profile, home: str, host_fs: HostSnapshot
+) -> None:
+    """Of each home directory that is granted. Runtimes come later, and show through."""
+    named = _named(profile, host_fs)
+    homes = _homes(home, table) if named else set()
+    if table.shows(everyone := os.path.realpath("/home")):
+        homes |= {f"{everyone}/{name}" for name in host_fs.listing(everyone)}
+    for one in sorted(
+        filter(table.shows, {host_fs.resolve(one).path for one in host_fs.everywhere(homes)})
+    ):
+        paths = [p for name in host_fs.listing(one) if (p := private_entry(f"{one}/{name}", one))]
+        if len(paths) > MAX_PRIVATE_ENTRIES:
+            raise RequestError(
+                f"{one} has over {MAX_PRIVATE_ENTRIES} dot-entries, too many to hide; "
+                "remove some, or grant directories beneath it"
+            )
+        for found in map(host_fs.resolve, paths):
+            # A link is followed, unless it leads to the system or into a narrower grant.
+            around = [grant for grant in named if is_within(found.path, grant)]
+            in_system = any(is_within(found.path, tree) for tree in (*SYSTEM, "/nix", "/dev"))
+            if is_within(one, found.path) or (in_system and not is_within(found.path, one)):
+                continue
+            if found.info and around and all(is_within(one, grant) for grant in around):
+                _hide(table, host_fs, found, _PRIVATE)
+
+
+def hide_runtime_settings(
+    table: MountTable, roots: Iterable[str], profile: Profile, home: str, host_fs: HostSnapshot
+) -> None:
+    named = _named(profile, host_fs)
+    roots = sorted(roots)
+    for root in roots[:]:  # conda, pyenv and rbenv keep further installations inside
+        for group in ("envs", "versions"):
+            if host_fs.listing(root).get(group):
+                roots += [f"{root}/{group}/{name}" for name in host_fs.listing(f"{root}/{group}")]
+    for root in roots:
+        outer = table.at(root)
+        if outer and outer.access in ("write", "overlay") and not is_within(home, outer.target):
+            continue  # a project's own environment, which a mask would make impossible to remove
+        for name, content in RUNTIME_SETTINGS.items():
+            if name.partition("/")[0] in host_fs.listing(root):
+                found = host_fs.resolve(f"{root}/{name}")
+                if found.path not in named and is_within(found.path, root):
+                    _hide(table, host_fs, found, _PRIVATE, content=content)
+
+
+def guard(table: MountTable, profile: Profile, protected: Protected, host_fs: HostSnapshot) -> None:
+    granted = [entry for entry in table.entries.values() if entry.granted]
+    named = _named(profile, host_fs)
+    if profile.write:
+        for path in host_fs.everywhere([*protected.read_only, *_programs(protected, host_fs)]):
+            _freeze(table, host_fs, path, _TRUSTED, wholly=True)
+        # A mask on the config alone would come off when an editor replaces the file.
+        for path in host_fs.everywhere(protected.config_directories):
+            _freeze(table, host_fs, path, _TRUSTED)
+    for tree in [entry.target for entry in granted if entry.access == "write"]:
+        for path in _executed_by_host(tree, host_fs):
+            if host_fs.resolve(path).path not in named:
+                _freeze(table, host_fs, path, "run by the host, and so read-only unless named")
+    if named or any(is_within(path, protected.home) for path in table.entries):
+        private = (*protected.hidden_unless_named, *_credentials(protected.home, table))
+        for path in host_fs.everywhere(private):
+            if (found := host_fs.resolve(path)).path not in named:
+                _hide(table, host_fs, found, _PRIVATE)
+    # Each path that is surveyed is checked again on every call, so skip those that can't show.
+    hidden = [path for path in protected.hidden if named or _touches(table, os.path.realpath(path))]
+    for paths, why in (
+        (hidden, "hidden from every sandbox"),
+        (profile.deny_paths, "hidden by `deny_paths`"),
+    ):
+        for found in map(host_fs.resolve, host_fs.everywhere(paths)):
+            _hide(table, host_fs, found, why, wholly=True)
+    for directory in sorted(_unguardable(table, host_fs)):
+        _hide(table, host_fs, host_fs.resolve(directory), "closed by its mode", wholly=True)
+    _pin_ancestors(table, host_fs)
+
+
+def missing_directories(table: MountTable, protected: Protected, host_fs: HostSnapshot) -> set[str]:
+    """What must be made before it can be guarded: a mount needs something to cover."""
+    paths = host_fs.everywhere(protected.trusted_directories)
+    return {gap for path in paths if (gap := _gap(path, table, host_fs))}
+
+
+def refuse_missing_files(table: MountTable, protected: Protected, host_fs: HostSnapshot) -> None:
+    for path in host_fs.everywhere(protected.trusted_files):
+        if _gap(path, table, host_fs):
+            raise RequestError(
+                f"the tool could create {path}, which does not exist and which sandboxd would "
+                "trust; create it, take it out of the config, or grant `write` on less"
+            )
+
+
+def _gap(path: str, table: MountTable, host_fs: HostSnapshot) -> str | None:
+    """The first name on the way to `path` that is missing, if the tool could create it."""
+    found = host_fs.resolve(path)
+    if found.info or table.access(found.path) != "write":
+        return None
+    gap = found.path
+    while not (parent := host_fs.lstat(directory := os.path.dirname(gap))):
+        gap = directory
+    may_write = parent.st_uid == os.geteuid() or os.access(directory, os.W_OK)
+    return gap if may_write and not os.statvfs(directory).f_flag & os.ST_RDONLY else None
+
+
+def _programs(protected: Protected, host_fs: HostSnapshot) -> Iterator[str]:
+    """The files that secrets' commands name, their interpreters, and those's environments."""
+    for program in protected.programs:
+        for path in (program, interpreter_of(host_fs.head(program)) or ""):
+            info = host_fs.resolve(path).info if path.startswith("/") else None
+            if path.startswith("/") and not (info and stat.S_ISDIR(info.st_mode)):
+                yield path
+                if host_fs.head(f"{(venv := os.path.dirname(os.path.dirname(path)))}/pyvenv.cfg"):
+                    yield from (f"{venv}/{part}" for part in ("pyvenv.cfg", "bin", "lib"))
+
+
+def _named(profile: Profile, host_fs: HostSnapshot) -> set[str]:
+    return {host_fs.resolve(p).path for p in (*profile.read, *profile.write, *profile.overlay)}
+
+
+def _touches(table: MountTable, path: str) -> bool:
+    return bool(table.at(path) or table.beneath(path))
+
+
+def _unguardable(table: MountTable, host_fs: HostSnapshot) -> Iterator[str]:
+    """Directories in which a guard may be needed, and cannot be put."""
+    for directory in host_fs.closed:
+        # One call could close it to hide its contents from us, and the next open it again.
+        info = host_fs.lstat(directory)
+        if info and info.st_uid == os.geteuid() and table.access(directory) in ("write", "overlay"):
+            yield directory
+    # A root daemon sees into directories that its sandbox cannot enter.
+    guarded = [e.target for e in table.entries.values() if not e.source and os.geteuid() == 0]
+    for directory in {parent for target in guarded for parent in ancestors(target)}:
+        outer, info = table.at(directory), host_fs.lstat(directory)
+        own = outer and info and outer.as_owner and info.st_uid == outer.info.st_uid
+        if outer and info and not (own or info.st_mode & stat.S_IXOTH):
+            yield directory
+
+
+def _hide(
+    table: MountTable,
+    host_fs: HostSnapshot,
+    found: Resolved,
+    why: str,
+    wholly: bool = False,
+    content: bytes | None = None,
+) -> None:
+    _pin_links(table, host_fs, found, why)
+    for target in table.beneath(found.path) if wholly else [found.path]:
+        table.entries.pop(target, None)
+    if found.info and table.shows(found.path):
+        host_fs.stamp(found.path)
+        content = content if stat.S_ISREG(found.info.st_mode) else None
+        table.add(Entry(found.path, "hidden", why, found.info, final=wholly, content=content))
+
+
+def _freeze(
+    table: MountTable, host_fs: HostSnapshot, path: str, why: str, wholly: bool = False
+) -> None:
+    found = host_fs.resolve(path)
+    _pin_links(table, host_fs, found, why)
+    for target in (found.path, *(table.beneath(found.path) if wholly else ())):
+        entry, info = table.at(target), host_fs.lstat(target)
+        if entry and info and entry.access == "write":
+            source = entry.source if entry.target == target else None
+            table.add(
+                Entry(target, "read", why, info, source, entry.as_owner, final=why == _TRUSTED)
+            )
+
+
+def _pin_links(table: MountTable, host_fs: HostSnapshot, found: Resolved, why: str) -> None:
+    """A link on the way to a guarded file could otherwise be turned to another."""
+    for link in found.links:
+        if table.access(link) == "write" and (info := host_fs.lstat(link)):
+            table.add(Entry(link, "read", why, info))
+
+
+def _pin_ancestors(table: MountTable, host_fs: HostSnapshot) -> None:
+    """A mount point can't be renamed. Without this, a guarded file could be moved aside."""
+    for target in list(table.entries):
+        for parent in ancestors(target):
+            outer = table.at(parent)
+            movable = outer and outer.access == "write" and outer.target != parent
+            if outer and movable and (info := host_fs.lstat(parent)):
+                table.add(Entry(parent, "write", outer.why, info))
+
+
+def _homes(home: str, table: MountTable) -> set[str]:
+    homes = {home}
+    for uid in {os.geteuid(), *(e.info.st_uid for e in table.entries.values() if e.as_owner)}:
+        with suppress(KeyError):
+            homes.add(pwd.getpwuid(uid).pw_dir)
+    return homes
+
+
+def _credentials(home: str, table: MountTable) -> list[str]:
+    return sorted({store for one in _homes(home, table) for store in credential_stores(one)})
+
+
+def _executed_by_host(tree: str, host_fs: HostSnapshot) -> Iterator[str]:
+    for outer in ancestors(tree):  # the grant may be ~/.config, or a repository's .git
+        yield from (p for name in HOST_EXECUTES if is_within(p := f"{outer}/{name}", tree))
+    pending = deque([(tree, 0)])
+    for _ in range(MAX_DIRECTORIES):
+        if not pending:
+            return
+        directory, depth = pending.popleft()
+        names = _names(directory, host_fs)
+        yield from (f"{directory}/{n}" for n in HOST_EXECUTES if n.partition("/")[0] in names)
+        if ".git" in names:
+            git = f"{directory}/.git"
+            yield from _executed_by_git(git, host_fs) if names[".git"] else [git]
+        if directory.endswith("/.git") or {"HEAD", "objects", "refs"} <= names.keys():
+            yield from _executed_by_git(directory, host_fs)
+        if depth < MAX_DEPTH:
+            wanted = (n for n, is_dir in names.items() if is_dir and n not in _NOT_SEARCHED)
+            pending += [(f"{directory}/{n}", depth + 1) for n in wanted if not n.startswith(".")]
+
+
+def _executed_by_git(repository: str, host_fs: HostSnapshot) -> Iterator[str]:
+    """In a repository's own directory, and in those of its submodules and worktrees."""
+    pending = deque([repository])
+    for _ in range(MAX_DIRECTORIES):
+        if not pending:
+            return
+        names = _names(directory := pending.popleft(), host_fs)
+        found = [name for name in GIT_EXECUTES if name in names]
+        yield from (f"{directory}/{name}" for name in found)
+        inner = ("modules", "worktrees") if found or directory == repository else names
+        pending += [f"{directory}/{name}" for name in inner if names.get(name)]
+
+
+def _names(directory: str, host_fs: HostSnapshot) -> dict[str, bool]:
+    names = host_fs.listing(directory, MAX_NAMES)
+    if len(names) < MAX_NAMES:
+        return names
+    found = {name: host_fs.lstat(f"{directory}/{name}") for name in sorted(_OF_INTEREST)}
+    return {name: stat.S_ISDIR(info.st_mode) for name, info in found.items() if info}

@@ -1,0 +1,121 @@
+"""Everything about a sandbox's files and environment, worked out before it is built."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import is_within
+from sandboxd.base.paths import Dirs
+from sandboxd.launcher.spec import User
+from sandboxd.sandbox.mounts import base_system, forbidden, grants, guards
+from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
+from sandboxd.sandbox.mounts.protected import Protected
+from sandboxd.sandbox.mounts.runtimes import Runtimes
+from sandboxd.sandbox.mounts.table import MountTable
+from sandboxd.sandbox.mounts.writable import Writable
+from sandboxd.sandbox.spec import Mount, Spec
+
+_NOBODY, _ORDINARY = 65534, 1000
+
+
+@dataclass(frozen=True)
+class MountPlan:
+    table: MountTable
+    files: Mapping[str, bytes]  # made for the sandbox
+    environment: Mapping[str, str]  # beneath the profile's own
+    host_fs: HostSnapshot  # tells whether the host still looks as it did
+    forbidden: Sequence[str]  # absent names, which no mount can guard: removed if they appear
+
+
+def tool_user() -> User:
+    """The daemon's own user, unless that is root."""
+    uid, gid = os.geteuid(), os.getegid()
+    if uid:
+        return User(uid=uid, gid=gid, host_uid=uid, host_gid=gid)
+    if os.stat("/proc/sys").st_uid == 0:  # the machine's root, not just a user namespace's
+        uid = gid = _NOBODY
+    return User(uid=_ORDINARY, gid=_ORDINARY, host_uid=uid, host_gid=gid)
+
+
+def plan_mounts(
+    spec: Spec,
+    dirs: Dirs,
+    protected: Protected,
+    extra_files: Mapping[str, bytes],
+    *,
+    host_programs: bool = True,
+    dry_run: bool = False,
+) -> MountPlan:
+    """Raises RequestError for a grant that can't be made. An image needs no `host_programs`.
+
+    A `dry_run` is only looked at, so it prepares nothing on the host.
+    """
+    profile, host_fs, table, user = spec.profile, HostSnapshot(), MountTable(), tool_user()
+    files = base_system.files(profile, user["uid"], user["gid"], protected.home, host_fs)
+    files |= extra_files
+    environment = base_system.environment(profile)
+    mounts = [*spec.mounts, *([_cache(spec, dirs)] if profile.cache else [])]
+
+    for path in spec.inputs:
+        found = host_fs.resolve(path)
+        if found.links or not (found.info and stat.S_ISREG(found.info.st_mode)):
+            raise RequestError(f"the input file {path} is no longer a plain file")
+    writable = Writable(profile, protected, host_fs)
+    grants.grant(table, profile, host_fs, writable, taken=[*files, *(one.target for one in mounts)])
+    guards.hide_private_entries(table, profile, protected.home, host_fs)
+    if host_programs:
+        base_system.add_system(table, host_fs)
+        runtimes = Runtimes(table, host_fs, protected.home, spec.search_path, writable)
+        runtimes.add_program(spec.program, profile.workdir)
+        if profile.toolchains:
+            runtimes.add_toolchains(profile.project)
+        environment |= runtimes.environment | {"PATH": runtimes.search_path()}
+        guards.hide_runtime_settings(table, runtimes.roots, profile, protected.home, host_fs)
+    guards.guard(table, profile, protected, host_fs)
+    if profile.write and not dry_run:
+        if missing := guards.missing_directories(table, protected, host_fs):
+            _make_directories(missing)
+            return plan_mounts(spec, dirs, protected, extra_files, host_programs=host_programs)
+        guards.refuse_missing_files(table, protected, host_fs)
+    if not dry_run:
+        writable.record()
+    files |= {e.target: e.content for e in table.entries.values() if e.content is not None}
+    # After the guards, which would hide them as part of sandboxd's state.
+    for mount in mounts:
+        grants.mount(table, mount, host_fs)
+    if host_programs:
+        _check_workdir(profile.workdir, table, host_fs)
+    return MountPlan(table, files, environment, host_fs, forbidden.find(table, host_fs))
+
+
+def _make_directories(paths: set[str]) -> None:
+    for path in paths:
+        try:
+            os.makedirs(path, 0o700, exist_ok=True)  # two mounts may show the same directory
+        except OSError as error:
+            raise RequestError(
+                f"sandboxd trusts what is in {path}, and cannot make that directory to guard it "
+                f"({error.strerror}); make it, or grant `write` on less"
+            ) from None
+
+
+def _cache(spec: Spec, dirs: Dirs) -> Mount:
+    owner = repr((spec.client, spec.profile.name, spec.profile.project)).encode()
+    directory = dirs.state / "caches" / hashlib.sha256(owner).hexdigest()[:32]
+    directory.mkdir(0o700, parents=True, exist_ok=True)
+    return Mount(str(directory), base_system.CACHE, writable=True)
+
+
+def _check_workdir(workdir: str, table: MountTable, host_fs: HostSnapshot) -> None:
+    if workdir in base_system.SCRATCH_SPACES or any(is_within(t, workdir) for t in table.entries):
+        return
+    found = host_fs.resolve(workdir)
+    if found.info is None or not table.shows(found.path):
+        raise RequestError(
+            f"the working directory {workdir} is not in the sandbox; "
+            "grant it with `read` or `write`, or change the profile's `workdir`"
+        )
+    table.links |= found.links

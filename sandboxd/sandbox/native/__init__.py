@@ -1,0 +1,1 @@
+"""The process back end: namespaces, Landlock, seccomp and cgroups, through the launcher."""

@@ -1,0 +1,118 @@
+"""The process back end: namespaces, Landlock, seccomp and a cgroup, by way of the launcher."""
+
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+
+import anyio
+
+from sandboxd.base.errors import HostError, RequestError, SandboxdError
+from sandboxd.changes.store import ChangeStore, remove
+from sandboxd.config.sections.daemon import DaemonSettings
+from sandboxd.launcher import landlock
+from sandboxd.launcher.spec import LaunchSpec
+from sandboxd.policy.profile import Limits
+from sandboxd.sandbox.backend import Plan, SandboxHandles
+from sandboxd.sandbox.capabilities import Capability
+from sandboxd.sandbox.mounts.plan import MountPlan, plan_mounts
+from sandboxd.sandbox.native import launch_spec
+from sandboxd.sandbox.native.builder import Builder
+from sandboxd.sandbox.native.cgroups import Cgroups, Unavailable
+from sandboxd.sandbox.native.launcher_client import Launcher
+from sandboxd.sandbox.native.overlay import Overlays
+from sandboxd.sandbox.native.proc_meter import ProcMeter
+from sandboxd.sandbox.spec import Spec
+from sandboxd.sandbox.syscalls import seccomp
+
+_log = logging.getLogger(__name__)
+
+
+class ProcessBackend:
+    def __init__(self, settings: DaemonSettings) -> None:
+        self.has_listener = True  # until a sandbox turns out to lack one, as under WSL2
+        self._launcher = Launcher()
+        self._kernel_abi = landlock.kernel_abi()
+        layers = ("namespaces", "seccomp", *(["landlock"] if self._kernel_abi else []))
+        self.builder = Builder(self._launcher.ask, layers)
+        # Now, before any child exists: under cgroup v2 the daemon must be alone to move aside.
+        self._branch = self._make_branch() if settings.cgroups != "off" else None
+
+    def layers(self, settings: DaemonSettings) -> tuple[str, ...]:
+        return (*self.builder.layers, *(self.cgroups(settings) or ProcMeter).layers)
+
+    def lacks(self, settings: DaemonSettings) -> Mapping[Capability, SandboxdError]:
+        lacking = {}
+        if not self.has_listener:
+            cause = "--explain needs a seccomp listener, and this machine gives none"
+            lacking[Capability.OBSERVE] = HostError(cause)
+        if not self.cgroups(settings):
+            cause = f'daemon.cgroups is "required", and none can be made: {self._branch}'
+            lacking[Capability.CGROUP] = HostError(cause)
+        return lacking
+
+    def close(self) -> None:
+        self._launcher.close()
+        if isinstance(self._branch, Cgroups):
+            self._branch.close()
+
+    async def plan(self, spec: Spec, extra_files: Mapping[str, bytes]) -> Plan:
+        profile, snapshot = spec.profile, spec.snapshot
+        cgroups = self.cgroups(snapshot.config.daemon)
+        if not spec.program:
+            raise RequestError("there is no program to run; set `command`")
+        mount_plan = plan_mounts(spec, snapshot.dirs, snapshot.protected, extra_files)
+        launch = self.make_launch_spec(spec, mount_plan)
+        payload = launch_spec.encode(launch)
+        build = partial(self.builder.build, payload, profile.limits, cgroups)
+        if profile.overlay:
+            overlays = Overlays(mount_plan, profile, ChangeStore(snapshot.dirs.state))
+            build = partial(self._build_overlaid, launch, overlays, profile.limits, cgroups)
+        return Plan(
+            spec,
+            mount_plan,
+            key=(profile, payload, launch_spec.fingerprint(mount_plan)),
+            build=build,
+            is_current=mount_plan.host_fs.is_current,
+            environment=mount_plan.environment,
+            workdir=profile.workdir,
+        )
+
+    def make_launch_spec(self, spec: Spec, mount_plan: MountPlan) -> LaunchSpec:
+        settings, policy = spec.snapshot.config.daemon, seccomp.policy_of(spec.profile)
+        abi = min(self._kernel_abi, settings.max_landlock_abi or self._kernel_abi)
+        has_cgroup = self.cgroups(settings) is not None
+        syscall_filter = seccomp.compile_filter(policy, seccomp.observed_by(spec))
+        return launch_spec.make_launch_spec(
+            mount_plan, spec.profile, syscall_filter, abi, has_cgroup
+        )
+
+    def cgroups(self, settings: DaemonSettings) -> Cgroups | None:
+        if settings.cgroups == "off":
+            return None
+        self._branch = self._branch or self._make_branch()
+        return self._branch if isinstance(self._branch, Cgroups) else None
+
+    @asynccontextmanager
+    async def _build_overlaid(
+        self, launch: LaunchSpec, overlays: Overlays, limits: Limits, cgroups: Cgroups | None
+    ) -> AsyncIterator[SandboxHandles]:
+        draft = overlays.draft()
+        try:
+            payload = launch_spec.encode(overlays.added_to(launch, draft))
+            async with self.builder.build(payload, limits, cgroups) as handles:
+                yield replace(handles, draft=draft)
+        finally:
+            draft.finished.set()
+            if not draft.claimed:
+                with anyio.CancelScope(shield=True):
+                    await anyio.to_thread.run_sync(remove, draft.directory)
+
+    @staticmethod
+    def _make_branch() -> Cgroups | Unavailable:
+        try:
+            return Cgroups()
+        except Unavailable as why:
+            _log.info("limits rest on rlimits and a watchdog, as no cgroup can be made: %s", why)
+            return why

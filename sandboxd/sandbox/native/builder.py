@@ -1,0 +1,112 @@
+"""Has the launcher, or a template, build one sandbox, and sees it to its end."""
+
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+
+import anyio
+
+from sandboxd.base.errors import HostError
+from sandboxd.egress.gateway import Listeners
+from sandboxd.launcher import linux
+from sandboxd.policy.profile import Limits
+from sandboxd.sandbox.backend import SandboxHandles, Streams
+from sandboxd.sandbox.mounts.plan import tool_user
+from sandboxd.sandbox.native.cgroups import Cgroups
+from sandboxd.sandbox.native.launcher_client import expect, packet_pair
+from sandboxd.sandbox.native.proc_meter import ProcMeter
+from sandboxd.sandbox.scratch import Scratch
+from sandboxd.sandbox.usage.disks import open_disks
+
+BUILD_SECONDS = 60
+_BUILDS_AT_ONCE = 16  # the launcher's socket must never fill
+
+
+class Builder:
+    def __init__(self, ask: Callable[[bytes, Sequence[int]], None], layers: tuple[str, ...]):
+        self._ask, self.layers = ask, layers
+        self._building = anyio.Semaphore(_BUILDS_AT_ONCE, fast_acquire=True)
+        user = tool_user()
+        self._owner = user["host_uid"], user["host_gid"]
+
+    @asynccontextmanager
+    async def build(
+        self, launch: bytes, limits: Limits, cgroups: Cgroups | None
+    ) -> AsyncIterator[SandboxHandles]:
+        """On leaving, every process of the sandbox is dead and its cgroup is gone."""
+        pidfd = None
+        with ExitStack() as ours:
+            try:
+                async with self._building:
+                    meter, cgroup_fds = (
+                        ours.enter_context(cgroups.make(limits)) if cgroups else (None, [])
+                    )
+                    control, start, streams = self._request(launch, cgroup_fds, ours)
+                    # Shielded, so that no sandbox is born with nobody to wait for its end.
+                    with anyio.fail_after(BUILD_SECONDS, shield=True):
+                        (ports, rss_kib), (pidfd, *fds) = await expect(control, b"ready", ours)
+                ipc, fds = ([], fds) if meter else (fds[:3], fds[3:])
+                scratch_fd, proc, *network = fds[: 4 + ports]
+                dns, refusals, *tcp = (_borrowed_socket(fd, ours) for fd in network)
+                scratch = Scratch(scratch_fd, self._owner)
+            except TimeoutError:
+                raise HostError(f"no sandbox was ready after {BUILD_SECONDS} s") from None
+            except ValueError:  # a template's code may have been tampered with
+                raise HostError("the sandbox's first messages made no sense") from None
+            else:
+                watched = meter or ProcMeter(proc, ipc, limits, scratch)
+                yield SandboxHandles(
+                    control,
+                    start,
+                    streams,
+                    scratch,
+                    Listeners(dns, refusals, tcp),
+                    syscalls=next(iter(fds[4 + ports :]), None),
+                    meter=watched,
+                    layers=(*self.layers, *watched.layers),
+                    parked_rss_bytes=rss_kib * 1024,
+                    pidfd=pidfd,
+                    proc=proc,
+                    disks=open_disks(proc, partial(_open_inside, scratch_fd), ours),
+                )
+            finally:
+                if pidfd is not None:
+                    await _destroy(pidfd)
+
+    def _request(
+        self, launch: bytes, cgroup_fds: Sequence[int], ours: ExitStack
+    ) -> tuple[socket.socket, socket.socket, Streams]:
+        with ExitStack() as theirs:
+            for fd in cgroup_fds:
+                theirs.callback(os.close, fd)
+            streams, stdio = Streams.open(ours, self._owner)
+            for fd in stdio:
+                theirs.callback(os.close, fd)
+            sockets, given = [], []
+            for _ in range(2):
+                near, far = packet_pair()
+                sockets.append(ours.enter_context(near))
+                given.append(theirs.enter_context(far).fileno())
+            control, start = sockets
+            self._ask(launch, [*given, *stdio, *cgroup_fds])
+        return control, start, streams
+
+
+def _open_inside(scratch: int, path: str) -> int:
+    return os.open(f"..{path}", os.O_PATH | os.O_NOFOLLOW, dir_fd=scratch)
+
+
+def _borrowed_socket(fd: int, stack: ExitStack) -> socket.socket:
+    borrowed = socket.socket(fileno=fd)
+    stack.callback(borrowed.detach)
+    return borrowed
+
+
+async def _destroy(pidfd: int) -> None:
+    """When PID 1 dies, the kernel ends and waits for every other process in its namespace."""
+    with suppress(OSError), anyio.move_on_after(BUILD_SECONDS, shield=True):
+        linux.pidfd_send_signal(pidfd, signal.SIGKILL)
+        await anyio.wait_readable(pidfd)

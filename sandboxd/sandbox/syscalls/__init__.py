@@ -1,0 +1,1 @@
+"""The seccomp filter, and the syscalls that it sends to the daemon."""

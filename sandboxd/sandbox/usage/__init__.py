@@ -1,0 +1,1 @@
+"""Measures what a sandbox uses, and enforces its limits."""

@@ -1,0 +1,221 @@
+"""Everything that decides how an instance of a server is started, and so who may be given it."""
+
+import hashlib
+import json
+import os
+import shutil
+import stat
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import is_within
+from sandboxd.base.paths import Dirs
+from sandboxd.call.annotations import without_writes
+from sandboxd.call.request import Caller
+from sandboxd.config.config import Config
+from sandboxd.config.paths import Anchors
+from sandboxd.config.sections.servers import ServerSettings
+from sandboxd.policy.profile import Profile
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.sandbox.mounts.runtimes import SYSTEM_PATH
+from sandboxd.servers.packages.runners import Runner, recognise
+from sandboxd.servers.recipes import Recipe, recipe_for
+
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".rb", ".php", ".pl", ".sh", ".dll")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Equal launches under one config share parked instances and a listing."""
+
+    name: str
+    profile: Profile
+    argv: tuple[str, ...]
+    client: str
+    search_path: str
+    declared: str  # the client capabilities that the server is told of, as JSON
+    state: Path | None
+    explain: bool
+    caller: Caller = field(compare=False)
+    snapshot: ConfigSnapshot = field(compare=False)
+    project: str | None = field(compare=False)  # if its command or its profile depends on one
+    # Of a launch under another profile than the server's own: the one that lists the server.
+    origin: "Launch | None" = field(default=None, compare=False)
+
+    @classmethod
+    def plan(cls, snapshot: ConfigSnapshot, name: str, caller: Caller) -> "Launch":
+        """Under the server's own profile. Raises RequestError."""
+        dirs, config = snapshot.dirs, snapshot.config
+        settings = config.settings.servers[name]
+        profile = profile_of(config, settings, settings.profile, caller)
+        anchors = Anchors(caller.home, caller.project)
+        argv = tuple(settings.argv(anchors))
+        if not argv[0] and not profile.image:
+            raise RequestError("it needs a `command`, since its profile has no image")
+        if profile.overlay and settings.lifetime == "connection":
+            raise RequestError(
+                'an `overlay` holds one call\'s writes, so it needs lifetime = "call"'
+            )
+        project = caller.project if anchors.used_project or profile.project else None
+        state = dirs.state / "servers" / name / digest([caller.client, project])
+        questions = ("elicitation", "sampling") if settings.sampling else ("elicitation",)
+        declared = {
+            key: caller.capabilities[key] for key in questions if key in caller.capabilities
+        }
+        return cls(
+            name=name,
+            profile=profile,
+            argv=argv,
+            client=caller.client,
+            search_path=caller.search_path,
+            declared=json.dumps(declared, sort_keys=True),
+            state=state if settings.state else None,
+            explain=False,
+            caller=caller,
+            snapshot=snapshot,
+            project=project,
+        )
+
+    def under(self, profile: Profile, explain: bool) -> "Launch":
+        if profile == self.profile and not explain:
+            return self
+        return replace(self, profile=profile, explain=explain, origin=self)
+
+    def without_effects(self) -> "Launch":
+        """With no network and no write grant, to list a server whose calls need approval."""
+        offline = replace(self.profile, network=replace(self.profile.network, allow=()))
+        return self.under(without_writes(offline), explain=False)
+
+    @property
+    def config(self) -> Config:
+        return self.snapshot.config
+
+    @property
+    def dirs(self) -> Dirs:
+        return self.snapshot.dirs
+
+    @property
+    def settings(self) -> ServerSettings:
+        return self.config.settings.servers[self.name]
+
+    @property
+    def is_kept(self) -> bool:
+        return self.settings.lifetime == "connection"
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        """The host paths that it can change."""
+        return (*self.profile.write, *([str(self.state)] if self.state else []))
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The host paths that it can read, its runtime aside."""
+        return (*self.profile.read, *self.profile.overlay, *self.writes)
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether anything that it does can outlast its sandbox."""
+        return bool(self.writes or self.profile.overlay or self.profile.network.allow)
+
+    @property
+    def lock_key(self) -> Hashable | None:
+        """Instances with the same key could overwrite one another's work, and never run at once."""
+        shared = self.state or self.profile.write
+        return (self.name, shared) if shared and not self.settings.parallel else None
+
+    @property
+    def saves_before_reply(self) -> bool:
+        said = self.settings.saves_before_reply
+        return bool(self._recipe and self._recipe.saves_before_reply) if said is None else said
+
+    @property
+    def rereads_files(self) -> bool:
+        said = self.settings.rereads_files
+        return bool(self._recipe and self._recipe.rereads_files) if said is None else said
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What its recipe adds to the profile's variables."""
+        wanted, own = self._recipe.env if self._recipe else {}, dict(self.profile.env)
+        return {name: value for name, value in wanted.items() if name not in own}
+
+    @cached_property
+    def _recipe(self) -> Recipe | None:
+        return recipe_for(self.argv, self.profile.image)
+
+    @property
+    def reads_only_its_script(self) -> bool:
+        return not self.profile.write + self.profile.overlay and all(
+            path in self.argv and path.endswith(_SCRIPTS) for path in self.profile.read
+        )
+
+    def admit(self) -> None:
+        """Raises DeniedError. A server is also started outside any call, so it is checked here."""
+        self.snapshot.ceiling.admit(self.profile, self.settings, self.caller.project)
+
+    @cached_property
+    def runner(self) -> Runner | None:
+        """What an image holds is the image's business."""
+        return None if self.profile.image else recognise(self.argv)
+
+    @property
+    def package_record(self) -> Path | None:
+        if not (runner := self.runner):
+            return None
+        wanted = digest([type(runner).__name__, runner.options, runner.packages, runner.command])
+        return self.dirs.state / "packages" / self.name / wanted / "current.json"
+
+    def stamp(self) -> str:
+        """Changes with the server's code, as far as that can be told without starting it."""
+        marks: list[object] = []
+        files = [os.path.join(self.profile.workdir, word) for word in self.argv]
+        if self.profile.image:
+            from sandboxd.sandbox.container.images import fixed
+
+            marks.append(fixed(self.dirs, self.profile.image))
+        elif self.package_record:
+            files[0] = str(self.package_record)
+        elif "/" not in self.argv[0]:
+            path = ":".join([self.search_path, *SYSTEM_PATH]).lstrip(":")
+            files[0] = shutil.which(self.argv[0], path=path) or ""
+        for file in [files[0], *filter(self._may_be_code, files[1:])]:
+            with suppress(OSError):
+                if stat.S_ISREG((info := os.stat(file)).st_mode):
+                    marks.append([info.st_ino, info.st_size, info.st_mtime_ns])
+        return json.dumps(marks)
+
+    def _may_be_code(self, file: str) -> bool:
+        """What else it can write is its data or its log, which change with every call."""
+        writable = (self.origin or self).profile.write
+        return file.endswith(_SCRIPTS) or not any(is_within(file, tree) for tree in writable)
+
+    def digest(self) -> str:
+        """The same in every process. PATH is left out: the stamp tells where it leads."""
+        told = [self.name, asdict(self.profile), self.argv, self.client, self.declared]
+        return digest([*told, self.state, self.settings.revision])
+
+
+def overlap(paths: Iterable[str], others: Iterable[str]) -> bool:
+    real, real_others = (list(map(os.path.realpath, some)) for some in (paths, others))
+    return any(is_within(a, b) or is_within(b, a) for a in real for b in real_others)
+
+
+def profile_of(config: Config, settings: ServerSettings, name: str, caller: Caller) -> Profile:
+    return config.profile(name, home=caller.home, project=caller.project, extra=settings.layer)
+
+
+def is_offered(settings: ServerSettings, caller: Caller) -> bool:
+    roots = (caller.home + root[1:] if root[0] == "~" else root for root in settings.projects)
+    here = any(is_within(caller.project or "", os.path.realpath(root)) for root in roots)
+    return settings.enabled and (here or not settings.projects)
+
+
+def digest(value: object) -> str:
+    def spell(other: object) -> object:
+        return sorted(other) if isinstance(other, frozenset) else str(other)
+
+    return hashlib.sha256(json.dumps(value, default=spell).encode()).hexdigest()[:32]

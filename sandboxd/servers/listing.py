@@ -1,0 +1,61 @@
+"""What a server offers, in its own words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from sandboxd.call import definitions
+from sandboxd.call.connection import Json
+
+LIST_TOOLS = "tools/list"
+LIST_PROMPTS = "prompts/list"
+LIST_RESOURCES = "resources/list"
+LIST_TEMPLATES = "resources/templates/list"
+
+
+class Kind(NamedTuple):
+    capability: str
+    key: str  # of the list in a result
+    identifier: str  # the field that names an entry
+    noun: str
+
+
+KINDS = {
+    LIST_TOOLS: Kind("tools", "tools", "name", "tool"),
+    LIST_PROMPTS: Kind("prompts", "prompts", "name", "prompt"),
+    LIST_RESOURCES: Kind("resources", "resources", "uri", "resource"),
+    LIST_TEMPLATES: Kind("resources", "resourceTemplates", "uriTemplate", "template"),
+}
+ALWAYS_LISTED = (LIST_TOOLS, LIST_PROMPTS)
+LIST_CHANGES = sorted({f"notifications/{kind.capability}/list_changed" for kind in KINDS.values()})
+
+
+@dataclass(frozen=True)
+class Listing:
+    instructions: str
+    # By the method that lists them, then by name. A kind that the server lacks is absent.
+    lists: Mapping[str, Mapping[str, Json]]
+    # It was made without the network that the server tried to use, so it may lack something.
+    partial: bool = field(default=False, compare=False)
+    _pinned: dict[str | None, definitions.Definitions] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def tools(self) -> Mapping[str, Json]:
+        return self.lists.get(LIST_TOOLS, {})
+
+    @property
+    def callable(self) -> list[Mapping[str, Json]]:
+        """The lists that every start of the server fetches."""
+        return [self.lists.get(method, {}) for method in ALWAYS_LISTED]
+
+    def definitions(self, project: str | None) -> definitions.Definitions:
+        """In the form that is pinned. It is the same object each time."""
+        if project not in self._pinned:
+            entries = {
+                definitions.key(KINDS[method].noun, name): entry
+                for method, listed in self.lists.items()
+                for name, entry in listed.items()
+            }
+            self._pinned[project] = definitions.definitions(entries, self.instructions, project)
+        return self._pinned[project]

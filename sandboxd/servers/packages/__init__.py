@@ -1,0 +1,1 @@
+"""Resolves and downloads the packages of `npx` and `uvx` servers."""

@@ -1,0 +1,271 @@
+"""Asks the user's own npm or uv where a package comes from, without running a project's code."""
+
+import configparser
+import json
+import os
+import re
+import shutil
+import subprocess
+import tomllib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+from urllib.parse import urlsplit
+
+import tomlkit
+
+from sandboxd.base.errors import ConfigError, RequestError
+from sandboxd.base.pathnames import is_within
+from sandboxd.base.text import printable
+from sandboxd.config.files import read_text
+from sandboxd.config.sections.servers import STATE_DIRECTORY
+from sandboxd.sandbox.mounts.runtimes import SYSTEM_PATH
+from sandboxd.servers.packages.runners import INSTALL_IT, Npx, Runner
+
+# The variables with which a server's entry can choose a registry.
+SETTING = re.compile(r"(?i:npm_config_).*|UV_.*|PIP_INDEX_URL")
+
+_SECONDS = 30
+# What the download gets of the user's settings. Tokens and paths are not among them.
+_NPM_KEYS = re.compile(
+    r"(@[^\s=:]+:)?registry|scope|tag|before|min-release-age(-exclude)?|ignore-scripts|omit"
+    r"|include|legacy-peer-deps|replace-registry-host|allow-(git|remote)"
+)
+_UV_VARIABLES = re.compile(
+    r"UV_((DEFAULT_)?INDEX|(EXTRA_)?INDEX_URL|FIND_LINKS|(INDEX|FORK)_STRATEGY|RESOLUTION"
+    r"|PRERELEASE|EXCLUDE_NEWER|INSECURE_HOST|NO_(BUILD|BINARY)(_PACKAGE)?|TORCH_BACKEND)"
+)
+_UV_KEYS_LEFT_OUT = re.compile(r"pip|cache-dir|.*-proxy|publish-url|check-url|keyring-provider")
+_UV_INDEX = re.compile(r'given: Some\(\s*"(.*)",|((?:explicit|default|no_index): true)')
+
+
+class NoInstallerError(RequestError):
+    pass
+
+
+@dataclass(frozen=True)
+class Source:
+    """Either a program that is installed already, or the settings for a download."""
+
+    program: str | None = None
+    config: str = ""  # the text of an npmrc or a uv.toml
+    env: Mapping[str, str] = field(default_factory=dict)
+    addresses: Sequence[str] = ()  # that the download must be able to reach
+    origin: Sequence[object] = ()  # what decides which package of that name it is
+
+    def is_same_package(self, other: "Source") -> bool:
+        return (self.program, self.origin) == (other.program, other.origin)
+
+
+@dataclass(frozen=True)
+class Resolver:
+    runner: Runner
+    home: str
+    search_path: str
+    variables: Mapping[str, str]  # the server's own
+    untrusted: Sequence[str] = ()  # directories from which no program is run
+    registry: str | None = None  # in place of the default one
+
+    def resolve(self, directory: str) -> Source:
+        """What the command would run in this directory. Raises RequestError."""
+        if not os.path.isdir(directory):
+            raise self._refusal(f"{directory} is not a directory", "create it, or correct the path")
+        ask = self._ask_npm if isinstance(self.runner, Npx) else self._ask_uv
+        source = ask(directory)
+        if not source.program and self.runner.is_offline:
+            raise self._refusal(f"it is not installed in {directory}, and may not be downloaded")
+        return source
+
+    def _ask_npm(self, directory: str) -> Source:
+        runner, script = self.runner, str(Path(__file__).with_name("ask_npm.cjs"))
+        question = {"directory": directory, "packages": runner.packages, "command": runner.command}
+        output = self._run(
+            ["prefix", "--logs-max=0", "--no-update-notifier"],
+            directory,
+            {"NODE_OPTIONS": f"--require {json.dumps(script, ensure_ascii=False)}"},
+            json.dumps(question | {"env": self._environment}),
+        )
+        try:
+            answer = json.loads(output.rpartition("\n")[2])
+        except ValueError:
+            raise self._refusal("npm gave no answer") from None
+        if "error" in answer:
+            raise self._refusal(answer["error"])
+        if answer["program"]:
+            return Source(answer["program"])
+        if answer["isPath"]:
+            raise self._refusal("it is a local path")
+        if key := next(filter(answer["settings"].get, ("offline", "package", "call")), None):
+            raise self._refusal(f"npm's config sets `{key}`")
+        settings = {k: v for k, v in answer["settings"].items() if _NPM_KEYS.fullmatch(k)}
+        settings |= {"registry": self.registry} if self.registry else {}
+        config = "".join(
+            f"{key}{'[]' * isinstance(value, list)}={json.dumps(item)}\n"
+            for key, value in settings.items()
+            for item in (value if isinstance(value, list) else [value])
+        )
+        addresses = [str(value) for key, value in settings.items() if key.endswith("registry")]
+        settings |= dict(option.lstrip("-").partition("=")[::2] for option in runner.options)
+        origin = [
+            settings.get(f"{scope or settings.get('scope')}:registry", settings.get("registry"))
+            for scope in answer["scopes"]
+        ]
+        return Source(config=config, addresses=addresses, origin=[*origin, settings.get("tag")])
+
+    def _ask_uv(self, directory: str) -> Source:
+        everything = self._environment
+        own = {k: v for k, v in everything.items() if re.match("UV_|XDG_|HOME$", k)}
+        if program := self._installed_tool(directory, own):
+            return Source(program)
+        if name := next(filter(own.get, ("UV_CONSTRAINT", "UV_OVERRIDE")), None):
+            raise self._refusal(f"{name} names a file, which the download cannot see")
+        env = {name: value for name, value in own.items() if _UV_VARIABLES.fullmatch(name)}
+        indexes, keyring = self._uv_indexes(directory, own)
+        addresses = [one for one in indexes if not one.endswith(": true")]
+        for address in addresses:
+            if not re.match("https?://", address):
+                raise self._refusal(f"uv looks in {address}, which the download cannot see")
+            # Without its password an index may deny having the package, and uv tries the next.
+            has_next = len(addresses) > 1 or "default: true" not in indexes
+            if has_next and "@" not in address and (keyring or _has_password(address, everything)):
+                raise self._refusal(f"uv has a password for {urlsplit(address).hostname}")
+        no_config = own.get("UV_NO_CONFIG", "").lower() in ("1", "true", "yes", "on")
+        config = "" if no_config or "--no-config" in self.runner.options else _uv_config(own)
+        with NamedTemporaryFile("w", encoding="utf-8") as file:
+            print(config, file=file, flush=True)
+            if self._uv_indexes("/", env | {"UV_CONFIG_FILE": file.name})[0] != indexes:
+                raise self._refusal("uv takes an index from a place that sandboxd cannot pass on")
+        # UV_DEFAULT_INDEX would win over --index-url.
+        if not any(re.match("-i=|--(index-url|default-index)=", o) for o in self.runner.options):
+            has_default = "default: true" in indexes
+            if default := self.registry or (None if has_default else _pip_index(everything)):
+                env["UV_DEFAULT_INDEX"] = default
+                addresses.append(default)
+        return Source(config=config, env=env, addresses=addresses, origin=indexes)
+
+    def _uv_indexes(self, directory: str, env: Mapping[str, str]) -> tuple[list[str], bool]:
+        """Each address in order, followed by its flags, and whether uv uses a keyring."""
+        arguments = ["tool", "run", "--show-settings", f"--directory={directory}"]
+        output = self._run([*arguments, *self.runner.options, "--", "tool"], directory, env)
+        if not (found := re.search(r"index_locations: .*?no_index: \w+", output, re.S)):
+            raise self._refusal("uv did not show its indexes")
+        indexes = [address or flag for address, flag in _UV_INDEX.findall(found[0])]
+        return indexes, "keyring_provider: Subprocess" in output
+
+    def _installed_tool(self, directory: str, env: Mapping[str, str]) -> str | None:
+        """uvx prefers what `uv tool install` put there, which may have come from anywhere."""
+        runner = self.runner
+        wanted = re.fullmatch(r"([\w.-]+)(?:(?:@|==)([\w.+!]+)|([\[<>=~!].*))?", runner.packages[0])
+        if not wanted or wanted[2] == "latest" or "--isolated" in runner.dropped:
+            return None
+        name = re.sub(r"[-_.]+", "-", wanted[1]).lower()
+        tool = Path(self._run(["tool", "dir"], directory, env).strip(), name)
+        if not os.path.exists(program := tool / "bin" / runner.command):
+            return None
+        info = f"lib/*/site-packages/{name.replace('-', '?')}-{wanted[2] or '*'}.dist-info"
+        if not any(tool.glob(info)):
+            return None
+        if wanted[3] or any(re.match("-w=|--with=", option) for option in runner.options):
+            advice = f"put {program} in `command`, or add --isolated to download it"
+            raise self._refusal("uv may or may not use the copy that is installed", advice)
+        return str(program)
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        own = {k: v for k, v in self.variables.items() if (k, v) != ("HOME", STATE_DIRECTORY)}
+        return {**os.environ, "HOME": self.home, **own}
+
+    def _run(
+        self, arguments: list[str], directory: str, env: Mapping[str, str], question: str = ""
+    ) -> str:
+        """In `/`, and with no program from a project or from where a tool can write."""
+        trees = [os.path.realpath(tree) for tree in (directory, *self.untrusted)]
+        trees = [tree for tree in trees if not is_within(self.home, tree)]
+
+        def is_trusted(path: str) -> bool:
+            dirs = (os.path.realpath(path), os.path.realpath(os.path.dirname(path)))
+            inside = any(is_within(place, tree) for place in dirs for tree in trees)
+            return path.startswith("/") and not inside and "/node_modules/.bin" not in path
+
+        own, name = os.path.split(self.runner.installer)
+        path = ":".join(filter(is_trusted, [own, *self.search_path.split(":"), *SYSTEM_PATH]))
+        if not (program := shutil.which(name, path=path)) or not is_trusted(program):
+            raise NoInstallerError(f"{name} was not found outside the project; install it")
+        # Version managers find the real program through the user's variables.
+        base = {k: v for k, v in os.environ.items() if not SETTING.fullmatch(k)}
+        try:
+            done = subprocess.run(
+                [program, *arguments],
+                cwd="/",
+                env={**base, "HOME": self.home, **env, "PATH": path},
+                input=question,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise self._refusal(f"{name} did not answer in {_SECONDS} s") from None
+        except OSError as error:
+            raise self._refusal(f"{program}: {error.strerror}") from None
+        if done.returncode:  # only one line, since the next may quote a config file
+            lines = done.stderr.strip().splitlines() or [""]
+            line = next((one for one in lines if re.match("(?i)error", one)), lines[0])
+            raise self._refusal(f"{name} failed: {line[:300]}")
+        return done.stdout
+
+    def _refusal(self, cause: str, advice: str = INSTALL_IT) -> RequestError:
+        message = f"cannot resolve {' '.join(self.runner.packages)}: {cause}; {advice}"
+        return RequestError(printable(without_passwords(message)))
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"://[^/\s]*@", "://", text)
+
+
+def _uv_config(variables: Mapping[str, str]) -> str:
+    """The user's uv.toml over the system's, as one file. uvx ignores a project's settings."""
+    system = [*(variables.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
+    paths = [path for one in system if os.path.isfile(path := Path(one, "uv/uv.toml"))][:1]
+    paths.append(_config_home(variables) / "uv/uv.toml")
+    merged: dict[str, Any] = {}
+    for path in [Path(named)] if (named := variables.get("UV_CONFIG_FILE")) else paths:
+        with suppress(tomllib.TOMLDecodeError):  # the caller compares the result with uv's own
+            for key, value in tomllib.loads(_read(path)).items():
+                merged[key] = value + merged.get(key, []) if isinstance(value, list) else value
+    return tomlkit.dumps({k: v for k, v in merged.items() if not _UV_KEYS_LEFT_OUT.fullmatch(k)})
+
+
+def _has_password(address: str, variables: Mapping[str, str]) -> bool:
+    home = Path(variables["HOME"])
+    data = Path(variables.get("XDG_DATA_HOME") or home / ".local/share")
+    store = Path(variables.get("UV_CREDENTIALS_DIR") or data / "uv/credentials")
+    files = (Path(variables.get("NETRC") or home / ".netrc"), store / "credentials.toml")
+    host = rf"(?<![\w.-]){re.escape(urlsplit(address).hostname or '')}(?![\w.-])"
+    in_variable = any(re.fullmatch(r"UV_INDEX_\w+_PASSWORD", name) for name in variables)
+    return in_variable or any(re.search(host, _read(file)) for file in files)
+
+
+def _pip_index(variables: Mapping[str, str]) -> str | None:
+    """Where pip has a mirror and uv has none, the public index is often out of reach."""
+    home, found = Path(variables["HOME"]), [variables.get("PIP_INDEX_URL")]
+    for path in (_config_home(variables) / "pip", home / ".pip", Path("/etc")):
+        parser = configparser.RawConfigParser(strict=False)
+        with suppress(configparser.Error):
+            parser.read_string(_read(path / "pip.conf").replace("index_url", "index-url"))
+        found += [parser.get(part, "index-url", fallback=None) for part in ("install", "global")]
+    return next(filter(None, found), None)
+
+
+def _config_home(variables: Mapping[str, str]) -> Path:
+    return Path(variables.get("XDG_CONFIG_HOME") or f"{variables['HOME']}/.config")
+
+
+def _read(path: Path) -> str:
+    try:
+        return read_text(path).removeprefix("\ufeff")
+    except ConfigError:
+        return ""

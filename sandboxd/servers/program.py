@@ -1,0 +1,63 @@
+"""From a launch to what is run: the command line, and the sandbox that it needs."""
+
+from dataclasses import dataclass, replace
+
+from sandboxd.base.errors import HostError
+from sandboxd.config.sections.servers import STATE_DIRECTORY
+from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.spec import Mount, Preload, Spec
+from sandboxd.sandbox.syscalls import file_syscalls
+from sandboxd.sandbox.syscalls.startup_watch import syscalls_to_observe
+from sandboxd.servers.launch import Launch
+from sandboxd.servers.packages.downloads import Package
+from sandboxd.servers.packages.runners import PACKAGES
+
+
+@dataclass(frozen=True)
+class Program:
+    launch: Launch
+    package: Package | None
+    spec: Spec
+    argv: tuple[str, ...]
+    watched: bool = False  # a StartupWatch sees what it does before its call
+    may_park: bool = False
+
+    @classmethod
+    def of(cls, launch: Launch, package: Package | None) -> "Program":
+        """`package` is the download, if the launch has a runner. Raises HostError."""
+        program, argv, mounts = launch.argv[0], launch.argv, []
+        if package and (runner := launch.runner) and (record := launch.package_record):
+            mounts.append(Mount(str(record.parent / package.directory), PACKAGES, False))
+            # The installer's runtime is the one that the package was installed for.
+            program, argv = runner.installer, (f"{PACKAGES}/{package.program}", *runner.arguments)
+        if launch.state:
+            try:
+                launch.state.mkdir(0o700, parents=True, exist_ok=True)
+            except OSError as error:
+                raise HostError(f"cannot use {launch.state}: {error.strerror}") from error
+            mounts.append(Mount(str(launch.state), STATE_DIRECTORY, writable=True))
+        spec = Spec(
+            launch.snapshot,
+            launch.profile,
+            program,
+            launch.search_path,
+            launch.client,
+            tuple(mounts),
+            observed=file_syscalls.NAMES if launch.explain else frozenset(),
+            explain=launch.explain,
+            preload=Preload(launch.name, argv) if launch.settings.preload else None,
+        )
+        return cls(launch, package, spec, argv)
+
+    def ahead_of_its_call(self, sandboxes: Sandboxes) -> "Program":
+        """As it is started to wait for a call. Without `may_park`, it could go out of date."""
+        launch, profile = self.launch, self.launch.profile
+        # An overlay remembers the host's files as they were when the server first saw them.
+        files = bool(profile.overlay or (launch.paths and not launch.rereads_files))
+        can_observe = sandboxes.can_observe(self.spec)
+        # Observed syscalls stay slow for life, which is too long for an instance that is kept.
+        if launch.explain or (files and (launch.is_kept or not can_observe)):
+            return self
+        network = bool(profile.network.allow) and can_observe
+        spec = replace(self.spec, observed=syscalls_to_observe(files=files, network=network))
+        return replace(self, spec=spec, watched=files or network, may_park=True)

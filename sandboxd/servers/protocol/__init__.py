@@ -1,0 +1,1 @@
+"""The MCP client that talks to a server: transport, JSON-RPC and session."""

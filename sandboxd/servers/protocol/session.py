@@ -1,0 +1,208 @@
+"""The client's side of MCP, in whichever revision the server speaks."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+import anyio
+
+from sandboxd.base.text import printable, shorten
+from sandboxd.call.connection import INTERNAL_ERROR, Json, NoAnswerError
+from sandboxd.parsing.arguments import as_object
+from sandboxd.servers.failure import Fault
+from sandboxd.servers.listing import KINDS, LIST_TOOLS, Listing
+from sandboxd.servers.protocol.jsonrpc import METHOD_NOT_FOUND, PROGRESS, Peer
+from sandboxd.servers.protocol.transport import Transport
+
+_LEGACY, _MODERN = "2025-11-25", "2026-07-28"
+_RESERVED = "io.modelcontextprotocol/"
+_IDENTITY = {"name": "sandboxd", "version": "1"}
+# What a server may ask the host, and the capability that each needs.
+_QUESTIONS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
+_ABOUT_A_CALL = (PROGRESS, "notifications/message", "notifications/elicitation/complete")
+_MAX_OPEN_QUESTIONS = 8
+_MAX_ROUNDS = 32
+_MAX_PAGES = 1000
+_MAX_ENTRIES = 10_000
+_MAX_LIST_BYTES = 8 << 20
+_MAX_INSTRUCTIONS = 64 << 10
+
+
+class Gone(Exception):
+    """The server's output ended before its reply."""
+
+
+@dataclass(frozen=True)
+class Audience:
+    """Whoever made the call."""
+
+    notify: Callable[[str, Json], Awaitable[None]]
+    ask: Callable[[str, Json], Awaitable[Json]]
+
+
+class Session:
+    """Its requests raise Gone and Fault. `notice` gets the notifications that are about no call."""
+
+    def __init__(
+        self, transport: Transport, declared: Json, notice: Callable[[str, Json], None]
+    ) -> None:
+        self.peer = Peer(transport, self._deal_with)
+        self._declared = declared
+        self._notice = notice
+        self._modern = False
+        self._opening: Json = {}
+        self._subscriptions: dict[str, int] = {}
+
+    async def open(self, revision: str | None) -> None:
+        # The handshake comes first: every server answers it, while some older ones ignore or
+        # die of a request that they don't know.
+        reply: Json = {}
+        if revision != _MODERN:
+            hello = {"capabilities": self._declared, "clientInfo": _IDENTITY}
+            reply = await self._ask("initialize", hello | {"protocolVersion": revision or _LEGACY})
+        if "result" in reply:
+            self.peer.send({"method": "notifications/initialized"})
+        elif revision in (None, _MODERN):
+            self._modern = True
+            discovered = await self._ask("server/discover", {})
+            reply = discovered if "result" in discovered else reply or discovered
+        self._opening = _result("the handshake", reply)
+
+    async def list_all(self, methods: Iterable[str] = KINDS) -> Listing:
+        capabilities = as_object(self._opening.get("capabilities"))
+        # Tools are asked for regardless, since hand-written servers often forget to declare them.
+        wanted = [m for m in methods if m == LIST_TOOLS or KINDS[m].capability in capabilities]
+        text = self._opening.get("instructions")
+        instructions = text[:_MAX_INSTRUCTIONS] if isinstance(text, str) else ""
+        lists = {m: await self._list(m, KINDS[m].capability in capabilities) for m in wanted}
+        return Listing(instructions, lists)
+
+    def follow_lists(self) -> None:
+        """An older server tells of changed lists unasked."""
+        if self._modern:
+            self._listen({f"{kind.capability}ListChanged": True for kind in KINDS.values()})
+
+    async def call(self, method: str, params: Json, meta: Json, audience: Audience) -> Json:
+        """The reply, which has a `result` or an `error`."""
+        if self._modern and method in ("resources/subscribe", "resources/unsubscribe"):
+            return self._subscribe(params["uri"], method == "resources/subscribe")
+        passed = {k: v for k, v in meta.items() if not k.startswith(("sandboxd/", _RESERVED))}
+        if self._modern:
+            passed[f"{_RESERVED}logLevel"] = meta.get(f"{_RESERVED}logLevel", "debug")
+        params = params | {"_meta": passed}
+        retry: Json = {}
+        for _ in range(_MAX_ROUNDS):
+            reply = await self._ask(method, params | retry, audience)
+            result = reply.get("result", {})
+            if result.get("resultType") != "input_required":
+                return reply
+            retry = {"requestState": result["requestState"]} if "requestState" in result else {}
+            try:
+                for key, question in as_object(result.get("inputRequests")).items():
+                    answer = await self._put(as_object(question), audience)
+                    retry.setdefault("inputResponses", {})[key] = answer
+            except NoAnswerError as refusal:
+                why = f"the server's question got no answer: {refusal}"
+                return {"error": {"code": INTERNAL_ERROR, "message": why}}
+        raise Fault(f"asked for more input {_MAX_ROUNDS} times in one call")
+
+    async def _ask(self, method: str, params: Json, audience: Audience | None = None) -> Json:
+        reply = None
+        params = self._stamped(params)
+        with self.peer.exchange(method, params, is_call=bool(audience)) as messages:
+            async with anyio.create_task_group() as questions:
+                open_questions: set[int | str] = set()
+                async for message in messages:
+                    if "method" not in message:
+                        reply = message
+                        break
+                    if "id" not in message:
+                        if audience:
+                            await audience.notify(message["method"], message["params"])
+                    elif not audience or len(open_questions) >= _MAX_OPEN_QUESTIONS:
+                        self.peer.refuse(message, "nobody can be asked just now")
+                    elif message["id"] not in open_questions:
+                        open_questions.add(message["id"])
+                        questions.start_soon(self._answer, message, audience, open_questions)
+                questions.cancel_scope.cancel()
+        if reply is None:
+            raise self.peer.fault or Gone
+        for key in ("error", "result"):
+            if isinstance(reply.get(key), dict):
+                return {key: reply[key]}
+        raise Fault(f"answered {method} with neither a result nor an error")
+
+    async def _answer(self, question: Json, audience: Audience, open_ones: set[int | str]) -> None:
+        answer = {"error": NoAnswerError.because("the call has ended").error}
+        try:
+            answer = {"result": await self._put(question, audience)}
+        except NoAnswerError as refusal:
+            answer = {"error": refusal.error}
+        finally:
+            open_ones.discard(question["id"])
+            self.peer.send({"id": question["id"], **answer})
+
+    async def _put(self, question: Json, audience: Audience) -> Json:
+        method = str(question.get("method"))
+        if _QUESTIONS.get(method) not in self._declared:
+            why = f"{shorten(method, 80)} is not available; the host or the config doesn't allow it"
+            raise NoAnswerError({"code": METHOD_NOT_FOUND, "message": why})
+        return await audience.ask(method, as_object(question.get("params")))
+
+    def _deal_with(self, message: Json) -> bool:
+        if "id" in message:
+            if message["method"] == "ping":
+                self.peer.send({"id": message["id"], "result": {}})
+            return bool(message["method"] == "ping")
+        if message["method"] not in _ABOUT_A_CALL:
+            self._notice(message["method"], message["params"])
+        return message["method"] not in _ABOUT_A_CALL
+
+    async def _list(self, method: str, declared: bool) -> dict[str, Json]:
+        kind, size = KINDS[method], 0
+        entries: dict[str, Json] = {}
+        params: Json = {}
+        for _ in range(_MAX_PAGES):
+            reply = await self._ask(method, params)
+            # Tools stay usable when, say, the database whose tables are the resources is down.
+            if "error" in reply and not (method == LIST_TOOLS and declared):
+                return entries
+            page = _result(method, reply)
+            size += len(json.dumps(page))
+            for entry in found if isinstance(found := page.get(kind.key), list) else ():
+                if isinstance(name := as_object(entry).get(kind.identifier), str):
+                    entries.setdefault(name, entry)
+            if len(entries) > _MAX_ENTRIES or size > _MAX_LIST_BYTES:
+                raise Fault(f"answers {method} with more than {_MAX_ENTRIES:,} entries or 8 MiB")
+            if not page.get("nextCursor"):
+                return entries
+            params = {"cursor": page["nextCursor"]}
+        raise Fault(f"answers {method} with more than {_MAX_PAGES:,} pages")
+
+    def _stamped(self, params: Json) -> Json:
+        if not self._modern:
+            return params
+        ours = {
+            f"{_RESERVED}protocolVersion": _MODERN,
+            f"{_RESERVED}clientCapabilities": self._declared,
+            f"{_RESERVED}clientInfo": _IDENTITY,
+        }
+        return params | {"_meta": params.get("_meta", {}) | ours}
+
+    def _listen(self, wanted: Json) -> int:
+        return self.peer.post("subscriptions/listen", self._stamped({"notifications": wanted}))
+
+    def _subscribe(self, uri: str, wanted: bool) -> Json:
+        if earlier := self._subscriptions.pop(uri, None):
+            self.peer.cancel(earlier)
+        if wanted:
+            self._subscriptions[uri] = self._listen({"resourceSubscriptions": [uri]})
+        return {"result": {}}
+
+
+def _result(what: str, reply: Json) -> Json:
+    if "error" in reply:
+        raise Fault(
+            f"refused {what}: {printable(shorten(str(reply['error'].get('message')), 400))}"
+        )
+    return as_object(reply["result"])

@@ -1,0 +1,95 @@
+"""Recognises a well-known server from its command line. recipes.toml says what is known of each."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from importlib import resources
+from typing import Any
+
+from sandboxd.base.errors import RequestError
+from sandboxd.servers.packages.runners import recognise
+
+# Programs that run another one, and the words that come before its name.
+_LAUNCHER = re.compile(
+    r"python[\d.]*|node(js)?|bunx?|pnpx|env|(uv|pipx|poetry) run|(pnpm|yarn) dlx|npm exec"
+)
+_SWITCHES = {"--", "-m", "-u", "-B", "-I", "-y", "--yes", "-q", "--quiet", "--frozen", "--no-sync"}
+_VALUED = {"--directory", "--project", "--with", "--python", "--spec"}
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """One table of recipes.toml, which explains the fields."""
+
+    name: str
+    names: Sequence[str]
+    saves_before_reply: bool = False
+    rereads_files: bool = False
+    env: dict[str, str] = field(default_factory=dict)
+    paths: str = ""
+    fallback: str | None = None
+    file: str | None = None
+    default_file: str | None = None
+    tokens: Sequence[str] = ()
+    flags: Sequence[str] = ()
+    if_present: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    profile: Mapping[str, Any] = field(default_factory=dict)
+    server: Mapping[str, Any] = field(default_factory=dict)
+
+
+def recipe_for(argv: Sequence[str], image: str | None = None) -> Recipe | None:
+    """`argv` starts with "" for an image's entry point."""
+    return locate(tuple(argv), image)[0]
+
+
+@lru_cache(maxsize=256)
+def locate(argv: tuple[str, ...], image: str | None = None) -> tuple[Recipe | None, int]:
+    """The recipe, and the index of the word that names the server. Its arguments follow that."""
+    if argv and argv[0]:
+        name, position = _program(argv)
+        recipe = _recipes().get(name)
+        return recipe, position if recipe else 0
+    repository = "/" + re.sub(r"(:[^/]*)?(@.*)?$", "", image or "", count=1)
+    return next((r for name, r in _recipes().items() if repository.endswith(f"/{name}")), None), 0
+
+
+def _program(argv: tuple[str, ...]) -> tuple[str, int]:
+    """The name of the package, module or program that the command runs, and its index."""
+    try:
+        runner = recognise(argv)
+    except RequestError:
+        return "", 0
+    if runner:
+        name = runner.command or _without_version(runner.packages[0])
+        return name, len(argv) - len(runner.arguments) - 1
+    launcher, position = os.path.basename(argv[0]), 1
+    while position < len(argv):
+        word = argv[position]
+        if word in _VALUED:
+            position += 1
+        elif _LAUNCHER.fullmatch(f"{launcher} {word}"):
+            launcher += f" {word}"
+        elif word not in _SWITCHES and not re.match(r"(--[\w-]+|\w+)=", word):
+            if word.startswith("-") or not _LAUNCHER.fullmatch(launcher):
+                break
+            name, offset = _program(argv[position:])
+            return name, position + offset
+        position += 1
+    if package := re.fullmatch(r".*\bnode_modules/((?:@[^/]+/)?[^/.][^/]*)/.*", argv[0]):
+        return package[1], 0
+    return _without_version(argv[0] if argv[0][:1] == "@" else os.path.basename(argv[0])), 0
+
+
+def _without_version(package: str) -> str:
+    """`name@npm:other` and `name@https://...` are other packages, so they keep their suffix."""
+    return re.sub(r"(?<=\w)(@|[=<>~]=)[\w.^~*+-]*$", "", package)
+
+
+@cache
+def _recipes() -> dict[str, Recipe]:
+    text = resources.files(__package__).joinpath("recipes.toml").read_text("utf-8")
+    recipes = [Recipe(name, **table) for name, table in tomllib.loads(text).items()]
+    return {name: recipe for recipe in recipes for name in recipe.names}

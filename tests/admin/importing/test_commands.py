@@ -1,0 +1,138 @@
+"""`add` and `import` as a user runs them, with real servers."""
+
+import json
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.servers.fixtures import SCRIPT
+from tests.support.mcp_host import Host, report, text
+from tests.support.toolbox import node_tool, tool
+
+TOKEN = "ghp_0123456789abcdefghij"
+
+
+def as_entry(command, **keys):
+    return {"command": command[0], "args": command[1:], **keys}
+
+
+@pytest.mark.slow
+def test_a_hosts_servers_work_under_their_old_names_after_an_import(own_daemon):
+    daemon, notes = own_daemon, own_daemon.home / "notes"
+    notes.mkdir()
+    (notes / "today").write_text("a note")
+    servers = {
+        "my files": as_entry(
+            [*node_tool("mcp-server-filesystem"), str(notes)], env={"TOKEN": TOKEN}
+        ),
+        "broken": as_entry(["sh", "-c", "echo no luck >&2"]),
+        "remote": {"url": "https://example.org/mcp"},
+    }
+    (path := daemon.home / ".claude.json").write_text(
+        original := json.dumps({"mcpServers": servers})
+    )
+
+    preview = daemon.cli("import")
+    assert 'write = ["~/notes"]' in preview.stdout
+    assert "remote: left alone, as it is remote" in preview.stdout
+    assert TOKEN not in preview.stdout
+
+    refused = daemon.cli("import", path, "--write")
+    assert refused.returncode == 1
+    assert "no luck" in refused.stderr
+    assert "--skip broken" in refused.stderr
+    assert path.read_text() == original
+    assert not daemon.dirs.config.exists()
+    assert not (daemon.sandboxd_home / "secrets").exists()
+
+    written = daemon.cli("import", path, "--write", "--skip", "broken", "--json")
+    assert written.returncode == 0, written.stderr
+    assert json.loads(written.stdout)["files"][0]["backup"]
+    entry = json.loads(path.read_text())["mcpServers"]["my files"]
+    with Host(daemon, command=[entry["command"], *entry["args"]]) as host:
+        read = host.call("read_text_file", {"path": str(notes / "today")})
+        assert (text(read), report(read)["enforced"]["profile"]) == ("a note", "my-files")
+        overwritten = host.call("write_file", {"path": str(notes / "today"), "content": ""})
+        assert report(overwritten)["outcome"] == "approval_required"
+
+    assert daemon.cli("import", path, "--undo").returncode == 0
+    assert path.read_text() == original
+
+
+@pytest.mark.slow
+def test_add_writes_a_server_only_once_it_has_started(own_daemon):
+    daemon, server = own_daemon, tool("mcp-server-time")
+    daemon.configure("# mine\n")
+    assert "[servers.time]" in daemon.cli("add", "time", "--dry-run", "--", server).stdout
+    assert daemon.cli("add", "time", "--", "false").returncode == 1
+    assert daemon.dirs.config.read_text() == "# mine\n"
+
+    added = daemon.cli("add", "time", "--read", ".", "--env", "TZ=UTC", "--", server)
+    assert "with 2 tools" in added.stderr
+    config = tomllib.loads(daemon.dirs.config.read_text())
+    assert config["profiles"]["time"] == {"read": [str(daemon.project)]}
+    assert "UTC" in daemon.call("time_get_current_time", {"timezone": "UTC"}).check().text
+    assert "choose another name" in daemon.cli("add", "time", "--", "other").stderr
+
+
+@pytest.mark.slow
+def test_a_docker_run_entry_runs_in_a_container_with_its_mounts_and_token(own_daemon, engine):
+    daemon = own_daemon
+    daemon.configure(engine.config)
+    (daemon.project / "server.py").write_text(SCRIPT.read_text())
+    line = f"docker run -i --rm -e TOKEN -v .:/app:ro {engine.image} python3 /app/server.py name=s"
+    entry = as_entry(line.split(), env={"TOKEN": TOKEN})
+    (path := daemon.project / ".mcp.json").write_text(json.dumps({"mcpServers": {"s": entry}}))
+    written = daemon.cli("import", path, "--write", "--no-ask")
+    assert written.returncode == 0, written.stderr
+    entry = json.loads(path.read_text())["mcpServers"]["s"]
+    with Host(daemon, command=[entry["command"], *entry["args"]]) as host:
+        result = host.call("eval", {"code": "len(__import__('os').environ['TOKEN'])"})
+    assert (text(result), report(result)["enforced"]["backend"]) == (str(len(TOKEN)), "container")
+
+
+def test_a_server_without_a_recipe_keeps_its_home_and_working_directory(own_daemon):
+    daemon = own_daemon
+    (script := daemon.project / "server.py").write_text(SCRIPT.read_text())
+    added = daemon.cli("add", "s", "--", "python3", script)
+    assert added.returncode == 0, added.stderr
+    files = "[__import__('os').path.expanduser('~/a'), 'b']"
+    with Host(daemon) as host:
+        host.call("s_eval", {"code": f"[write(name, 'kept') for name in {files}]"})
+    with Host(daemon) as host:
+        result = host.call("s_eval", {"code": f"[open(name).read() for name in {files}]"})
+    assert text(result) == '["kept", "kept"]'
+    assert daemon.cli("check").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "client", "options"),
+    [
+        ("", [], []),
+        ("", [], ["--no-ask"]),
+        ('[clients.cursor]\nallow = ["*"]\n', ["--client", "cursor"], []),
+    ],
+)
+def test_an_import_adds_nothing_to_the_plain_entry(own_daemon, config, client, options):
+    daemon = own_daemon
+    daemon.configure(config)
+    (script := daemon.project / "server.py").write_text(SCRIPT.read_text())
+    plain = [str(Path(sys.executable).with_name("sandboxd")), "mcp", *client]
+    servers = {"sandboxd": as_entry(plain), "s": as_entry(["python3", str(script)])}
+    (daemon.home / ".cursor").mkdir()
+    (path := daemon.home / ".cursor/mcp.json").write_text(json.dumps({"mcpServers": servers}))
+
+    def offered(command):
+        with Host(daemon, command=command) as host:
+            names = {one["name"] for one in host.tools()}
+            return names, host.request("prompts/list"), host.request("resources/list")
+
+    before = offered(plain)
+    assert daemon.cli("import", path, "--write", *options).returncode == 0
+    entry = json.loads(path.read_text())["mcpServers"]["s"]
+    assert "eval" in offered([entry["command"], *entry["args"]])[0]
+    assert offered(plain) == before
+    assert daemon.cli("import", path, "--undo").returncode == 0
+    assert (daemon.dirs.config.read_text(), offered(plain)) == (config, before)

@@ -1,0 +1,109 @@
+import json
+import tomllib
+
+import pytest
+
+from sandboxd.admin.tuning.cases import read_cases
+from sandboxd.base.errors import ConfigError
+
+CONFIG = """
+[profiles.p]
+read = ["{project}/open"]
+[tools.show]
+command = ["cat", "--", "{path}"]
+arguments = { path = { type = "string" }, unused = { default = 1 } }
+profile = "p"
+"""
+CASES = """
+[[cases]]
+name = "reads"
+tool = "show"
+arguments = { path = "{project}/open" }
+output = "hello"
+
+[[cases]]
+name = "is kept out"
+tool = "show"
+arguments = { path = "{project}/shut" }
+outcome = "failed"
+denials = ["file {project}/sh*"]
+
+[[cases]]
+name = "is offline"
+command = ["curl", "-s", "http://a.test/"]
+profile = "p"
+outcome = "failed"
+denials = ["network a.test"]
+
+[[cases]]
+name = "is unknown"
+tool = "no_such_tool"
+outcome = "denied"
+"""
+
+
+@pytest.fixture
+def team(daemon, tmp_path):
+    for name in ("open", "shut"):
+        (tmp_path / name).write_text("hello")
+    (tmp_path / "cases.toml").write_text(CASES)
+    daemon.configure(CONFIG)
+    return lambda *words: daemon.cli("profile", "test", *words, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_cases_pass_under_their_profile_and_fail_under_a_wider_one(team, daemon, tmp_path):
+    passed = team("cases.toml")
+    assert (passed.returncode, passed.stdout.splitlines()[-1]) == (0, "4 passed, 0 failed")
+
+    (tmp_path / "wider.toml").write_text(CONFIG.replace("{project}/open", "{project}"))
+    failed = team("cases.toml", "--config", "wider.toml", "--json")
+    faults = {
+        one["name"]: one["faults"] for one in json.loads(failed.stdout)["cases"] if one["faults"]
+    }
+    assert failed.returncode == 1
+    assert list(faults) == ["is kept out"]
+    assert faults["is kept out"][0] == "the outcome is ok, not failed"
+    assert not list(daemon.dirs.state.glob("trial-*"))
+
+
+def test_a_denial_that_is_not_expected_fails_a_case(team, tmp_path):
+    (tmp_path / "cases.toml").write_text('[[cases]]\ncommand = ["sh", "-c", "curl a.test; true"]')
+    result = team("cases.toml")
+    assert (result.returncode, "there was a denial of network a.test" in result.stdout) == (1, True)
+
+
+def test_cases_drafted_from_the_audit_record_pass(team, daemon, tmp_path):
+    with daemon.client(project=tmp_path) as client:
+        for name in ("open", "open", "shut"):
+            client.call("show", {"path": str(tmp_path / name), "unused": None})
+        client.run(["curl", "-s", "a.test"], profile="p")
+        client.run(["true"], env={"A": "secret"})
+    assert team("drafted.toml", "--draft", "--limit", "5").returncode == 0
+    text = (tmp_path / "drafted.toml").read_text()
+    assert [one["outcome"] for one in tomllib.loads(text)["cases"]] == ["ok", "failed", "failed"]
+    assert str(tmp_path) not in text
+    assert "is left out: it had grants, variables or files" in text
+    assert team("drafted.toml").stdout.endswith("3 passed, 0 failed\n")
+    assert "exists" in team("drafted.toml", "--draft").stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "cases: this key is required"),
+        ("[[cases]]\n", "needs either `tool` or `command`"),
+        (
+            '[[cases]]\ntool = "a"\n[[cases]]\ntool = "b"\noutcom = "ok"',
+            r":5: cases\[1\].outcom: .*'outcome'",
+        ),
+        ('[[cases]]\ntool = "a"\noutcome = "timout"', "did you mean 'timeout'"),
+        ('[[cases]]\ntool = "a"\ndenials = ["a.test"]', "a kind and a target"),
+        ('[[cases]]\ntool = "a"\nprofile = "p"', "goes with `command` only"),
+        ('[[cases]]\ntool = "a"\narguments = "{"', "arguments: Expecting"),
+    ],
+)
+def test_a_wrong_case_is_named(tmp_path, text, message):
+    (tmp_path / "cases.toml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        read_cases(tmp_path / "cases.toml")
