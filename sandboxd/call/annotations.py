@@ -1,4 +1,4 @@
-"""What a tool's annotations say, and the profile that makes them true."""
+"""MCP tool annotations (read-only, destructive), and the profile that enforces them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Ends a call's waits without unwinding the call, which still returns what it measured."""
+"""Cancels a call's waits, while the call itself goes on to report its usage."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

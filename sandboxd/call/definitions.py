@@ -1,4 +1,4 @@
-"""Holds what a server offers against what it offered when it was trusted."""
+"""A server's tool, prompt and resource definitions, in the canonical form that is pinned."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What is asked for, and what the gate allows of it."""
+"""The caller, the call, and the permit that the gate gives it."""
 
 import secrets
 from collections.abc import Awaitable, Callable, Mapping

@@ -65,7 +65,7 @@ class Result:
         return cls(Outcome.SANDBOX_ERROR, reason=str(cause))
 
     def measured(self, sandbox: Sandbox, meter: CallMeter) -> "Result":
-        """With what the call used and was refused. The span has ended."""
+        """With what the call used and was refused. The meter has been closed."""
         return replace(
             self,
             usage=replace(meter.usage, setup_ms=sandbox.setup_ms),

@@ -1,4 +1,4 @@
-"""What everything that can be called has in common: commands, functions, and what servers offer."""
+"""The interface of everything that can be called: commands, functions and servers' tools."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""The path of one call. Every way in goes through it."""
+"""The steps of one call, from lookup to audit record. Every RPC that runs a tool uses it."""
 
 import time
 from contextlib import AsyncExitStack, nullcontext
@@ -12,50 +12,50 @@ from sandboxd.call.cancellation import CallCancelledError
 from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result, explained
 from sandboxd.call.tool import Tool
+from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.slots import milliseconds_since
-from sandboxd.daemon.state import Daemon
+from sandboxd.gate.authorization import Authorization, label
 from sandboxd.gate.exposure.unnamed_hosts import UnnamedHosts
-from sandboxd.gate.idempotency.replay import Key
-from sandboxd.gate.record import Record
-from sandboxd.gate.ruling import Ruling, label
+from sandboxd.gate.idempotency.replay import LockedKey
+from sandboxd.gate.record import AuditEntry
 
 
 async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple[Result, Report]:
     """The caller is already identified. An ad-hoc command brings its own `tool`."""
-    gate, ruling = daemon.gate, None
+    gate, authz = daemon.gate, None
     async with AsyncExitStack() as held:
         # Only `call.cancellation` stops it, so that nothing comes between a call and its record.
         held.enter_context(anyio.CancelScope(shield=True))
         try:
             with call.cancellation.interrupts():
                 tool = tool or await gate.find(call)
-                ruling = await gate.decide(call, tool)
-                ruling.enforce()
+                authz = await gate.decide(call, tool)
+                authz.require_allowed()
                 tool.check(call)
-                key = await held.enter_async_context(gate.idempotency.lock(call, ruling))
+                key = await held.enter_async_context(gate.idempotency.lock(call, authz))
                 if not (result := await key.replay() if key else None):
-                    ruling = await gate.exposures.check_combination(call, ruling)
-            record = Record(daemon.audit, call, ruling)
+                    authz = await gate.exposures.check_combination(call, authz)
+            record = AuditEntry(daemon.audit, call, authz)
             if result:
                 await record.begin(replay=True)
             else:
-                result = await _approve_and_run(daemon, call, ruling, record, key)
+                result = await _approve_and_run(daemon, call, authz, record, key)
         except Exception as error:
-            return await refuse(daemon, call, error, ruling)
-        result = await gate.exposures.note(call, ruling, result)
+            return await refuse(daemon, call, error, authz)
+        result = await gate.exposures.note(call, authz, result)
         return result, await record.end(result)
 
 
 async def _approve_and_run(
-    daemon: Daemon, call: Call, ruling: Ruling, record: Record, key: Key | None
+    daemon: Daemon, call: Call, authz: Authorization, record: AuditEntry, key: LockedKey | None
 ) -> Result:
     """Raises only before the call has begun."""
     gate, instances = daemon.gate, daemon.catalog.instances
-    tool, profile = ruling.tool, ruling.enforce()
+    tool, profile = authz.tool, authz.require_allowed()
     async with AsyncExitStack() as held:
         with call.cancellation.interrupts():
-            approved = await gate.approve(call, ruling, record)
-            unnamed = await UnnamedHosts.of(call, ruling, record, gate.approvals, gate.exposures)
+            approved = await gate.approve(call, authz, record)
+            unnamed = await UnnamedHosts.of(call, authz, record, gate.approvals, gate.exposures)
             queued_at, lock = time.monotonic(), instances.locks[tool.lock_key(call, profile)]
             saved = partial(instances.until_saved, tool.paths(profile))
             await held.enter_async_context(daemon.slots.take(call, lock, saved))
@@ -72,18 +72,18 @@ async def _approve_and_run(
         await key.settle(result, ran=result.enforced is not None or not tool.is_confined)
     if profile.write:
         instances.wrote(profile.write)
-    name = label(call, ruling) if tool.is_defined else f"(unavailable) {tool.server}"
+    name = label(call, authz) if tool.is_defined else f"(unavailable) {tool.server}"
     daemon.stats.add(name, result.outcome, milliseconds_since(queued_at))
     return result
 
 
 async def refuse(
-    daemon: Daemon, call: Call, error: Exception, ruling: Ruling | None = None
+    daemon: Daemon, call: Call, error: Exception, authz: Authorization | None = None
 ) -> tuple[Result, Report]:
     """Records a call that did not begin. Raises if it was not taken on, which a status says."""
     cause = error if isinstance(error, CallCancelledError) else explained(error)
     result = Result.of_error(cause)
-    report = await Record(daemon.audit, call, ruling).refuse(result)
+    report = await AuditEntry(daemon.audit, call, authz).refuse(result)
     if isinstance(cause, UnknownToolError | HostError):
         raise cause from None
     return result, report

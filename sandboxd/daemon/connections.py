@@ -1,4 +1,4 @@
-"""The streams that MCP hosts hold open."""
+"""The `Connect` streams that MCP hosts hold open, for notifications and questions."""
 
 import logging
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The daemon from its start to its stop."""
+"""Starts the daemon, serves, and shuts it down."""
 
 import gc
 import logging
@@ -14,9 +14,9 @@ from sandboxd.base.errors import HostError, first_of
 from sandboxd.base.events import event
 from sandboxd.base.paths import Dirs
 from sandboxd.daemon import logs, maintenance, systemd
+from sandboxd.daemon.daemon import VERSION, Daemon
 from sandboxd.daemon.functions import FunctionService
 from sandboxd.daemon.service import Service
-from sandboxd.daemon.state import VERSION, Daemon
 from sandboxd.daemon.trust_service import TrustService
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, TRANSPORT_OPTIONS
 from sandboxd.rpc.v1 import function_pb2_grpc, sandboxd_pb2_grpc, trust_pb2_grpc
@@ -51,7 +51,7 @@ async def _live(dirs: Dirs) -> None:
         try:
             tasks.start_soon(maintenance.watch, daemon)
             tasks.start_soon(maintenance.prune, daemon)
-            tasks.start_soon(daemon.gate.keep_tidy)
+            tasks.start_soon(daemon.gate.prune_forever)
             tasks.start_soon(systemd.feed_watchdog)
             gc.freeze()  # what start-up made is never garbage, so no collection need walk it
             systemd.notify("READY=1")

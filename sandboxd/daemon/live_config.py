@@ -1,4 +1,4 @@
-"""The config in force, which follows its file."""
+"""Reloads the config when its file changes."""
 
 import logging
 import os
@@ -42,10 +42,10 @@ class LiveConfig:
         return self.snapshot
 
     async def refresh(self, *, force: bool = False) -> None:
-        if not force and self._look() == self._stamp:
+        if not force and self._stat_files() == self._stamp:
             return
         async with self._lock:
-            while (stamp := self._look()) != self._stamp or force:
+            while (stamp := self._stat_files()) != self._stamp or force:
                 await self._settle()
                 text = None
                 try:
@@ -56,7 +56,7 @@ class LiveConfig:
                     )
                 except Exception as error:
                     found = explained(error)
-                if self._look() == stamp:
+                if self._stat_files() == stamp:
                     self._stamp = stamp
                     if text is not None:
                         loading.remember(self._dirs, text)
@@ -81,7 +81,7 @@ class LiveConfig:
             self.reloaded(found)
             event("config_loaded", path=str(self._path))
 
-    def _look(self) -> object:
+    def _stat_files(self) -> object:
         return _stamp(self._path), ADMINISTRATION.stamp()
 
 

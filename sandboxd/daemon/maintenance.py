@@ -1,4 +1,4 @@
-"""What the daemon does between calls."""
+"""Periodic background work, such as expiring old records."""
 
 import logging
 from pathlib import Path
@@ -8,7 +8,7 @@ import anyio
 from sandboxd.base.errors import HostError
 from sandboxd.base.events import event
 from sandboxd.daemon import logs
-from sandboxd.daemon.state import Daemon
+from sandboxd.daemon.daemon import Daemon
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Puts the end of a call in its form on the wire."""
+"""Converts a call's result to its gRPC reply."""
 
 import json
 from typing import Any

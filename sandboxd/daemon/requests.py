@@ -1,4 +1,4 @@
-"""Runs gRPC handlers the way that the rest of the daemon expects to be run."""
+"""Runs gRPC handlers under anyio's cancellation, and maps errors to status codes."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -73,7 +73,7 @@ class AdHocCommand(Tool):
         command = Command(
             program,
             asked.argv,
-            b"" if asked.no_input else self._obey,
+            b"" if asked.no_input else self._serve_requests,
             partial(self._relay, "stdout"),
             partial(self._relay, "stderr"),
             max_file_bytes=min(limits.output, MAX_OUTPUT) if asked.return_files else None,
@@ -92,7 +92,7 @@ class AdHocCommand(Tool):
             async for chunk in stream:
                 await self._exchange.send(wire.RunResponse(**{field: chunk}))  # type: ignore[arg-type]
 
-    async def _obey(self, sandbox: Sandbox) -> None:
+    async def _serve_requests(self, sandbox: Sandbox) -> None:
         async with anyio.create_task_group() as tasks:
             await self._read_requests(sandbox, tasks)
 

@@ -1,4 +1,4 @@
-"""Becomes the one daemon of a set of places."""
+"""Takes the daemon's lock and runs it, so that a state directory has only one daemon."""
 
 import fcntl
 import os

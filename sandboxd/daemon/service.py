@@ -13,10 +13,10 @@ from sandboxd.call.connection import Json
 from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller
 from sandboxd.config.system_config import policy_digest
 from sandboxd.daemon.call import perform, refuse
+from sandboxd.daemon.daemon import VERSION, Daemon
 from sandboxd.daemon.replies import encode, notification, reply
 from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
 from sandboxd.daemon.run import AdHocCommand
-from sandboxd.daemon.state import VERSION, Daemon
 from sandboxd.gate.access import check_known
 from sandboxd.parsing.arguments import ArgumentError, as_object, parse_object
 from sandboxd.rpc.convert import report_to_wire, wire_text

@@ -1,4 +1,4 @@
-"""Bounds how many calls run and how many wait, and knows which they are."""
+"""The concurrency limit and the queue of waiting calls."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable

@@ -1,4 +1,4 @@
-"""TrustService: what the daemon's user says about tokens, approvals and pins."""
+"""TrustService: the RPCs with which the user manages tokens, approvals and pins."""
 
 import math
 from itertools import groupby
@@ -12,11 +12,11 @@ from sandboxd.base.text import shorten
 from sandboxd.call.request import Caller
 from sandboxd.config.config import Config
 from sandboxd.config.sections.clients import DEFAULT
+from sandboxd.daemon.config_check import review
+from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.replies import encode
 from sandboxd.daemon.requests import Exchange, understood
-from sandboxd.daemon.review import review
 from sandboxd.daemon.service import admit, rpc
-from sandboxd.daemon.state import Daemon
 from sandboxd.gate import access
 from sandboxd.gate.approval.question import Answer
 from sandboxd.gate.identity import oauth

@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Applies a client's allow, ask and deny lists, and its rate limit."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""What the daemon asks before it lists a tool or lets a call start."""
+"""Authorizes tool listings and calls: client rules, pins, the ceiling and approval."""
 
 import json
 import time
@@ -29,25 +29,25 @@ from sandboxd.gate.access import Decision, Verdict
 from sandboxd.gate.approval import question
 from sandboxd.gate.approval.approvals import Approvals, Request
 from sandboxd.gate.approval.question import Answer
+from sandboxd.gate.authorization import Authorization, label, rule_arguments, subject_of
 from sandboxd.gate.exposure.tracker import Exposures
 from sandboxd.gate.idempotency.keys import digest
-from sandboxd.gate.idempotency.replay import Keys
+from sandboxd.gate.idempotency.replay import IdempotencyKeys
 from sandboxd.gate.identity.identities import Identities
 from sandboxd.gate.pins.pins import Pins, withheld
-from sandboxd.gate.record import Record
-from sandboxd.gate.ruling import Ruling, label, rule_arguments, subject_of
+from sandboxd.gate.record import AuditEntry
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.subjects import Subject
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.servers.listing import LIST_RESOURCES, LIST_TOOLS
 from sandboxd.tools.catalog import Catalog
 
-_TIDY_SECONDS = 300
+_PRUNE_SECONDS = 300
 _NO_NAME = "clients are defined, and this caller has no name; give it one with --client"
 
 
 @dataclass
-class Offered:
+class VisibleListing:
     definitions: list[Json] = field(default_factory=list)
     instructions: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -58,14 +58,14 @@ class Gate:
         self.identities = Identities(directory)
         self.pins = Pins(directory)
         self.exposures = Exposures(directory)
-        self.idempotency = Keys(directory)
+        self.idempotency = IdempotencyKeys(directory)
         self.approvals = approvals
         self._catalog = catalog
         self._recent: defaultdict[str, deque[float]] = defaultdict(deque)
 
-    async def keep_tidy(self) -> None:
+    async def prune_forever(self) -> None:
         while True:
-            await anyio.sleep(_TIDY_SECONDS)
+            await anyio.sleep(_PRUNE_SECONDS)
             self.approvals.prune()
             for store in (self.idempotency.store, self.exposures.store):
                 with suppress(HostError):
@@ -76,12 +76,14 @@ class Gate:
         for part in (self.pins, self.exposures, self.idempotency):
             part.store.close()
 
-    async def offered(self, snapshot: ConfigSnapshot, caller: Caller, method: str) -> Offered:
+    async def offered(
+        self, snapshot: ConfigSnapshot, caller: Caller, method: str
+    ) -> VisibleListing:
         """What this caller may know of."""
         config, _ = snapshot.config, snapshot.ceiling  # a broken ceiling refuses the whole list
         clients = config.settings.clients
         found = await self._catalog.search(snapshot, caller, method)
-        offered, servers = Offered(problems=list(found.problems)), set()
+        offered, servers = VisibleListing(problems=list(found.problems)), set()
         for tool in found.tools:
             subject = subject_of(tool, kind_of(method, {}), caller)
             if access.decide(clients, caller.client, subject, None).decision is Decision.DENY:
@@ -117,20 +119,20 @@ class Gate:
             governed = call.snapshot.config.settings.clients
             raise _unknown(call) if hidden and governed else error from None
 
-    async def decide(self, call: Call, tool: Tool) -> Ruling:
+    async def decide(self, call: Call, tool: Tool) -> Authorization:
         """Applies the client's lists and rate, the pins and the ceiling."""
         caller, snapshot, arguments = call.caller, call.snapshot, rule_arguments(call)
         clients, subject = snapshot.config.settings.clients, subject_of(tool, call.kind, caller)
         verdict = access.decide(clients, caller.client, subject, arguments)
-        ruling = Ruling(tool, subject, verdict)
+        authz = Authorization(tool, subject, verdict)
         if verdict.decision is Decision.DENY:
             listed = access.decide(clients, caller.client, subject, None).decision != Decision.DENY
             visible = listed or subject.kind == "command"
-            return ruling.denied(verdict, None if visible else _unknown(call))
+            return authz.denied(verdict, None if visible else _unknown(call))
         if rate := access.settings_of(clients, caller.client).rate:
             recent = self._recent[caller.client]
             if refusal := access.decide_rate(caller.client, rate, recent, time.monotonic()):
-                return ruling.denied(refusal)
+                return authz.denied(refusal)
         profile, rule = None, "pins"
         try:
             profile = tool.profile(caller)
@@ -139,9 +141,9 @@ class Gate:
             rule = "ceiling"
             _admit(snapshot, caller, tool, profile)
         except DeniedError as error:
-            return replace(ruling, profile=profile).denied(Verdict(Decision.DENY, str(error), rule))
+            return replace(authz, profile=profile).denied(Verdict(Decision.DENY, str(error), rule))
         except SandboxdError as error:
-            return replace(ruling, profile=profile, refusal=error)
+            return replace(authz, profile=profile, refusal=error)
         if asking := first_match(snapshot.ceiling.ask, subject, arguments):
             reason = f"the administrator's ceiling has ask = [{asking}]"
             verdict = Verdict(Decision.ASK, reason, f"ceiling: ask = [{asking}]")
@@ -151,18 +153,22 @@ class Gate:
                 with suppress(HostError):
                     await vault.value(secret)
         profile = annotations.without_writes(profile) if subject.read_only else profile
-        return Ruling(tool, subject, verdict, profile)
+        return Authorization(tool, subject, verdict, profile)
 
-    async def approve(self, call: Call, ruling: Ruling, record: Record) -> bool:
+    async def approve(self, call: Call, authz: Authorization, record: AuditEntry) -> bool:
         """Waits until every required approval is given. False if none is. Raises DeniedError."""
-        if ruling.verdict.decision is not Decision.ASK:
+        if authz.verdict.decision is not Decision.ASK:
             return False
-        caller, profile, name = call.caller, ruling.enforce(), ruling.subject.name
+        caller, profile, name = call.caller, authz.require_allowed(), authz.subject.name
         state = caller.connection.state if caller.connection else None
-        remembered = ("approved", label(call, ruling), profile)
-        by_rule = [] if ruling.verdict is ruling.danger else [ruling.verdict]
-        by_danger = [ruling.danger] if ruling.danger and remembered not in (state or {}) else []
-        if not by_rule and not by_danger:
+        remembered = ("approved", label(call, authz), profile)
+        by_rule = [] if authz.verdict is authz.combination_verdict else [authz.verdict]
+        by_combination = (
+            [authz.combination_verdict]
+            if authz.combination_verdict and remembered not in (state or {})
+            else []
+        )
+        if not by_rule and not by_combination:
             return True
         request = self.approvals.open(
             Request(
@@ -173,7 +179,7 @@ class Gate:
                 f"call {name}",
                 json.dumps(record.arguments),
                 question.reach(profile),
-                reason := "; and ".join(verdict.reason for verdict in by_rule + by_danger),
+                reason := "; and ".join(verdict.reason for verdict in by_rule + by_combination),
                 time.time() + call.snapshot.config.settings.trust.approval_expires,
                 can_remember=not by_rule and state is not None,
             )

@@ -1,4 +1,4 @@
-"""Puts calls on record and in the log, without their secrets."""
+"""Writes a call's audit entry and log line, with its secrets masked."""
 
 import json
 from dataclasses import replace
@@ -13,14 +13,14 @@ from sandboxd.base.report import Outcome, Report
 from sandboxd.call.request import CALL_TOOL, Call
 from sandboxd.call.result import Result
 from sandboxd.gate.access import Decision
-from sandboxd.gate.ruling import Ruling, label, rule_arguments
+from sandboxd.gate.authorization import Authorization, label, rule_arguments
 
 
-class Record:
-    """One call's entry. Without a ruling, the call was refused before its tool was found."""
+class AuditEntry:
+    """One call's entry. Without `authz`, the call was refused before its tool was found."""
 
-    def __init__(self, audit: AuditThread, call: Call, ruling: Ruling | None) -> None:
-        self._audit, self._call, self._ruling = audit, call, ruling
+    def __init__(self, audit: AuditThread, call: Call, authz: Authorization | None) -> None:
+        self._audit, self._call, self._authz = audit, call, authz
         self._scrub = call.snapshot.egress.scrub
 
     @cached_property
@@ -48,27 +48,27 @@ class Record:
 
     async def refuse(self, result: Result) -> Report:
         """In place of `begin` and `end`."""
-        kept, ruling = self._redacted(result), self._ruling
-        if ruling and self._decision is Decision.DENY:
-            kept = replace(kept, reason=ruling.verdict.reason)
+        kept, authz = self._redacted(result), self._authz
+        if authz and self._decision is Decision.DENY:
+            kept = replace(kept, reason=authz.verdict.reason)
         decision = Decision.ASK if self._decision is Decision.ASK else Decision.DENY
         await self._audit.refused(self._intent(decision), self._report(kept))
         return self._logged(result)
 
     @property
     def _decision(self) -> Decision | None:
-        return self._ruling.verdict.decision if self._ruling else None
+        return self._authz.verdict.decision if self._authz else None
 
     @cached_property
     def _masked(self) -> tuple[Any, list[Any]]:
         """The arguments, and the values that were taken out of them."""
-        call, ruling = self._call, self._ruling
+        call, authz = self._call, self._authz
         sensitive: list[Any] = []
-        if ruling is None:  # nothing says which are sensitive, so none is kept
+        if authz is None:  # nothing says which are sensitive, so none is kept
             return None, sensitive
-        tool = ruling.tool
+        tool = authz.tool
         listed = tool.settings.sensitive if tool.is_defined else list(rule_arguments(call))
-        paths = masking.paths(listed, ruling.subject)
+        paths = masking.paths(listed, authz.subject)
         if paths and call.method != CALL_TOOL:
             paths = [*(f"arguments.{path}" for path in paths), "argument.value", "context"]
         arguments = masking.masked(call.arguments, paths, sensitive)
@@ -83,23 +83,23 @@ class Record:
         return kept
 
     def _report(self, result: Result) -> Report:
-        return result.report(self._call.id, self._ruling.flags if self._ruling else ())
+        return result.report(self._call.id, self._authz.flags if self._authz else ())
 
     def _name(self, name: str) -> str:
         """A resource's name is a URI, which may hold a password."""
         return self._scrub(masking.without_credentials(name, []))
 
     def _intent(self, decision: str | None) -> Intent:
-        call, ruling = self._call, self._ruling
+        call, authz = self._call, self._authz
         return Intent(
             call.id,
             call.caller.client,
-            self._name(ruling.subject.name if ruling else call.name),
+            self._name(authz.subject.name if authz else call.name),
             self.arguments,
-            ruling.profile.name if ruling and ruling.profile else "",
+            authz.profile.name if authz and authz.profile else "",
             call.caller.project,
             decision or Decision.ALLOW,
-            ruling.verdict.rule if ruling else None,
+            authz.verdict.rule if authz else None,
         )
 
     def _logged(self, result: Result) -> Report:
@@ -109,7 +109,7 @@ class Record:
             "call",
             call_id=report.call_id,
             client=self._call.caller.client[:256],
-            tool=self._name(label(self._call, self._ruling)),
+            tool=self._name(label(self._call, self._authz)),
             profile=report.enforced and report.enforced.profile,
             outcome=report.outcome,
             exit_code=report.exit_code,

@@ -1,4 +1,4 @@
-"""Heuristics over what tools tell a model. They point a reader at things, and decide nothing."""
+"""Heuristics that flag suspicious tool descriptions for `sandboxd check`. They block nothing."""
 
 import json
 import re

@@ -13,7 +13,7 @@ from .spec import LaunchSpec
 
 def confine(spec: LaunchSpec, channels: Channels, trees: dict[int, int] | None) -> list[int]:
     """Confines PID 1, whose child the tool will be. Returns the descriptors for the daemon."""
-    _keep_only(channels, (trees or {}).values())
+    _close_other_fds(channels, (trees or {}).values())
     # Without privileges, trees can be copied only from inside the new mount namespace.
     trees = filesystem.copy_host_trees(spec) if trees is None else trees
     identity.become(spec["user"])
@@ -28,7 +28,7 @@ def confine(spec: LaunchSpec, channels: Channels, trees: dict[int, int] | None) 
     identity.drop_privileges()
     landlock.restrict(spec["landlock_abi"], spec["binds"])
     # Late, so that the tool is not billed for the building.
-    _accept_limits(spec, channels)
+    _apply_limits(spec, channels)
     notifications = seccomp.load(spec["filter"], listen=not spec["template"])
     return [*handles, *listeners, *notifications]
 
@@ -39,7 +39,7 @@ def _open_ipc_table(kind: str) -> int:
     return os.open(path if os.path.exists(path) else "/dev/null", os.O_RDONLY)
 
 
-def _keep_only(channels: Channels, trees: Iterable[int]) -> None:
+def _close_other_fds(channels: Channels, trees: Iterable[int]) -> None:
     for number, fd in enumerate(channels.stdio):
         os.dup2(fd, number)
     first = 3
@@ -50,7 +50,7 @@ def _keep_only(channels: Channels, trees: Iterable[int]) -> None:
         first = fd + 1
 
 
-def _accept_limits(spec: LaunchSpec, channels: Channels) -> None:
+def _apply_limits(spec: LaunchSpec, channels: Channels) -> None:
     for which, limits in spec["rlimits"].items():
         resource.setrlimit(which, limits)
     for fd in channels.cgroups:

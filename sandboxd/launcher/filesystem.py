@@ -1,4 +1,4 @@
-"""What the tool sees: an empty root, and the binds of its blueprint."""
+"""Builds the sandbox's root: an empty tmpfs, with the spec's bind mounts on it."""
 
 from __future__ import annotations
 
@@ -39,16 +39,16 @@ def copy_host_trees(spec: LaunchSpec) -> dict[int, int]:
 def build_root(spec: LaunchSpec, trees: dict[int, int]) -> None:
     linux.mount(None, b"/", linux.MS_REC | linux.MS_PRIVATE)
     _enter_empty_root(spec)
-    # Before anything of the host's is attached, so that no name is ever made in a host directory.
-    _make_names(spec)
+    # Before any bind is attached, so that no name is ever made in one of the machine's directories.
+    _make_mount_points(spec)
     binds = spec["binds"]
     for index, bind in enumerate(binds):
         if bind["origin"] == "blank":
             trees[index] = _copy("." + bind["target"], bind, check=False)
     for index, bind in enumerate(binds):
         _attach(trees[index] if index in trees else _copy("." + bind["target"], bind), bind)
-        if "overlay" in bind:
-            _lay_over(bind)
+        if bind["overlay"]:
+            _mount_overlay(bind)
     if binds[0]["target"] == LAYERS:
         linux.umount2(b"." + LAYERS.encode(), linux.MNT_DETACH)
         os.rmdir("." + binds.pop(0)["target"])
@@ -64,12 +64,12 @@ def _enter_empty_root(spec: LaunchSpec) -> None:
     size = room + sum(-(-len(content) // _PAGE) * _PAGE for content in spec["files"].values())
     names = sum(len(spec[kind]) for kind in ("directories", "links", "files", "binds"))
     options = b"mode=0755,size=%d,nr_inodes=%d" % (size, names + 1024 + room // 1024)
-    # Any directory that every host has will do: the host's trees are already copied.
+    # Any directory that every machine has will do: the machine's trees are already copied.
     linux.mount(b"tmpfs", b"/dev", _INERT, options)
     os.chdir("/dev")
 
 
-def _make_names(spec: LaunchSpec) -> None:
+def _make_mount_points(spec: LaunchSpec) -> None:
     for directory in spec["directories"]:
         os.mkdir("." + directory)
     for path, content in spec["files"].items():
@@ -89,7 +89,7 @@ def _copy(path: str, bind: Bind, check: bool = True) -> int:
         tree = linux.open_tree(fd)
     finally:
         os.close(fd)
-    linux.mount_setattr(tree, _ATTRIBUTES["read" if "overlay" in bind else bind["access"]])
+    linux.mount_setattr(tree, _ATTRIBUTES["read" if bind["overlay"] else bind["access"]])
     return tree
 
 
@@ -114,7 +114,7 @@ def _attach(tree: int, bind: Bind) -> None:
     os.close(tree)
 
 
-def _lay_over(bind: Bind) -> None:
+def _mount_overlay(bind: Bind) -> None:
     fd = _open("." + bind["target"], bind["identity"])
     tree = b"/proc/self/fd/%d" % fd  # a name that needs no escaping
     try:

@@ -1,4 +1,4 @@
-"""Landlock: a second bound on files, which holds even for a descriptor from outside the view."""
+"""Landlock: a second limit on file access, which also holds for a descriptor from outside."""
 
 from __future__ import annotations
 

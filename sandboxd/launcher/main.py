@@ -1,21 +1,19 @@
-"""The launcher's loop: for each blueprint, one clone into new namespaces."""
+"""The launcher's loop: for each LaunchSpec, one clone into new namespaces."""
 
 from __future__ import annotations
 
 import gc
-import marshal
 import os
 import signal
 import socket
 import sys
 from functools import lru_cache
-from typing import cast
 
 from . import filesystem, identity, linux, protocol
 from .confine import confine
 from .protocol import Channels, Command
-from .spec import LaunchSpec
-from .supervisor import Start, rehearse, supervise
+from .spec import LaunchSpec, decode
+from .supervisor import Start, prefault, supervise
 
 _NAMESPACES = (
     linux.CLONE_NEWUSER
@@ -26,12 +24,13 @@ _NAMESPACES = (
     | linux.CLONE_NEWUTS
     | linux.CLONE_NEWCGROUP
 )
+_decode = lru_cache(maxsize=16)(decode)
 
 
 def main() -> None:
     os.umask(0o022)
     sys.path.clear()  # inside a sandbox, these paths may hold what a tool wrote
-    linux.write_file("/proc/self/oom_score_adj", b"1000")  # a host short of memory ends tools first
+    linux.write_file("/proc/self/oom_score_adj", b"1000")  # the OOM killer takes tools first
     serve(socket.socket(fileno=os.dup(0)), _spawn)
 
 
@@ -52,7 +51,7 @@ def serve(daemon: socket.socket, start: Start) -> Command:
         except (EOFError, ConnectionError):
             os._exit(0)
         try:
-            if command := _launch(_blueprint(payload), fds, start):
+            if command := _launch(_decode(payload), fds, start):
                 daemon.detach()  # its number was closed with the rest, and may be in use again
                 return command
         except OSError as error:
@@ -61,16 +60,11 @@ def serve(daemon: socket.socket, start: Start) -> Command:
             os.close(fd)
 
 
-@lru_cache(maxsize=16)
-def _blueprint(payload: bytes) -> LaunchSpec:
-    return cast(LaunchSpec, marshal.loads(payload))
-
-
 def _launch(spec: LaunchSpec, fds: list[int], start: Start) -> Command | None:
     user, trees = spec["user"], None
     if identity.is_foreign(user):
         os.setgroups([])
-        trees = filesystem.copy_host_trees(spec)  # only the host's root can idmap a mount
+        trees = filesystem.copy_host_trees(spec)  # only the machine's root can idmap a mount
     wait, go = os.pipe()
     fds_to_close, pid = [wait, go, *(trees or {}).values()], None
     try:
@@ -93,7 +87,7 @@ def _in_sandbox(
         linux.signal_default(linux.SIGCHLD)
         channels = Channels.of(fds)
         if start is _spawn:  # a template's forks start no program, and are already filtered
-            rehearse()
+            prefault()
         if os.read(wait, 1):
             handed_over = confine(spec, channels, trees)
             return supervise(channels, handed_over, len(spec["ports"]), start)

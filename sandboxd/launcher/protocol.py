@@ -1,6 +1,6 @@
 """The packets between the daemon, the launcher and a sandbox. All sockets are SOCK_SEQPACKET.
 
-To the launcher:    a payload (a marshalled Blueprint), with the Channels.
+To the launcher:    a payload (a LaunchSpec, encoded as spec.py says), with the Channels.
 On `start`:         a payload (directory, argc, argv and environment, each ended by NUL). Once.
 On `control`, in:   a signal's number. SIGKILL is for every process, others for the tool's group.
                     "0": from now on, wait for every process, and send each signal to all of them

@@ -22,7 +22,7 @@ def load(program: bytes, listen: bool) -> list[int]:
     try:
         listener = linux.syscall("seccomp", _SET_MODE_FILTER, flags, sock_fprog(instructions))
     except OSError as error:
-        if error.errno == errno.EBUSY and listen:  # the host has its own, as under WSL2
+        if error.errno == errno.EBUSY and listen:  # the machine has its own, as under WSL2
             return load(program, listen=False)
         raise
     return [listener] if listen else []

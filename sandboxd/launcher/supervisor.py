@@ -19,8 +19,8 @@ Start = Callable[[Command], int]
 _EVERY_CHILD = 0x40000000  # __WALL
 
 
-def rehearse() -> None:
-    """After a clone, the first write to each page copies it. Better now than when a call waits."""
+def prefault() -> None:
+    """Triggers the copy-on-write faults of starting a tool now, and not while a call waits."""
     sender, receiver = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with sender, receiver:
         protocol.send_payload(sender, Command(b"/", [b"tool"], [b"NAME=value"] * 8).encode())
@@ -42,7 +42,7 @@ def supervise(channels: Channels, handed_over: list[int], ports: int, start: Sta
     try:
         tool = start(command)
     except OSError as error:
-        _finish(channels.control, _complain(command, error))
+        _finish(channels.control, _report_exec_failure(command, error))
     if tool:
         linux.close_range(0, 2)
         _finish(channels.control, _wait_for(tool, channels.control))
@@ -55,8 +55,8 @@ def _receive_command(channel: socket.socket) -> Command:
     return Command.decode(protocol.receive_payload(channel)[0])
 
 
-def _complain(command: Command, error: OSError) -> int:
-    """As a shell would."""
+def _report_exec_failure(command: Command, error: OSError) -> int:
+    """Prints the error, and returns the exit code that a shell would."""
     missing = error.errno == errno.ENOENT
     cause = "command not found in the sandbox" if missing else str(error.strerror)
     os.write(2, b"sandboxd: %s: %s\n" % (command.argv[0][:1000], cause.encode()))

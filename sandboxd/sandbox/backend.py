@@ -1,4 +1,4 @@
-"""What a back end provides. Everything else about a sandbox is the same for all of them."""
+"""What a back end gives the rest: a plan, and the handles of a sandbox built from it."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ from sandboxd.sandbox.usage.meter import Meter
 
 
 class Interrupted(HostError):
-    """The host changed under a sandbox that was being built. A new plan may well succeed."""
+    """The machine changed under a sandbox that was being built. A new plan may well succeed."""
 
 
 class Streams(NamedTuple):
@@ -62,7 +62,7 @@ class SandboxHandles:
     parked_rss_bytes: int = 0  # PID 1's size, which the kernel's figure for the tool starts from
     pidfd: int | None = None  # of PID 1, where the daemon may signal it
     proc: int | None = None  # its /proc
-    disks: list[Disk] = field(default_factory=list)  # the host's, that it can write to
+    disks: list[Disk] = field(default_factory=list)  # the machine's, that it can write to
     draft: Draft | None = None  # where writes under `overlay` go
     lost: str = "the sandbox was lost"  # said if its PID 1 goes away
 

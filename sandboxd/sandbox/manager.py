@@ -1,4 +1,4 @@
-"""Where sandboxes come from. Nothing above this asks which back end it has."""
+"""Plans and hands out sandboxes. Callers never need to know which back end is used."""
 
 import asyncio
 import time
@@ -101,7 +101,7 @@ class Sandboxes:
                 return sandbox
 
     async def plan(self, spec: Spec) -> Plan:
-        """Checked against the host on every use, so a parked sandbox is never out of date."""
+        """Checked against the machine on every use, so a parked sandbox is never out of date."""
         plan = old = self._plans.get(spec)
         if plan is None or not plan.is_current():
             backend, egress = self._backend(spec), spec.snapshot.egress

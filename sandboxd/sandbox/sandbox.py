@@ -29,7 +29,7 @@ from sandboxd.sandbox.usage.limit_monitor import ExitReport, LimitMonitor
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 2
+_KILL_TIMEOUT_SECONDS = 2
 
 
 class Sandbox:
@@ -53,7 +53,7 @@ class Sandbox:
         self._deadline: asyncio.TimerHandle | None = None
         self._forced = self._has_tasks = False
         self._watched: set[int] = set()
-        self._watch(handles.control.fileno(), self._hear_from_init)
+        self._watch(handles.control.fileno(), self._read_init_packet)
         # Sees each observed syscall. If it returns true, the sandbox waits for `resume`.
         self.observer: Callable[[Attempt], bool] | None = None
         self._listener = self._listen_for_syscalls()
@@ -77,7 +77,7 @@ class Sandbox:
                     sandbox._unwatch(*sandbox._watched)
                     if sandbox._listener:
                         sandbox._listener.close()
-                    if sandbox._has_tasks:  # cancelling is dear, and most sandboxes have none
+                    if sandbox._has_tasks:  # cancelling is slow, and most sandboxes have none
                         tasks.cancel_scope.cancel()
         finally:
             if sandbox and sandbox.monitor.started:  # only now is every process surely dead
@@ -112,7 +112,7 @@ class Sandbox:
         return not self._ended.is_set()
 
     def is_current(self) -> bool:
-        """Whether it still shows the host's files as a new sandbox would."""
+        """Whether it still shows the machine's files as a new sandbox would."""
         return self.is_alive() and self.plan.is_current()
 
     def put_file(self, path: str, content: bytes) -> None:
@@ -121,7 +121,9 @@ class Sandbox:
 
     def meter(self, timeout: float | None = None) -> CallMeter:
         """One call. `timeout` takes the place of the profile's time limit."""
-        return CallMeter(self.monitor, self.handles.scratch, self._denials, self._settle, timeout)
+        return CallMeter(
+            self.monitor, self.handles.scratch, self._denials, self._finish_call, timeout
+        )
 
     @contextmanager
     def asking(self, consent: Consent | None, meter: CallMeter) -> Iterator[None]:
@@ -196,7 +198,7 @@ class Sandbox:
         """PID 1 does it, so that it can report. A tool can slow it down, so it gets a deadline."""
         if self.is_alive() and self._deadline is None:
             self.signal(signal.SIGKILL)
-            self._deadline = self._loop.call_later(_PATIENCE_SECONDS, self._kill_init)
+            self._deadline = self._loop.call_later(_KILL_TIMEOUT_SECONDS, self._kill_init)
 
     def _kill_init(self) -> None:
         if self.handles.pidfd is not None:
@@ -233,7 +235,7 @@ class Sandbox:
         redactor = self.gateway.redactor()
         return [(path, redactor.whole(data) if redactor else data) for path, data in files]
 
-    def _hear_from_init(self) -> None:
+    def _read_init_packet(self) -> None:
         try:
             packet = self.handles.control.recv(4096)
         except ConnectionError:
@@ -276,7 +278,7 @@ class Sandbox:
         self._unwatch(*(one.fileno() for one in (listeners.dns, listeners.refusals) if one))
         self._start_task(self.gateway.serve, listeners)
 
-    def _settle(self) -> Traffic:
+    def _finish_call(self) -> Traffic:
         """At the end of each call."""
         self._forbidden.remove(self._denials)
         self.gateway.settle(self.handles.listeners)

@@ -1,4 +1,4 @@
-"""Puts on record what servers do outside calls: downloads, starts, and the time between calls."""
+"""Audits what servers do outside calls: downloads, starts, and the time between calls."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -11,17 +11,17 @@ from anyio.abc import TaskGroup
 
 from sandboxd.base.errors import SandboxdError
 from sandboxd.call.result import explained
-from sandboxd.servers.failure import Fault, ServerError
+from sandboxd.servers.failure import ProtocolError, ServerError
 from sandboxd.servers.instance import Instance
 from sandboxd.servers.instances import Instances
 from sandboxd.servers.launch import Launch
 from sandboxd.servers.listing import LIST_RESOURCES, Listing
 from sandboxd.servers.listing_cache import ListingCache
 from sandboxd.servers.packages.downloads import Progress
-from sandboxd.servers.protocol.session import Gone
+from sandboxd.servers.protocol.session import ServerExited
 
 # Seconds from a server's start until listings go on without it. Hosts give up after 30 or 60.
-PATIENCE = 8.0
+LIST_WAIT_SECONDS = 8.0
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class StartApprovals(Protocol):
 
 
 @dataclass
-class Inquiry:
+class Lookup:
     """What one server offers one caller: known, refused, or still being found out."""
 
     launch: Launch
@@ -59,24 +59,24 @@ class Discovery:
         self, cache: ListingCache, instances: Instances, starts: StartApprovals, tasks: TaskGroup
     ) -> None:
         self._cache, self._instances, self._starts, self._tasks = cache, instances, starts, tasks
-        self._pending: dict[Launch | Instance, Inquiry] = {}
+        self._pending: dict[Launch | Instance, Lookup] = {}
         self._slow: set[Launch] = set()  # have kept a listing waiting, and then failed
 
-    def inquire(self, launch: Launch, method: str, *, listing: bool = False) -> Inquiry:
+    def look_up(self, launch: Launch, method: str, *, listing: bool = False) -> Lookup:
         """Starts nothing if nothing has changed."""
         if kept := self._instances.kept(launch):
             # Few servers say when their resources change, and this one is running anyway.
-            live = listing and method == LIST_RESOURCES and method in kept.listing.lists
-            if kept not in self._pending and not (kept.outdated or live):
-                return Inquiry(launch, kept.listing)
+            is_live = listing and method == LIST_RESOURCES and method in kept.listing.lists
+            if kept not in self._pending and not (kept.outdated or is_live):
+                return Lookup(launch, kept.listing)
         elif cached := self._cached(launch, method):
-            return Inquiry(launch, cached)
-        if (inquiry := self._pending.get(kept or launch)) is None:
-            inquiry = self._pending[kept or launch] = Inquiry(launch)
+            return Lookup(launch, cached)
+        if (lookup := self._pending.get(kept or launch)) is None:
+            lookup = self._pending[kept or launch] = Lookup(launch)
             if launch in self._slow:
-                inquiry.began -= PATIENCE - 1
-            self._tasks.start_soon(self._find_out, inquiry, kept)
-        return inquiry
+                lookup.began -= LIST_WAIT_SECONDS - 1
+            self._tasks.start_soon(self._fetch, lookup, kept)
+        return lookup
 
     async def current(self, launch: Launch, held: Hashable | None) -> Listing:
         """For a call that holds the lock `held`. Raises SandboxdError."""
@@ -118,37 +118,40 @@ class Discovery:
         stored = self._cache.current(launch, "")
         return stored if stored and stored == instance.listing else instance.listing
 
-    async def _find_out(self, inquiry: Inquiry, kept: Instance | None) -> None:
-        launch = inquiry.launch
+    async def _fetch(self, lookup: Lookup, kept: Instance | None) -> None:
+        launch = lookup.launch
 
         def progress(line: str) -> None:
-            inquiry.doing = f"starting ({line})"
+            lookup.doing = f"starting ({line})"
             log.info("server %r: %s", launch.name, line)
 
         try:
             if kept:
                 # It holds the connection's state, so a slow list is no reason to end it.
-                with anyio.move_on_after(PATIENCE / 2), suppress(Fault, Gone):
+                with (
+                    anyio.move_on_after(LIST_WAIT_SECONDS / 2),
+                    suppress(ProtocolError, ServerExited),
+                ):
                     await kept.relist()
-                inquiry.listing = kept.listing
+                lookup.listing = kept.listing
             else:
-                inquiry.listing = await self._start_and_list(launch, progress)
+                lookup.listing = await self._start_and_list(launch, progress)
         except Exception as error:
-            inquiry.error = explained(error)
+            lookup.error = explained(error)
         del self._pending[kept or launch]
-        inquiry.done.set()
-        if inquiry.listing:
+        lookup.done.set()
+        if lookup.listing:
             self._slow.discard(launch)
-            if inquiry.missed:
+            if lookup.missed:
                 self._cache.announce()
-        elif inquiry.missed:
+        elif lookup.missed:
             self._slow.add(launch)
 
 
-async def wait_for(inquiries: Iterable[Inquiry], patience: float) -> None:
+async def wait_for(lookups: Iterable[Lookup], seconds: float) -> None:
     """Counted from each one's beginning, so that a host's four lists don't each wait anew."""
-    for inquiry in inquiries:
-        if inquiry.is_pending:
-            with anyio.CancelScope(deadline=inquiry.began + patience):
-                await inquiry.done.wait()
-            inquiry.missed |= inquiry.is_pending
+    for lookup in lookups:
+        if lookup.is_pending:
+            with anyio.CancelScope(deadline=lookup.began + seconds):
+                await lookup.done.wait()
+            lookup.missed |= lookup.is_pending

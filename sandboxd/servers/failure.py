@@ -1,4 +1,4 @@
-"""What is said of a server, or of its download, that went wrong."""
+"""Errors of a server or its download, with the end of its stderr."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ _TAIL_BYTES = 4096
 _TAIL_LINES = 20
 
 
-class Fault(Exception):
+class ProtocolError(Exception):
     """The server broke the protocol. The text follows its name, as in "pages for ever"."""
 
 

@@ -27,10 +27,10 @@ from sandboxd.sandbox.usage.call_meter import CallMeter
 from sandboxd.servers import shutdown
 from sandboxd.servers.activity import START, ActivityLog
 from sandboxd.servers.between_calls import BetweenCalls
-from sandboxd.servers.failure import Fault, ServerError, Tail
+from sandboxd.servers.failure import ProtocolError, ServerError, Tail
 from sandboxd.servers.listing import ALWAYS_LISTED, KINDS, LIST_CHANGES, Listing
 from sandboxd.servers.program import Program
-from sandboxd.servers.protocol.session import Audience, Gone, Session
+from sandboxd.servers.protocol.session import CallerChannel, ServerExited, Session
 from sandboxd.servers.protocol.stdio import StdioTransport
 
 _ANSWER_SECONDS = 600.0
@@ -41,21 +41,23 @@ _KILLED = "had to be killed, as it ignored the end of its input and SIGTERM; it 
 log = logging.getLogger(__name__)
 
 
-class Purpose(Enum):
+class StartedFor(Enum):
     CALL = auto()  # one that is waiting
     LISTING = auto()
     SPARE = auto()  # a call that may come
 
 
 class Instance:
-    """It exists while `live` runs, in a task of its own. `whole` lists its resources too."""
+    """It exists while `run` runs, in a task of its own."""
 
     listing: Listing
     release: Callable[[], None]  # set by whoever takes it from the pool
 
-    def __init__(self, program: Program, sandbox: Sandbox, purpose: Purpose, whole: bool) -> None:
+    def __init__(
+        self, program: Program, sandbox: Sandbox, started_for: StartedFor, lists_resources: bool
+    ) -> None:
         self.program, self.launch, self.sandbox = program, program.launch, sandbox
-        self.purpose, self.whole = purpose, whole
+        self.started_for, self.lists_resources = started_for, lists_resources
         self.stamp = self.launch.stamp()
         self.error: SandboxdError | None = None
         self.outdated: set[str] = set()  # the lists that it says have changed
@@ -79,10 +81,10 @@ class Instance:
         self._startup_ms: float | None = None
         self._watch: StartupWatch | None = None
         if program.watched:
-            self._watch = StartupWatch(program.spec, hold=purpose is Purpose.SPARE)
+            self._watch = StartupWatch(program.spec, hold=started_for is StartedFor.SPARE)
             sandbox.observer = self._watch.observe
 
-    async def live(self, activity: ActivityLog, started: Callable[["Instance"], None]) -> None:
+    async def run(self, activity: ActivityLog, started: Callable[["Instance"], None]) -> None:
         """Only `end` ends it. `started` is called before `ready` is set, unless it was ended."""
         try:
             with self.sandbox, anyio.CancelScope(shield=True):
@@ -138,7 +140,7 @@ class Instance:
 
     async def claim(self) -> bool:
         """For a call. False if one that was started now could differ. Raises SandboxdError."""
-        if self.purpose is not Purpose.CALL and not (
+        if self.started_for is not StartedFor.CALL and not (
             await self.sandbox.has_current_secrets() and self.sees_files_as_they_are()
         ):
             return False
@@ -155,10 +157,10 @@ class Instance:
         self._session.follow_lists()
 
     async def relist(self) -> None:
-        """Raises Fault and Gone."""
+        """Raises ProtocolError and ServerExited."""
         outdated, self.outdated = self.outdated, set()
         try:
-            listing = await self._session.list_all(KINDS if self.whole else ALWAYS_LISTED)
+            listing = await self._session.list_all(KINDS if self.lists_resources else ALWAYS_LISTED)
         except BaseException:
             self.outdated |= outdated
             raise
@@ -209,8 +211,8 @@ class Instance:
                 if self.outdated:  # some add tools once they know what the client can do
                     await self.relist()
                 result, self._last_reply = Result(Outcome.OK), anyio.current_time()
-            except (Fault, Gone) as error:
-                self.error = await self._post_mortem(error, "did not start: it ")
+            except (ProtocolError, ServerExited) as error:
+                self.error = await self._kill_and_explain(error, "did not start: it ")
             except SandboxdError as error:
                 self.error = error
         if isinstance(failed := self.error, ServerError):
@@ -250,12 +252,12 @@ class Instance:
         self.settled.set()
 
     async def _exchange(self, call: Call, meter: CallMeter, params: Json) -> Result:
-        audience = Audience(call.notify, partial(_ask, call, meter))
+        channel = CallerChannel(call.notify, partial(_ask, call, meter))
         try:
             with call.cancellation.interrupts():
-                reply = await self._session.call(call.method, params, call.meta, audience)
-        except (Fault, Gone) as error:
-            return (await self._post_mortem(error)).result(call.method)
+                reply = await self._session.call(call.method, params, call.meta, channel)
+        except (ProtocolError, ServerExited) as error:
+            return (await self._kill_and_explain(error)).result(call.method)
         except Exception as error:
             self._interrupted = True  # it may be in the middle of a write
             return Result.of_error(error)
@@ -292,10 +294,10 @@ class Instance:
             log.warning("%s", failure := f"server {self.launch.name!r} {_KILLED}")
         self._between.end(failure)
 
-    async def _post_mortem(self, error: Exception, when: str = "") -> ServerError:
+    async def _kill_and_explain(self, error: Exception, when: str = "") -> ServerError:
         """Kills what is left of a server that failed, and says what happened."""
         what, exit_code = str(error) or "closed its output", None
-        if isinstance(error, Gone):
+        if isinstance(error, ServerExited):
             with anyio.move_on_after(shutdown.EXIT_SECONDS), suppress(HostError):
                 exit_code = await self.sandbox.wait()
                 what = f"exited with code {exit_code}"

@@ -18,7 +18,7 @@ from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.pool import Lease, Pool, Spares
 from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.failure import ServerError
-from sandboxd.servers.instance import Instance, Purpose
+from sandboxd.servers.instance import Instance, StartedFor
 from sandboxd.servers.launch import Launch, is_offered, overlap
 from sandboxd.servers.listing_cache import ListingCache
 from sandboxd.servers.packages import downloads
@@ -55,7 +55,7 @@ class Instances:
         self._sandboxes, self._activity, self._listings = sandboxes, activity, listings
         self._tasks = tasks
         self._pool: Pool[Instance] = Pool(tasks, _MAX_LAUNCHES, self._trim)
-        self._living: set[Instance] = set()
+        self._running: set[Instance] = set()
         self._backoffs: dict[Launch, _Backoff] = {}
         self._newest: ConfigSnapshot | None = snapshot  # the only one that gets spares
 
@@ -64,7 +64,7 @@ class Instances:
         self._newest = newest
         self._backoffs.clear()
         self._pool.clear()
-        for instance in self._living:
+        for instance in self._running:
             if newest is None:
                 instance.end()
             elif instance.masks:
@@ -76,7 +76,7 @@ class Instances:
 
     async def until_saved(self, paths: Sequence[str]) -> None:
         """Waits for the instances that have replied, and may yet write to one of `paths`."""
-        for instance in [one for one in self._living if one.may_still_write] if paths else ():
+        for instance in [one for one in self._running if one.may_still_write] if paths else ():
             if overlap(instance.launch.writes, paths):
                 await instance.gone.wait()
 
@@ -91,7 +91,7 @@ class Instances:
 
     async def take(self, launch: Launch, *, refill: bool) -> Instance:
         """One that has served no call. Release it. Raises SandboxdError."""
-        make = partial(self._started, launch, Purpose.CALL)
+        make = partial(self._started, launch, StartedFor.CALL)
         while True:
             lease = await self._pool.take(_key(launch), make, lambda spare: spare.is_alive)
             instance = lease.item
@@ -128,7 +128,7 @@ class Instances:
     async def start_to_list(self, launch: Launch, progress: Progress, *, park: bool) -> Instance:
         """Starts one to list everything. With `park`, it then waits for the first call."""
         await self.until_saved(launch.paths)
-        make = partial(self._started, launch, Purpose.LISTING, progress, watch=park)
+        make = partial(self._started, launch, StartedFor.LISTING, progress, watch=park)
         instance = (lease := await self._pool.make(make)).item
         if park and instance.can_wait_for_a_call and launch.snapshot is self._newest:
             instance.park()
@@ -141,7 +141,7 @@ class Instances:
     async def _started(
         self,
         launch: Launch,
-        purpose: Purpose,
+        started_for: StartedFor,
         progress: Progress = log.info,
         watch: bool = False,
     ) -> AsyncIterator[Instance]:
@@ -157,7 +157,7 @@ class Instances:
                 self._back_off(launch, error)
                 raise
         program = Program.of(launch, package)
-        instance = await self._spawn(program, purpose, watch or purpose is Purpose.SPARE)
+        instance = await self._spawn(program, started_for, watch or started_for is StartedFor.SPARE)
         try:
             await instance.settled.wait()
             if instance.error:
@@ -166,27 +166,27 @@ class Instances:
         finally:
             instance.end()
 
-    async def _spawn(self, plain: Program, purpose: Purpose, watch: bool) -> Instance:
+    async def _spawn(self, plain: Program, started_for: StartedFor, watch: bool) -> Instance:
         program = plain.ahead_of_its_call(self._sandboxes) if watch else plain
         try:
             sandbox = await self._sandboxes.take(program.spec, refill=False)
         except HostError:
             if not program.watched or self._sandboxes.can_observe(program.spec):
                 raise
-            return await self._spawn(plain, purpose, watch)  # it has just proved impossible
-        whole = purpose is Purpose.LISTING or self._listings.is_due(program.launch)
-        instance = Instance(program, sandbox, purpose, whole)
-        self._living.add(instance)
-        self._tasks.start_soon(self._live, instance)
-        if self._newest is None or (purpose is Purpose.SPARE and not program.may_park):
+            return await self._spawn(plain, started_for, watch)  # it has just proved impossible
+        lists_resources = started_for is StartedFor.LISTING or self._listings.is_due(program.launch)
+        instance = Instance(program, sandbox, started_for, lists_resources)
+        self._running.add(instance)
+        self._tasks.start_soon(self._run, instance)
+        if self._newest is None or (started_for is StartedFor.SPARE and not program.may_park):
             instance.end()
         return instance
 
-    async def _live(self, instance: Instance) -> None:
+    async def _run(self, instance: Instance) -> None:
         try:
-            await instance.live(self._activity, self._note_start)
+            await instance.run(self._activity, self._note_start)
         finally:
-            self._living.remove(instance)
+            self._running.remove(instance)
         if instance.has_served and instance.launch.writes:
             self.wrote(instance.launch.writes)
 
@@ -196,7 +196,9 @@ class Instances:
             self._backoffs.pop(launch, None)
             self._listings.learn(instance)
         # A spare may have failed on a file that a call was just writing.
-        elif isinstance(instance.error, ServerError) and instance.purpose is not Purpose.SPARE:
+        elif (
+            isinstance(instance.error, ServerError) and instance.started_for is not StartedFor.SPARE
+        ):
             self._back_off(launch, instance.error)
 
     def _back_off(self, launch: Launch, error: ServerError) -> None:
@@ -236,7 +238,7 @@ class Instances:
         """A second one is of no use where the first one's call may make it outdated."""
         limits = launch.config.daemon
         most = 1 if launch.writes or launch.is_kept else limits.parked
-        make = partial(self._started, launch, Purpose.SPARE)
+        make = partial(self._started, launch, StartedFor.SPARE)
         return Spares(
             min(most, limits.parked, limits.parked_servers), make, launch.settings.parked_time
         )

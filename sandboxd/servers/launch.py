@@ -1,4 +1,4 @@
-"""Everything that decides how an instance of a server is started, and so who may be given it."""
+"""All that determines how a server is started: profile, command line, client and state."""
 
 import hashlib
 import json

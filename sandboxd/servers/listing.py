@@ -1,4 +1,4 @@
-"""What a server offers, in its own words."""
+"""The tools, prompts and resources that a server lists."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

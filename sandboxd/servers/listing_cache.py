@@ -12,8 +12,8 @@ from cachetools import LRUCache
 
 from sandboxd.base.errors import HostError
 from sandboxd.base.paths import Dirs
-from sandboxd.servers import records
-from sandboxd.servers.instance import Instance, Purpose
+from sandboxd.servers import state_files
+from sandboxd.servers.instance import Instance, StartedFor
 from sandboxd.servers.launch import Launch, digest, overlap
 from sandboxd.servers.listing import LIST_CHANGES, LIST_RESOURCES, Listing
 
@@ -56,7 +56,9 @@ class ListingCache:
         """Every start lists the tools and prompts, which catches changes that no stamp shows."""
         launch, listing = instance.launch.origin or instance.launch, instance.listing
         seen = self._recall(launch)
-        if instance.purpose is Purpose.LISTING or (instance.whole and not instance.launch.origin):
+        if instance.started_for is StartedFor.LISTING or (
+            instance.lists_resources and not instance.launch.origin
+        ):
             self._store(launch, instance, seen)
         elif seen and listing.callable != seen.listing.callable:
             variant = digest(listing.callable)
@@ -95,7 +97,7 @@ class ListingCache:
                 "partial": listing.partial,
             }
             try:
-                records.write(self._path(launch), record)
+                state_files.write(self._path(launch), record)
             except HostError as error:
                 log.warning("%s", error)
             with suppress(OSError):
@@ -107,7 +109,7 @@ class ListingCache:
         if seen := self._seen.get(launch):
             return seen
         with suppress(HostError):  # it is only a cache
-            match record := records.read(self._path(launch)) or {}:
+            match record := state_files.read(self._path(launch)) or {}:
                 case {"stamp": str(stamp), "instructions": str(text), "lists": dict(lists)}:
                     listing = Listing(text, lists, bool(record.get("partial")))
                     seen = self._seen[launch] = _Seen(listing, stamp)

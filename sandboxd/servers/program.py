@@ -1,4 +1,4 @@
-"""From a launch to what is run: the command line, and the sandbox that it needs."""
+"""Derives the command line and the sandbox spec from a server's Launch."""
 
 from dataclasses import dataclass, replace
 

@@ -19,7 +19,7 @@ from sandboxd.config.config import Config
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.servers.activity import ActivityLog
-from sandboxd.servers.instance import Instance, Purpose
+from sandboxd.servers.instance import Instance, StartedFor
 from sandboxd.servers.launch import Launch
 from sandboxd.servers.packages import downloads
 from sandboxd.servers.packages.downloads import Package, Progress
@@ -97,9 +97,9 @@ async def _start(
 ) -> Trial:
     program = Program.of(launch, package)
     sandbox = await sandboxes.take(program.spec, refill=False)
-    instance = Instance(program, sandbox, Purpose.LISTING, whole=True)
+    instance = Instance(program, sandbox, StartedFor.LISTING, lists_resources=True)
     async with background_tasks() as tasks:
-        tasks.start_soon(instance.live, activity, lambda _: None)
+        tasks.start_soon(instance.run, activity, lambda _: None)
         try:
             await instance.ready.wait()
         finally:

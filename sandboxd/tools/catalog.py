@@ -1,4 +1,4 @@
-"""Everything that is on offer under the config in force."""
+"""Finds tools by name and lists them: the config's commands and every server's tools."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,13 @@ from sandboxd.parsing.suggestions import suggest
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.servers.activity import ActivityLog
-from sandboxd.servers.discovery import PATIENCE, Discovery, Inquiry, StartApprovals, wait_for
+from sandboxd.servers.discovery import (
+    LIST_WAIT_SECONDS,
+    Discovery,
+    Lookup,
+    StartApprovals,
+    wait_for,
+)
 from sandboxd.servers.failure import ServerError
 from sandboxd.servers.instances import Instances
 from sandboxd.servers.launch import Launch, is_offered
@@ -33,7 +39,7 @@ from sandboxd.tools.command import CommandTool
 # For each MCP list, the key of its result.
 LISTS = {method: kind.key for method, kind in KINDS.items()}
 _LISTED_IN = {"tool": LIST_TOOLS, "prompt": LIST_PROMPTS, "resource": LIST_RESOURCES}
-_PATIENCE_ALONE = 25.0  # under --only, where no other server is held up
+_LIST_WAIT_SECONDS_ALONE = 25.0  # under --only, where no other server is held up
 
 
 @dataclass(frozen=True)
@@ -80,27 +86,29 @@ class Catalog:
             problems.append(_not_offered(caller.only_server))
         with_commands = method == LIST_TOOLS and not caller.only_server
         commands = self._commands(snapshot) if with_commands else {}
-        inquiries, errors = self._inquire(snapshot, caller, servers, method, listing=True)
-        await wait_for(inquiries, _PATIENCE_ALONE if caller.only_server else PATIENCE)
+        lookups, errors = self._look_up(snapshot, caller, servers, method, listing=True)
+        await wait_for(
+            lookups, _LIST_WAIT_SECONDS_ALONE if caller.only_server else LIST_WAIT_SECONDS
+        )
         problems += [_problem(name, error) for name, error in errors.items()]
         instructions, definitions, by_name = {}, {}, defaultdict[str, list[Tool]](list)
         for name, command in commands.items():
             by_name[name].append(command)
-        for inquiry in inquiries:
-            launch, listing = inquiry.launch, inquiry.listing
-            if inquiry.error:
-                problems.append(_problem(launch.name, inquiry.error))
+        for lookup in lookups:
+            launch, listing = lookup.launch, lookup.listing
+            if lookup.error:
+                problems.append(_problem(launch.name, lookup.error))
             elif not listing:
-                problems.append(f"server {launch.name!r} is still {inquiry.doing}")
+                problems.append(f"server {launch.name!r} is still {lookup.doing}")
             else:
                 instructions[launch.name] = listing.instructions
                 definitions[launch.name] = listing.definitions(launch.project)
                 problems += filter(None, [self._discovery.problem(launch, listing)])
-                problems += _stray_settings(launch, listing)
+                problems += _unknown_tool_settings(launch, listing)
                 for own_name in listing.lists.get(method, ()):
                     tool = self._tool(launch, method, own_name, listing)
                     by_name[tool.name].append(tool)
-        problems += [_collision(rivals) for rivals in by_name.values() if len(rivals) > 1]
+        problems += [_collision(same_name) for same_name in by_name.values() if len(same_name) > 1]
         # The user's own command keeps its name. Between servers, neither gets it.
         tools = [one for one, *others in by_name.values() if not (others and one.server)]
         return Found(tools, problems, instructions, definitions)
@@ -113,11 +121,11 @@ class Catalog:
         if not settings or not is_offered(settings, caller):
             raise RequestError(_not_offered(server))
         launch = Launch.plan(snapshot, server, caller)
-        await wait_for([inquiry := self._discovery.inquire(launch, LIST_TOOLS)], math.inf)
-        if inquiry.error:
-            raise inquiry.error
-        assert inquiry.listing
-        return inquiry.listing.definitions(launch.project)
+        await wait_for([lookup := self._discovery.look_up(launch, LIST_TOOLS)], math.inf)
+        if lookup.error:
+            raise lookup.error
+        assert lookup.listing
+        return lookup.listing.definitions(launch.project)
 
     async def find(self, call: Call) -> Tool:
         """Raises UnknownToolError, naming no other tool: the caller may not know of them."""
@@ -129,20 +137,20 @@ class Catalog:
         if kind != LIST_RESOURCES and not caller.only_server:
             settings = snapshot.config.settings.servers
             servers = [one for one in servers if name.startswith(settings[one].prefix_for(one))]
-        inquiries, errors = self._inquire(snapshot, caller, servers, "")
-        await wait_for(inquiries, PATIENCE)
+        lookups, errors = self._look_up(snapshot, caller, servers, "")
+        await wait_for(lookups, LIST_WAIT_SECONDS)
         # One that is slow is waited for only while no other has the name.
-        while not (found := self._matching(inquiries, kind, name)):
-            if not (pending := [inquiry for inquiry in inquiries if inquiry.is_pending]):
+        while not (found := self._matching(lookups, kind, name)):
+            if not (pending := [lookup for lookup in lookups if lookup.is_pending]):
                 break
             await _first_of(pending)
         if len(found) > 1:
             raise RequestError(_collision(found))
         if found:
             return found[0]
-        for inquiry in inquiries:
-            if inquiry.error:
-                return Unavailable(inquiry.launch, kind, name, inquiry.error, self.instances)
+        for lookup in lookups:
+            if lookup.error:
+                return Unavailable(lookup.launch, kind, name, lookup.error, self.instances)
         for server, error in errors.items():
             raise RequestError(_problem(server, error))
         noun = KINDS[kind].noun
@@ -155,7 +163,7 @@ class Catalog:
     def _tool(self, launch: Launch, kind: str, own_name: str, listing: Listing) -> Tool:
         return ServerTool(launch, kind, own_name, listing, self.instances, self._discovery)
 
-    def _inquire(
+    def _look_up(
         self,
         snapshot: ConfigSnapshot,
         caller: Caller,
@@ -163,18 +171,18 @@ class Catalog:
         method: str,
         *,
         listing: bool = False,
-    ) -> tuple[list[Inquiry], dict[str, SandboxdError]]:
-        inquiries, errors = [], {}
+    ) -> tuple[list[Lookup], dict[str, SandboxdError]]:
+        lookups, errors = [], {}
         for name in servers:
             try:
                 launch = Launch.plan(snapshot, name, caller)
-                inquiries.append(self._discovery.inquire(launch, method, listing=listing))
+                lookups.append(self._discovery.look_up(launch, method, listing=listing))
             except SandboxdError as error:
                 errors[name] = error
-        return inquiries, errors
+        return lookups, errors
 
-    def _matching(self, inquiries: list[Inquiry], kind: str, name: str) -> Sequence[Tool]:
-        known = [(one.launch, one.listing) for one in inquiries if one.listing]
+    def _matching(self, lookups: list[Lookup], kind: str, name: str) -> Sequence[Tool]:
+        known = [(one.launch, one.listing) for one in lookups if one.listing]
         if kind == LIST_RESOURCES:
             claims = [claim_to(name, listing) for _, listing in known]
             best = max([1, *claims])
@@ -197,14 +205,14 @@ def _servers(snapshot: ConfigSnapshot, caller: Caller) -> list[str]:
     return [name for name in wanted if is_offered(servers[name], caller)]
 
 
-async def _first_of(inquiries: list[Inquiry]) -> None:
-    async def watch(inquiry: Inquiry) -> None:
-        await inquiry.done.wait()
+async def _first_of(lookups: list[Lookup]) -> None:
+    async def watch(lookup: Lookup) -> None:
+        await lookup.done.wait()
         tasks.cancel_scope.cancel()
 
     async with anyio.create_task_group() as tasks:
-        for inquiry in inquiries:
-            tasks.start_soon(watch, inquiry)
+        for lookup in lookups:
+            tasks.start_soon(watch, lookup)
 
 
 def _not_offered(server: str) -> str:
@@ -215,7 +223,7 @@ def _problem(server: str, error: SandboxdError) -> str:
     return str(error) if isinstance(error, ServerError) else f"server {server!r}: {error}"
 
 
-def _stray_settings(launch: Launch, listing: Listing) -> list[str]:
+def _unknown_tool_settings(launch: Launch, listing: Listing) -> list[str]:
     """A misspelt name would quietly leave its tool under the server's own profile."""
     return [
         f"server {launch.name!r} has no tool {name!r}, which its `tools` table names"
@@ -225,14 +233,14 @@ def _stray_settings(launch: Launch, listing: Listing) -> list[str]:
     ]
 
 
-def _collision(rivals: Sequence[Tool]) -> str:
+def _collision(same_name: Sequence[Tool]) -> str:
     sides = [
         f"{shorten(one.own_name, 80)!r} of server {one.server!r}"
         if one.server
         else f"[tools.{one.name}]"
-        for one in rivals[:4]
+        for one in same_name[:4]
     ]
     return (
-        f"{' and '.join(sides)} would share the name {shorten(rivals[0].name, 80)!r}; "
+        f"{' and '.join(sides)} would share the name {shorten(same_name[0].name, 80)!r}; "
         "give a server another `prefix`, or serve it with `sandboxd mcp --only`"
     )

@@ -39,7 +39,7 @@ class FunctionTool(Tool):
         self.name = f"(function) {shorten(request.name, 200)}"
         self.definition = {"name": self.name}
         self.settings = Governed(sensitive=list(request.sensitive))
-        # A template's view is fixed, and each input file needs another.
+        # A template's mounts are fixed, and each input file needs one more.
         self.preloads = bool(request.preload) and not request.input_files
         self.output = Output(0)
         self.files: Files = ()

@@ -1,4 +1,4 @@
-"""Asks the user. Requests live in memory: a restart forgets every yes."""
+"""Pending approval requests. They live in memory, so a restart forgets every approval."""
 
 import json
 import secrets

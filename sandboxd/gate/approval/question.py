@@ -1,4 +1,4 @@
-"""What a person is shown before a call, and what counts as their yes."""
+"""Builds the approval prompt (an MCP elicitation), and reads the user's answer."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -17,7 +17,7 @@ class Exposure(StrEnum):
 
 
 @dataclass(frozen=True)
-class Witness:
+class ExposingCall:
     """The call that last exposed a host in some way."""
 
     call_id: str
@@ -42,7 +42,7 @@ def can_send(profile: Profile, labels: Labels) -> bool:
     return bool(profile.network.allow) if labels.sends is None else labels.sends
 
 
-def decide(mode: str, seen: Mapping[Exposure, Witness]) -> Verdict | None:
+def decide(mode: str, seen: Mapping[Exposure, ExposingCall]) -> Verdict | None:
     """For a call that can send data out. None unless its host has been exposed in both ways."""
     if len(seen) < len(Exposure):
         return None

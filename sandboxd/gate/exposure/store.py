@@ -1,9 +1,9 @@
-"""What each MCP host process has been shown."""
+"""Stores which MCP host processes have seen private data or untrusted content."""
 
 import time
 
 from sandboxd.base.lazy_store import LazyStore
-from sandboxd.gate.exposure.combination import Exposure, Witness
+from sandboxd.gate.exposure.combination import ExposingCall, Exposure
 
 # A host may outlive the daemon, and says nothing when it exits.
 KEPT_SECONDS = 30 * 86400
@@ -34,12 +34,12 @@ class ExposureStore(LazyStore):
     # No host process outlives a power cut.
     DURABLE = False
 
-    def of(self, host: str) -> dict[Exposure, Witness]:
+    def of(self, host: str) -> dict[Exposure, ExposingCall]:
         rows = self._rows("SELECT kind, call_id, tool FROM exposures WHERE host = ?", host)
-        return {Exposure(kind): Witness(call_id, tool) for kind, call_id, tool in rows}
+        return {Exposure(kind): ExposingCall(call_id, tool) for kind, call_id, tool in rows}
 
-    def add(self, host: str, kind: Exposure, witness: Witness) -> None:
-        row = (host, kind, witness.call_id, witness.tool, time.time())
+    def add(self, host: str, kind: Exposure, exposing: ExposingCall) -> None:
+        row = (host, kind, exposing.call_id, exposing.tool, time.time())
         with self._writing() as connection:
             connection.execute("INSERT OR REPLACE INTO exposures VALUES (?, ?, ?, ?, ?)", row)
 

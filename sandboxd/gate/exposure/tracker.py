@@ -1,4 +1,4 @@
-"""Keeps track of what each MCP host process has been shown, and where it may send."""
+"""Tracks what each MCP host process has seen, and the hostnames approved for it."""
 
 import logging
 from collections.abc import Callable
@@ -13,10 +13,10 @@ from sandboxd.base.report import Flag, Outcome
 from sandboxd.call.request import Call
 from sandboxd.call.result import Result
 from sandboxd.gate.access import Decision
+from sandboxd.gate.authorization import Authorization, label
 from sandboxd.gate.exposure import combination
-from sandboxd.gate.exposure.combination import Exposure, Witness
+from sandboxd.gate.exposure.combination import ExposingCall, Exposure
 from sandboxd.gate.exposure.store import ExposureStore
-from sandboxd.gate.ruling import Ruling, label
 
 _MAX_IN_MEMORY = 4096
 
@@ -28,7 +28,7 @@ class History:
     """Of one host process. It holds in memory what a full disk could not take."""
 
     process: str
-    seen: dict[Exposure, Witness]
+    seen: dict[Exposure, ExposingCall]
     approved_hosts: set[str]
 
 
@@ -49,39 +49,43 @@ class Exposures:
             self._histories.setdefault(process, History(process, seen, hosts))
         return self._histories[process]
 
-    async def check_combination(self, call: Call, ruling: Ruling) -> Ruling:
+    async def check_combination(self, call: Call, authz: Authorization) -> Authorization:
         """Flags a call that can send, after its host has had private and untrusted data."""
-        sends = combination.can_send(ruling.enforce(), ruling.tool.labels)
+        sends = combination.can_send(authz.require_allowed(), authz.tool.labels)
         history = await self.history(call) if sends else None
         mode = call.snapshot.config.settings.trust.combination
         if not (history and (verdict := combination.decide(mode, history.seen))):
-            return ruling
-        calls = tuple(dict.fromkeys(witness.call_id for witness in history.seen.values()))
-        ruling = replace(ruling, flags=(Flag(combination.FLAG, verdict.reason, calls),))
+            return authz
+        calls = tuple(dict.fromkeys(exposing.call_id for exposing in history.seen.values()))
+        authz = replace(authz, flags=(Flag(combination.FLAG, verdict.reason, calls),))
         if verdict.decision is Decision.DENY:
-            return ruling.denied(verdict)
+            return authz.denied(verdict)
         if verdict.decision is Decision.ASK:
-            already_asks = ruling.verdict.decision is Decision.ASK
+            already_asks = authz.verdict.decision is Decision.ASK
             return replace(
-                ruling, danger=verdict, verdict=ruling.verdict if already_asks else verdict
+                authz,
+                combination_verdict=verdict,
+                verdict=authz.verdict if already_asks else verdict,
             )
-        return ruling
+        return authz
 
-    async def note(self, call: Call, ruling: Ruling, result: Result) -> Result:
+    async def note(self, call: Call, authz: Authorization, result: Result) -> Result:
         """Before the host gets the result, which is withheld if that cannot be remembered."""
-        tool = ruling.tool
+        tool = authz.tool
         ran = result.enforced or result.replay_of or not tool.is_confined
-        kinds = combination.exposures(ruling.enforce(), tool.labels, received=result.received)
+        kinds = combination.exposures(
+            authz.require_allowed(), tool.labels, received=result.received
+        )
         try:
             history = await self.history(call) if ran and kinds else None
         except HostError as error:
             reason = f"the call ran, but its result is withheld: {error}"
             return replace(result, outcome=Outcome.SANDBOX_ERROR, reason=reason, body=None)
         if history:
-            witness = Witness(call.id, label(call, ruling))
-            history.seen.update(dict.fromkeys(kinds, witness))
+            exposing = ExposingCall(call.id, label(call, authz))
+            history.seen.update(dict.fromkeys(kinds, exposing))
             for kind in kinds:
-                await _save(self.store.add, history.process, kind, witness)
+                await _save(self.store.add, history.process, kind, exposing)
         return result
 
     async def approve_host(self, history: History, host: str) -> None:

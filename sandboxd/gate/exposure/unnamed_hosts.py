@@ -1,4 +1,4 @@
-"""Once an MCP host has had private data, a host name that only a wildcard allows needs a yes."""
+"""After private data was read, a hostname that only a wildcard allows needs approval."""
 
 import json
 import time
@@ -14,11 +14,11 @@ from sandboxd.egress.consent import Consent
 from sandboxd.gate.approval import question
 from sandboxd.gate.approval.approvals import Approvals, Request, new_request_id
 from sandboxd.gate.approval.question import Answer
+from sandboxd.gate.authorization import Authorization, label
 from sandboxd.gate.exposure import combination
-from sandboxd.gate.exposure.combination import Exposure, Witness
+from sandboxd.gate.exposure.combination import ExposingCall, Exposure
 from sandboxd.gate.exposure.tracker import Exposures, History
-from sandboxd.gate.record import Record
-from sandboxd.gate.ruling import Ruling, label
+from sandboxd.gate.record import AuditEntry
 
 _MAX_REFUSED = 1024
 
@@ -46,32 +46,37 @@ class UnnamedHosts:
 
     @classmethod
     async def of(
-        cls, call: Call, ruling: Ruling, record: Record, approvals: Approvals, exposures: Exposures
+        cls,
+        call: Call,
+        authz: Authorization,
+        record: AuditEntry,
+        approvals: Approvals,
+        exposures: Exposures,
     ) -> "UnnamedHosts | None":
         """None if the call may reach all that its profile allows."""
         profile, labels, trust = (
-            ruling.enforce(),
-            ruling.tool.labels,
+            authz.require_allowed(),
+            authz.tool.labels,
             call.snapshot.config.settings.trust,
         )
         if not profile.network.has_wildcard or labels.sends is False or trust.combination == "flag":
             return None
         if not (history := await exposures.history(call)):
             return None
-        witness = history.seen.get(Exposure.PRIVATE)
+        exposing = history.seen.get(Exposure.PRIVATE)
         if Exposure.PRIVATE in combination.exposures(profile, labels, received=False):
-            witness = witness or Witness(call.id, label(call, ruling))
-        if not witness:
+            exposing = exposing or ExposingCall(call.id, label(call, authz))
+        if not exposing:
             return None
         template = Request(
             None,
             call.id,
             call.caller.client,
-            ruling.subject.name,
+            authz.subject.name,
             "",
             json.dumps(record.arguments),
             question.reach(profile),
-            f"{witness.tool} (call {witness.call_id}) had access to private data",
+            f"{exposing.tool} (call {exposing.call_id}) had access to private data",
             0,
         )
         return cls(call, template, history, approvals, exposures)

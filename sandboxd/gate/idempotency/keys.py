@@ -1,4 +1,4 @@
-"""Which calls are repeats of one another."""
+"""Derives the idempotency key of a call."""
 
 import hashlib
 import json

@@ -14,9 +14,9 @@ from sandboxd.base.report import Outcome
 from sandboxd.call.request import Call
 from sandboxd.call.result import Result
 from sandboxd.config.sections.gate_keys import Idempotency
+from sandboxd.gate.authorization import Authorization
 from sandboxd.gate.idempotency.keys import digest, key_of
-from sandboxd.gate.idempotency.store import First, ResultStore, Slot
-from sandboxd.gate.ruling import Ruling
+from sandboxd.gate.idempotency.store import FirstCall, ResultStore, Slot
 from sandboxd.parsing.arguments import ArgumentError
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _MAX_WAITING = 64
 _STORED = ("outcome", "body", "error", "exit_code", "reason", "received")
 
 
-class Key:
+class LockedKey:
     """A call's idempotency key, while no other call can use it."""
 
     def __init__(self, store: ResultStore, slot: Slot, call_id: str, settings: Idempotency) -> None:
@@ -61,7 +61,7 @@ class Key:
         except HostError as error:
             log.warning("a repeat of call %s will be reported as unknown: %s", self._call_id, error)
 
-    def _result_of(self, first: First) -> Result:
+    def _result_of(self, first: FirstCall) -> Result:
         if not first.same_request:
             named = " and ".join(self._settings.arguments) or "idempotency key"
             raise ArgumentError(
@@ -80,22 +80,22 @@ class Key:
         return Result(Outcome(stored.pop("outcome")), replay_of=first.call_id, **stored)
 
 
-class Keys:
+class IdempotencyKeys:
     def __init__(self, directory: Path) -> None:
         self.store = ResultStore(directory)
         self._locks = KeyedLocks()
 
     @asynccontextmanager
-    async def lock(self, call: Call, ruling: Ruling) -> AsyncIterator[Key | None]:
+    async def lock(self, call: Call, authz: Authorization) -> AsyncIterator[LockedKey | None]:
         """Waits for any call with the same key. None if this call has no key."""
-        subject, settings = ruling.subject, ruling.tool.settings.idempotency
+        subject, settings = authz.subject, authz.tool.settings.idempotency
         is_tool = subject.kind == "tool"
         key = key_of(settings, subject, call.arguments, call.meta) if is_tool else None
         if key is None:
             yield None
             return
-        request = digest(subject.name, call.arguments, ruling.enforce().project)
+        request = digest(subject.name, call.arguments, authz.require_allowed().project)
         if (lock := self._locks[call.caller.client, key]).waiting >= _MAX_WAITING:
             raise BusyError(f"{_MAX_WAITING} repeats of this call already wait for its result")
         async with lock:
-            yield Key(self.store, Slot(call.caller.client, key, request), call.id, settings)
+            yield LockedKey(self.store, Slot(call.caller.client, key, request), call.id, settings)

@@ -41,7 +41,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class First:
+class FirstCall:
     """The call that took a key. It has no result unless it was the same request, and finished."""
 
     call_id: str
@@ -68,7 +68,7 @@ class ResultStore(LazyStore):
         ],
     )
 
-    def first(self, slot: Slot) -> First | None:
+    def first(self, slot: Slot) -> FirstCall | None:
         from cryptography.exceptions import InvalidTag
 
         rows = self._rows(
@@ -82,10 +82,12 @@ class ResultStore(LazyStore):
             return None
         call_id, fingerprint, sealed = rows[0]
         if fingerprint != slot.fingerprint or sealed is None:
-            return First(call_id, fingerprint == slot.fingerprint, None)
+            return FirstCall(call_id, fingerprint == slot.fingerprint, None)
         nonce, sealed = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
         try:
-            return First(call_id, True, slot.cipher().decrypt(nonce, sealed, slot.client.encode()))
+            return FirstCall(
+                call_id, True, slot.cipher().decrypt(nonce, sealed, slot.client.encode())
+            )
         except (InvalidTag, ValueError):
             raise HostError(f"the result of call {call_id} in {self.path} is damaged") from None
 

@@ -1,8 +1,9 @@
 """Withholds what a server did not offer when it was first seen, until a person accepts it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 from anyio.to_thread import run_sync
@@ -21,11 +22,17 @@ from sandboxd.servers.launch import is_offered
 from sandboxd.servers.names import qualify
 from sandboxd.tools.catalog import Catalog
 
-_MAX_VIEWS = 16
+_MAX_CALLERS = 16
 # Stored beside a server's pins once they cover its prompts and resources, as format 1's do not.
 _ALL_KINDS = "(all kinds)"
 
-_View = tuple[Definitions | None, frozenset[str]]
+
+class _Seen(NamedTuple):
+    """What a server last offered one kind of caller, and the keys that differ from the pins."""
+
+    caller: Caller
+    offered: Definitions | None
+    changed: frozenset[str] = frozenset()
 
 
 class Pins:
@@ -34,7 +41,7 @@ class Pins:
         self._stored: dict[str, Definitions] = {}
         self._writing = anyio.Lock()
         # What a server offers can depend on who asks. These are the latest to have asked each.
-        self._views: dict[str, LRUCache[Caller, _View]] = {}
+        self._seen: dict[str, LRUCache[Hashable, _Seen]] = {}
 
     async def is_changed(self, config: Config, caller: Caller, tool: Tool) -> bool:
         if not (tool.server and tool.is_defined):
@@ -64,27 +71,28 @@ class Pins:
         """The keys to withhold. A server that is seen for the first time is pinned as it is."""
         if server in config.settings.trust.unpinned:
             return frozenset()
-        views = self._views.get(server) or self._views.setdefault(server, LRUCache(_MAX_VIEWS))
-        view = replace(caller, connection=None, host_process=str(sorted(caller.capabilities)))
-        known, keys = views.get(view, (None, frozenset()))
-        if known is not offered:
+        recent = self._seen.get(server) or self._seen.setdefault(server, LRUCache(_MAX_CALLERS))
+        caller = replace(caller, connection=None, host_process="")
+        key = caller, frozenset(caller.capabilities)
+        if not (seen := recent.get(key)) or seen.offered is not offered:
             await self._pin_at_first_sight(server, offered)
-            keys = frozenset(one.name for one in changes(await self._pinned(server), offered))
-            views[view] = offered, keys
-        return keys
+            names = frozenset(one.name for one in changes(await self._pinned(server), offered))
+            seen = recent[key] = _Seen(caller, offered, names)
+        return seen.changed
 
     async def diff(
         self, snapshot: ConfigSnapshot, catalog: Catalog, caller: Caller, server: str
     ) -> list[Change]:
         """As this caller and recent ones see it. Raises SandboxdError if none gets an answer."""
         seen, failures = [], []
-        for view in [caller, *self._views.get(server, ())]:
+        recent: Iterable[_Seen] = self._seen[server].values() if server in self._seen else ()
+        for asker in [caller, *(one.caller for one in recent)]:
             try:
-                definitions = await catalog.definitions(snapshot, view, server)
+                definitions = await catalog.definitions(snapshot, asker, server)
             except SandboxdError as error:
                 failures.append(error)
             else:
-                await self.changed(snapshot.config, view, server, definitions)
+                await self.changed(snapshot.config, asker, server, definitions)
                 seen.append(definitions)
         if not seen:
             raise failures[0]
@@ -98,8 +106,8 @@ class Pins:
     async def accept(self, server: str, shown: Sequence[Change]) -> None:
         async with self._writing:
             await self._pin(server, {change.name: change.offered for change in shown})
-        if views := self._views.get(server):
-            views.update(dict.fromkeys(views, (None, frozenset())))
+        if recent := self._seen.get(server):
+            recent.update({key: _Seen(one.caller, None) for key, one in list(recent.items())})
         event("pins_accepted", server=server, names=[change.name for change in shown])
 
     async def _pinned(self, server: str) -> Definitions:

@@ -1,4 +1,4 @@
-"""The definitions that each server is trusted with."""
+"""Stores the pinned definitions of each server."""
 
 import json
 from collections.abc import Mapping

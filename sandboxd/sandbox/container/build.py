@@ -1,4 +1,4 @@
-"""The order in which a container becomes a parked sandbox. It blocks, so it runs in a thread."""
+"""Starts a container and parks it as a sandbox. It blocks, so it runs in a thread."""
 
 import json
 import os
@@ -55,7 +55,7 @@ def build(
     factory = ContainerFactory(
         request.owner, directory, request.init, request.image_id, request.image_config, stack
     )
-    binds = mounts.furnish(request.binds, request.mount_plan.files, directory / "blank")
+    binds = mounts.create_sources(request.binds, request.mount_plan.files, directory / "blank")
 
     wanted = settings.for_tool(factory, profile, binds, user["uid"], user["gid"])
     tool = stack.enter_context(factory.run("tool", f"{user['uid']}:{user['gid']}", wanted, binds))
@@ -190,7 +190,7 @@ def _park(
 
 
 def _for_landlock(bind: Bind, table: MountTable) -> spec.Bind:
-    """An engine takes guards and submounts from the host too, but no grant names those."""
+    """An engine takes guards and submounts from the machine too, but no grant names those."""
     entry = table.entries.get(bind.target)
     return spec.Bind(
         target=bind.target,
@@ -200,4 +200,5 @@ def _for_landlock(bind: Bind, table: MountTable) -> spec.Bind:
         mode=bind.kind,
         identity=bind.identity,
         owner=bind.owner,
+        overlay="",
     )

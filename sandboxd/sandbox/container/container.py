@@ -1,4 +1,4 @@
-"""One running container, and the questions that its init answers (see images/init/init.c)."""
+"""One running container, and the requests that its init answers (see images/init/init.c)."""
 
 import os
 import socket
@@ -30,11 +30,11 @@ class Container:
     host_uid: int
 
     def open(self, path: str, closer: ExitStack | None = None, flags: int = os.O_PATH) -> int:
-        """As the container sees it: an image's links cannot lead out to the host."""
+        """As the container sees it: an image's links cannot lead out to the machine."""
         how = struct.pack("3Q", flags | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS)
         try:
             fd = linux.syscall("openat2", self.root, os.fsencode(path), how, len(how))
-        except BlockingIOError:  # a rename somewhere on the host raced with a `..`
+        except BlockingIOError:  # a rename somewhere on the machine raced with a `..`
             return self.open(path, closer, flags)
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
@@ -143,7 +143,7 @@ def _listening(path: Path) -> Iterator[socket.socket]:
             listener.bind(f"/proc/self/fd/{directory}/{path.name}")  # the path may be too long
         finally:
             os.close(directory)
-        path.chmod(0o666)  # on the host, its directory is the guard
+        path.chmod(0o666)  # on the machine, its directory is the guard
         listener.listen(1)
         listener.settimeout(0.5)
         yield listener

@@ -1,4 +1,4 @@
-"""A Docker or Podman engine on this host. Every call blocks, and every failure is a HostError."""
+"""A local Docker or Podman engine. Every call blocks, and every failure is a HostError."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Images. A name stays fixed to the image that it first meant, until the user moves it."""
+"""Pins each image name to the image ID that it first resolved to, until the user updates it."""
 
 import shlex
 from collections.abc import Callable, Iterable, Mapping

@@ -21,7 +21,7 @@ _COMPILE = ("cc", "-static", "-pthread", "-Os", "-s", "-o")
 
 
 def program(dirs: Dirs) -> Path:
-    """Compiles it with the host's compiler, unless that has been done."""
+    """Compiles it with the machine's compiler, unless that has been done."""
     path = _path(dirs)
     if not path.exists():
         try:

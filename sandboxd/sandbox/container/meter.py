@@ -11,7 +11,7 @@ from sandboxd.sandbox.usage.meter import Level, Reading
 
 
 def open_cgroup(container: Container, stack: ExitStack) -> dict[str, str]:
-    """Through the container's own mounts, wherever the engine keeps it on the host."""
+    """Through the container's own mounts, wherever the engine keeps it on the machine."""
 
     def directory(name: str) -> str:
         return f"/proc/self/fd/{container.open(f'/sys/fs/cgroup/{name}', stack)}"

@@ -1,4 +1,4 @@
-"""From a view to the bind mounts that an engine can make."""
+"""Converts a mount table to the bind mounts that an engine can make."""
 
 import os
 import re
@@ -21,7 +21,7 @@ Identity = tuple[int, int]  # a device and an inode
 class Bind(NamedTuple):
     target: str
     kind: int  # the file type, as in st_mode
-    source: str = ""  # none for a mask or one of the sandbox's own files, until `furnish`
+    source: str = ""  # none for a mask or one of the sandbox's own files, until `create_sources`
     identity: Identity | None = None  # what must be at the target once the container runs
     writable: bool = False
     owner: tuple[int, int] | None = None  # under a root daemon, whose files become the tool's
@@ -34,7 +34,7 @@ def identity_of(info: os.stat_result) -> Identity:
 def plan(mount_plan: MountPlan) -> tuple[Bind, ...]:
     """Outermost first. Raises RequestError for what no engine can do."""
     table = mount_plan.table
-    binds = {bind.target: bind for bind in _from_view(mount_plan)}
+    binds = {bind.target: bind for bind in _from_table(mount_plan)}
     # An engine makes no links, so what a link leads to is mounted in its place as well.
     for link in reversed([link for link in table.links if not table.shows(link)]):
         real = mount_plan.host_fs.resolve(link).path
@@ -48,25 +48,25 @@ def plan(mount_plan: MountPlan) -> tuple[Bind, ...]:
     return tuple(binds[target] for target in sorted(binds))
 
 
-def furnish(binds: Sequence[Bind], files: Mapping[str, bytes], blank: Path) -> list[Bind]:
+def create_sources(binds: Sequence[Bind], files: Mapping[str, bytes], blank: Path) -> list[Bind]:
     """Makes every target's name beneath `blank`, which is the source of those that have none."""
     directories = {bind.target for bind in binds if stat.S_ISDIR(bind.kind)}
     directories |= {parent for bind in binds for parent in ancestors(bind.target)}
     for directory in sorted(directories):
         os.makedirs(f"{blank}{directory}")
         os.chmod(f"{blank}{directory}", 0o755)  # whatever the daemon's umask
-    furnished = []
+    with_sources = []
     for bind in binds:
         path = Path(f"{blank}{bind.target}")
         if bind.target not in directories:
             path.write_bytes(files.get(bind.target, b""))
             path.chmod(0o444 if bind.target in files else 0)
         made = bind._replace(source=str(path), identity=identity_of(path.stat()))
-        furnished.append(bind if bind.source else made)
-    return furnished
+        with_sources.append(bind if bind.source else made)
+    return with_sources
 
 
-def _from_view(mount_plan: MountPlan) -> Iterator[Bind]:
+def _from_table(mount_plan: MountPlan) -> Iterator[Bind]:
     table, host_fs = mount_plan.table, mount_plan.host_fs
     for entry in table.entries.values():
         _check(entry)

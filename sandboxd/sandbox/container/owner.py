@@ -1,4 +1,4 @@
-"""Whose containers are whose, so that a daemon removes what it left and never another's.
+"""Labels containers by daemon, so that a daemon removes its own leftovers and no others.
 
 A process that makes containers locks a directory of its own, and labels them with its path.
 """

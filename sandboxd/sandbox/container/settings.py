@@ -73,13 +73,13 @@ def scratch_spaces(factory: ContainerFactory, binds: Sequence[Bind]) -> list[str
     volumes = {posixpath.normpath(f"/./{path}") for path in factory.config.get("Volumes") or ()}
     targets = {bind.target for bind in binds}
     for volume in volumes - targets:
-        if targets.intersection(ancestors(volume)):  # the engine would make it on the host, as root
+        if targets.intersection(ancestors(volume)):  # the engine would create it, as root
             raise RequestError(f"the image's volume {volume} lies within a grant; grant less")
     return sorted({SCRATCH, "/tmp", *volumes} - targets)
 
 
 def _ulimits(limits: Limits) -> list[dict[str, Any]]:
-    """A process sandbox's. Left to itself, Podman asks for more than some hosts allow."""
+    """A process sandbox's. Left to itself, Podman asks for more than some machines allow."""
     most = int(Path("/proc/sys/kernel/pid_max").read_text())  # Podman lowers its own to this
     nproc = [min(n, most) if n >= 0 else most for n in getrlimit(RLIMIT_NPROC)]
     chosen = rlimits(limits, has_cgroup=True)

@@ -1,4 +1,4 @@
-"""What every sandbox is given so that ordinary programs feel at home."""
+"""The system files, devices and variables that every sandbox gets."""
 
 import os
 import pwd
@@ -60,7 +60,7 @@ def user_name() -> str:
 def files(
     profile: Profile, uid: int, gid: int, home: str, host_fs: HostSnapshot
 ) -> dict[str, bytes]:
-    """In place of the host's, which tell of its users and its network."""
+    """In place of the machine's, which tell of its users and its network."""
     name, own_home = user_name(), dict(profile.env).get("HOME", SCRATCH)
     if not own_home.startswith("/") or {":", "\n"} & set(own_home):  # passwd cannot spell it
         own_home = SCRATCH

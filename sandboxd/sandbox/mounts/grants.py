@@ -1,4 +1,4 @@
-"""From a profile's grants to the entries of a view."""
+"""Adds a profile's read, write and overlay grants to the mount table."""
 
 import os
 from collections.abc import Collection, Iterable
@@ -11,7 +11,7 @@ from sandboxd.sandbox.mounts.table import Access, Entry, MountTable
 from sandboxd.sandbox.mounts.writable import Writable
 from sandboxd.sandbox.spec import Mount
 
-# The sandbox has its own, and the host's would undo a namespace.
+# The sandbox has its own, and the machine's would undo a namespace.
 RESERVED = ("/proc", "/dev", "/scratch")
 # Granting these to a root daemon's tool must not give it what only root may read.
 SYSTEM = ("/usr", "/etc", "/sys", "/boot")
@@ -24,7 +24,7 @@ def grant(
     writable: Writable,
     taken: Collection[str],
 ) -> None:
-    """`taken` are the places where the sandbox has files of its own."""
+    """`taken` are the paths where the sandbox has files of its own."""
     kinds: dict[Access, Iterable[str]] = {
         "read": profile.read,
         "write": profile.write,

@@ -24,7 +24,7 @@ from sandboxd.sandbox.mounts.runtimes import interpreter_of
 from sandboxd.sandbox.mounts.table import Entry, MountTable
 
 MAX_PRIVATE_ENTRIES = 900  # each takes a mount, and a descriptor while the sandbox is built
-# How much of a write grant is searched for files that the host executes.
+# How much of a write grant is searched for files that the machine executes.
 MAX_DEPTH, MAX_DIRECTORIES, MAX_NAMES = 3, 200, 2000
 _NOT_SEARCHED = frozenset({"node_modules", "__pycache__", "venv", "build", "dist", "target"})
 _OF_INTEREST = {name.partition("/")[0] for name in HOST_EXECUTES} | {*GIT_EXECUTES, "HEAD"}
@@ -84,20 +84,22 @@ def guard(table: MountTable, profile: Profile, protected: Protected, host_fs: Ho
     named = _named(profile, host_fs)
     if profile.write:
         for path in host_fs.everywhere([*protected.read_only, *_programs(protected, host_fs)]):
-            _freeze(table, host_fs, path, _TRUSTED, wholly=True)
+            _make_read_only(table, host_fs, path, _TRUSTED, final=True, wholly=True)
         # A mask on the config alone would come off when an editor replaces the file.
         for path in host_fs.everywhere(protected.config_directories):
-            _freeze(table, host_fs, path, _TRUSTED)
+            _make_read_only(table, host_fs, path, _TRUSTED, final=True)
     for tree in [entry.target for entry in granted if entry.access == "write"]:
         for path in _executed_by_host(tree, host_fs):
             if host_fs.resolve(path).path not in named:
-                _freeze(table, host_fs, path, "run by the host, and so read-only unless named")
+                _make_read_only(
+                    table, host_fs, path, "run by the host, and so read-only unless named"
+                )
     if named or any(is_within(path, protected.home) for path in table.entries):
         private = (*protected.hidden_unless_named, *_credentials(protected.home, table))
         for path in host_fs.everywhere(private):
             if (found := host_fs.resolve(path)).path not in named:
                 _hide(table, host_fs, found, _PRIVATE)
-    # Each path that is surveyed is checked again on every call, so skip those that can't show.
+    # Each path that is looked at is checked again on every call, so skip those that can't show.
     hidden = [path for path in protected.hidden if named or _touches(table, os.path.realpath(path))]
     for paths, why in (
         (hidden, "hidden from every sandbox"),
@@ -189,8 +191,13 @@ def _hide(
         table.add(Entry(found.path, "hidden", why, found.info, final=wholly, content=content))
 
 
-def _freeze(
-    table: MountTable, host_fs: HostSnapshot, path: str, why: str, wholly: bool = False
+def _make_read_only(
+    table: MountTable,
+    host_fs: HostSnapshot,
+    path: str,
+    why: str,
+    final: bool = False,
+    wholly: bool = False,
 ) -> None:
     found = host_fs.resolve(path)
     _pin_links(table, host_fs, found, why)
@@ -198,9 +205,7 @@ def _freeze(
         entry, info = table.at(target), host_fs.lstat(target)
         if entry and info and entry.access == "write":
             source = entry.source if entry.target == target else None
-            table.add(
-                Entry(target, "read", why, info, source, entry.as_owner, final=why == _TRUSTED)
-            )
+            table.add(Entry(target, "read", why, info, source, entry.as_owner, final=final))
 
 
 def _pin_links(table: MountTable, host_fs: HostSnapshot, found: Resolved, why: str) -> None:

@@ -1,4 +1,4 @@
-"""Looks at the host's files for a plan, and remembers enough to tell when the plan is stale."""
+"""Reads the machine's files for a mount plan, and detects when that plan has gone stale."""
 
 import errno
 import os
@@ -64,7 +64,7 @@ def machine_devices() -> set[bytes]:
 
 
 class HostSnapshot:
-    """All that a plan learns about the host goes through one of these."""
+    """All that a plan learns about the machine goes through one of these."""
 
     def __init__(self) -> None:
         self._seen: dict[str, os.stat_result | None] = {}

@@ -1,4 +1,4 @@
-"""Which host files a caller may hand to a sandboxed function."""
+"""Which machine files a caller may hand to a sandboxed function."""
 
 import os
 from collections.abc import Sequence

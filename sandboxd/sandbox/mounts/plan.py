@@ -26,7 +26,7 @@ class MountPlan:
     table: MountTable
     files: Mapping[str, bytes]  # made for the sandbox
     environment: Mapping[str, str]  # beneath the profile's own
-    host_fs: HostSnapshot  # tells whether the host still looks as it did
+    host_fs: HostSnapshot  # tells whether the machine still looks as it did
     forbidden: Sequence[str]  # absent names, which no mount can guard: removed if they appear
 
 
@@ -51,7 +51,7 @@ def plan_mounts(
 ) -> MountPlan:
     """Raises RequestError for a grant that can't be made. An image needs no `host_programs`.
 
-    A `dry_run` is only looked at, so it prepares nothing on the host.
+    A `dry_run` is only looked at, so it prepares nothing on the machine.
     """
     profile, host_fs, table, user = spec.profile, HostSnapshot(), MountTable(), tool_user()
     files = base_system.files(profile, user["uid"], user["gid"], protected.home, host_fs)

@@ -1,4 +1,4 @@
-"""Finds a program on the host, and the installation that it needs in order to run."""
+"""Finds a program on the machine, and the installation that it needs in order to run."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A sandbox's view of the host: what is mounted where, and with which rights."""
+"""A sandbox's mount table: what is mounted where, and with which rights."""
 
 import os
 import stat

@@ -1,4 +1,4 @@
-"""Where tools can write or once could, and so which links may be a tool's."""
+"""Tracks which trees were ever writable, to detect symlinks that a tool could have planted."""
 
 import hashlib
 import os

@@ -12,7 +12,7 @@ from sandboxd.base.errors import HostError, RequestError, SandboxdError
 from sandboxd.changes.store import ChangeStore, remove
 from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.launcher import landlock
-from sandboxd.launcher.spec import LaunchSpec
+from sandboxd.launcher.spec import LaunchSpec, encode
 from sandboxd.policy.profile import Limits
 from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.capabilities import Capability
@@ -64,7 +64,7 @@ class ProcessBackend:
             raise RequestError("there is no program to run; set `command`")
         mount_plan = plan_mounts(spec, snapshot.dirs, snapshot.protected, extra_files)
         launch = self.make_launch_spec(spec, mount_plan)
-        payload = launch_spec.encode(launch)
+        payload = encode(launch)
         build = partial(self.builder.build, payload, profile.limits, cgroups)
         if profile.overlay:
             overlays = Overlays(mount_plan, profile, ChangeStore(snapshot.dirs.state))
@@ -100,7 +100,7 @@ class ProcessBackend:
     ) -> AsyncIterator[SandboxHandles]:
         draft = overlays.draft()
         try:
-            payload = launch_spec.encode(overlays.added_to(launch, draft))
+            payload = encode(overlays.added_to(launch, draft))
             async with self.builder.build(payload, limits, cgroups) as handles:
                 yield replace(handles, draft=draft)
         finally:

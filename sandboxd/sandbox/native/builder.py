@@ -1,4 +1,4 @@
-"""Has the launcher, or a template, build one sandbox, and sees it to its end."""
+"""Asks the launcher, or a template, for one sandbox, and destroys it afterwards."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Why a host may refuse to build a sandbox. Asked only once it has refused."""
+"""Finds the likely cause when the kernel refuses to build a sandbox."""
 
 import os
 import re

@@ -1,13 +1,11 @@
-"""Turns a layout into the launcher's instructions."""
+"""Turns a mount plan and a profile into a LaunchSpec."""
 
-import marshal
 import os
 import resource
 import stat
 from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
 
 from sandboxd.base.errors import HostError
 from sandboxd.base.pathnames import ancestors, is_within
@@ -55,15 +53,10 @@ def make_launch_spec(
     )
 
 
-def encode(launch: LaunchSpec) -> bytes:
-    """Version 2 is the last in which equal values are spelt alike."""
-    return marshal.dumps(cast(dict[str, Any], launch), 2)
-
-
 def fingerprint(mount_plan: MountPlan) -> Hashable:
-    """What a blueprint leaves out, and whose change would still make a parked sandbox stale."""
+    """What a LaunchSpec leaves out, but whose change also makes a parked sandbox stale."""
     entries, host_fs = mount_plan.table.outermost_first(), mount_plan.host_fs
-    # A mount comes off when the host replaces what it covers, and the inode may then be reused.
+    # A mount comes off when the machine replaces what it covers, and the inode may then be reused.
     nested = (e for e in entries if mount_plan.table.at(os.path.dirname(e.target)))
     covered = (e for e in nested if e.access != "write" or e.source)
     trees = (entry.source for entry in entries if entry.source and entry.is_directory)
@@ -83,11 +76,12 @@ def bind(entry: Entry, user: User) -> Bind:
         mode=stat.S_IFMT(info.st_mode),
         identity=(info.st_dev, info.st_ino),
         owner=(info.st_uid, info.st_gid) if entry.as_owner and is_foreign(user) else None,
+        overlay="",
     )
 
 
 def rlimits(limits: Limits, has_cgroup: bool) -> dict[int, tuple[int, int]]:
-    # 1 is the size that also stops a core from being piped to a program of the host's.
+    # 1 is the size that also stops a core from being piped to a program of the machine's.
     wanted = {resource.RLIMIT_CORE: 1}
     if not has_cgroup:
         wanted[resource.RLIMIT_NPROC] = limits.processes + 1  # PID 1 counts here
@@ -105,7 +99,7 @@ def cores_are_piped() -> bool:
 
 
 def _require_core_limit() -> None:
-    """With a limit of 0, a tool's crash would still start the host's handler, as root."""
+    """With a limit of 0, a tool's crash would still start the machine's handler, as root."""
     if resource.getrlimit(resource.RLIMIT_CORE)[1] == 0 and cores_are_piped():
         with suppress(ValueError):  # only root may raise it
             resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
@@ -127,4 +121,5 @@ def _scratch_space(target: str) -> Bind:
         mode=stat.S_IFDIR,
         identity=None,
         owner=None,
+        overlay="",
     )

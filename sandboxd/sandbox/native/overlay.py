@@ -1,4 +1,4 @@
-"""`overlay` grants: the host's tree at the bottom, pending change sets above, a draft on top."""
+"""`overlay` grants: the machine's tree at the bottom, pending change sets above, a draft on top."""
 
 import os
 

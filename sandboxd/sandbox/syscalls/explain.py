@@ -1,4 +1,4 @@
-"""`--explain`: names the host files that a tool was refused."""
+"""`--explain`: names the machine files that a tool was refused."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def observe(attempt: Attempt, table: MountTable, denials: Denials) -> None:
 
 
 def _refusal(pid: int, path: str, intent: Intent, table: MountTable) -> str | None:
-    """The hint, if the host would have let this through and the sandbox does not."""
+    """The hint, if the machine would have let this through and the sandbox does not."""
     in_directory = intent == "name" or (intent == "change" and not os.path.exists(path))
     wanted = os.path.dirname(path) if in_directory else path
     if any(is_within(wanted, own) for own in RESERVED) or not os.path.exists(wanted):

@@ -1,4 +1,4 @@
-"""One call's share of a sandbox's life: its time limit, and what it used and was refused."""
+"""Enforces one call's time limit, and measures its usage and denials."""
 
 import asyncio
 import time
@@ -31,11 +31,11 @@ class CallMeter:
         monitor: LimitMonitor,
         scratch: Scratch,
         denials: Denials,
-        settle: Callable[[], Traffic],
+        finish_call: Callable[[], Traffic],
         timeout: float | None,
     ) -> None:
         self._monitor, self._scratch, self._denials = monitor, scratch, denials
-        self._settle = settle
+        self._finish_call = finish_call
         self._timeout = monitor.limits.time if timeout is None else timeout
         self._loop = asyncio.get_running_loop()
         self._highest: Level | None = None
@@ -45,8 +45,8 @@ class CallMeter:
     def __enter__(self) -> Self:
         self._first = self._monitor.mark()
         self._joined_late = self._monitor.running
-        self._see(self._monitor.level())
-        self._monitor.watchers.add(self._see)
+        self._note_level(self._monitor.level())
+        self._monitor.watchers.add(self._note_level)
         self._timer = self._loop.call_later(self._timeout, self._time_is_up)
         self._open, self._began = True, time.perf_counter()
         return self
@@ -54,11 +54,11 @@ class CallMeter:
     def __exit__(self, *_: object) -> None:
         wall, self._open = time.perf_counter() - self._began, False
         self._timer.cancel()
-        self._monitor.watchers.discard(self._see)
-        self._see(self._monitor.level())
+        self._monitor.watchers.discard(self._note_level)
+        self._note_level(self._monitor.level())
         first, last = self._first, self._monitor.mark()
         memory, processes = self._highest or (None, None)
-        self.traffic = self._settle()
+        self.traffic = self._finish_call()
         self.usage = Usage(
             wall_ms=round(wall * 1000, 3),
             cpu_ms=round(max(0, last.cpu_seconds - first.cpu_seconds) * 1000, 3),
@@ -91,7 +91,7 @@ class CallMeter:
             if self._open and not self._pauses:
                 self._timer = self._loop.call_later(self._time_left, self._time_is_up)
 
-    def _see(self, level: Level | None) -> None:
+    def _note_level(self, level: Level | None) -> None:
         if level and level.processes:
             self._highest = Level(*map(max, level, self._highest or level))
             self._was_full |= self._scratch.is_full()

@@ -1,4 +1,4 @@
-"""Counts what a sandbox writes to the host's file systems, and sees when it would fill one.
+"""Counts what a sandbox writes to the machine's file systems, and sees when it would fill one.
 
 Free space is cheap to read, so that is what is watched. The processes are asked what they wrote
 only when it shrinks, so that another program's writes never stop a call.
@@ -53,7 +53,7 @@ class Disk:
 
 
 def open_disks(proc: int, open_path: Callable[[str], int], stack: ExitStack) -> list[Disk]:
-    """One for each of the host's file systems that a parked sandbox has mounted for writing."""
+    """One for each of the machine's file systems that a parked sandbox has mounted for writing."""
     disks: dict[bytes, Disk] = {}
     for device, place, kind in _WRITABLE_MOUNT.findall(Procfs(proc).read("1/mountinfo")):
         is_scratch = kind == b"tmpfs" and device not in machine_devices()

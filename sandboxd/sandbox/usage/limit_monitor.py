@@ -1,4 +1,4 @@
-"""Holds a running sandbox to the limits that the kernel does not end it for."""
+"""Samples a running sandbox, and kills it at the limits that the kernel does not enforce."""
 
 import asyncio
 import os
@@ -55,7 +55,7 @@ class LimitMonitor:
 
     def start(self) -> None:
         self.running = self.started = True
-        self._look_in(_SHORTEST)
+        self._sample_in(_SHORTEST)
         if self._disks:
             self._disks.start()
             self._watch_disks(self._disks)
@@ -77,7 +77,7 @@ class LimitMonitor:
             if self._last.oom_kills:
                 self._out_of_memory()
         if self.running:
-            self._look_in(_SHORTEST)
+            self._sample_in(_SHORTEST)
             if self._disks:
                 self._watch_disks(self._disks, soon=True)
         return self._last
@@ -104,7 +104,7 @@ class LimitMonitor:
         self._kill()
 
     async def watch_draft(self, draft: Draft) -> None:
-        """It lies on the host's disk, where nothing else bounds it."""
+        """It lies on the machine's disk, where nothing else bounds it."""
         while self.running:
             await anyio.sleep(_LONGEST_UNGUARDED if self.watchers else _LONGEST)
             too_large = await anyio.to_thread.run_sync(draft.is_too_large)
@@ -128,7 +128,7 @@ class LimitMonitor:
             forks_refused=reading.forks_refused + (processes >= self.limits.processes > 1),
         )
 
-    def _look(self) -> None:
+    def _sample(self) -> None:
         level, reading = self._meter.level(), self._read()
         for watcher in self.watchers:
             watcher(level)
@@ -143,13 +143,13 @@ class LimitMonitor:
             unguarded = not self._meter.enforces
             longest = _LONGEST_UNGUARDED if unguarded and self.watchers else _LONGEST
             interval = _SHORTEST if busy and unguarded else min(self._interval * 1.5, longest)
-            self._look_in(max(_SHORTEST, min(interval, cpu_left / _CORES)))
+            self._sample_in(max(_SHORTEST, min(interval, cpu_left / _CORES)))
 
-    def _look_in(self, seconds: float) -> None:
+    def _sample_in(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
         self._interval = seconds
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._look)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._sample)
 
     def _watch_disks(self, disks: DiskWatch, soon: bool = False) -> None:
         idle = _IN_A_CALL if self.watchers else _BETWEEN_CALLS

@@ -1,4 +1,4 @@
-"""How a sandbox's use of the machine is read."""
+"""The interface for reading a sandbox's CPU, memory and process counts."""
 
 from typing import NamedTuple, Protocol
 

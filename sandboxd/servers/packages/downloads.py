@@ -24,7 +24,7 @@ from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.mounts.base_system import SCRATCH_SPACES
 from sandboxd.sandbox.spec import Mount, Spec
-from sandboxd.servers import records
+from sandboxd.servers import state_files
 from sandboxd.servers.activity import DOWNLOAD, ActivityLog
 from sandboxd.servers.failure import ServerError, Tail
 from sandboxd.servers.launch import Launch
@@ -45,7 +45,7 @@ class Package:
 
 
 def installed(record: Path) -> Package | None:
-    match records.read(record):
+    match state_files.read(record):
         case {"directory": str(directory), "program": str(program), "version": str(version)}:
             if (record.parent / directory).is_dir():
                 return Package(directory, program, version)
@@ -67,7 +67,7 @@ async def ensure(
 def commit(record: Path, package: Package) -> None:
     """The version before stays on disk, since a connection may still be running it."""
     keep = {one.directory for one in (package, installed(record)) if one}
-    records.write(record, asdict(package))
+    state_files.write(record, asdict(package))
     for other in record.parent.iterdir():
         if other.is_dir() and other.name not in keep:
             shutil.rmtree(other, ignore_errors=True)

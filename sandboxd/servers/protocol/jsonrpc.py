@@ -10,7 +10,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 
 from sandboxd.call.connection import Json
 from sandboxd.sandbox.pipes import PIPE_CLOSED
-from sandboxd.servers.failure import Fault
+from sandboxd.servers.failure import ProtocolError
 from sandboxd.servers.protocol.transport import Transport
 
 METHOD_NOT_FOUND = -32601
@@ -31,12 +31,12 @@ class Peer:
         self._waiting: dict[int, MemoryObjectSendStream[Json]] = {}
         self._calls: list[int] = []
         self.ended = anyio.Event()
-        self.fault: Fault | None = None
+        self.fault: ProtocolError | None = None
 
     def send(self, message: Json) -> None:
         try:
             self._transport.send({"jsonrpc": "2.0", **message})
-        except Fault as fault:
+        except ProtocolError as fault:
             self.close(fault)
 
     def post(self, method: str, params: Json) -> int:
@@ -78,12 +78,12 @@ class Peer:
             async for message in self._transport.messages():
                 if not await self._deliver(message):
                     self._transport.wasted()
-        except Fault as fault:
+        except ProtocolError as fault:
             self.close(fault)
         finally:
             self.close()
 
-    def close(self, fault: Fault | None = None) -> None:
+    def close(self, fault: ProtocolError | None = None) -> None:
         self.ended.set()
         self.fault = self.fault or fault
         for sender in self._waiting.values():

@@ -9,7 +9,7 @@ import anyio
 from sandboxd.base.text import printable, shorten
 from sandboxd.call.connection import INTERNAL_ERROR, Json, NoAnswerError
 from sandboxd.parsing.arguments import as_object
-from sandboxd.servers.failure import Fault
+from sandboxd.servers.failure import ProtocolError
 from sandboxd.servers.listing import KINDS, LIST_TOOLS, Listing
 from sandboxd.servers.protocol.jsonrpc import METHOD_NOT_FOUND, PROGRESS, Peer
 from sandboxd.servers.protocol.transport import Transport
@@ -28,12 +28,12 @@ _MAX_LIST_BYTES = 8 << 20
 _MAX_INSTRUCTIONS = 64 << 10
 
 
-class Gone(Exception):
+class ServerExited(Exception):
     """The server's output ended before its reply."""
 
 
 @dataclass(frozen=True)
-class Audience:
+class CallerChannel:
     """Whoever made the call."""
 
     notify: Callable[[str, Json], Awaitable[None]]
@@ -82,7 +82,7 @@ class Session:
         if self._modern:
             self._listen({f"{kind.capability}ListChanged": True for kind in KINDS.values()})
 
-    async def call(self, method: str, params: Json, meta: Json, audience: Audience) -> Json:
+    async def call(self, method: str, params: Json, meta: Json, channel: CallerChannel) -> Json:
         """The reply, which has a `result` or an `error`."""
         if self._modern and method in ("resources/subscribe", "resources/unsubscribe"):
             return self._subscribe(params["uri"], method == "resources/subscribe")
@@ -92,24 +92,24 @@ class Session:
         params = params | {"_meta": passed}
         retry: Json = {}
         for _ in range(_MAX_ROUNDS):
-            reply = await self._ask(method, params | retry, audience)
+            reply = await self._ask(method, params | retry, channel)
             result = reply.get("result", {})
             if result.get("resultType") != "input_required":
                 return reply
             retry = {"requestState": result["requestState"]} if "requestState" in result else {}
             try:
                 for key, question in as_object(result.get("inputRequests")).items():
-                    answer = await self._put(as_object(question), audience)
+                    answer = await self._put(as_object(question), channel)
                     retry.setdefault("inputResponses", {})[key] = answer
             except NoAnswerError as refusal:
                 why = f"the server's question got no answer: {refusal}"
                 return {"error": {"code": INTERNAL_ERROR, "message": why}}
-        raise Fault(f"asked for more input {_MAX_ROUNDS} times in one call")
+        raise ProtocolError(f"asked for more input {_MAX_ROUNDS} times in one call")
 
-    async def _ask(self, method: str, params: Json, audience: Audience | None = None) -> Json:
+    async def _ask(self, method: str, params: Json, channel: CallerChannel | None = None) -> Json:
         reply = None
         params = self._stamped(params)
-        with self.peer.exchange(method, params, is_call=bool(audience)) as messages:
+        with self.peer.exchange(method, params, is_call=bool(channel)) as messages:
             async with anyio.create_task_group() as questions:
                 open_questions: set[int | str] = set()
                 async for message in messages:
@@ -117,37 +117,39 @@ class Session:
                         reply = message
                         break
                     if "id" not in message:
-                        if audience:
-                            await audience.notify(message["method"], message["params"])
-                    elif not audience or len(open_questions) >= _MAX_OPEN_QUESTIONS:
+                        if channel:
+                            await channel.notify(message["method"], message["params"])
+                    elif not channel or len(open_questions) >= _MAX_OPEN_QUESTIONS:
                         self.peer.refuse(message, "nobody can be asked just now")
                     elif message["id"] not in open_questions:
                         open_questions.add(message["id"])
-                        questions.start_soon(self._answer, message, audience, open_questions)
+                        questions.start_soon(self._answer, message, channel, open_questions)
                 questions.cancel_scope.cancel()
         if reply is None:
-            raise self.peer.fault or Gone
+            raise self.peer.fault or ServerExited
         for key in ("error", "result"):
             if isinstance(reply.get(key), dict):
                 return {key: reply[key]}
-        raise Fault(f"answered {method} with neither a result nor an error")
+        raise ProtocolError(f"answered {method} with neither a result nor an error")
 
-    async def _answer(self, question: Json, audience: Audience, open_ones: set[int | str]) -> None:
+    async def _answer(
+        self, question: Json, channel: CallerChannel, open_ones: set[int | str]
+    ) -> None:
         answer = {"error": NoAnswerError.because("the call has ended").error}
         try:
-            answer = {"result": await self._put(question, audience)}
+            answer = {"result": await self._put(question, channel)}
         except NoAnswerError as refusal:
             answer = {"error": refusal.error}
         finally:
             open_ones.discard(question["id"])
             self.peer.send({"id": question["id"], **answer})
 
-    async def _put(self, question: Json, audience: Audience) -> Json:
+    async def _put(self, question: Json, channel: CallerChannel) -> Json:
         method = str(question.get("method"))
         if _QUESTIONS.get(method) not in self._declared:
             why = f"{shorten(method, 80)} is not available; the host or the config doesn't allow it"
             raise NoAnswerError({"code": METHOD_NOT_FOUND, "message": why})
-        return await audience.ask(method, as_object(question.get("params")))
+        return await channel.ask(method, as_object(question.get("params")))
 
     def _deal_with(self, message: Json) -> bool:
         if "id" in message:
@@ -173,11 +175,13 @@ class Session:
                 if isinstance(name := as_object(entry).get(kind.identifier), str):
                     entries.setdefault(name, entry)
             if len(entries) > _MAX_ENTRIES or size > _MAX_LIST_BYTES:
-                raise Fault(f"answers {method} with more than {_MAX_ENTRIES:,} entries or 8 MiB")
+                raise ProtocolError(
+                    f"answers {method} with more than {_MAX_ENTRIES:,} entries or 8 MiB"
+                )
             if not page.get("nextCursor"):
                 return entries
             params = {"cursor": page["nextCursor"]}
-        raise Fault(f"answers {method} with more than {_MAX_PAGES:,} pages")
+        raise ProtocolError(f"answers {method} with more than {_MAX_PAGES:,} pages")
 
     def _stamped(self, params: Json) -> Json:
         if not self._modern:
@@ -202,7 +206,7 @@ class Session:
 
 def _result(what: str, reply: Json) -> Json:
     if "error" in reply:
-        raise Fault(
+        raise ProtocolError(
             f"refused {what}: {printable(shorten(str(reply['error'].get('message')), 400))}"
         )
     return as_object(reply["result"])

@@ -15,7 +15,7 @@ from sandboxd.base.text import printable
 from sandboxd.call.connection import Json
 from sandboxd.parsing.arguments import MAX_DEPTH, too_deep
 from sandboxd.sandbox.pipes import PIPE_CLOSED
-from sandboxd.servers.failure import SECONDS_PER_BYTE, Fault
+from sandboxd.servers.failure import SECONDS_PER_BYTE, ProtocolError
 
 MAX_MESSAGE_BYTES = 32 << 20
 
@@ -43,7 +43,7 @@ class StdioTransport:
         try:
             self._outbox.send_nowait(json.dumps(message).encode() + b"\n")
         except anyio.WouldBlock:
-            raise Fault("does not read its input") from None
+            raise ProtocolError("does not read its input") from None
         except PIPE_CLOSED:
             pass
 
@@ -89,9 +89,9 @@ def parse(line: bytes) -> tuple[bytes, Json | None]:
         return line, None
     text = line[start.start() :]
     if _too_many_values(text):
-        raise Fault(f"sent a message of more than {_MAX_VALUES:,} values")
+        raise ProtocolError(f"sent a message of more than {_MAX_VALUES:,} values")
     if too_deep(text):
-        raise Fault(f"sent a message nested more than {MAX_DEPTH} deep")
+        raise ProtocolError(f"sent a message nested more than {MAX_DEPTH} deep")
     try:
         message = json.loads(
             text.decode(errors="replace"), parse_constant=_finite, parse_float=_finite
@@ -109,7 +109,7 @@ def parse(line: bytes) -> tuple[bytes, Json | None]:
 
 def _extended(pending: bytearray, more: bytes) -> bytearray:
     if len(pending) + len(more) > MAX_MESSAGE_BYTES:
-        raise Fault("sent a message over 32 MiB")
+        raise ProtocolError("sent a message over 32 MiB")
     pending += more
     return pending
 

@@ -1,4 +1,4 @@
-"""Whether a command can be forked from a template with every promise kept."""
+"""Decides whether a command can be forked from a template without weaker confinement."""
 
 import os
 import re
@@ -54,7 +54,7 @@ def parse(command: tuple[str, ...], plan: Plan) -> Program:
 
 
 def on_host(path: str, plan: Plan) -> str:
-    """Where a path inside the sandbox is on the host."""
+    """Where a path inside the sandbox is on the machine."""
     path = os.path.normpath(os.path.join(plan.workdir, path))
     entry = plan.mount_plan.table.at(path)
     return entry.source + path.removeprefix(entry.target) if entry and entry.source else path

@@ -16,7 +16,7 @@ from anyio.abc import ByteReceiveStream
 from sandboxd.base.errors import SandboxdError
 from sandboxd.base.text import printable
 from sandboxd.launcher import PACKAGE, protocol
-from sandboxd.launcher.spec import LaunchSpec
+from sandboxd.launcher.spec import LaunchSpec, encode
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.policy.syscalls import SyscallPolicy
 from sandboxd.sandbox.backend import Interrupted, Plan, SandboxHandles
@@ -55,10 +55,10 @@ class Template:
         self._forks = 0
         self._retired = False
         self._changed = asyncio.Event()
-        self._last_words = b""
+        self._last_output = b""
         self._builder = Builder(self._ask, (*process.builder.layers, "preload"))
 
-    async def live(self, modules: Sequence[str]) -> None:
+    async def run(self, modules: Sequence[str]) -> None:
         """Until it is retired or idle, and has no fork left. If it fails, that is kept as long."""
         try:
             plan = await self._own_plan()
@@ -93,9 +93,7 @@ class Template:
 
     def forking(self, plain: Plan) -> Plan:
         """The same plan, with its sandboxes forked here."""
-        launch = launch_spec.encode(
-            _inside(self._process.make_launch_spec(plain.spec, plain.mount_plan))
-        )
+        launch = encode(_inside(self._process.make_launch_spec(plain.spec, plain.mount_plan)))
         return replace(
             plain,
             key=(plain.key, self),
@@ -114,7 +112,7 @@ class Template:
         launch["filter"] = seccomp.compile_filter(_wider(spec.profile))
         if resource.RLIMIT_NPROC in launch["rlimits"]:
             launch["rlimits"] = launch_spec.rlimits(limits, has_cgroup=False)
-        payload = launch_spec.encode(launch)
+        payload = encode(launch)
         return replace(plan, build=partial(process.builder.build, payload, limits, self._cgroups))
 
     async def _import(self, sandbox: Sandbox, plan: Plan, modules: Sequence[str]) -> str:
@@ -139,7 +137,7 @@ class Template:
             return f"importing it takes over {IMPORT_SECONDS} s"
         except Exception:  # whatever it says is untrusted
             await anyio.sleep(0.05)
-            last = printable(self._last_words.decode(errors="replace").strip().rpartition("\n")[2])
+            last = printable(self._last_output.decode(errors="replace").strip().rpartition("\n")[2])
             cause = sandbox.monitor.reason or last
             return f"it ended while importing, or its Python is older than 3.11: {cause}"
 
@@ -163,7 +161,7 @@ class Template:
             raise Interrupted("the template keeps dying; set preload = false") from None
 
     def _count_forks(self, change: int) -> None:
-        """A watchdog sees the forks' use as the template's, so its allowance grows with them."""
+        """A ProcMeter counts the forks' use as the template's, so its allowance grows with them."""
         assert self._sandbox
         self._forks += change
         self._changed.set()
@@ -188,7 +186,7 @@ class Template:
     async def _drain(self, output: ByteReceiveStream) -> None:
         with suppress(anyio.ClosedResourceError):
             async for chunk in output:
-                self._last_words = (self._last_words + chunk)[-300:]
+                self._last_output = (self._last_output + chunk)[-300:]
                 await anyio.sleep(0.001)
 
 
@@ -199,7 +197,7 @@ def _wider(profile: Profile) -> SyscallPolicy:
 
 
 def _inside(launch: LaunchSpec) -> LaunchSpec:
-    """The same view, copied from the template's. Its masks come along, and cannot be taken off."""
+    """The same mounts, copied from the template's, with masks that cannot be unmounted."""
     uid, gid = launch["user"]["uid"], launch["user"]["gid"]
     binds = [
         bind | {"source": bind["target"], "owner": None}

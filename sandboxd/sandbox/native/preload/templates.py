@@ -42,7 +42,7 @@ class Templates:
             if template:
                 template.retire()
             template = Template(plain, program, self._process)
-            self._tasks.start_soon(template.live, preload.modules)
+            self._tasks.start_soon(template.run, preload.modules)
         self._alive[key] = template
         if len(self._alive) > MAX_TEMPLATES:
             self._alive.pop(next(iter(self._alive))).retire()

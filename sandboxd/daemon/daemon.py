@@ -1,4 +1,4 @@
-"""The parts of a running daemon."""
+"""Creates the daemon's components, and holds them while it runs."""
 
 import os
 import time

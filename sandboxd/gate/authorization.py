@@ -1,4 +1,4 @@
-"""What the gate has decided about a call."""
+"""The result of authorizing a call."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ from sandboxd.policy.subjects import Kind, Subject
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Authorization:
     """A refusal is a value too, since the record needs all that was known by then."""
 
     tool: Tool
@@ -24,12 +24,12 @@ class Ruling:
     profile: Profile | None = None
     refusal: SandboxdError | None = None
     flags: tuple[Flag, ...] = ()
-    danger: Verdict | None = None  # the dangerous combination needs approval
+    combination_verdict: Verdict | None = None  # the dangerous combination needs approval
 
-    def denied(self, verdict: Verdict, error: SandboxdError | None = None) -> "Ruling":
+    def denied(self, verdict: Verdict, error: SandboxdError | None = None) -> "Authorization":
         return replace(self, verdict=verdict, refusal=error or DeniedError(verdict.reason))
 
-    def enforce(self) -> Profile:
+    def require_allowed(self) -> Profile:
         """The profile that the call may run under, maybe once approved. Raises the refusal."""
         if self.refusal:
             raise self.refusal
@@ -37,9 +37,9 @@ class Ruling:
         return self.profile
 
 
-def label(call: Call, ruling: Ruling | None) -> str:
+def label(call: Call, authz: Authorization | None) -> str:
     """For logs. A resource's name is the caller's choice, and so as private as an argument."""
-    name = ruling.subject.name if ruling else call.name
+    name = authz.subject.name if authz else call.name
     return name[:256] if call.method == CALL_TOOL else call.method
 
 

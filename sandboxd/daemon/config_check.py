@@ -8,9 +8,9 @@ from sandboxd.call import annotations
 from sandboxd.call.request import Caller
 from sandboxd.call.tool import Tool
 from sandboxd.config.config import Config
-from sandboxd.daemon.state import Daemon
+from sandboxd.daemon.daemon import Daemon
 from sandboxd.gate import tool_checks
-from sandboxd.gate.ruling import subject_of
+from sandboxd.gate.authorization import subject_of
 from sandboxd.gate.tool_checks import Finding, Offer
 from sandboxd.parsing.suggestions import suggest
 from sandboxd.policy.subjects import Subject, covers
