@@ -3,53 +3,65 @@ BIN := .venv/bin
 SEALED := $(BIN)/python -I tests/support/sealed.py
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# ruff finds only files that end in .py.
+PYTHON_SCRIPTS := $(shell grep -ls '^.!.*python' scripts/*)
 
 # Without bytecode, every worker would rewrite and compile every test.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-vm lint bench soak protos tools
+.PHONY: demo test test-slow test-containers test-vm lint bench soak protos tools toolbox base-image
 
 demo: .venv/.base
 	@$(SEALED) $(BIN)/python examples/demo.py
 
-test: tools
-	$(PYTEST) -m "not slow" $(ARGS)
+test: .venv/.dev
+	$(PYTEST) -m "not slow and not container" $(ARGS)
 
-test-slow: tools
-	$(PYTEST) -m slow $(ARGS)
+test-slow: toolbox
+	$(PYTEST) -m "slow and not container" $(ARGS)
 
-test-vm: tools
+test-containers: base-image
+	@$(BIN)/python -m tests.support.toolbox pypi
+	$(PYTEST) -m container $(ARGS)
+
+test-vm: .venv/.dev
+	@$(BIN)/python -m tests.support.toolbox pythons
 	tests/vm/run $(ARGS)
 
 lint: .venv/.dev
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
+	$(BIN)/ruff check . $(PYTHON_SCRIPTS)
+	$(BIN)/ruff format --check . $(PYTHON_SCRIPTS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
 	scripts/generate-protos --check
 	$(BIN)/python scripts/generate-config-reference --check
 
-bench: tools .venv/.bench
+bench: .venv/.bench tools
 	@$(BIN)/python -m benchmarks $(ONLY) $(ARGS)
 
-soak: tools
+soak: .venv/.dev
 	@$(BIN)/python -m benchmarks.soak $(ARGS)
 
 protos: .venv/.dev
 	scripts/generate-protos
 
-tools: .venv/.dev
+tools: toolbox base-image
+
+toolbox: .venv/.dev
 	@$(BIN)/python -m tests.support.toolbox
+
+base-image: .venv/.dev
 	@$(BIN)/python -m tests.support.engine
 
-.venv/.base: pyproject.toml constraints.txt
-	@echo "Installing sandboxd in .venv"
-	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@$(INSTALL) .
-	@touch $@
+# Each holds the ones before it, so one install is enough.
+.venv/.dev: EXTRAS := [dev]
+.venv/.dev: INCLUDES := .venv/.base
+.venv/.bench: EXTRAS := [dev,bench]
+.venv/.bench: INCLUDES := .venv/.base .venv/.dev
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.base
-	@echo "Installing the $* extra in .venv"
-	@$(INSTALL) '.[$*]'
-	@touch $@
+.venv/.base .venv/.dev .venv/.bench: pyproject.toml constraints.txt
+	@echo "Installing sandboxd$(EXTRAS) in .venv"
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(INSTALL) '.$(EXTRAS)'
+	@touch $@ $(INCLUDES)

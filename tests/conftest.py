@@ -16,6 +16,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     except OSError as error:
         raise pytest.UsageError(f"the tests need a network namespace: {error}") from None
 
+from tests.support import toolbox
 from tests.support.daemon import Daemon
 from tests.support.engine import engine, podman  # noqa: F401
 
@@ -40,11 +41,37 @@ def pytest_xdist_auto_num_workers():
     return len(os.sched_getaffinity(0)) + 1  # a worker often waits
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--needs-root", action="store_true", help="only the tests marked root or also_root"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the markers
 def pytest_collection_modifyitems(config, items):
-    """Deselects the tests that are for the other kind of user: they are not skips."""
+    """Marks the container tests, and deselects those for the other kind of user: no skips."""
     other = "root" if os.geteuid() else "unprivileged"
-    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(other)])
-    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    selected, deselected = [], []
+    for item in items:
+        if _needs_an_engine(item):
+            item.add_marker("container")
+        markers = {marker.name for marker in item.iter_markers()}
+        wanted = markers & {"root", "also_root"} or not config.getoption("--needs-root")
+        (selected if wanted and other not in markers else deselected).append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected
+
+
+def _needs_an_engine(item):
+    """It has an engine's fixture, or a parameter that names the container back end."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = {value for value in parameters if isinstance(value, str)}
+    return bool({"engine", "podman"} & set(item.fixturenames) or "container" in names)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    toolbox.allowed = any(map(item.get_closest_marker, ("slow", "container")))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -30,6 +30,7 @@ def test_the_python_server(daemon, tmp_path):
         assert base64.b64decode(image["data"]).startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_node_server(daemon, tmp_path):
     toolbox.tool("mcp-inspector")  # whose kit holds the example's dependencies too
     modules = {"NODE_PATH": str(toolbox.installed("npm") / "node_modules")}

@@ -24,6 +24,7 @@ def doctor(daemon, config=""):
     return found
 
 
+@pytest.mark.also_root
 def test_it_shows_the_layers_that_a_call_gets(daemon):
     found = doctor(daemon)
     layers = daemon.run(["true"]).report.enforced.layers
@@ -44,6 +45,7 @@ def test_the_hash_follows_the_policy_and_a_strict_one_is_no_failure(daemon):
 
 
 @pytest.mark.slow
+@pytest.mark.also_root
 def test_it_builds_a_container_of_each_configured_image(own_daemon, engine):
     config = engine.config + engine.profile("boxed", engine.bare_image)
     found = doctor(own_daemon, config)

@@ -14,6 +14,8 @@ from sandboxd.changes.store import ChangeStore, remove
 from tests.support import need, wait_until
 from tests.support.mcp_host import Host, report, text
 
+pytestmark = pytest.mark.also_root
+
 EDIT = "echo new >a; echo made >d/c; rm d/b; rm -r gone"
 
 

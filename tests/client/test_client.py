@@ -57,6 +57,7 @@ def test_input_that_fails_halfway_is_not_taken_for_the_whole(daemon, tmp_path):
     assert not (tmp_path / "done").exists()
 
 
+@pytest.mark.also_root
 def test_files_go_in_and_come_back(daemon):
     script = "mkdir -p out; cat in/a b > out/both; printf %s $X"
     files = {"in/a": b"\xff", "b": "text"}

@@ -33,6 +33,7 @@ def evaluator(author, daemon):
     return define
 
 
+@pytest.mark.also_root
 def test_the_main_script_works_without_the_secrets_beside_it(daemon, tmp_path):
     (tmp_path / ".env").write_text("KEY=beside")
     (tmp_path / "helper.py").write_text("KEY = 'in a helper'\ndef twice(x): return 2 * x")
@@ -144,6 +145,7 @@ def test_files_and_the_report_come_back(evaluator):
     assert [result] == sys.modules["served"].CALLS
 
 
+@pytest.mark.also_root
 def test_an_input_file_is_the_only_one_shown_and_must_lie_within_the_roots(author, own_daemon):
     home = own_daemon.start().home
     for name in ("data/a", "data/b", "other", ".ssh/id_rsa"):
@@ -174,6 +176,7 @@ def test_an_input_file_is_the_only_one_shown_and_must_lie_within_the_roots(autho
         served.anywhere(home / ".ssh/id_rsa")
 
 
+@pytest.mark.also_root
 def test_no_link_makes_an_input_of_a_credential_or_moves_a_root(author, own_daemon):
     home = own_daemon.start().home
     for name in ("dotfiles/aws/credentials", "dotfiles/notes", "out/file"):

@@ -9,6 +9,8 @@ import pytest
 from tests.support import need
 from tests.support.toolbox import tool
 
+pytestmark = pytest.mark.also_root
+
 TESTS = """
 import subprocess, sys
 from shop import total
@@ -71,6 +73,7 @@ def test_pytest_from_the_callers_environment(run, repository):
     assert (repository / ".pytest_cache").is_dir()
 
 
+@pytest.mark.slow
 def test_a_virtual_environment_in_the_project_whose_python_lies_elsewhere(run, repository):
     python = tool("python3.13")
     subprocess.run([python, "-m", "venv", "--without-pip", repository / ".venv"], check=True)
@@ -78,7 +81,7 @@ def test_a_virtual_environment_in_the_project_whose_python_lies_elsewhere(run, r
     assert run(".venv/bin/python", "-c", script) == "13\n"
 
 
-@pytest.mark.parametrize("where", ["system", "own directory"])
+@pytest.mark.parametrize("where", ["system", pytest.param("own directory", marks=pytest.mark.slow)])
 def test_npm_test(run, where):
     node = Path(need("npm") if where == "system" else tool("node"))
     output = run("npm", "test", first_on_path=node.parent)

@@ -18,6 +18,8 @@ from tests.support import need, wait_until
 from tests.support.daemon import BIN
 from tests.support.mcp_host import Host, report
 
+pytestmark = pytest.mark.also_root
+
 SEEDS = range(3)
 
 

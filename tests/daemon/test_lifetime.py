@@ -62,6 +62,7 @@ def test_stop_kills_what_outlasts_the_drain_and_tells_its_caller(own_daemon):
     assert not running()
 
 
+@pytest.mark.also_root
 def test_after_sigkill_no_tool_runs_on_and_the_call_is_marked_interrupted(own_daemon):
     with Wire(own_daemon.start()) as wire:
         run = wire.start(f"setsid sleep {NAP} & sleep {NAP}")

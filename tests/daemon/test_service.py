@@ -17,6 +17,7 @@ def test_only_the_daemons_user_reaches_its_socket(daemon):
     assert (stat.S_IMODE(directory.st_mode), directory.st_uid) == (0o700, os.geteuid())
 
 
+@pytest.mark.slow
 def test_grpcurl_lists_checks_and_calls(daemon):
     def grpcurl(*words, data=None):
         argv = [tool("grpcurl"), "-plaintext", *(["-d", json.dumps(data)] if data else [])]

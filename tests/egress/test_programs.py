@@ -100,6 +100,7 @@ def test_a_program_authenticates_with_a_secret_that_it_never_saw(daemon, profile
 
 
 @pytest.mark.parametrize(("tls", "secret"), [(False, False), (True, False), (True, True)])
+@pytest.mark.also_root
 def test_git_clones_and_pushes(daemon, profile, start, tmp_path, tls, secret):
     need("git")
     login = "Basic " + base64.b64encode(f"me:{VALUE}".encode()).decode()
@@ -115,6 +116,7 @@ def test_git_clones_and_pushes(daemon, profile, start, tmp_path, tls, secret):
     assert succeeded(daemon.sh(script)) == "hello"
 
 
+@pytest.mark.also_root
 def test_a_search_of_the_sandbox_finds_no_secret_and_no_key(daemon, profile, start):
     mock = start(HttpMock(tls=["api.test"]))
     search = f"""

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import need, wait_until
 
+pytestmark = pytest.mark.also_root
+
 MIB = 1 << 20
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.also_root
+
 
 def refused(result):
     return {d.target: d.hint for d in result.report.denials if d.kind == "file"}

@@ -10,6 +10,8 @@ from sandboxd.base.errors import RequestError
 from sandboxd.launcher import filesystem
 from tests.support import need
 
+pytestmark = pytest.mark.also_root
+
 
 def test_only_what_is_granted_is_there(box):
     box.files({"secret": "canary", "notes/a": "note", "out/b": ""})

@@ -13,6 +13,8 @@ from sandboxd.launcher import landlock
 from sandboxd.policy.sensitive_paths import host_executes
 from tests.support import need
 
+pytestmark = pytest.mark.also_root
+
 
 @pytest.fixture
 def home(daemon):

@@ -11,6 +11,8 @@ import pytest
 from tests.sandbox.conftest import Box
 from tests.support import wait_until
 
+pytestmark = pytest.mark.also_root
+
 MIB = 1 << 20
 HOG = "import time; held = bytearray(b'x') * ({} << 20); time.sleep({})"
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import wait_until
 
+pytestmark = pytest.mark.also_root
+
 
 def marked(mark):
     found = psutil.process_iter(["cmdline", "status"])

@@ -4,6 +4,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.also_root
+
 
 def executable(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,12 +4,15 @@ import platform
 import subprocess
 
 import pyseccomp
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.policy import syscalls
 from sandboxd.sandbox.syscalls import seccomp
 from tests.support import need
+
+pytestmark = pytest.mark.also_root
 
 
 def numbers(groups):

@@ -8,6 +8,8 @@ import pytest
 from sandboxd.client import control
 from tests.support.mocks import HttpMock
 
+pytestmark = pytest.mark.also_root
+
 
 @pytest.fixture
 def preloading(process):

@@ -9,6 +9,8 @@ import pytest
 from sandboxd.base.errors import RequestError
 from tests.sandbox.conftest import Box
 
+pytestmark = pytest.mark.also_root
+
 SITE = f".local/lib/python3.{sys.version_info.minor}/site-packages"
 
 

@@ -23,6 +23,7 @@ def config(command, keys=""):
 
 
 @pytest.mark.slow
+@pytest.mark.also_root
 def test_uvx_downloads_once_and_stays_at_its_version_until_update(own_daemon, index):
     daemon = own_daemon
     (pip := daemon.home / ".config/pip").mkdir(parents=True)
@@ -48,6 +49,7 @@ def test_uvx_downloads_once_and_stays_at_its_version_until_update(own_daemon, in
 
 
 @pytest.mark.slow
+@pytest.mark.also_root
 def test_npx_installs_with_none_of_the_users_files_and_a_bad_update_is_undone(own_daemon, index):
     daemon = own_daemon
     (canary := daemon.project / "canary").write_text("private")
@@ -72,6 +74,7 @@ def test_npx_installs_with_none_of_the_users_files_and_a_bad_update_is_undone(ow
     assert os.listdir(daemon.home) == [".npmrc"]
 
 
+@pytest.mark.slow
 def test_a_failed_download_says_why_and_leaves_nothing(daemon, configure, index):
     address = index.url("localhost", "/simple").replace("://", "://me:hunter2@")
     configure(config([tool("uvx"), "acme-missing"], f'registry = "{address}"'))

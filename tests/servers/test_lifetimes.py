@@ -28,6 +28,7 @@ def test_nothing_in_memory_or_scratch_reaches_the_next_call(daemon, configure):
     assert not [name for place in left for name in place if name in ("k", "f")]
 
 
+@pytest.mark.also_root
 def test_an_instance_is_started_ahead_and_the_report_counts_the_call_alone(daemon, configure):
     configure(server("s", "first=while time.process_time() < 0.3: pass"))
     client = daemon.client()
@@ -39,6 +40,7 @@ def test_an_instance_is_started_ahead_and_the_report_counts_the_call_alone(daemo
     assert result.report.usage.cpu_ms < 200 < result.report.usage.startup_ms
 
 
+@pytest.mark.also_root
 def test_a_cancelled_call_leaves_no_process(daemon, configure):
     configure(server("s"), "[daemon]\nparked = 0")
     value(daemon.client(), "1")
@@ -99,6 +101,7 @@ def test_calls_overlap_where_that_is_allowed(daemon, configure, tmp_path):
         assert list(pool.map(lambda _: value(client, meet), range(2))) == [1, 1]
 
 
+@pytest.mark.also_root
 def test_state_is_private_to_a_client_and_a_project_and_outlasts_the_daemon(own_daemon, tmp_path):
     saves_at_exit = "last=memory and write('/state/saved', 'x')"
     own_daemon.configure(
@@ -182,6 +185,7 @@ def test_a_parked_instance_expires(daemon, configure):
     assert value(daemon.client(), "1") == 1
 
 
+@pytest.mark.also_root
 def test_a_kept_instance_reports_each_call_and_ends_with_its_connection(
     daemon, configure, tmp_path
 ):

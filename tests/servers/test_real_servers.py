@@ -78,6 +78,7 @@ def test_time(daemon, shim, serve):
     assert report(result)["usage"]["startup_ms"] > 0
 
 
+@pytest.mark.slow
 def test_time_preloaded_and_in_the_stateless_revision(daemon, shim, serve):
     serve("clock", [tool("mcp-server-time")], keys=f'preload = true\nrevision = "{MODERN}"')
     result = shim.call("clock_get_current_time", {"timezone": "Asia/Tokyo"})
@@ -114,6 +115,7 @@ def test_fetch(daemon, shim, serve):
         assert other.connections == 0
 
 
+@pytest.mark.slow
 def test_filesystem(daemon, shim, serve, tmp_path):
     command = [*node_tool("mcp-server-filesystem"), str(tmp_path)]
     modules = os.path.dirname(os.path.dirname(command[1]))

@@ -42,6 +42,7 @@ def between_calls(daemon, name="s"):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.also_root
 def test_a_save_after_the_reply_lands_and_the_next_call_sees_it(daemon, configure, tmp_path, way):
     config, code = saver(way, tmp_path)
     configure(config)
@@ -80,6 +81,7 @@ def test_a_stop_waits_for_the_last_save(own_daemon, tmp_path):
     assert (tmp_path / "data").read_text() == "saved"
 
 
+@pytest.mark.also_root
 def test_a_save_under_an_overlay_is_in_the_change_set(daemon, configure, tmp_path):
     config, code = saver("timer", tmp_path)
     configure(config.replace("write = [", "overlay = ["))
@@ -172,6 +174,7 @@ def test_an_outdated_instance_never_saves_over_the_users_edit(daemon, configure,
     assert value(client, "AT_START") == "a, the user's, b"
 
 
+@pytest.mark.also_root
 def test_an_instance_started_ahead_writes_nothing_before_its_call(daemon, configure, tmp_path):
     configure(server("s", f"first=write('{tmp_path}/' + ID, '')", grants=f'write = ["{tmp_path}"]'))
     client = daemon.client()
@@ -229,6 +232,7 @@ def test_a_reload_lets_a_kept_servers_running_call_finish(daemon, configure, tmp
 
 
 @pytest.mark.parametrize("how", ["configured", "replaced"])
+@pytest.mark.also_root
 def test_a_kept_server_never_sees_a_secrets_file(daemon, configure, tmp_path, how):
     (secret := tmp_path / "secret").write_text("hunter2-hunter2")
     kept = server("s", keys='lifetime = "connection"', grants=f'read = ["{tmp_path}"]')

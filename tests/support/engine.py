@@ -107,7 +107,7 @@ def _provide(kind):
     else:
         need("dockerd" if kind == "docker" else kind)
         if not BASE_TAR.exists():
-            pytest.skip("the base image is not built; `make tools` builds it")
+            pytest.skip("the base image is not built; `make base-image` builds it")
         with tempfile.TemporaryDirectory(prefix="engine-") as run, start(kind, Path(run)) as own:
             yield own
 

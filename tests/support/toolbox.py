@@ -1,7 +1,7 @@
 """Other people's programs that the tests and benchmarks drive, as listed in tests/toolbox/.
 
-`python -m tests.support.toolbox` installs them. They live outside the checkout, under the hash of
-their list, so that every checkout shares one copy and every user can run the copy that root made.
+`python -m tests.support.toolbox [KIT...]` installs them. They live outside the checkout, under the
+hash of their list, so that all checkouts share one copy and every user can run the one root made.
 """
 
 import fcntl
@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,11 @@ KITS = {
     "pypi": ("venv/bin", [f"{PYTHON} -m venv venv", "venv/bin/pip install -qr requirements.txt"]),
     "pythons": ("bin", ["micromamba --version", "bash install"]),
 }
+# These share micromamba's package cache, so they are installed one after the other.
+FROM_CONDA = ("pythons", "conda")
+
+# False during a test of `make test`, which installs no kit.
+allowed = True
 
 
 def tool(name):
@@ -49,6 +55,7 @@ def find(name):
 
 def installed(kit):
     """The directory of a kit, or None."""
+    assert allowed, "a test that needs the toolbox must be marked slow"
     candidates = (cache / _versioned(kit) for cache in (SYSTEM_CACHE, USER_CACHE))
     return next((path for path in candidates if os.path.exists(path / "complete")), None)
 
@@ -73,18 +80,23 @@ def _install(kit, cache):
     (directory / "complete").touch()
 
 
-def main():
-    if all(map(installed, KITS)):
+def main(kits):
+    if all(map(installed, kits)):
         return
     os.umask(0o022)
     cache = USER_CACHE if os.geteuid() else SYSTEM_CACHE
     cache.mkdir(parents=True, exist_ok=True)
-    with (cache / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for kit in KITS:
-            if not installed(kit):
+
+    def install(queue):
+        for kit in queue:
+            if kit in kits and not installed(kit):
                 _install(kit, cache)
+
+    queues = [FROM_CONDA, *([kit] for kit in KITS if kit not in FROM_CONDA)]
+    with (cache / "lock").open("w") as lock, ThreadPoolExecutor(len(queues)) as threads:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        list(threads.map(install, queues))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or KITS)

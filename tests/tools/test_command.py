@@ -179,6 +179,7 @@ def test_an_output_schema_gives_structured_content(wire):
         assert cause in reply.text
 
 
+@pytest.mark.also_root
 def test_files_left_in_out_come_back_as_content(wire):
     files = {
         b"plot.PNG": PNG,
@@ -205,6 +206,7 @@ def test_files_left_in_out_come_back_as_content(wire):
     assert all(block in content for block in expected)
 
 
+@pytest.mark.also_root
 def test_a_write_lasts_under_a_grant_and_is_otherwise_said_to_be_discarded(wire):
     assert "discarded" in wire.shell("echo note > note").text
     assert wire.shell("cat note").result["isError"]

@@ -79,6 +79,7 @@ def imported(daemon, command, code, **keys):
         ("acme-mcp", "packages/server"),
     ],
 )
+@pytest.mark.slow
 def test_a_projects_installed_program_is_the_one_that_runs(own_daemon, public, words, place):
     install(own_daemon.project / place)
     link_program(own_daemon.project, own_daemon.project / place)
@@ -123,12 +124,14 @@ def test_a_tool_that_uv_installed_is_the_one_that_runs(own_daemon, public, priva
     ("address", "cause"),
     [("/srv/wheels", "cannot see"), ("http://localhost:1/simple", "has a password for localhost")],
 )
+@pytest.mark.slow
 def test_an_index_that_the_download_could_skip_is_refused(own_daemon, public, address, cause):
     put(own_daemon.home / ".netrc", "machine localhost login me password hunter2\n")
     done = run_import(own_daemon, [tool("uvx"), "acme-server"], env={"UV_INDEX": address})
     assert (done.returncode, cause in done.stdout, public.requests) == (1, True, [])
 
 
+@pytest.mark.slow
 def test_an_entry_for_all_projects_is_not_decided_by_one(own_daemon, public, private):
     put(own_daemon.project / ".npmrc", f"@acme:registry={private.url('localhost')}\n")
     done = run_import(own_daemon, [tool("npx"), "@acme/server"], own_daemon.home / ".claude.json")

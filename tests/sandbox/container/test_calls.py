@@ -13,6 +13,8 @@ from sandboxd.launcher import landlock
 from tests.support import wait_until
 from tests.support.mocks import HttpMock, write_authority
 
+pytestmark = pytest.mark.also_root
+
 
 @pytest.fixture(params=["engine", "podman"])
 def either(request):

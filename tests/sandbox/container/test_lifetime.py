@@ -14,6 +14,8 @@ from tests.support import wait_until
 from tests.support.daemon import Daemon
 from tests.support.engine import start
 
+pytestmark = pytest.mark.also_root
+
 WAIT = 'touch "$0/started"; until [ -e "$0/go" ]; do sleep 0.1; done; echo done'
 
 

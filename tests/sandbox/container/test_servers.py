@@ -8,6 +8,8 @@ import pytest
 from tests.support.mcp_host import Host, report, text
 from tests.support.toolbox import tool
 
+pytestmark = pytest.mark.also_root
+
 
 @pytest.fixture(scope="module")
 def time_server(engine):
