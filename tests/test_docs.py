@@ -24,6 +24,18 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_promise_names_a_test():
-    promises = re.findall(r"^\d+\. .*\n(.*)", (ROOT / "docs/security.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/promises.md").read_text()
+    promises = re.findall(r"^(\d+)\. .*\n(.*)", page, re.MULTILINE)
     assert promises
-    assert all("[test_" in tests for tests in promises)
+    assert [int(number) for number, _ in promises] == list(range(1, len(promises) + 1))
+    source = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
+    defined = set(re.findall(r"def (test_\w+)\(", source))
+    for number, tests in promises:
+        named = set(re.findall(r"`(test_\w+)`", tests))
+        assert named, number
+        assert not named - defined, number
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
