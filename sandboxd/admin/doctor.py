@@ -21,7 +21,7 @@ from sandboxd.client import control
 from sandboxd.client.blocking import Client
 from sandboxd.config import loading
 from sandboxd.config.config import Config, parse
-from sandboxd.config.system_config import ADMINISTRATION
+from sandboxd.config.system_config import SYSTEM_CONFIG
 from sandboxd.launcher.landlock import kernel_abi
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
@@ -68,7 +68,7 @@ def examine(dirs: Dirs, project: Path | None) -> Findings:
     found = Findings()
     try:
         config = loading.load(dirs.config)
-        ADMINISTRATION.ceiling()
+        SYSTEM_CONFIG.ceiling()
         where = dirs.config if dirs.config.exists() else "none; the built-in profiles apply"
         found.checks.append(Check("config", "ok", str(where)))
     except (ConfigError, DeniedError) as error:

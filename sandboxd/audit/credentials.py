@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-CallMeter = tuple[int, int]
+Span = tuple[int, int]
 
 TOKEN_SHAPES = re.compile(
     r"(?<![A-Za-z0-9_-])(?:"
@@ -113,7 +113,7 @@ def looks_like_code(value: str) -> bool:
     return bool(_SUBSTITUTION.search(value) or (_SPACE.search(value) and _OPERATOR.search(value)))
 
 
-def find(text: str) -> list[CallMeter]:
+def find(text: str) -> list[Span]:
     """Where the credentials are, in order and without overlaps."""
     if len(text) < 6:
         return []
@@ -129,7 +129,7 @@ def find(text: str) -> list[CallMeter]:
         pairs = _VALUE_THEN_NAME.finditer(text)
         spans += (values.at(pair.end()) for pair in pairs if names_a_credential(pair[1]))
         spans += (match.span(1) for shape in (_PEM, _BEARER) for match in shape.finditer(text))
-    merged: list[CallMeter] = []
+    merged: list[Span] = []
     for start, end in sorted(spans):
         if merged and start <= merged[-1][1]:
             merged[-1] = merged[-1][0], max(end, merged[-1][1])
@@ -138,7 +138,7 @@ def find(text: str) -> list[CallMeter]:
     return merged
 
 
-def _url_passwords(text: str) -> Iterator[CallMeter]:
+def _url_passwords(text: str) -> Iterator[Span]:
     values = _Values(text)
     for match in _USERINFO.finditer(text):
         start, end = match.span(1)
@@ -147,7 +147,7 @@ def _url_passwords(text: str) -> Iterator[CallMeter]:
         yield (start, end) if whole else bare
 
 
-def _short_options(text: str) -> Iterator[CallMeter]:
+def _short_options(text: str) -> Iterator[Span]:
     """`-u` and `-p` mean a password only to certain programs."""
     values, position = _Values(text), 0
     while client := _CLIENT.search(text, position):
@@ -170,7 +170,7 @@ def _short_options(text: str) -> Iterator[CallMeter]:
             start = max(start, spans[-1][1])
 
 
-def _named_values(text: str) -> Iterator[CallMeter]:
+def _named_values(text: str) -> Iterator[Span]:
     values, position = _Values(text), 0
     after_authorization = False
     while match := _NAMED.search(text, position):
@@ -215,7 +215,7 @@ class _Values:
         self._read = 0
         self._open: list[str] | None = []  # None once the quotes do not nest plainly
 
-    def at(self, start: int) -> CallMeter:
+    def at(self, start: int) -> Span:
         if quoted := _QUOTED.match(self._text, start):
             group = quoted.lastindex or 2
             if looks_like_code(quoted[group]):
@@ -225,11 +225,11 @@ class _Values:
                 return quoted.span(group)
         return self.bare(_end(_OPENING, self._text, start))
 
-    def bare(self, start: int, limit: int | None = None) -> CallMeter:
+    def bare(self, start: int, limit: int | None = None) -> Span:
         match = _BARE.match(self._text, start, len(self._text) if limit is None else limit)
         return start, start + len(match[0].rstrip(",}]") if match else "")
 
-    def cookies(self, start: int) -> list[CallMeter]:
+    def cookies(self, start: int) -> list[Span]:
         spans = [(start, start)]
         while name := _COOKIE.match(self._text, spans[-1][1]):
             spans.append(self.bare(name.end()))

@@ -7,7 +7,7 @@ from pathlib import Path
 from sandboxd.base.errors import HostError
 
 
-class Reserve:
+class DiskReserve:
     def __init__(self, path: Path, size: int) -> None:
         self._path = path
         self._size = size

@@ -122,7 +122,7 @@ def _mask_word(program: str, option: str, word: str, found: list[Any]) -> str:
     return _mask_spans(word, inside, found)
 
 
-def _mask_spans(text: str, spans: list[credentials.CallMeter], found: list[Any]) -> str:
+def _mask_spans(text: str, spans: list[credentials.Span], found: list[Any]) -> str:
     parts: list[str] = []
     position = 0
     for start, end in spans:

@@ -53,8 +53,8 @@ class Filter:
         values = {condition: value for condition, value in values.items() if value is not None}
         conditions = ["1", *values]
         if self.outcomes:
-            dirs = ",".join("?" * len(self.outcomes))
-            conditions.append(f"coalesce(outcome, '{RUNNING}') IN ({dirs})")
+            marks = ",".join("?" * len(self.outcomes))
+            conditions.append(f"coalesce(outcome, '{RUNNING}') IN ({marks})")
         return " AND ".join(conditions), [*values.values(), *self.outcomes]
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from sandboxd.audit.writer import Audit, Intent
+from sandboxd.audit.writer import AuditWriter, CallInfo
 from sandboxd.base.database import LockedError
 from sandboxd.base.report import Report
 
@@ -17,9 +17,9 @@ _RETRY_SECONDS = 0.05
 
 
 class AuditThread:
-    """Each method is that of `Audit`. A write that has begun is not cancelled."""
+    """Each method is that of `AuditWriter`. A write that has begun is not cancelled."""
 
-    def __init__(self, audit: Audit) -> None:
+    def __init__(self, audit: AuditWriter) -> None:
         self.audit = audit
         self._thread = ThreadPoolExecutor(1, "audit-writer")
 
@@ -28,28 +28,30 @@ class AuditThread:
         """As `audit verify --head` takes it."""
         return self.audit.head()[1]
 
-    async def begun(self, intent: Intent) -> None:
-        await self._insist(partial(self.audit.begun, intent))
+    async def begun(self, call: CallInfo) -> None:
+        await self._run_with_retries(partial(self.audit.begun, call))
 
     async def answered(self, call_id: str, details: Mapping[str, Any], *, approved: bool) -> None:
-        await self._insist(partial(self.audit.answered, call_id, details, approved=approved))
+        await self._run_with_retries(
+            partial(self.audit.answered, call_id, details, approved=approved)
+        )
 
     async def ended(self, report: Report, hosts: Sequence[Mapping[str, Any]]) -> None:
         await self._run(partial(self.audit.ended, report, hosts))
 
-    async def refused(self, intent: Intent, report: Report) -> None:
-        await self._run(partial(self.audit.refused, intent, report))
+    async def refused(self, call: CallInfo, report: Report) -> None:
+        await self._run(partial(self.audit.refused, call, report))
 
     async def happened(
-        self, intent: Intent, report: Report, hosts: Sequence[Mapping[str, Any]]
+        self, call: CallInfo, report: Report, hosts: Sequence[Mapping[str, Any]]
     ) -> None:
-        await self._run(partial(self.audit.happened, intent, report, hosts))
+        await self._run(partial(self.audit.happened, call, report, hosts))
 
     def close(self) -> None:
         self._thread.shutdown()
         self.audit.close()
 
-    async def _insist(self, write: Callable[[], None]) -> None:
+    async def _run_with_retries(self, write: Callable[[], None]) -> None:
         """Waits for a lock here and not in the thread, where one wait would follow another."""
         deadline = anyio.current_time() + LOCK_SECONDS
         while True:

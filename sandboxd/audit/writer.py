@@ -12,7 +12,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from sandboxd.audit.disk_reserve import Reserve
+from sandboxd.audit.disk_reserve import DiskReserve
 from sandboxd.audit.format import (
     COLUMNS,
     GENESIS,
@@ -41,7 +41,7 @@ _NEWEST = "SELECT sequence, hash FROM events ORDER BY sequence DESC LIMIT 1"
 
 
 @dataclass(frozen=True)
-class Intent:
+class CallInfo:
     """Who asked for what, and what policy made of it. The caller removes secrets first."""
 
     call_id: str
@@ -54,7 +54,7 @@ class Intent:
     rule: str | None
 
 
-class Audit:
+class AuditWriter:
     """Any thread may call it; `close` it when done.
 
     An append waits neither for the disk nor for a lock. A thread of its own does what must wait:
@@ -71,7 +71,7 @@ class Audit:
         with self._database.reading() as connection:
             self._head: tuple[int, str] = connection.execute(_NEWEST).fetchone() or (0, GENESIS)
         self._inode = path.stat().st_ino
-        self._reserve = Reserve(Path(f"{path}-reserve{writer and f'-{writer}'}"), RESERVE_BYTES)
+        self._reserve = DiskReserve(Path(f"{path}-reserve{writer and f'-{writer}'}"), RESERVE_BYTES)
         with suppress(HostError):
             self._reserve.hold()
         self._running: dict[str, Event] = {}
@@ -79,15 +79,15 @@ class Audit:
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._closed = False
-        self._upkeep = threading.Thread(target=self._keep_up, name="audit", daemon=True)
-        self._upkeep.start()
+        self._maintenance = threading.Thread(target=self._maintain, name="audit", daemon=True)
+        self._maintenance.start()
 
-    def begun(self, intent: Intent) -> None:
+    def begun(self, call: CallInfo) -> None:
         """Raises HostError unless the event is written and there is room for the call's end."""
-        event = _opening(Kind.BEGUN, intent)
+        event = _first_event(Kind.BEGUN, call)
         with self._lock:
             self._append_or_refuse(event)
-            self._running[intent.call_id] = event
+            self._running[call.call_id] = event
 
     def answered(self, call_id: str, details: Mapping[str, Any], *, approved: bool = True) -> None:
         """A person's answer about a call. Raises HostError unless the event is written."""
@@ -102,13 +102,13 @@ class Audit:
         with self._lock:
             self._end(self._running.pop(report.call_id), report.outcome, body)
 
-    def refused(self, intent: Intent, report: Report) -> None:
+    def refused(self, call: CallInfo, report: Report) -> None:
         """Records a call that never began. What cannot be written now is written when it can."""
-        self._append_or_wait(_opening(Kind.REFUSED, intent, report))
+        self._append_or_wait(_first_event(Kind.REFUSED, call, report))
 
-    def happened(self, intent: Intent, report: Report, hosts: Sequence[Mapping[str, Any]]) -> None:
+    def happened(self, call: CallInfo, report: Report, hosts: Sequence[Mapping[str, Any]]) -> None:
         """Records the beginning and the end of something that needed no leave to begin."""
-        begun = _opening(Kind.BEGUN, intent)
+        begun = _first_event(Kind.BEGUN, call)
         if report.usage.wall_ms:
             begun = begun._replace(started=begun.time - int(report.usage.wall_ms * 1000))
         body = encode({"report": report.to_json(), "hosts": [dict(host) for host in hosts]})
@@ -148,7 +148,7 @@ class Audit:
             return
         self._closed = True
         self._wake.set()
-        self._upkeep.join()
+        self._maintenance.join()
         with self._lock:
             self._reserve.release()
             with suppress(HostError):
@@ -265,7 +265,7 @@ class Audit:
         self._wake.set()
         return len(doomed)
 
-    def _keep_up(self) -> None:
+    def _maintain(self) -> None:
         while not self._closed:
             self._wake.wait(_RETRY_SECONDS if self._waiting else None)
             self._wake.clear()
@@ -300,18 +300,18 @@ def _expired(
     return batch
 
 
-def _opening(kind: Kind, intent: Intent, report: Report | None = None) -> Event:
+def _first_event(kind: Kind, call: CallInfo, report: Report | None = None) -> Event:
     body = {
-        "profile": intent.profile,
-        "project": intent.project,
-        "decision": intent.decision,
-        "rule": intent.rule,
-        **stored_arguments(intent.arguments),
+        "profile": call.profile,
+        "project": call.project,
+        "decision": call.decision,
+        "rule": call.rule,
+        **stored_arguments(call.arguments),
     }
     if report:
         body["report"] = report.to_json()
     now = _now()
-    call_id, client, tool = _name(intent.call_id), _name(intent.client), _name(intent.tool)
+    call_id, client, tool = _name(call.call_id), _name(call.client), _name(call.tool)
     outcome = report.outcome if report else None
     return Event(now, kind, call_id, now, client, tool, outcome, encode(body))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sandboxd.config.layers import Layer
-from sandboxd.config.sections.gate_keys import Labels
+from sandboxd.config.sections.gate import Labels
 from sandboxd.parsing.arguments import as_object
 from sandboxd.policy.profile import Profile
 

@@ -17,7 +17,7 @@ from sandboxd.base.errors import (
 from sandboxd.base.report import Changes, Denial, Enforced, Flag, Outcome, Report, Usage
 from sandboxd.call.cancellation import CallCancelledError
 from sandboxd.call.connection import Json
-from sandboxd.changes.store import Draft
+from sandboxd.changes.store import UpperLayers
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.usage.call_meter import CallMeter
 
@@ -45,7 +45,7 @@ class Result:
     enforced: Enforced | None = None  # None if it never reached a sandbox
     hosts: Sequence[Mapping[str, Any]] = ()  # reached, for the audit record
     received: bool = False  # it may hold something from the network
-    draft: Draft | None = None  # where its `overlay` grants were written
+    draft: UpperLayers | None = None  # where its `overlay` grants were written
     changes: Changes | None = None
     approval_id: str | None = None
     replay_of: str | None = None

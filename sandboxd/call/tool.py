@@ -7,7 +7,7 @@ from sandboxd.call.connection import Json
 from sandboxd.call.definitions import Definitions
 from sandboxd.call.request import Call, Caller, Permit
 from sandboxd.call.result import Result
-from sandboxd.config.sections.gate_keys import Governed, Labels
+from sandboxd.config.sections.gate import GateSettings, Labels
 from sandboxd.policy.profile import Profile
 
 
@@ -16,7 +16,7 @@ class Tool(ABC):
 
     name: str  # as the caller knows it
     definition: Json  # the MCP object that lists it
-    settings: Governed = Governed()  # its [tools.NAME] or [servers.NAME]
+    settings: GateSettings = GateSettings()  # its [tools.NAME] or [servers.NAME]
     preloads = False  # it is forked from a template, which the ceiling may forbid
     keeps_sandbox = False  # for a whole connection, so that one call's profile cannot be narrowed
     is_confined = False  # its profile is all that it can reach

@@ -10,7 +10,7 @@ from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.text import printable
 from sandboxd.changes.model import Change, ChangeSet, State, matches
 from sandboxd.changes.store import ChangeStore
-from sandboxd.policy.sensitive_paths import GIT_EXECUTES, host_executes, leads_to_executed
+from sandboxd.policy.sensitive_paths import GIT_EXECUTES, is_auto_executed, leads_to_executed
 
 _TEMPORARY = ".sandboxd-applying"
 _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -35,7 +35,7 @@ def combine(sets: Sequence[ChangeSet]) -> list[Change]:
     return [net[path] for path in sorted(net, key=lambda path: path.split("/"))]
 
 
-def executed_by_host(changes: Sequence[Change]) -> list[str]:
+def auto_executed_paths(changes: Sequence[Change]) -> list[str]:
     made = {change.absolute for change in changes if change.after}
 
     def in_repository(change: Change) -> bool:
@@ -47,7 +47,7 @@ def executed_by_host(changes: Sequence[Change]) -> list[str]:
     def flagged(change: Change) -> bool:
         path = change.absolute
         redirects = not _is_directory(change.after) and leads_to_executed(os.path.basename(path))
-        return host_executes(path) or redirects or in_repository(change)
+        return is_auto_executed(path) or redirects or in_repository(change)
 
     return [c.absolute for c in changes if c.action and c.after and flagged(c)]
 
@@ -59,7 +59,7 @@ def apply(store: ChangeStore, call_id: str, allow_executed: bool) -> list[Change
         changes = combine(sets)
         marker = store.directory / call_id / "applying"
         resuming = marker.exists()
-        if not (allow_executed or resuming) and (flagged := executed_by_host(changes)):
+        if not (allow_executed or resuming) and (flagged := auto_executed_paths(changes)):
             raise RequestError(
                 f"nothing was applied, since the host would run what these say:\n{_list(flagged)}\n"
                 "review them with `sandboxd changes show`, then add --allow-executed"
@@ -71,7 +71,7 @@ def apply(store: ChangeStore, call_id: str, allow_executed: bool) -> list[Change
                     f"them:\n{_list(conflicts)}\nrun the call again, or discard its changes"
                 )
             marker.touch()
-            _land(changes, store)
+            _write_changes(changes, store)
         except OSError as error:
             state = "is partly applied" if marker.exists() else "was not applied"
             raise HostError(f"{error}; the change set {state}: mend that and apply again") from None
@@ -111,7 +111,7 @@ def _begun(change: Change, parent: int | None) -> bool:
     return found.stamp.rpartition(":")[0] == before
 
 
-def _land(changes: Sequence[Change], store: ChangeStore) -> None:
+def _write_changes(changes: Sequence[Change], store: ChangeStore) -> None:
     for change in changes:
         if _is_directory(change.before):
             _set_mode(change, stat.S_IRWXU | (change.before.mode if change.before else 0))

@@ -25,7 +25,7 @@ def size_of(directory: str, limit: int) -> int:
     return total
 
 
-def open_up(directory: str, depth: int = 0) -> dict[str, int]:
+def make_readable(directory: str, depth: int = 0) -> dict[str, int]:
     """Lets the owner read everything. Returns the modes that this replaced."""
     if depth > MAX_DEPTH:
         raise RequestError(f"they are nested more than {MAX_DEPTH} directories deep")
@@ -37,7 +37,7 @@ def open_up(directory: str, depth: int = 0) -> dict[str, int]:
             modes[path] = mode & 0o777
             os.chmod(path, stat.S_IMODE(mode) | needed)
         if stat.S_ISDIR(mode):
-            modes |= open_up(path, depth + 1)
+            modes |= make_readable(path, depth + 1)
     return modes
 
 
@@ -53,38 +53,38 @@ class Capture:
             self._earlier_names.setdefault(parent, set()).add(name)
 
     def changes(self, layer: str, kept_as: str) -> Iterator[Change]:
-        for path, before, after in self._compare(layer, "", on_host=True, replaces=False):
+        for path, before, after in self._compare(layer, "", on_disk=True, replaces=False):
             yield Change(self._tree, path, before, after, f"{kept_as}/{path}" if after else "")
 
     def _compare(
-        self, layer: str, directory: str, on_host: bool, replaces: bool
+        self, layer: str, directory: str, on_disk: bool, replaces: bool
     ) -> Iterator[tuple[str, State | None, State | None]]:
         """`replaces`: the layer has all that is in this directory, so the rest was deleted."""
         upper = os.path.join(layer, directory)
         written = set(os.listdir(upper)) if layer else set()
-        for name in sorted(written | (self._names(directory, on_host) if replaces else set())):
+        for name in sorted(written | (self._names(directory, on_disk) if replaces else set())):
             path = os.path.join(directory, name)
-            before = self._before(path, on_host)
+            before = self._before(path, on_disk)
             after = self._after(f"{layer}/{path}") if name in written else None
             if after and before and self._is_same_file(path, before, after):
                 before = after
             was, is_now = (bool(s and s.kind == "directory") for s in (before, after))
             hides = replaces or not is_now or _is_opaque(f"{layer}/{path}")
-            inside = on_host and _is_directory(host := f"{self._tree}/{path}")
+            inside = on_disk and _is_directory(real := f"{self._tree}/{path}")
             # What was moved into it meanwhile looks old, and the tool never chose to delete it.
-            if before and inside and hides and os.lstat(host).st_ctime_ns > self._began_ns:
+            if before and inside and hides and os.lstat(real).st_ctime_ns > self._began_ns:
                 before = before._replace(stamp=_RACING)
             if before or after:
                 yield path, before, after
             if was or is_now:
                 yield from self._compare(layer if is_now else "", path, inside, hides)
 
-    def _names(self, directory: str, on_host: bool) -> set[str]:
-        host = os.listdir(f"{self._tree}/{directory}") if on_host else []
-        return {*host, *self._earlier_names.get(directory, ())}
+    def _names(self, directory: str, on_disk: bool) -> set[str]:
+        real = os.listdir(f"{self._tree}/{directory}") if on_disk else []
+        return {*real, *self._earlier_names.get(directory, ())}
 
-    def _before(self, path: str, on_host: bool) -> State | None:
-        if path in self._earlier or not on_host:
+    def _before(self, path: str, on_disk: bool) -> State | None:
+        if path in self._earlier or not on_disk:
             return self._earlier.get(path)
         try:
             info = os.lstat(f"{self._tree}/{path}")
@@ -105,8 +105,8 @@ class Capture:
         if not before.stamp or before[:2] != after[:2]:
             return False
         with suppress(OSError):
-            host = f"{self._tree}/{path}"
-            return State.digested(os.lstat(host), host) == after
+            real = f"{self._tree}/{path}"
+            return State.digested(os.lstat(real), real) == after
         return False
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.text import printable
-from sandboxd.changes.capture import Capture, open_up, size_of
+from sandboxd.changes.capture import Capture, make_readable, size_of
 from sandboxd.changes.model import Change, ChangeSet, State
 from sandboxd.parsing.units import format_size
 
@@ -24,7 +24,7 @@ _DRAFTS = "drafts"
 
 
 @dataclass
-class Draft:
+class UpperLayers:
     """The upper layers of one sandbox."""
 
     directory: Path
@@ -46,36 +46,36 @@ class ChangeStore:
     def __init__(self, state: Path) -> None:
         self.directory = state / "changes"
 
-    def draft(self, trees: list[str], limit: int) -> Draft:
+    def create_layers(self, trees: list[str], limit: int) -> UpperLayers:
         directory = self.directory / _DRAFTS / secrets.token_hex(8)
         for number, tree in enumerate(trees):
             (directory / f"{number}.work").mkdir(parents=True)
             (directory / str(number)).mkdir()
             (directory / str(number)).chmod(os.stat(tree).st_mode & 0o777)  # the merged root's
-        return Draft(directory, trees, limit)
+        return UpperLayers(directory, trees, limit)
 
-    def keep(self, draft: Draft, about: ChangeSet, began_ns: int) -> ChangeSet | None:
-        """Fills in the changes of `about`. None if there are none. The draft is gone after."""
+    def keep(self, upper: UpperLayers, change_set: ChangeSet, began_ns: int) -> ChangeSet | None:
+        """Fills in the changes of `change_set`. None if there are none. The draft is gone after."""
         try:
-            remove(*draft.directory.glob("*.work"))
-            modes = open_up(str(draft.directory))
-            if draft.is_too_large():
-                raise RequestError(draft.too_large())
+            remove(*upper.directory.glob("*.work"))
+            modes = make_readable(str(upper.directory))
+            if upper.is_too_large():
+                raise RequestError(upper.too_large())
             with self.locked():
-                parents = [self.load(one) for one in self.pending(about.builds_on)]
+                parents = [self.load(one) for one in self.pending(change_set.builds_on)]
                 earlier = [change for parent in parents for change in parent.changes]
-                for number, tree in enumerate(draft.trees):
+                for number, tree in enumerate(upper.trees):
                     capture = Capture(tree, earlier, began_ns, modes)
-                    layer, kept_as = f"{draft.directory}/{number}", f"{about.call_id}/{number}"
-                    about.changes.extend(capture.changes(layer, kept_as))
-                if not about.visible():
+                    layer, kept_as = f"{upper.directory}/{number}", f"{change_set.call_id}/{number}"
+                    change_set.changes.extend(capture.changes(layer, kept_as))
+                if not change_set.visible():
                     return None
-                manifest = {"format": FORMAT, **about._asdict()}
-                (draft.directory / "manifest.json").write_text(json.dumps(manifest))
-                draft.directory.rename(self.directory / about.call_id)
-            return about
+                manifest = {"format": FORMAT, **change_set._asdict()}
+                (upper.directory / "manifest.json").write_text(json.dumps(manifest))
+                upper.directory.rename(self.directory / change_set.call_id)
+            return change_set
         finally:
-            remove(draft.directory)
+            remove(upper.directory)
 
     def pending(self, call_ids: Sequence[str]) -> list[str]:
         return [one for one in call_ids if (self.directory / one).exists()]
@@ -113,9 +113,11 @@ class ChangeStore:
         """Those that build on it go too. Returns all that went."""
         with self.locked():
             self.load(call_id)
-            doomed = [one.call_id for one in self.all() if call_id in (one.call_id, *one.builds_on)]
-            self.forget(doomed[::-1])
-        return doomed
+            discarded = [
+                one.call_id for one in self.all() if call_id in (one.call_id, *one.builds_on)
+            ]
+            self.forget(discarded[::-1])
+        return discarded
 
     def forget(self, call_ids: Sequence[str]) -> None:
         """Each vanishes in one step, before its files are removed."""

@@ -9,7 +9,7 @@ import gc
 import sys
 
 from sandboxd.base.errors import SandboxdError
-from sandboxd.cli._plain import warn
+from sandboxd.cli._without_typer import warn
 
 
 def main() -> None:

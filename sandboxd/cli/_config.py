@@ -17,7 +17,7 @@ def load_config(path: Path | None = None) -> "Config":
     return loading.load(path, read_text(path)) if path else loading.load(Dirs.find().config)
 
 
-def whereabouts(project: str | None) -> tuple[str, str]:
+def home_and_project(project: str | None) -> tuple[str, str]:
     """The home directory and the project, as the daemon would have them."""
     from sandboxd.client.requests import caller
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import typer
 
 from sandboxd.base.text import printable
-from sandboxd.cli._plain import print_json as print_json
-from sandboxd.cli._plain import printable_lines as printable_lines
-from sandboxd.cli._plain import warn as warn
+from sandboxd.cli._without_typer import print_json as print_json
+from sandboxd.cli._without_typer import printable_lines as printable_lines
+from sandboxd.cli._without_typer import warn as warn
 
 DIFF_COLOURS = {"+": "green", "-": "red", "!": "yellow"}
 
@@ -35,7 +35,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
         print(f"{name:{width}}  {value}")
 
 
-def tell(text: str) -> None:
+def print_progress(text: str) -> None:
     """Progress, which stays out of the command's output."""
     print(printable_lines(text), file=sys.stderr)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from sandboxd.base.errors import SandboxdError
-from sandboxd.cli._plain import print_json, print_notes, seconds, variable, warn
+from sandboxd.cli._without_typer import print_json, print_notes, seconds, variable, warn
 
 # As with env, timeout and docker run, so that it is not taken for the command's own status.
 OWN_FAILURE = 125

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def trust_service() -> Iterator["TrustServiceStub"]:
-    from sandboxd.client.link import daemon_channel
+    from sandboxd.client.connector import daemon_channel
     from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
 
     with daemon_channel() as channel:

@@ -11,7 +11,7 @@ import typer
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json, Network, Read, Write, repeatable
 from sandboxd.cli._output import print_json, printable_lines
-from sandboxd.cli._plain import variable
+from sandboxd.cli._without_typer import variable
 
 app = typer.Typer()
 
@@ -38,16 +38,16 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Add an MCP server to the config, if it starts in its sandbox."""
+    from sandboxd.admin.importing.config_editor import ConfigEditor, masked, masked_toml
     from sandboxd.admin.importing.docker import as_container
-    from sandboxd.admin.importing.draft import Draft, masked, shown
+    from sandboxd.admin.importing.importer import shim
     from sandboxd.admin.importing.launch import PROJECT, Launch
     from sandboxd.admin.importing.packages import resolve_package
-    from sandboxd.admin.importing.takeover import shim
-    from sandboxd.cli._adding import ask_secret, started
+    from sandboxd.cli._new_server import ask_secret, try_server
     from sandboxd.config.toml_writer import config_path
 
     home = str(Path.home().resolve())
-    draft = Draft(Dirs.find(), home)
+    editor = ConfigEditor(Dirs.find(), home)
     launch = Launch(command, dict(map(variable, env or ())), directory=os.getcwd())
     grants = {
         key: [
@@ -59,22 +59,22 @@ def add(
     wanted = {k: v for k, v in ({"extends": profile} | grants | {"network": network}).items() if v}
     server = {"lifetime": lifetime} if lifetime else {}
     launch = resolve_package(as_container(launch, home), home)
-    addition = draft.include([name], launch, wanted, server)
+    addition = editor.include([name], launch, wanted, server)
     entry = shim(name)
-    tables = shown(addition.tables)
+    tables = masked_toml(addition.tables)
     notes = [f"{path.name} is kept in {path}" for path in addition.files] + addition.notes
     if not tables:
-        notes = [f"{name} is in {draft.dirs.config} already, and stays as it is there"]
-    elif draft.config.settings.clients:
+        notes = [f"{name} is in {editor.dirs.config} already, and stays as it is there"]
+    elif editor.config.settings.clients:
         notes.append(f'a client sees it only if its `allow` covers "server:{name}"')
     if not as_json:
         print(printable_lines(tables + "".join(f"# Note: {note}.\n" for note in notes)), flush=True)
     count = None
     if not dry_run:
         with ExitStack() as undo:
-            draft.keep_secrets(undo, ask_secret)
-            count = started(draft, name)
-            draft.save(undo)
+            editor.write_secrets(undo, ask_secret)
+            count = try_server(editor, name)
+            editor.save(undo)
             undo.pop_all()
     if as_json:
         print_json(
@@ -83,5 +83,5 @@ def add(
     elif dry_run:
         print("Nothing was written.")
     else:
-        print(printable_lines(f"It is in {draft.dirs.config}. An MCP host's entry for it is:"))
+        print(printable_lines(f"It is in {editor.dirs.config}. An MCP host's entry for it is:"))
         print(f"{json.dumps(name)}: {json.dumps(entry)}")

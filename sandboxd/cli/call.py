@@ -9,7 +9,7 @@ import typer
 from sandboxd.base.errors import RequestError
 from sandboxd.cli._options import ClientName, Explain, Json, Project, Timeout
 from sandboxd.cli._output import print_json, printable_lines, size, warn
-from sandboxd.cli._plain import print_notes, seconds
+from sandboxd.cli._without_typer import print_notes, seconds
 
 app = typer.Typer()
 

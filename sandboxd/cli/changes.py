@@ -50,7 +50,7 @@ def show(call_id: CallId, as_json: Json = False) -> None:
     store = _store()
     sets = store.with_parents(call_id)
     changes = [change for change in applying.combine(sets) if change.action]
-    flagged = set(applying.executed_by_host(changes))
+    flagged = set(applying.auto_executed_paths(changes))
     includes = [one.call_id for one in sets[:-1]]
     if as_json:
         listed = [

@@ -10,7 +10,7 @@ from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._config import load_config
 from sandboxd.cli._options import Json, list_by_default, repeatable
-from sandboxd.cli._output import print_json, print_table, tell
+from sandboxd.cli._output import print_json, print_progress, print_table
 
 if TYPE_CHECKING:
     from sandboxd.config.config import Config
@@ -79,11 +79,11 @@ def build(
     arguments = {name: value for name, value in given.items() if value}
     with closing(Engine.connect(load_config().daemon)) as engine:
         if kind is Kind.INIT:
-            path = init.build(engine, dirs, arguments, tell)
+            path = init.build(engine, dirs, arguments, print_progress)
             print_json({"path": str(path)}) if as_json else print(f"Built {path}")
             return
         tag = tag or f"localhost/sandboxd-{kind}"
-        image_id = images.build(engine, kind, tag, arguments, tell)
+        image_id = images.build(engine, kind, tag, arguments, print_progress)
     images.fix(dirs, tag, image_id, move=True)
     said = f'Built {images.short(image_id)}. In a profile: backend = "container", image = "{tag}"'
     print_json({"image": tag, "fixed_to": image_id}) if as_json else print(said)
@@ -111,9 +111,9 @@ def pull(
     with closing(Engine.connect(config.daemon)) as engine:
         for name in names:
             if update:
-                images.update(config.daemon, dirs, name, tell)
+                images.update(config.daemon, dirs, name, print_progress)
             elif not engine.image(images.fixed(dirs, name) or name):
-                images.pull(engine, name, tell)
+                images.pull(engine, name, print_progress)
             image_id = images.resolve(engine, dirs, name)["Id"]
             fixed.append({"image": name, "fixed_to": image_id})
             if not as_json:

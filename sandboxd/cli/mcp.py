@@ -43,15 +43,15 @@ def mcp(
     if http is not None and client and not no_auth:
         raise RequestError("over HTTP the token names the client; drop --client or add --no-auth")
     from sandboxd.client import requests
-    from sandboxd.client.link import Link
+    from sandboxd.client.connector import Connector
 
     caller = requests.caller(client, project)
     caller.only_server = only
-    link = Link()
+    connector = Connector()
 
     def start_daemon() -> None:
         with suppress(SandboxdError):  # the first request tries again, and tells the host
-            link.ensure()
+            connector.ensure()
 
     # The daemon starts while the SDK is imported.
     threading.Thread(target=start_daemon, daemon=True).start()
@@ -59,9 +59,9 @@ def mcp(
     if http is None:
         from sandboxd.shim import stdio
 
-        stdio.serve(link, caller)
+        stdio.serve(connector, caller)
     else:
         from sandboxd.shim.http import Endpoint, serve
 
         endpoint = Endpoint(http, not no_auth, allow_host or [], allow_origin or [])
-        serve(link, caller, endpoint)
+        serve(connector, caller, endpoint)

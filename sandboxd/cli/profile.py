@@ -1,4 +1,4 @@
-"""`sandboxd profile`: shows, explains and compares profiles. `_trying.py` has learn and test."""
+"""`sandboxd profile`. Its `learn` and `test` commands are in `_learn_and_test.py`."""
 
 import os
 import re
@@ -10,8 +10,8 @@ import typer
 
 from sandboxd.base.errors import DeniedError, RequestError
 from sandboxd.base.paths import Dirs
-from sandboxd.cli import _trying
-from sandboxd.cli._config import load_config, whereabouts
+from sandboxd.cli import _learn_and_test
+from sandboxd.cli._config import home_and_project, load_config
 from sandboxd.cli._options import ConfigFile, Json, Project, list_by_default
 from sandboxd.cli._output import print_json, print_table, printable_lines, warn
 
@@ -44,11 +44,11 @@ def show(
 ) -> None:
     """Show a profile as it is enforced, and where each setting came from."""
     from sandboxd.admin.tuning.origins import origins
-    from sandboxd.config.paths import Anchors
+    from sandboxd.config.paths import PathVariables
     from sandboxd.config.toml_writer import toml_key, toml_value
 
-    config, (home, project) = load_config(config_file), whereabouts(project)
-    found = origins(config, name, Anchors(home, project))
+    config, (home, project) = load_config(config_file), home_and_project(project)
+    found = origins(config, name, PathVariables(home, project))
     refusal = _ceilings_refusal(config, name, home, project)
     if as_json:
         settings = [asdict(one) | {"key": toml_key(*one.key)} for one in found]
@@ -76,21 +76,21 @@ def why(
     as_json: Json = False,
 ) -> None:
     """Say whether a profile allows one path, host or syscall, and why."""
-    from sandboxd.admin.tuning import answers
     from sandboxd.admin.tuning.origins import origins, source_of
-    from sandboxd.config.paths import Anchors
+    from sandboxd.admin.tuning.why import of_hostname, of_path, of_syscall
+    from sandboxd.config.paths import PathVariables
 
-    config, (home, project) = load_config(config_file), whereabouts(project)
+    config, (home, project) = load_config(config_file), home_and_project(project)
     profile = config.profile(name, home=home, project=project)
     if re.match(r"[/~.]|\{project\}", target) or re.match(r"[\w-]+/", target):
         path = os.path.abspath(os.path.expanduser(target.replace("{project}", project)))
-        answer = answers.of_path(profile, path, config, Dirs.find())
+        answer = of_path(profile, path, config, Dirs.find())
     elif re.fullmatch(r"\w+", target) and target != "localhost":
-        answer = answers.of_syscall(profile, target)
+        answer = of_syscall(profile, target)
     else:
-        answer = answers.of_host(profile.network, target, method)
+        answer = of_hostname(profile.network, target, method)
     source = answer.setting and source_of(
-        origins(config, name, Anchors(home, project)), *answer.setting
+        origins(config, name, PathVariables(home, project)), *answer.setting
     )
     refusal = _ceilings_refusal(config, name, home, project)
     if as_json:
@@ -131,15 +131,15 @@ def diff(
     raise typer.Exit(int(wider))
 
 
-app.command()(_trying.learn)
-app.command("test")(_trying.check_cases)
+app.command()(_learn_and_test.learn)
+app.command("test")(_learn_and_test.check_cases)
 
 
 def _ceilings_refusal(config: "Config", name: str, home: str, project: str) -> str | None:
-    from sandboxd.config.system_config import ADMINISTRATION
+    from sandboxd.config.system_config import SYSTEM_CONFIG
 
     try:
-        ADMINISTRATION.ceiling().admit(
+        SYSTEM_CONFIG.ceiling().admit(
             config.profile(name, home=home, project=project), None, project
         )
     except DeniedError as error:

@@ -42,7 +42,7 @@ def install(everyone: Everyone = False) -> None:
 
     from sandboxd.client.control import stop
 
-    dirs = _own_places()
+    dirs = _own_dirs()
     _write(unit := _own_unit(dirs), _unit_text(dirs))
     # By its path, in case systemd has another XDG_CONFIG_HOME than this shell.
     systemctl("--user", "enable", "--force", str(unit))
@@ -58,7 +58,7 @@ def uninstall(everyone: Everyone = False) -> None:
     """Stop the service and remove it. The config and the audit record stay."""
     if everyone:
         _check_root()
-    unit = _GLOBAL_UNIT if everyone else _own_unit(_own_places())
+    unit = _GLOBAL_UNIT if everyone else _own_unit(_own_dirs())
     if not unit.exists():
         other = not everyone and _GLOBAL_UNIT.exists()
         print(f"{unit} is not installed." + other * " To remove the global one, add --global.")
@@ -113,7 +113,7 @@ def _program() -> Path:
     raise HostError("this installation has no `sandboxd` command; install it with pip or uv")
 
 
-def _own_places() -> Dirs:
+def _own_dirs() -> Dirs:
     if os.environ.get("SANDBOXD_HOME"):
         raise RequestError("the service uses the standard directories; unset SANDBOXD_HOME")
     if not serves(dirs := Dirs.standard()):
@@ -153,9 +153,9 @@ def _write(path: Path, text: str) -> None:
     with _changing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Replaced, not written through: a masked unit is a link to /dev/null.
-        draft = path.with_suffix(".new")
-        draft.write_text(text)
-        draft.replace(path)
+        temporary = path.with_suffix(".new")
+        temporary.write_text(text)
+        temporary.replace(path)
 
 
 @contextmanager

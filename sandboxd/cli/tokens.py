@@ -6,9 +6,9 @@ import typer
 
 from sandboxd.cli._options import Json, list_by_default
 from sandboxd.cli._output import print_json, print_table, warn
-from sandboxd.cli._plain import seconds
 from sandboxd.cli._times import local, timestamp
 from sandboxd.cli._trust import trust_service, word
+from sandboxd.cli._without_typer import seconds
 
 if TYPE_CHECKING:
     from sandboxd.rpc.v1.trust_pb2 import Token

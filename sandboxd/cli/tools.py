@@ -13,7 +13,7 @@ app = typer.Typer()
 @app.command()
 def tools(client: ClientName = None, project: Project = None, as_json: Json = False) -> None:
     """List the tools on offer. --json prints their MCP definitions."""
-    from sandboxd.client.link import daemon_channel
+    from sandboxd.client.connector import daemon_channel
     from sandboxd.client.requests import caller
     from sandboxd.rpc.v1.sandboxd_pb2 import ListToolsRequest
     from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub

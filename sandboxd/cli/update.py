@@ -7,7 +7,7 @@ import typer
 
 from sandboxd.base.errors import RequestError
 from sandboxd.cli._options import Json, Project
-from sandboxd.cli._output import print_json, tell
+from sandboxd.cli._output import print_json, print_progress
 
 app = typer.Typer()
 
@@ -39,7 +39,9 @@ def update(
         project=os.path.realpath(asking.project) if asking.project else None,
         search_path=asking.search_path,
     )
-    old, new = trial.update(dirs, config, name, here, lambda line: tell(f"{name}: {line}"))
+    old, new = trial.update(
+        dirs, config, name, here, lambda line: print_progress(f"{name}: {line}")
+    )
     if as_json:
         print_json({"server": name, "old_version": old, "version": new})
     elif old == new:

@@ -11,8 +11,8 @@ import grpc
 
 from sandboxd.base.paths import Dirs
 from sandboxd.client import requests
-from sandboxd.client.feed import Feed
-from sandboxd.client.link import Link, converted_errors
+from sandboxd.client.connector import Connector, converted_errors
+from sandboxd.client.request_stream import RequestStream
 from sandboxd.client.requests import RunOptions, StrPath
 from sandboxd.client.results import (
     CallCollector,
@@ -29,18 +29,18 @@ if TYPE_CHECKING:
     from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceAsyncStub
 
 
-class AsyncLink:
+class AsyncConnector:
     """A channel on the event loop that first uses it."""
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, connector: Connector) -> None:
+        self.connector = connector
         self._channel: grpc.aio.Channel | None = None
 
     async def channel(self) -> grpc.aio.Channel:
-        if not self.link.is_up():
-            await asyncio.to_thread(self.link.ensure)
+        if not self.connector.is_up():
+            await asyncio.to_thread(self.connector.ensure)
         if not self._channel:
-            self._channel = self.link.async_channel()
+            self._channel = self.connector.async_channel()
             self._stub = SandboxServiceStub(self._channel)
         return self._channel
 
@@ -50,7 +50,7 @@ class AsyncLink:
 
     async def aclose(self) -> None:
         channel, self._channel = self._channel, None
-        self.link.close()
+        self.connector.close()
         if channel:
             await channel.close()
 
@@ -67,7 +67,7 @@ class AsyncClient:
         start: bool = True,
     ) -> None:
         self._caller = requests.caller(name, project)
-        self._daemon = AsyncLink(Link(Dirs.find(home), start=start))
+        self._daemon = AsyncConnector(Connector(Dirs.find(home), start=start))
 
     async def run(
         self,
@@ -86,7 +86,7 @@ class AsyncClient:
         if stdin is None:
             await drain(channel.unary_stream(*requests.RUN_WITHOUT_INPUT)(command), output)
         else:
-            await _run_fed(self._daemon.link, command, stdin, output)
+            await _run_with_input(self._daemon.connector, command, stdin, output)
         return output.result()
 
     async def call(
@@ -125,28 +125,30 @@ class AsyncClient:
         await self.aclose()
 
 
-async def _run_fed(
-    link: Link,
+async def _run_with_input(
+    connector: Connector,
     command: wire.RunRequest,
     stdin: bytes | str | AsyncIterable[bytes],
     output: RunCollector,
 ) -> None:
     """On threads: grpc.aio loses a call's end if a write to it is under way at that moment."""
     loop = asyncio.get_running_loop()
-    feed = Feed(command, _pulled(stdin, loop) if isinstance(stdin, AsyncIterable) else stdin)
-    with link.channel() as channel, ThreadPoolExecutor(1) as reader:
-        responses: Any = SandboxServiceStub(channel).Run(iter(feed))
+    request_stream = RequestStream(
+        command, _pulled(stdin, loop) if isinstance(stdin, AsyncIterable) else stdin
+    )
+    with connector.channel() as channel, ThreadPoolExecutor(1) as reader:
+        responses: Any = SandboxServiceStub(channel).Run(iter(request_stream))
         try:
             with converted_errors():
                 while response := await loop.run_in_executor(reader, next, responses, None):
-                    feed.taken(response.stdin_taken)
+                    request_stream.taken(response.stdin_taken)
                     if inspect.isawaitable(pending := output.add(response)):
                         await pending
         finally:
             responses.cancel()
-            feed.close()
-    if feed.error:
-        raise feed.error
+            request_stream.close()
+    if request_stream.error:
+        raise request_stream.error
 
 
 def _pulled(pieces: AsyncIterable[bytes], loop: asyncio.AbstractEventLoop) -> Iterator[bytes]:

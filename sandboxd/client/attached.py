@@ -11,9 +11,9 @@ from functools import partial
 from typing import NoReturn
 
 from sandboxd.base.errors import HostError
-from sandboxd.client.blocking import run_fed
-from sandboxd.client.feed import Feed
-from sandboxd.client.link import daemon_channel
+from sandboxd.client.blocking import run_with_input
+from sandboxd.client.connector import daemon_channel
+from sandboxd.client.request_stream import RequestStream
 from sandboxd.client.requests import STDIN_CHUNK
 from sandboxd.client.results import RunCollector, RunResult
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
@@ -28,7 +28,7 @@ _STUCK_AFTER = 1.0
 
 class AttachedCommand:
     def __init__(self, command: wire.RunRequest) -> None:
-        self._feed = Feed(command, _standard_input())
+        self._request_stream = RequestStream(command, _standard_input())
         self._closed: set[int] = set()
         self._writing: int | None = None
         # The signals that this process would have met if it were the command.
@@ -43,12 +43,12 @@ class AttachedCommand:
             for number in _FORWARDED:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, self._forward)
-            run_fed(SandboxServiceStub(channel), self._feed, output)
+            run_with_input(SandboxServiceStub(channel), self._request_stream, output)
         return output.result()
 
     def _forward(self, number: int, _: object) -> None:
         self.signals.add(number)
-        self._feed.send(wire.RunRequest(signal=number))
+        self._request_stream.send(wire.RunRequest(signal=number))
         # Behind a reader that has stalled, the command's end would never be heard of.
         if number in _ENDING and (fd := self._writing):
             self._writing = None  # so that another signal does not start the wait anew
@@ -67,7 +67,7 @@ class AttachedCommand:
             except BrokenPipeError:
                 self._closed.add(fd)
                 self.signals.add(signal.SIGPIPE)
-                self._feed.send(wire.RunRequest(close_output=_STREAMS[fd]))
+                self._request_stream.send(wire.RunRequest(close_output=_STREAMS[fd]))
             except OSError as error:
                 raise HostError(f"cannot write the command's output: {error.strerror}") from None
         self._writing = None

@@ -9,8 +9,8 @@ import grpc
 
 from sandboxd.base.paths import Dirs
 from sandboxd.client import requests
-from sandboxd.client.feed import Feed
-from sandboxd.client.link import Link, converted_errors
+from sandboxd.client.connector import Connector, converted_errors
+from sandboxd.client.request_stream import RequestStream
 from sandboxd.client.requests import RunOptions, StrPath
 from sandboxd.client.results import (
     CallCollector,
@@ -40,8 +40,8 @@ class Client:
         start: bool = True,
     ) -> None:
         self._caller = requests.caller(name, project)
-        self._link = Link(Dirs.find(home), start=start)
-        self._channel = self._link.channel()
+        self._connector = Connector(Dirs.find(home), start=start)
+        self._channel = self._connector.channel()
         self._stub = SandboxServiceStub(self._channel)
 
     def run(
@@ -56,12 +56,12 @@ class Client:
         """Runs a command to its end. An exception on this side, such as Ctrl-C, kills it."""
         command = requests.command(self._caller, argv, options)
         output = RunCollector(on_stdout, on_stderr)
-        self._link.ensure()
+        self._connector.ensure()
         if stdin is None:
             command.command.no_input = True
             _drain(self._run_without_input(command), output)
         else:
-            run_fed(self._stub, Feed(command, stdin), output)
+            run_with_input(self._stub, RequestStream(command, stdin), output)
         return output.result()
 
     def call(
@@ -78,13 +78,13 @@ class Client:
         """Calls a tool. Past `timeout` seconds it is killed, and TimeoutError is raised."""
         request = requests.tool_call(self._caller, tool, arguments, meta, idempotency_key, explain)
         reply = CallCollector(on_progress)
-        self._link.ensure()
+        self._connector.ensure()
         _drain(self._stub.CallTool(request, timeout=timeout), reply)
         return reply.result()
 
     def tools(self) -> list[dict[str, Any]]:
         """The MCP definitions of the tools that this client may call."""
-        self._link.ensure()
+        self._connector.ensure()
         with converted_errors():
             listing = self._stub.ListTools(wire.ListToolsRequest(caller=self._caller))
         return [json.loads(tool) for tool in listing.tools_json]
@@ -92,7 +92,7 @@ class Client:
     def close(self) -> None:
         """Kills the calls that are still running. The daemon stays."""
         self._channel.close()
-        self._link.close()
+        self._connector.close()
 
     def __enter__(self) -> Self:
         return self
@@ -105,19 +105,21 @@ class Client:
         return self._channel.unary_stream(*requests.RUN_WITHOUT_INPUT)
 
 
-def run_fed(stub: SandboxServiceStub, feed: Feed, output: RunCollector) -> None:
-    responses: Any = stub.Run(iter(feed))
+def run_with_input(
+    stub: SandboxServiceStub, request_stream: RequestStream, output: RunCollector
+) -> None:
+    responses: Any = stub.Run(iter(request_stream))
     try:
         with converted_errors():
             for response in responses:
                 if response.stdin_taken:
-                    feed.taken(response.stdin_taken)
+                    request_stream.taken(response.stdin_taken)
                 output.add(response)
     finally:
         responses.cancel()
-        feed.close()
-    if feed.error:
-        raise feed.error
+        request_stream.close()
+    if request_stream.error:
+        raise request_stream.error
 
 
 def _drain(responses: Any, collector: RunCollector | CallCollector) -> None:

@@ -9,7 +9,7 @@ from google.protobuf.json_format import MessageToDict
 from sandboxd.base.errors import HostError, UnavailableError
 from sandboxd.base.paths import Dirs
 from sandboxd.client import running, starter
-from sandboxd.client.link import Link, converted_errors
+from sandboxd.client.connector import Connector, converted_errors
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
@@ -23,7 +23,7 @@ def status(dirs: Dirs) -> dict[str, Any] | None:
     if starter.listener(dirs) is None:
         return None
     try:
-        with Link(dirs).channel() as channel, converted_errors():
+        with Connector(dirs).channel() as channel, converted_errors():
             stub = SandboxServiceStub(channel)
             found = stub.GetStatus(wire.GetStatusRequest(), timeout=_ANSWER_TIME).status
     except TimeoutError:
@@ -59,5 +59,5 @@ def stop(dirs: Dirs) -> bool:
 
 def _ask_to_stop(dirs: Dirs) -> None:
     gone_or_stuck = suppress(UnavailableError, TimeoutError)
-    with gone_or_stuck, Link(dirs).channel() as channel, converted_errors():
+    with gone_or_stuck, Connector(dirs).channel() as channel, converted_errors():
         SandboxServiceStub(channel).Stop(wire.StopRequest(), timeout=_ANSWER_TIME)

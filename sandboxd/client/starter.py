@@ -21,7 +21,7 @@ from sandboxd.base.errors import HostError, UnavailableError
 from sandboxd.base.paths import Dirs
 from sandboxd.client import running
 
-_PATIENCE = 120.0
+_TIMEOUT_SECONDS = 120.0
 _POLL = 0.01
 _LOG_TAIL = 2000
 
@@ -36,9 +36,9 @@ def listener(dirs: Dirs) -> int | None:
     with suppress(OSError):
         other = running.socket_of_daemon(dirs)
         if other and (pid := _peer(other)) is not None and not other.parent.samefile(dirs.runtime):
-            draft = dirs.runtime / f"link.{uuid.uuid4()}"
-            draft.symlink_to(other)
-            draft.replace(dirs.socket)
+            temporary = dirs.runtime / f"link.{uuid.uuid4()}"
+            temporary.symlink_to(other)
+            temporary.replace(dirs.socket)
     return pid
 
 
@@ -79,14 +79,14 @@ def start(dirs: Dirs) -> None:
 
 
 def _start_once(dirs: Dirs) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     daemon, scope = None, systemctl.scope_command()
     with (dirs.state / "start.lock").open("a") as turn, dirs.log.open("a+b") as log:
         fcntl.flock(turn, fcntl.LOCK_EX)
         log_start = log.seek(0, os.SEEK_END)
         while listener(dirs) is None:
             if time.monotonic() > deadline:
-                raise HostError(f"no answer within {_PATIENCE:.0f} s; see {dirs.log}")
+                raise HostError(f"no answer within {_TIMEOUT_SECONDS:.0f} s; see {dirs.log}")
             if daemon is None and not running.exists(dirs):
                 daemon = subprocess.Popen(
                     [*scope, sys.executable, "-P", "-m", "sandboxd", "serve"],

@@ -12,16 +12,16 @@ from pydantic import AfterValidator, Field, model_validator
 
 from sandboxd.base.errors import DeniedError, RequestError
 from sandboxd.config.document import Document
-from sandboxd.config.paths import Anchors, HostPath
-from sandboxd.config.sections.fields import Mistake, Settings
+from sandboxd.config.paths import ConfigPath, PathVariables
+from sandboxd.config.sections.fields import SettingError, Settings
 from sandboxd.config.sections.limits import LimitSettings
 from sandboxd.config.sections.network import NetworkSettings, RequestPattern
 from sandboxd.config.sections.profiles import SyscallSettings
 from sandboxd.config.sections.rules import Rule
-from sandboxd.config.sections.secrets import HostPattern
+from sandboxd.config.sections.secrets import HostnamePattern
 from sandboxd.config.sections.servers import ServerSettings
-from sandboxd.config.validation_errors import spell
-from sandboxd.policy.compare import SWITCHES, Excess, access, excess, with_real_paths
+from sandboxd.config.validation_errors import format_error
+from sandboxd.policy.compare import SWITCHES, ExtraAccess, access, excess, with_real_paths
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.policy.secrets import Source
@@ -36,23 +36,25 @@ def _check_command(pattern: str) -> str:
 class GrantSettings(Settings):
     """Written like a profile. A key that is left out sets no bound."""
 
-    read: list[HostPath] = Field(
+    read: list[ConfigPath] = Field(
         default=[], description="Where profiles may read or lay an overlay, besides `write`."
     )
-    write: list[HostPath] = Field(
+    write: list[ConfigPath] = Field(
         default=[], description="Where profiles may write. Left out, wherever they may read."
     )
-    deny_paths: list[HostPath] = Field(
+    deny_paths: list[ConfigPath] = Field(
         default=[], description="A profile whose grants reach one of these must deny it too."
     )
-    network: list[HostPattern] = Field(default=[], description="The hosts that profiles may list.")
-    internal_hosts: list[HostPattern] = Field(
+    network: list[HostnamePattern] = Field(
+        default=[], description="The hosts that profiles may list."
+    )
+    internal_hosts: list[HostnamePattern] = Field(
         default=[], description="With `network`: the names that may be marked as internal."
     )
-    deny_network: list[HostPattern] = Field(
+    deny_network: list[HostnamePattern] = Field(
         default=[], description="A profile that could reach one of these must deny it too."
     )
-    requests: dict[HostPattern, list[RequestPattern]] = Field(
+    requests: dict[HostnamePattern, list[RequestPattern]] = Field(
         default={}, description="A profile that reaches such a host must limit it at least as far."
     )
     syscalls: SyscallSettings = Field(
@@ -68,7 +70,7 @@ class GrantSettings(Settings):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if {"internal_hosts", "network"} & self.model_fields_set == {"internal_hosts"}:
-            raise Mistake(("internal_hosts",), "bounds nothing unless `network` is set too")
+            raise SettingError(("internal_hosts",), "bounds nothing unless `network` is set too")
         return self
 
     @cached_property
@@ -124,21 +126,23 @@ class Ceiling:
         if self._settings is None:
             return
         found = [
-            *_beyond_lists(self._settings, profile, server, Anchors(self._home, project), preload),
+            *_beyond_lists(
+                self._settings, profile, server, PathVariables(self._home, project), preload
+            ),
             *self._beyond_grants(self._settings.grants, profile, project),
         ]
         if found:
-            lines = [f"{self.document.where(m.key)}: {spell(m)}" for m in found[:5]]
+            lines = [f"{self.document.where(m.key)}: {format_error(m)}" for m in found[:5]]
             raise DeniedError("beyond the administrator's ceiling: " + "; ".join(lines))
 
     def _beyond_grants(
         self, grants: GrantSettings, profile: Profile, project: str | None
-    ) -> Iterator[Mistake]:
+    ) -> Iterator[SettingError]:
         written = grants.model_fields_set
         bound = self._bound(grants, profile, project)
         for one in excess(with_real_paths(profile, self._real), bound, self._home, ceiling=True):
             if key := _rule(one, written):
-                yield Mistake(("grants", *key), f"profile {profile.name!r} {one.what}")
+                yield SettingError(("grants", *key), f"profile {profile.name!r} {one.what}")
 
     def _bound(self, grants: GrantSettings, profile: Profile, project: str | None) -> Profile:
         """The widest profile that passes."""
@@ -167,11 +171,11 @@ class Ceiling:
         paths = []
         for text in texts:
             with suppress(RequestError):  # for this caller, {project} stands for nothing
-                paths.append(Anchors(self._home, project).path(text))
+                paths.append(PathVariables(self._home, project).path(text))
         return tuple(paths)
 
 
-def _rule(found: Excess, written: set[str]) -> tuple[str, ...] | None:
+def _rule(found: ExtraAccess, written: set[str]) -> tuple[str, ...] | None:
     """The key of `[grants]` that bounds it, if any does."""
     bounds = {
         "overlay": ["read"],
@@ -188,24 +192,24 @@ def _beyond_lists(
     settings: CeilingSettings,
     profile: Profile,
     server: ServerSettings | None,
-    anchors: Anchors,
+    variables: PathVariables,
     preload: bool,
-) -> Iterator[Mistake]:
+) -> Iterator[SettingError]:
     if server and settings.servers is not None:
-        program, *arguments = server.argv(anchors)
+        program, *arguments = server.argv(variables)
         words = [program or profile.image or "", *arguments]
         if not any(_starts(words, shlex.split(pattern)) for pattern in settings.servers):
-            yield Mistake(("servers",), f"`{shlex.join(words)}` is not listed")
+            yield SettingError(("servers",), f"`{shlex.join(words)}` is not listed")
     images = settings.images
     if profile.image and images is not None and not any(_fits(profile.image, i) for i in images):
-        yield Mistake(("images",), f"{profile.image} is not listed")
+        yield SettingError(("images",), f"{profile.image} is not listed")
     if settings.backends is not None and profile.backend not in settings.backends:
-        yield Mistake(("backends",), f"profile {profile.name!r} uses {profile.backend!r}")
+        yield SettingError(("backends",), f"profile {profile.name!r} uses {profile.backend!r}")
     for secret in profile.network.secrets:
         if settings.secret_sources is not None and secret.source not in settings.secret_sources:
-            yield Mistake(("secret_sources",), f"{secret.name} comes from {secret.source!r}")
+            yield SettingError(("secret_sources",), f"{secret.name} comes from {secret.source!r}")
     if not settings.preload and (preload or getattr(server, "preload", False)):
-        yield Mistake(("preload",), "code may not be preloaded")
+        yield SettingError(("preload",), "code may not be preloaded")
 
 
 def _starts(words: list[str], patterns: list[str]) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sandboxd.base.errors import RequestError
-from sandboxd.config.paths import Anchors
+from sandboxd.config.paths import PathVariables
 from sandboxd.parsing.arguments import ArgumentError
 from sandboxd.parsing.placeholders import Template
 
@@ -25,16 +25,16 @@ def build_argv(
     command: Sequence[str],
     values: Mapping[str, Any],
     allow_options: Collection[str],
-    anchors: Anchors,
+    variables: PathVariables,
 ) -> list[str]:
-    argv = [anchors.expand(command[0])]
+    argv = [variables.expand(command[0])]
     size = 0
     options_ended = False
     for template in map(Template, command[1:]):
         # `{project}` starts with a slash, so whatever follows it is no option.
         leading = [] if options_ended or template.leading[:1] == ["project"] else template.leading
         guarded = [name for name in leading if name not in (*allow_options, "project")]
-        for word in _words(template, values, anchors):
+        for word in _words(template, values, variables):
             if guarded and word.startswith("-"):
                 raise ArgumentError(
                     f"{guarded[0]}: must not start with '-', which the program would take for an "
@@ -48,8 +48,8 @@ def build_argv(
     return argv
 
 
-def build_stdin(text: str, values: Mapping[str, Any], anchors: Anchors) -> bytes:
-    return _fill(Template(text), values, anchors).encode(errors="surrogateescape")
+def build_stdin(text: str, values: Mapping[str, Any], variables: PathVariables) -> bytes:
+    return _fill(Template(text), values, variables).encode(errors="surrogateescape")
 
 
 def check_command_line(argv: Sequence[bytes], env: Mapping[str, str]) -> None:
@@ -65,14 +65,14 @@ def check_command_line(argv: Sequence[bytes], env: Mapping[str, str]) -> None:
         raise RequestError("the command and its variables are over 1 MiB")
 
 
-def _words(template: Template, values: Mapping[str, Any], anchors: Anchors) -> list[str]:
+def _words(template: Template, values: Mapping[str, Any], variables: PathVariables) -> list[str]:
     if isinstance(items := values.get(template.whole or ""), list):
         return [_text(item) for item in items]
-    return [_fill(template, values, anchors)]
+    return [_fill(template, values, variables)]
 
 
-def _fill(template: Template, values: Mapping[str, Any], anchors: Anchors) -> str:
-    return template.fill(lambda n: anchors.use_project() if n == "project" else _text(values[n]))
+def _fill(template: Template, values: Mapping[str, Any], variables: PathVariables) -> str:
+    return template.fill(lambda n: variables.use_project() if n == "project" else _text(values[n]))
 
 
 def _text(value: object) -> str:

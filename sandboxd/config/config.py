@@ -13,22 +13,22 @@ from sandboxd.base.errors import RequestError
 from sandboxd.base.text import shorten
 from sandboxd.config.document import Document
 from sandboxd.config.layers import Layer, merge
-from sandboxd.config.paths import Anchors
+from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.clients import ClientName, ClientSettings, TrustSettings
 from sandboxd.config.sections.daemon import DaemonSettings
-from sandboxd.config.sections.fields import Mistake, Settings
+from sandboxd.config.sections.fields import SettingError, Settings
 from sandboxd.config.sections.profiles import ProfileName, ProfileSettings
 from sandboxd.config.sections.proxy import ProxySettings
 from sandboxd.config.sections.servers import ServerName, ServerSettings
 from sandboxd.config.sections.tools import ToolName, ToolSettings
-from sandboxd.config.validation_errors import explain, spell
+from sandboxd.config.validation_errors import explain, format_error
 from sandboxd.parsing.suggestions import suggest
 from sandboxd.policy.profile import Profile
 
 BUILT_IN = "built-in"
 # Any other built-in profile gives way to one of its name, so that a new one widens nobody's.
 _ADJUSTABLE = ("default", "project")
-_MAX_MISTAKES = 50
+_MAX_PROBLEMS = 50
 _MAX_ANCESTORS = 32
 
 
@@ -56,7 +56,7 @@ class ConfigSettings(Settings):
     )
 
 
-class SuppliedSettings(Settings):
+class SystemSettings(Settings):
     """A file beside the administrator's ceiling."""
 
     profiles: dict[ProfileName, ProfileSettings] = Field(default={})
@@ -75,11 +75,11 @@ def parse(text: str, source: str, supplied: Sequence[Document] = ()) -> "Config"
     settings = document.validate(ConfigSettings, _with_built_in_tools(document.data))
     servers = dict(settings.servers)
     for one in supplied:
-        servers |= one.validate(SuppliedSettings).servers
+        servers |= one.validate(SystemSettings).servers
     config = Config(document, settings.model_copy(update={"servers": servers}), supplied)
     for one in (*supplied, document):
-        if mistakes := list(islice(config.mistakes(one), _MAX_MISTAKES)):
-            raise one.error(mistakes)
+        if problems := list(islice(config.problems(one), _MAX_PROBLEMS)):
+            raise one.error(problems)
     return config
 
 
@@ -157,12 +157,12 @@ class Config:
                 del own[:-1]
             key = ("profiles", chain[-1] if chain else name, "extends")
             if not own:
-                raise Mistake(key, self._unknown_profile(name))
+                raise SettingError(key, self._unknown_profile(name))
             if name in chain:
                 cycle = " -> ".join([*chain[chain.index(name) :], name])
-                raise Mistake(("profiles", name, "extends"), f"profiles form a cycle: {cycle}")
+                raise SettingError(("profiles", name, "extends"), f"profiles form a cycle: {cycle}")
             if len(chain) > _MAX_ANCESTORS:
-                raise Mistake(key, f"a profile may have at most {_MAX_ANCESTORS} ancestors")
+                raise SettingError(key, f"a profile may have at most {_MAX_ANCESTORS} ancestors")
             layers[:0] = own
             chain.append(name)
             parents = [layer.values["extends"] for layer in own if "extends" in layer.values]
@@ -177,54 +177,54 @@ class Config:
             raise RequestError("extends: only a profile in the config can extend another")
         _validate(extra)  # alone first, so that a message counts the caller's own entries
         merged = merge([*(layer.values for layer in self.layers(name)), extra])
-        return _validate(merged, extra).effective(name, Anchors(home, project))
+        return _validate(merged, extra).effective(name, PathVariables(home, project))
 
     def _unknown_profile(self, name: str) -> str:
         if name in self._layers:
             return f"{name!r} is a user's profile, which a supplied one cannot extend"
         return f"unknown profile {shorten(name, 80)!r}{suggest(name, self._layers)}"
 
-    def mistakes(self, document: Document) -> Iterator[Mistake]:
+    def problems(self, document: Document) -> Iterator[SettingError]:
         """What is wrong in one of the files, although each table is right by itself."""
         taken = [
-            Mistake((section, name), f"{owner.source} supplies this name; choose another")
+            SettingError((section, name), f"{owner.source} supplies this name; choose another")
             for section in ("profiles", "servers")
             for name in document.data.get(section, {})
             if (owner := self._suppliers.get((section, name), document)) is not document
         ]
         yield from taken
-        blamed = {mistake.key for mistake in taken}
+        reported = {problem.key for problem in taken}
         for name in document.data.get("profiles", {}):
-            for mistake in self._profile_mistakes(name, document):
-                if mistake.key not in blamed:
-                    blamed.add(mistake.key)
-                    yield mistake
+            for problem in self._profile_problems(name, document):
+                if problem.key not in reported:
+                    reported.add(problem.key)
+                    yield problem
         for name in document.data.get("tools", {}):
             if (profile := self.settings.tools[name].profile) not in self._layers:
-                yield Mistake(("tools", name, "profile"), self._unknown_profile(profile))
+                yield SettingError(("tools", name, "profile"), self._unknown_profile(profile))
         for name in document.data.get("servers", {}):
-            if ("servers", name) in blamed:
+            if ("servers", name) in reported:
                 continue
             for key, profile in self.settings.servers[name].profile_references():
                 if document is not self.document and ("profiles", profile) not in self._suppliers:
                     cause = f"must be a profile from these files, as users can change {profile!r}"
-                    yield Mistake(("servers", name, *key), cause)
+                    yield SettingError(("servers", name, *key), cause)
                 elif profile not in self._layers:
-                    yield Mistake(("servers", name, *key), self._unknown_profile(profile))
+                    yield SettingError(("servers", name, *key), self._unknown_profile(profile))
 
-    def _profile_mistakes(self, name: str, document: Document) -> Iterator[Mistake]:
+    def _profile_problems(self, name: str, document: Document) -> Iterator[SettingError]:
         try:
             merged = merge(layer.values for layer in self.layers(name))
-        except Mistake as mistake:
-            yield mistake
+        except SettingError as problem:
+            yield problem
             return
         try:
             ProfileSettings.model_validate(merged).check_backend(document.data["profiles"][name])
         except ValidationError as error:
             for one in explain(error, ProfileSettings, merged):
-                yield Mistake(("profiles", name, *one.key), f"with what it inherits, {one}")
-        except Mistake as mistake:
-            yield Mistake(("profiles", name, *mistake.key), str(mistake))
+                yield SettingError(("profiles", name, *one.key), f"with what it inherits, {one}")
+        except SettingError as problem:
+            yield SettingError(("profiles", name, *problem.key), str(problem))
 
 
 def _validate(values: dict[str, Any], last: Mapping[str, Any] | None = None) -> ProfileSettings:
@@ -234,7 +234,7 @@ def _validate(values: dict[str, Any], last: Mapping[str, Any] | None = None) -> 
         if last is not None:
             settings.check_backend(last)
     except ValidationError as error:
-        raise RequestError(spell(next(explain(error, ProfileSettings, values)))) from None
-    except Mistake as mistake:
-        raise RequestError(spell(mistake)) from None
+        raise RequestError(format_error(next(explain(error, ProfileSettings, values)))) from None
+    except SettingError as problem:
+        raise RequestError(format_error(problem)) from None
     return settings

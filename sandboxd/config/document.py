@@ -14,8 +14,8 @@ from pydantic import BaseModel, ValidationError
 
 from sandboxd.base.errors import ConfigError
 from sandboxd.base.text import printable, shorten
-from sandboxd.config.sections.fields import Key, Mistake
-from sandboxd.config.validation_errors import explain, spell
+from sandboxd.config.sections.fields import Key, SettingError
+from sandboxd.config.validation_errors import explain, format_error
 
 MAX_DEPTH = 32
 _MAX_SHOWN = 10
@@ -52,8 +52,10 @@ class Document:
         except ValidationError as error:
             raise self.error(explain(error, model, data)) from None
 
-    def error(self, mistakes: Iterable[Mistake]) -> ConfigError:
-        lines = [f"{self.where(m.key)}: {spell(m)}" for m in islice(mistakes, _MAX_SHOWN + 1)]
+    def error(self, problems: Iterable[SettingError]) -> ConfigError:
+        lines = [
+            f"{self.where(m.key)}: {format_error(m)}" for m in islice(problems, _MAX_SHOWN + 1)
+        ]
         if len(lines) > _MAX_SHOWN:
             lines[-1] = "and more mistakes after these"
         return ConfigError("\n".join(lines))

@@ -32,10 +32,10 @@ def read_document(path: Path) -> Document:
 def write_text(path: Path, text: str, mode: int | None = None) -> None:
     """All or nothing, and through a link. The file keeps its owner, and by default its mode."""
     real = Path(os.path.realpath(path))
-    draft = real.with_name(f".{real.name}.{os.getpid()}")
+    temporary = real.with_name(f".{real.name}.{os.getpid()}")
     try:
         real.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(text.encode(errors="surrogateescape"))
             if real.exists():
                 old = real.stat()
@@ -43,8 +43,8 @@ def write_text(path: Path, text: str, mode: int | None = None) -> None:
                 os.fchmod(file.fileno(), mode or stat.S_IMODE(old.st_mode))
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(real)
+        temporary.replace(real)
     except OSError as error:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
         raise HostError(f"cannot write {path}: {error.strerror}") from None

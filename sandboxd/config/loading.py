@@ -9,12 +9,12 @@ from sandboxd.base.errors import ConfigError
 from sandboxd.base.paths import Dirs
 from sandboxd.config.config import Config, parse
 from sandboxd.config.files import read_text
-from sandboxd.config.system_config import ADMINISTRATION
+from sandboxd.config.system_config import SYSTEM_CONFIG
 
 
 def load(path: Path, text: str | None = None) -> Config:
     """Raises ConfigError. `text` is a draft, to be read as if the file held it."""
-    return parse(read(path) if text is None else text, str(path), ADMINISTRATION.documents())
+    return parse(read(path) if text is None else text, str(path), SYSTEM_CONFIG.documents())
 
 
 def remember(dirs: Dirs, text: str) -> None:

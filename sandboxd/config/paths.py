@@ -43,11 +43,11 @@ def _check(path: str) -> str:
     return path
 
 
-HostPath = Annotated[Text, AfterValidator(_check)]
+ConfigPath = Annotated[Text, AfterValidator(_check)]
 
 
 @dataclass
-class Anchors:
+class PathVariables:
     """One caller's home and project, both with links resolved."""
 
     home: str

@@ -53,7 +53,7 @@ class Outline:
         if not children and (entry := self.entry()):
             is_list = any("items" in form.node for form in self.forms())
             step = "[]" if is_list else "NAME"
-            yield from ((f"{step}.{key}", outline) for key, outline in entry.walk())
+            yield from ((f"{step}.{key}", node) for key, node in entry.walk())
         for name, child in children.items():
             yield name, child
             yield from ((f"{name}.{key}".replace(".[", "["), o) for key, o in child.walk())

@@ -16,7 +16,7 @@ from sandboxd.config.files import read_document
 _CEILING = "ceiling.toml"
 
 
-class Administration:
+class SystemConfig:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._cached: tuple[Hashable, Ceiling] | None = None
@@ -66,19 +66,19 @@ class Administration:
         return document
 
 
-ADMINISTRATION = Administration(Path("/etc/sandboxd"))
+SYSTEM_CONFIG = SystemConfig(Path("/etc/sandboxd"))
 
 
 def review(config: Config, home: str, project: str | None, candidate: Path | None) -> list[str]:
     """A line for each tool or server that the ceiling in force, or a candidate, disables."""
-    ceiling = _ceiling(read_document(candidate)) if candidate else ADMINISTRATION.ceiling()
+    ceiling = _ceiling(read_document(candidate)) if candidate else SYSTEM_CONFIG.ceiling()
     return list(dict.fromkeys(_disabled(ceiling, config, home, project)))
 
 
 def policy_digest(config: Config) -> str:
     """Equal for equal policies, wherever their files lie and however they are commented."""
     try:
-        ceiling: object = ADMINISTRATION.ceiling().document.data
+        ceiling: object = SYSTEM_CONFIG.ceiling().document.data
     except DeniedError:
         ceiling = "unreadable"
     policy = [ceiling, *(document.data for document in (config.document, *config.supplied))]

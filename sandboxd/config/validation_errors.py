@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from sandboxd.base.text import printable, shorten
 from sandboxd.config.schema_walker import Outline
-from sandboxd.config.sections.fields import Key, Mistake
+from sandboxd.config.sections.fields import Key, SettingError
 from sandboxd.parsing.suggestions import suggest
 
 _CAUSES = {
@@ -27,7 +27,7 @@ _CAUSES = {
 }
 
 
-def explain(error: ValidationError, model: type[BaseModel], data: Any) -> Iterator[Mistake]:
+def explain(error: ValidationError, model: type[BaseModel], data: Any) -> Iterator[SettingError]:
     root = Outline.of(model)
     details = error.errors()
     # A required key is usually missing because it is misspelt, which is reported anyway.
@@ -39,20 +39,20 @@ def explain(error: ValidationError, model: type[BaseModel], data: Any) -> Iterat
                 continue
             key += detail["loc"][-1:]
         raised = detail.get("ctx", {}).get("error")
-        if isinstance(raised, Mistake):
+        if isinstance(raised, SettingError):
             key += raised.key
-        yield Mistake(key, str(raised) if raised else _cause(detail, key, root))
+        yield SettingError(key, str(raised) if raised else _cause(detail, key, root))
 
 
-def spell(mistake: Mistake) -> str:
+def format_error(problem: SettingError) -> str:
     """`profiles.repo.read[0]: cause`, safe to show."""
     key = ""
-    for part in mistake.key:
+    for part in problem.key:
         if isinstance(part, int):
             key += f"[{part}]"
         else:
             key += "." + (part if re.fullmatch(r"[\w-]+", part) else json.dumps(part))
-    return printable(f"{shorten(key.removeprefix('.'), 200)}: {shorten(str(mistake), 500)}")
+    return printable(f"{shorten(key.removeprefix('.'), 200)}: {shorten(str(problem), 500)}")
 
 
 def _written(location: Key, data: Any) -> Key:
@@ -67,7 +67,7 @@ def _written(location: Key, data: Any) -> Key:
 
 def _cause(detail: ErrorDetails, key: Key, root: Outline) -> str:
     if detail["type"] == "extra_forbidden":
-        return "unknown key" + _place(str(key[-1]), reduce(Outline.child, key[:-1], root))
+        return "unknown key" + _suggest_key(str(key[-1]), reduce(Outline.child, key[:-1], root))
     if detail["type"] == "literal_error":
         value = detail["input"]
         choices = reduce(Outline.child, key, root).choices()
@@ -75,7 +75,7 @@ def _cause(detail: ErrorDetails, key: Key, root: Outline) -> str:
     return _CAUSES.get(detail["type"], detail["msg"].replace("Input should", "must"))
 
 
-def _place(name: str, table: Outline) -> str:
+def _suggest_key(name: str, table: Outline) -> str:
     for key, _ in table.walk():
         if key.endswith(f".{name}"):
             return f"; did you mean {key!r}?"

@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 
 from sandboxd.audit.thread import AuditThread
-from sandboxd.audit.writer import Audit
+from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.events import event
 from sandboxd.base.paths import Dirs
 from sandboxd.daemon.call_stats import CallStats
@@ -53,7 +53,7 @@ class Daemon:
         live, connections = LiveConfig(dirs), Connections()
         await live.refresh()
         async with AsyncExitStack() as stack:
-            audit = stack.enter_context(closing(AuditThread(Audit(dirs.database))))
+            audit = stack.enter_context(closing(AuditThread(AuditWriter(dirs.database))))
             if interrupted := audit.audit.recover():
                 event("recovered", interrupted_calls=interrupted)
             approvals = Approvals(audit)

@@ -13,7 +13,7 @@ from sandboxd.base.paths import Dirs
 from sandboxd.call.result import explained
 from sandboxd.config import loading
 from sandboxd.config.config import parse
-from sandboxd.config.system_config import ADMINISTRATION
+from sandboxd.config.system_config import SYSTEM_CONFIG
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 
 # While an editor saves, the file is briefly empty, and that is a valid, laxer config.
@@ -82,7 +82,7 @@ class LiveConfig:
             event("config_loaded", path=str(self._path))
 
     def _stat_files(self) -> object:
-        return _stamp(self._path), ADMINISTRATION.stamp()
+        return _stamp(self._path), SYSTEM_CONFIG.stamp()
 
 
 def _stamp(path: Path) -> object:

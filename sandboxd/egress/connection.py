@@ -7,20 +7,20 @@ import anyio
 from anyio.streams.tls import TLSStream
 
 from sandboxd.base.report import DenialKind, Denials
-from sandboxd.egress.conversation import Conversation
 from sandboxd.egress.destination import Destination
-from sandboxd.egress.names import Route
-from sandboxd.egress.opening import Opening, read_opening
+from sandboxd.egress.http_relay import HttpRelay
 from sandboxd.egress.refusal import Refusal
+from sandboxd.egress.resolver import Route
 from sandboxd.egress.shared import Egress
-from sandboxd.egress.traffic import Ledger
+from sandboxd.egress.sniffing import Sniffed, sniff_protocol
+from sandboxd.egress.tcp_stream import BROKEN, TcpStream, reset, splice
+from sandboxd.egress.traffic import TrafficCounter
 from sandboxd.egress.upstream import Upstream
-from sandboxd.egress.wire import BROKEN, Wire, reset, splice
-from sandboxd.parsing.host_patterns import WEB_PORTS
+from sandboxd.parsing.hostnames import WEB_PORTS
 
 IDLE_SECONDS = 15 * 60
 # How long a client has to show that it speaks TLS or HTTP, where that is expected and elsewhere.
-OPENING_SECONDS = 10
+SNIFF_SECONDS = 10
 PAUSE_SECONDS = 0.25
 LINGER_SECONDS = 10
 
@@ -29,11 +29,16 @@ _log = logging.getLogger(__name__)
 
 class Connection:
     def __init__(
-        self, client: Wire, to: Destination, egress: Egress, ledger: Ledger, denials: Denials
+        self,
+        client: TcpStream,
+        to: Destination,
+        egress: Egress,
+        counter: TrafficCounter,
+        denials: Denials,
     ) -> None:
         self._client, self._to = client, to
-        self._egress, self._ledger, self._denials = egress, ledger, denials
-        self._upstream = Upstream(ledger)
+        self._egress, self._counter, self._denials = egress, counter, denials
+        self._upstream = Upstream(counter)
 
     async def run(self) -> None:
         """Closes the client. A failure ends this connection and no other."""
@@ -47,10 +52,10 @@ class Connection:
         except* Refusal as refusals:
             Refusal.first_of(refusals).record(self._denials)
         except* BROKEN:
-            if self._upstream.wire:
-                reset(self._upstream.wire.socket)
+            if self._upstream.tcp:
+                reset(self._upstream.tcp.socket)
         except* Exception:
-            _log.exception("a connection to %s failed", self._to.likeliest)
+            _log.exception("a connection to %s failed", self._to.best_route)
         finally:
             self._upstream.close()
             if not complete:
@@ -58,32 +63,32 @@ class Connection:
             self._client.socket.close()
 
     async def _relay(self) -> None:
-        if await self._host_speaks_first():
-            await self._pass_unread(self._to.unnamed())
+        if await self._server_speaks_first():
+            await self._pass_through(self._to.unnamed())
             return
-        opening = await self._read_opening()
-        if opening.protocol == "tls":
-            await self._tls(self._to.named(opening.server_name, "TLS server name"))
-        elif opening.protocol == "http" or (opening.protocol == "http2" and self._to.port == 80):
-            await Conversation(self._client, None, *self._parts()).run()
+        sniffed = await self._sniff()
+        if sniffed.protocol == "tls":
+            await self._tls(self._to.named(sniffed.server_name, "TLS server name"))
+        elif sniffed.protocol == "http" or (sniffed.protocol == "http2" and self._to.port == 80):
+            await HttpRelay(self._client, None, *self._parts()).run()
             await self._linger()
         else:
-            await self._pass_unread(self._to.unnamed())
+            await self._pass_through(self._to.unnamed())
 
-    def _parts(self) -> tuple[Destination, Upstream, Egress, Ledger, Denials]:
-        return self._to, self._upstream, self._egress, self._ledger, self._denials
+    def _parts(self) -> tuple[Destination, Upstream, Egress, TrafficCounter, Denials]:
+        return self._to, self._upstream, self._egress, self._counter, self._denials
 
-    async def _host_speaks_first(self) -> bool:
+    async def _server_speaks_first(self) -> bool:
         """As in SMTP and MySQL. The host is dialled before the client says which it means."""
         if self._to.is_limited:
             return False
         # Where the name is likely to matter, a client has a moment to say it.
-        patience = 4 if self._to.port in WEB_PORTS else 1 if self._to.likeliest.proxy else 0
+        patience = 4 if self._to.port in WEB_PORTS else 1 if self._to.best_route.proxy else 0
         if await self._client_speaks(patience * PAUSE_SECONDS):
             return False
-        await self._upstream.connect(self._to.likeliest)
+        await self._upstream.connect(self._to.best_route)
 
-        async def hear_host() -> None:
+        async def read_greeting() -> None:
             with suppress(anyio.EndOfStream):
                 greeting = self._upstream.greeting or await self._upstream.stream.receive()
                 self._upstream.greeting = greeting
@@ -92,7 +97,7 @@ class Connection:
 
         spoke = anyio.Event()
         async with anyio.create_task_group() as either:
-            either.start_soon(hear_host)
+            either.start_soon(read_greeting)
             await self._client.wait_readable()
             either.cancel_scope.cancel()
         return spoke.is_set()
@@ -104,25 +109,25 @@ class Connection:
                 await self._client.wait_readable()
         return self._client.is_readable()
 
-    async def _read_opening(self) -> Opening:
+    async def _sniff(self) -> Sniffed:
         expected = self._to.is_limited or self._to.port in WEB_PORTS
-        deadline = anyio.current_time() + (OPENING_SECONDS if expected else PAUSE_SECONDS)
-        data, opening = b"", None
+        deadline = anyio.current_time() + (SNIFF_SECONDS if expected else PAUSE_SECONDS)
+        data, sniffed = b"", None
         with suppress(anyio.EndOfStream):
-            while opening is None and await self._client_speaks(deadline - anyio.current_time()):
+            while sniffed is None and await self._client_speaks(deadline - anyio.current_time()):
                 data += await self._client.receive()
-                opening = _read(data, self._to.likeliest)
+                sniffed = _read(data, self._to.best_route)
         if not data and self._client.delivered and self._to.is_limited:
             raise anyio.EndOfStream  # it only wanted to know whether the port is open
         self._client.unread(data)
-        return opening or Opening("other")
+        return sniffed or Sniffed("other")
 
     async def _tls(self, route: Route) -> None:
-        if not self._to.policy.inspects(route.host, route.port):
+        if not self._to.policy.inspects(route.hostname, route.port):
             await self._upstream.connect(route)
             await splice(self._client, self._upstream.stream)
             return
-        context = self._egress.authority.server_context(route.host, str(self._to.address))
+        context = self._egress.authority.server_context(route.hostname, str(self._to.address))
         try:
             opened = await TLSStream.wrap(
                 self._client, server_side=True, ssl_context=context, standard_compatible=False
@@ -133,17 +138,17 @@ class Connection:
                 "accept that; have it trust the authorities in $SSL_CERT_FILE"
             )
             raise Refusal(str(route), hint) from None
-        await Conversation(self._client, (opened, route), *self._parts()).run()
+        await HttpRelay(self._client, (opened, route), *self._parts()).run()
         with anyio.move_on_after(LINGER_SECONDS), suppress(*BROKEN):
             await opened.unwrap()
         await self._linger()
 
-    async def _pass_unread(self, route: Route) -> None:
-        if limit := self._to.policy.request_limit(route.host, route.port):
+    async def _pass_through(self, route: Route) -> None:
+        if limit := self._to.policy.request_limit(route.hostname, route.port):
             raise Refusal(str(route), f"this is not HTTP/1, and the profile allows only {limit}")
         await self._upstream.connect(route)
         first = b"", self._upstream.greeting
-        await splice(self._client, self._upstream.stream, first, (_LateOpening(route), None))
+        await splice(self._client, self._upstream.stream, first, (_LateRequestCheck(route), None))
 
     async def _linger(self) -> None:
         """Closing on a client that is still sending would reset it before it reads its answer."""
@@ -157,11 +162,11 @@ class Connection:
         while seen != self._client.last_used:
             seen = self._client.last_used
             await anyio.sleep_until(seen + IDLE_SECONDS)
-        hint = f"a connection to {self._to.likeliest} was silent for {IDLE_SECONDS} s"
+        hint = f"a connection to {self._to.best_route} was silent for {IDLE_SECONDS} s"
         raise Refusal("idle connection", hint, kind=DenialKind.LIMIT)
 
 
-class _LateOpening:
+class _LateRequestCheck:
     """Stops a client that stalled until it was taken for another protocol, then speaks HTTP."""
 
     def __init__(self, route: Route) -> None:
@@ -170,17 +175,17 @@ class _LateOpening:
 
     def feed(self, data: bytes) -> bytes:
         if self._seen is not None:
-            opening = _read(self._seen + data, self._route)
-            self._seen = None if opening else self._seen + data
+            sniffed = _read(self._seen + data, self._route)
+            self._seen = None if sniffed else self._seen + data
             unchecked = ("other",) if self._route.port == 80 else ("other", "http2")
-            if opening and opening.protocol not in unchecked:
+            if sniffed and sniffed.protocol not in unchecked:
                 hint = "its request began too slowly for the host name in it to be checked"
                 raise Refusal(str(self._route), hint)
         return data
 
 
-def _read(data: bytes, route: Route) -> Opening | None:
+def _read(data: bytes, route: Route) -> Sniffed | None:
     try:
-        return read_opening(data)
+        return sniff_protocol(data)
     except ValueError as error:
         raise Refusal(str(route), str(error)) from None

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sandboxd.egress.names import Route
 from sandboxd.egress.refusal import Refusal
+from sandboxd.egress.resolver import Route
 from sandboxd.parsing.addresses import Address
-from sandboxd.parsing.host_patterns import canonical_host, endpoint
+from sandboxd.parsing.hostnames import canonical_hostname, endpoint
 from sandboxd.policy.network import NetworkPolicy
 
 
@@ -19,12 +19,12 @@ class Destination:
     lacks_consent: Callable[[str, int], bool]
 
     @property
-    def likeliest(self) -> Route:
+    def best_route(self) -> Route:
         return self.routes[0]
 
     @property
     def is_limited(self) -> bool:
-        return any(self.policy.request_limit(route.host, self.port) for route in self.routes)
+        return any(self.policy.request_limit(route.hostname, self.port) for route in self.routes)
 
     def unnamed(self) -> Route:
         """Where the client doesn't say, the strictest host at the address is meant."""
@@ -34,30 +34,30 @@ class Destination:
         """Checks the name that a client gave in TLS or HTTP. Raises Refusal."""
         try:
             spelt = str(self.address) if claim is None else claim.encode("ascii").decode()
-            host = canonical_host(spelt)
+            hostname = canonical_hostname(spelt)
         except ValueError:
-            raise Refusal(str(self.likeliest), f"its {where} is not a host name", 400) from None
+            raise Refusal(str(self.best_route), f"its {where} is not a host name", 400) from None
         # One address may serve many sites, and the user said yes to one of them.
-        if host != str(self.address) and self.lacks_consent(host, self.port):
-            hint = f"it is the {where} of a connection to {self.likeliest}; connect to it by name"
-            raise Refusal(endpoint(host, self.port), hint)
+        if hostname != str(self.address) and self.lacks_consent(hostname, self.port):
+            hint = f"it is the {where} of a connection to {self.best_route}; connect to it by name"
+            raise Refusal(endpoint(hostname, self.port), hint)
         strictest = self._strictness(self.unnamed())
         for route in self.routes:
             # An address is no way round the rules of a name that lives there.
-            is_name = host != str(self.address)
-            if route.host == host and (is_name or self._strictness(route) == strictest):
+            is_name = hostname != str(self.address)
+            if route.hostname == hostname and (is_name or self._strictness(route) == strictest):
                 return route
         if claim is None:
             return self.unnamed()
-        target = endpoint(host, self.port)
-        verdict = self.policy.decide(host, self.port)
+        target = endpoint(hostname, self.port)
+        verdict = self.policy.decide(hostname, self.port)
         if not verdict.allowed:
-            hint = f"it is the {where} of a connection to {self.likeliest}; {verdict.reason}"
+            hint = f"it is the {where} of a connection to {self.best_route}; {verdict.reason}"
             raise Refusal(target, hint)
-        if self.policy.inspects(host, self.port) or any(strictest):
-            raise Refusal(target, f"it is the {where} of a connection to {self.likeliest}")
-        return self.likeliest
+        if self.policy.inspects(hostname, self.port) or any(strictest):
+            raise Refusal(target, f"it is the {where} of a connection to {self.best_route}")
+        return self.best_route
 
     def _strictness(self, route: Route) -> tuple[bool, bool]:
-        limit = self.policy.request_limit(route.host, self.port)
-        return limit is not None, self.policy.inspects(route.host, self.port)
+        limit = self.policy.request_limit(route.hostname, self.port)
+        return limit is not None, self.policy.inspects(route.hostname, self.port)

@@ -12,16 +12,16 @@ from dns.rcode import Rcode
 from dns.rdatatype import RdataType
 
 from sandboxd.base.report import Denials
-from sandboxd.egress.names import TTL_SECONDS, Names
 from sandboxd.egress.refusal import Refusal
+from sandboxd.egress.resolver import TTL_SECONDS, Resolver
 from sandboxd.parsing.addresses import Address, parse_address
-from sandboxd.parsing.host_patterns import canonical_host
+from sandboxd.parsing.hostnames import canonical_hostname
 from sandboxd.policy.network import NetworkPolicy
 
 _VERSIONS = {RdataType.A: 4, RdataType.AAAA: 6}
 
 
-class Lookup:
+class DnsQuery:
     """One query. Raises ValueError for a datagram that is not one."""
 
     def __init__(self, server: socket.socket, datagram: bytes, sender: Any) -> None:
@@ -44,7 +44,7 @@ class Lookup:
             self.reply(Rcode.NXDOMAIN)
             return False
         try:
-            verdict = policy.decide(canonical_host(self.name))
+            verdict = policy.decide(canonical_hostname(self.name))
         except ValueError:
             raise Refusal(self.name, "it is not a host name") from None
         if not verdict.allowed:
@@ -53,9 +53,13 @@ class Lookup:
             self.reply(Rcode.NOERROR)
         return self._question.rdtype in _VERSIONS
 
-    async def answer(self, names: Names, denials: Denials, *, resolve: bool) -> None:
+    async def answer(self, resolver: Resolver, denials: Denials, *, resolve: bool) -> None:
         try:
-            addresses = await names.resolve(self.name) if resolve else names.stand_in(self.name)
+            addresses = (
+                await resolver.resolve(self.name)
+                if resolve
+                else resolver.synthetic_address(self.name)
+            )
         except Refusal as refusal:
             if not self.is_for_ipv6:
                 refusal.record(denials)

@@ -16,17 +16,17 @@ from sandboxd.base.report import DenialKind, Denials
 from sandboxd.egress import ca_bundle, resets
 from sandboxd.egress.consent import Consent
 from sandboxd.egress.destination import Destination
-from sandboxd.egress.names import Names, Route
-from sandboxd.egress.redact import Redactor, spellings
+from sandboxd.egress.redact import Redactor, encodings
 from sandboxd.egress.refusal import Refusal
+from sandboxd.egress.resolver import Resolver, Route
 from sandboxd.egress.shared import Egress
-from sandboxd.egress.traffic import Ledger, Traffic
-from sandboxd.egress.wire import Wire, reset
+from sandboxd.egress.tcp_stream import TcpStream, reset
+from sandboxd.egress.traffic import Traffic, TrafficCounter
 from sandboxd.parsing.addresses import Address, parse_address
 from sandboxd.policy.network import NetworkPolicy
 
 if TYPE_CHECKING:
-    from sandboxd.egress.dns_server import Lookup
+    from sandboxd.egress.dns_server import DnsQuery
 
 __all__ = ["Egress", "Gateway", "Listeners", "Traffic"]
 
@@ -52,12 +52,12 @@ class Listeners:
 class Gateway:
     def __init__(self, policy: NetworkPolicy, denials: Denials, egress: Egress) -> None:
         self._policy, self._denials, self._egress = policy, denials, egress
-        self._names = Names(policy, egress)
-        self._ledger = Ledger(policy.max_sent)
+        self._resolver = Resolver(policy, egress)
+        self._counter = TrafficCounter(policy.max_sent)
         self._exposed: set[bytes] = set()
         self._listeners: Listeners | None = None
         self._tasks: TaskGroup | None = None
-        self._clients: dict[Wire, tuple[Route, anyio.CancelScope]] = {}
+        self._clients: dict[TcpStream, tuple[Route, anyio.CancelScope]] = {}
         self._consents: list[Consent] = []  # the newest applies
         self._last_consent: Consent | None = None
         self._lookups = 0
@@ -67,10 +67,10 @@ class Gateway:
         """The tool's variables. Raises HostError if a secret cannot be had."""
         variables = dict(ca_bundle.VARIABLES) if self._policy.adds_trust else {}
         for secret in self._policy.secrets:
-            value = await self._egress.vault.value(secret)
+            value = await self._egress.secret_store.value(secret)
             variables[secret.name] = secret.placeholder if secret.hosts else os.fsdecode(value)
             if not secret.hosts:
-                self._exposed |= spellings(value)
+                self._exposed |= encodings(value)
         return variables
 
     def redactor(self) -> Redactor | None:
@@ -84,14 +84,14 @@ class Gateway:
 
     @property
     def has_traffic(self) -> bool:
-        return not self._ledger.is_empty
+        return not self._counter.is_empty
 
     @contextmanager
     def asking(self, consent: Consent) -> Iterator[None]:
         """For one call. The last one stays in force, as the sandbox may still hold its data."""
         self._consents.append(consent)
         for route, scope in self._clients.values():
-            if self._lacks_consent(route.host, route.port):  # kept open from an earlier call
+            if self._lacks_consent(route.hostname, route.port):  # kept open from an earlier call
                 scope.cancel()
         try:
             yield
@@ -104,7 +104,7 @@ class Gateway:
         self._listeners = listeners
         try:
             async with anyio.create_task_group() as self._tasks:
-                for listener, take in self._takers(listeners):
+                for listener, take in self._handlers(listeners):
                     self._tasks.start_soon(_watch, listener, take)
         finally:
             self._tasks = None
@@ -115,10 +115,10 @@ class Gateway:
         # What is allowed must stay queued until `serve` can see to it.
         if listeners is None or (self._tasks is None and self._policy.allow):
             return
-        for listener, take in self._takers(listeners):
+        for listener, take in self._handlers(listeners):
             queue = select.poll()
             queue.register(listener, select.POLLIN)
-            with _contained():
+            with _ignore_errors():
                 for _ in range(MAX_SETTLED):
                     if not queue.poll(0):
                         break
@@ -129,27 +129,27 @@ class Gateway:
         self.settle()
         if self._clients:
             with anyio.move_on_after(FINISH_SECONDS):
-                while not all(map(Wire.is_drained, self._clients)):  # noqa: ASYNC110
+                while not all(map(TcpStream.is_drained, self._clients)):  # noqa: ASYNC110
                     await anyio.sleep(0.001)
 
     def drain(self) -> Traffic:
         """The traffic since the last time. The cap on bytes sent starts afresh."""
-        return self._ledger.drain()
+        return self._counter.drain()
 
-    def _takers(
+    def _handlers(
         self, listeners: Listeners
     ) -> list[tuple[socket.socket, Callable[[socket.socket], None]]]:
         return [
-            (listeners.dns, self._take_query),
-            *([(listeners.refusals, self._take_reset)] if listeners.refusals else []),
-            *((listener, self._take_connection) for listener in listeners.tcp),
+            (listeners.dns, self._handle_query),
+            *([(listeners.refusals, self._handle_reset)] if listeners.refusals else []),
+            *((listener, self._handle_connection) for listener in listeners.tcp),
         ]
 
-    def _take_query(self, server: socket.socket) -> None:
-        from sandboxd.egress.dns_server import Lookup
+    def _handle_query(self, server: socket.socket) -> None:
+        from sandboxd.egress.dns_server import DnsQuery
 
         try:
-            lookup = Lookup(server, *server.recvfrom(512, socket.MSG_DONTWAIT))
+            lookup = DnsQuery(server, *server.recvfrom(512, socket.MSG_DONTWAIT))
         except ValueError:
             return
         try:
@@ -162,38 +162,40 @@ class Gateway:
             self._last_refused = lookup.name
             lookup.reply()
 
-    async def _answer(self, lookup: "Lookup") -> None:
+    async def _answer(self, lookup: "DnsQuery") -> None:
         if self._lookups >= MAX_LOOKUPS:
             return  # the client asks again, as after any lost datagram
         self._lookups += 1
         try:
-            with _contained():
+            with _ignore_errors():
                 # A name can carry data too, so no resolver hears it before the user's yes.
                 resolve = not self._lacks_consent(lookup.name, None)
-                await lookup.answer(self._names, self._denials, resolve=resolve)
+                await lookup.answer(self._resolver, self._denials, resolve=resolve)
         finally:
             self._lookups -= 1
 
-    def _take_reset(self, raw: socket.socket) -> None:
+    def _handle_reset(self, raw: socket.socket) -> None:
         refused = resets.refused_endpoint(raw.recv(128, socket.MSG_DONTWAIT))
         if refused is None:
             return
         address, port = refused
         # Programs poll their own servers. That is no refusal unless the host's could be meant.
-        if address.is_loopback and not resets.host_listens_on(port):
+        if address.is_loopback and not resets.machine_listens_on(port):
             return
         try:
-            self._names.routes(address, port)
+            self._resolver.routes(address, port)
         except Refusal as refusal:
             refusal.record(self._denials)
 
-    def _take_connection(self, listener: socket.socket) -> None:
+    def _handle_connection(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         accepted, _ = listener.accept()
-        host, port = accepted.getsockname()[:2]
+        hostname, port = accepted.getsockname()[:2]
         try:
-            if (address := parse_address(host.partition("%")[0])) is None or self._tasks is None:
-                raise Refusal(host, "the profile allows no network")
+            if (
+                address := parse_address(hostname.partition("%")[0])
+            ) is None or self._tasks is None:
+                raise Refusal(hostname, "the profile allows no network")
             to = self._destination(address, port)
             if len(self._clients) >= MAX_CONNECTIONS or self._egress.connections.free <= 0:
                 hint = f"{len(self._clients)} are open, and there is room for no more; use fewer"
@@ -202,22 +204,22 @@ class Gateway:
             refusal.record(self._denials)
             reset(accepted)
             return
-        client = Wire(accepted)
-        self._clients[client] = to.likeliest, anyio.CancelScope()
+        client = TcpStream(accepted)
+        self._clients[client] = to.best_route, anyio.CancelScope()
         self._egress.connections.free -= 1
         self._tasks.start_soon(self._relay, client, to)
 
     def _destination(self, address: Address, port: int) -> Destination:
-        routes = self._names.routes(address, port)
+        routes = self._resolver.routes(address, port)
         return Destination(self._policy, address, port, routes, self._lacks_consent)
 
-    async def _relay(self, client: Wire, to: Destination) -> None:
+    async def _relay(self, client: TcpStream, to: Destination) -> None:
         from sandboxd.egress.connection import Connection
 
         try:
             with self._clients[client][1]:
                 to = await self._with_consent(to) if self._consent else to
-                await Connection(client, to, self._egress, self._ledger, self._denials).run()
+                await Connection(client, to, self._egress, self._counter, self._denials).run()
         except Refusal as refusal:
             refusal.record(self._denials)
         finally:
@@ -228,14 +230,14 @@ class Gateway:
 
     async def _with_consent(self, to: Destination) -> Destination:
         """Asks if need be, and resolves a name that has only a stand-in address. Raises Refusal."""
-        route, consent = to.likeliest, self._consent
-        lacking = consent and self._lacks_consent(route.host, route.port)
-        if consent and lacking and (refusal := await consent.ask(route.host)):
+        route, consent = to.best_route, self._consent
+        lacking = consent and self._lacks_consent(route.hostname, route.port)
+        if consent and lacking and (refusal := await consent.ask(route.hostname)):
             raise Refusal(str(route), refusal)
         if route.addresses:
             return to
         try:
-            await self._names.resolve(route.host)
+            await self._resolver.resolve(route.hostname)
         except OSError:
             raise Refusal(str(route), "it is allowed, but its name does not resolve") from None
         return self._destination(to.address, to.port)
@@ -244,14 +246,14 @@ class Gateway:
     def _consent(self) -> Consent | None:
         return self._consents[-1] if self._consents else self._last_consent
 
-    def _lacks_consent(self, host: str, port: int | None) -> bool:
-        if (consent := self._consent) is None or self._policy.names(host, port):
+    def _lacks_consent(self, hostname: str, port: int | None) -> bool:
+        if (consent := self._consent) is None or self._policy.names(hostname, port):
             return False
-        return self._policy.decide(host, port).allowed and not consent.is_given(host)
+        return self._policy.decide(hostname, port).allowed and not consent.is_given(hostname)
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
+def _ignore_errors() -> Iterator[None]:
     """Whatever a tool's packet sets off, the worst outcome is that it goes unanswered."""
     try:
         yield
@@ -267,6 +269,6 @@ async def _watch(listener: socket.socket, take: Callable[[socket.socket], None])
         next_turn = anyio.current_time() + 0.1
         for _ in range(MAX_PER_SECOND // 10):
             await anyio.wait_readable(listener)
-            with _contained():
+            with _ignore_errors():
                 take(listener)
         await anyio.sleep_until(next_turn)

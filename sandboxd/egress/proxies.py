@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from sandboxd.config.sections.proxy import ProxySettings
-from sandboxd.parsing.host_patterns import HostRule
+from sandboxd.parsing.hostnames import HostnameRule
 from sandboxd.policy.proxy import Proxy
 
 
@@ -17,22 +17,24 @@ class Proxies:
             (variable(name) or variable("all_proxy")) if settings.url is None else settings.url
             for name in ("http_proxy", "https_proxy")
         )
-        self._bypass = [*map(HostRule.parse, settings.bypass), *_no_proxy(variable("no_proxy"))]
+        self._bypass = [*map(HostnameRule.parse, settings.bypass), *_no_proxy(variable("no_proxy"))]
 
     def choose(self, hosts: Iterable[str], port: int | None) -> Proxy | None:
         """`hosts` are a name and its addresses. Raises ValueError if a variable is malformed."""
         url = {80: self._plain, None: self._other or self._plain}.get(port, self._other)
-        if not url or any(rule.matches(host, port) for host in hosts for rule in self._bypass):
+        if not url or any(
+            rule.matches(hostname, port) for hostname in hosts for rule in self._bypass
+        ):
             return None
         return Proxy.parse(url)
 
 
-def _no_proxy(text: str) -> list[HostRule]:
+def _no_proxy(text: str) -> list[HostnameRule]:
     """As curl reads it: a name also stands for those beneath it, and nonsense is skipped."""
     rules = []
     for entry in text.replace(",", " ").split():
         name = entry.removeprefix("*.").removeprefix(".")
         for pattern in (name, f"*.{name}"):
             with suppress(ValueError):
-                rules.append(HostRule.parse(pattern))
+                rules.append(HostnameRule.parse(pattern))
     return rules

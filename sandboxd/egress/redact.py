@@ -8,7 +8,7 @@ from urllib.parse import quote
 _THROUGH_LAST_CONTROL = re.compile(rb".*[\x00-\x1f]", re.DOTALL)
 
 
-def spellings(value: bytes) -> set[bytes]:
+def encodings(value: bytes) -> set[bytes]:
     """A value as it is, in a URL and in a JSON string."""
     in_json = json.dumps(value.decode(errors="replace"))[1:-1]
     return {value, quote(value, safe="").encode(), in_json.encode()}

@@ -21,7 +21,7 @@ def refused_endpoint(packet: bytes) -> tuple[IPv4Address, int] | None:
     return None
 
 
-def host_listens_on(port: int) -> bool:
+def machine_listens_on(port: int) -> bool:
     return port in _listening_ports(int(time.monotonic() * 10))
 
 

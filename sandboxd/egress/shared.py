@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from sandboxd.config.config import Config
 from sandboxd.egress import ca_bundle
 from sandboxd.egress.proxies import Proxies
-from sandboxd.egress.redact import Redactor, spellings
-from sandboxd.egress.vault import Vault
+from sandboxd.egress.redact import Redactor, encodings
+from sandboxd.egress.secret_store import SecretStore
 from sandboxd.policy.network import NetworkPolicy
 
 if TYPE_CHECKING:
-    from sandboxd.egress.authority import Authority
+    from sandboxd.egress.certificate_authority import CertificateAuthority
 
 
 class ConnectionBudget:
@@ -29,16 +29,18 @@ class Egress:
     def __init__(self, config: Config, previous: "Egress | None" = None) -> None:
         """Calls go on through a reload, so what they depend on is shared with `previous`."""
         self.proxies = Proxies(config.settings.proxy, os.environ)
-        self.vault: Vault = Vault(previous.vault.used if previous else set())
+        self.secret_store: SecretStore = SecretStore(
+            previous.secret_store.used if previous else set()
+        )
         self.connections: ConnectionBudget = (
             previous.connections if previous else ConnectionBudget()
         )
 
     @cached_property
-    def authority(self) -> "Authority":
-        from sandboxd.egress.authority import Authority
+    def authority(self) -> "CertificateAuthority":
+        from sandboxd.egress.certificate_authority import CertificateAuthority
 
-        return Authority()
+        return CertificateAuthority()
 
     def trust_files(self, policy: NetworkPolicy) -> dict[str, bytes]:
         """Files for the sandbox, by their path inside. Raises HostError."""
@@ -49,12 +51,12 @@ class Egress:
 
     def scrub(self, text: str) -> str:
         """Masks every secret that has been used so far, in text that is about to be recorded."""
-        if not self.vault.used:
+        if not self.secret_store.used:
             return text
-        redactor = _redactor(frozenset(self.vault.used))
+        redactor = _redactor(frozenset(self.secret_store.used))
         return redactor.whole(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
 
 
 @lru_cache(maxsize=1)
 def _redactor(values: frozenset[bytes]) -> Redactor:
-    return Redactor(set().union(*map(spellings, values)))
+    return Redactor(set().union(*map(encodings, values)))

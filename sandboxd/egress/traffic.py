@@ -24,26 +24,26 @@ class Traffic:
 _NO_TRAFFIC = Traffic()
 
 
-class Ledger:
+class TrafficCounter:
     def __init__(self, max_sent: int | None) -> None:
         self._max_sent = max_sent
         self._hosts: dict[tuple[str, int], dict[str, Any]] = {}
         self._sent = self._received = self._requests = 0
 
-    def sending(self, host: str, port: int, size: int) -> None:
+    def sending(self, hostname: str, port: int, size: int) -> None:
         """Comes before the bytes leave, so that the cap is never passed."""
         if self._max_sent is not None and self._sent + size > self._max_sent:
             hint = f"a call may send {self._max_sent} bytes; raise `limits.net_sent`"
             raise Refusal("net_sent", hint, kind=DenialKind.LIMIT)
         self._sent += size
-        self._entry(host, port)["sent_bytes"] += size
+        self._entry(hostname, port)["sent_bytes"] += size
 
-    def received(self, host: str, port: int, size: int) -> None:
+    def received(self, hostname: str, port: int, size: int) -> None:
         self._received += size
-        self._entry(host, port)["received_bytes"] += size
+        self._entry(hostname, port)["received_bytes"] += size
 
-    def request(self, host: str, port: int, method: str, path: str) -> None:
-        entry = self._entry(host, port)
+    def request(self, hostname: str, port: int, method: str, path: str) -> None:
+        entry = self._entry(hostname, port)
         self._requests += 1
         if self._requests > MAX_REQUESTS:
             entry["requests_omitted"] = entry.get("requests_omitted", 0) + 1
@@ -63,10 +63,10 @@ class Ledger:
         self._sent = self._received = self._requests = 0
         return traffic
 
-    def _entry(self, host: str, port: int) -> dict[str, Any]:
-        if (host, port) not in self._hosts and len(self._hosts) >= MAX_HOSTS:
-            host, port = "(others)", 0
-        if (host, port) not in self._hosts:
-            entry = {"host": host, "port": port, "sent_bytes": 0, "received_bytes": 0}
-            self._hosts[host, port] = entry
-        return self._hosts[host, port]
+    def _entry(self, hostname: str, port: int) -> dict[str, Any]:
+        if (hostname, port) not in self._hosts and len(self._hosts) >= MAX_HOSTS:
+            hostname, port = "(others)", 0
+        if (hostname, port) not in self._hosts:
+            entry = {"host": hostname, "port": port, "sent_bytes": 0, "received_bytes": 0}
+            self._hosts[hostname, port] = entry
+        return self._hosts[hostname, port]

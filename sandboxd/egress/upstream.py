@@ -13,11 +13,11 @@ from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from sandboxd.egress import ca_bundle
-from sandboxd.egress.names import Route, look_up
-from sandboxd.egress.peer import Peer
+from sandboxd.egress.http_peer import HttpPeer
 from sandboxd.egress.refusal import Refusal
-from sandboxd.egress.traffic import Ledger
-from sandboxd.egress.wire import BROKEN, Wire
+from sandboxd.egress.resolver import Route, look_up
+from sandboxd.egress.tcp_stream import BROKEN, TcpStream
+from sandboxd.egress.traffic import TrafficCounter
 from sandboxd.parsing.addresses import Address
 from sandboxd.policy.proxy import Proxy
 
@@ -29,10 +29,10 @@ BAD_GATEWAY = 502
 class Upstream:
     """Holds at most one connection. Its methods raise Refusal."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, counter: TrafficCounter) -> None:
+        self._counter = counter
         self._route: Route | None = None
-        self.wire: Wire | None = None
+        self.tcp: TcpStream | None = None
         self.stream: ByteStream
         self.greeting = b""  # what the host said before anyone asked
 
@@ -41,32 +41,32 @@ class Upstream:
         if not self._leads_to(route) or (route.proxy and not tunnel):
             self.close()
             way = "the proxy" if route.proxy else "it"
-            with _explained(route, way), anyio.fail_after(CONNECT_SECONDS):
+            with _as_refusal(route, way), anyio.fail_after(CONNECT_SECONDS):
                 if route.proxy is None:
-                    self.stream = self.wire = await _dial(route.addresses, route.port)
+                    self.stream = self.tcp = await _dial(route.addresses, route.port)
                 else:
                     await self._reach_proxy(route.proxy)
                     if tunnel:
                         await self._tunnel(route, route.proxy)
-        assert self.wire
+        assert self.tcp
         self._route = route
-        self.wire.on_send = lambda size: self._ledger.sending(route.host, route.port, size)
-        self.wire.on_receive = lambda size: self._ledger.received(route.host, route.port, size)
-        self.wire.on_receive(len(self.greeting))
+        self.tcp.on_send = lambda size: self._counter.sending(route.hostname, route.port, size)
+        self.tcp.on_receive = lambda size: self._counter.received(route.hostname, route.port, size)
+        self.tcp.on_receive(len(self.greeting))
 
     async def start_tls(self, route: Route, context: ssl.SSLContext) -> None:
-        with _explained(route, "it"), anyio.fail_after(CONNECT_SECONDS):
-            self.stream = await _secured(self.stream, route.host, context)
+        with _as_refusal(route, "it"), anyio.fail_after(CONNECT_SECONDS):
+            self.stream = await _start_tls(self.stream, route.hostname, context)
 
     async def send_eof(self) -> None:
-        if self.wire:
+        if self.tcp:
             with suppress(OSError):
-                await self.wire.send_eof()
+                await self.tcp.send_eof()
 
     def close(self) -> None:
-        if self.wire:
-            self.wire.socket.close()
-        self.wire, self._route, self.greeting = None, None, b""
+        if self.tcp:
+            self.tcp.socket.close()
+        self.tcp, self._route, self.greeting = None, None, b""
 
     def _leads_to(self, route: Route) -> bool:
         if self._route is None or self._route.proxy or route.proxy:
@@ -74,12 +74,12 @@ class Upstream:
         return self._route.addresses == route.addresses
 
     async def _reach_proxy(self, proxy: Proxy) -> None:
-        self.stream = self.wire = await _dial(await look_up(proxy.host), proxy.port)
+        self.stream = self.tcp = await _dial(await look_up(proxy.hostname), proxy.port)
         if proxy.tls:
-            self.stream = await _secured(self.wire, proxy.host, ca_bundle.client_context(()))
+            self.stream = await _start_tls(self.tcp, proxy.hostname, ca_bundle.client_context(()))
 
     async def _tunnel(self, route: Route, proxy: Proxy) -> None:
-        peer = Peer(self.stream, h11.CLIENT)
+        peer = HttpPeer(self.stream, h11.CLIENT)
         headers = [(b"Host", str(route).encode()), *proxy_login(proxy)]
         request = h11.Request(method="CONNECT", target=str(route), headers=headers)
         await peer.send(request, h11.EndOfMessage())
@@ -100,7 +100,7 @@ def proxy_refusal(route: Route, status: int) -> Refusal:
 
 
 @contextmanager
-def _explained(route: Route, what: str) -> Iterator[None]:
+def _as_refusal(route: Route, what: str) -> Iterator[None]:
     """The tool's own connect has already succeeded, so only the report can say what went wrong."""
     try:
         yield
@@ -116,13 +116,13 @@ def _explained(route: Route, what: str) -> Iterator[None]:
         raise Refusal(str(route), hint, BAD_GATEWAY) from None
 
 
-async def _secured(stream: ByteStream, host: str, context: ssl.SSLContext) -> TLSStream:
+async def _start_tls(stream: ByteStream, hostname: str, context: ssl.SSLContext) -> TLSStream:
     return await TLSStream.wrap(
-        stream, hostname=host, ssl_context=context, standard_compatible=False
+        stream, hostname=hostname, ssl_context=context, standard_compatible=False
     )
 
 
-async def _dial(addresses: Sequence[Address], port: int) -> Wire:
+async def _dial(addresses: Sequence[Address], port: int) -> TcpStream:
     """The tool cannot fall back to another address, so each is given a head start on the next."""
     connected: list[socket.socket] = []
     errors = [OSError(errno.EHOSTUNREACH, "it has no address")]
@@ -143,7 +143,7 @@ async def _dial(addresses: Sequence[Address], port: int) -> Wire:
                     await failed.wait()
         if not connected:
             raise errors[0]
-        return Wire(connected.pop())
+        return TcpStream(connected.pop())
     finally:
         for spare in connected:
             spare.close()

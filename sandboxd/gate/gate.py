@@ -149,9 +149,9 @@ class Gate:
             verdict = Verdict(Decision.ASK, reason, f"ceiling: ask = [{asking}]")
         for secret in profile.network.secrets:
             # Read now, so that the record can mask it. The sandbox will report a failure.
-            if secret not in (vault := snapshot.egress.vault).latest:
+            if secret not in (secret_store := snapshot.egress.secret_store).latest:
                 with suppress(HostError):
-                    await vault.value(secret)
+                    await secret_store.value(secret)
         profile = annotations.without_writes(profile) if subject.read_only else profile
         return Authorization(tool, subject, verdict, profile)
 

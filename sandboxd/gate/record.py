@@ -7,7 +7,7 @@ from typing import Any
 
 from sandboxd.audit import masking
 from sandboxd.audit.thread import AuditThread
-from sandboxd.audit.writer import Intent
+from sandboxd.audit.writer import CallInfo
 from sandboxd.base.events import event
 from sandboxd.base.report import Outcome, Report
 from sandboxd.call.request import CALL_TOOL, Call
@@ -27,7 +27,7 @@ class AuditEntry:
     def arguments(self) -> Any:
         """As they may be kept and shown."""
         arguments, _ = self._masked
-        if not self._call.snapshot.egress.vault.used:
+        if not self._call.snapshot.egress.secret_store.used:
             return arguments
         text = json.dumps(arguments, ensure_ascii=False)
         return arguments if self._scrub(text) == text else masking.mapped(arguments, self._scrub)
@@ -89,9 +89,9 @@ class AuditEntry:
         """A resource's name is a URI, which may hold a password."""
         return self._scrub(masking.without_credentials(name, []))
 
-    def _intent(self, decision: str | None) -> Intent:
+    def _intent(self, decision: str | None) -> CallInfo:
         call, authz = self._call, self._authz
-        return Intent(
+        return CallInfo(
             call.id,
             call.caller.client,
             self._name(authz.subject.name if authz else call.name),

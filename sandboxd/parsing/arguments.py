@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MAX_BYTES = 8 * 1024**2
 MAX_DEPTH = 128
 MAX_CHECK_SECONDS = 1
-_MAX_FAULTS = 5
+_MAX_ERRORS = 5
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
@@ -98,21 +98,21 @@ class Schema:
         return dialect(self.schema, registry=Registry())
 
     def check(self, value: object, subject: str = "arguments") -> None:
-        if faults := self.faults(value):
-            raise ArgumentError(f"invalid {subject}: " + "; ".join(faults))
+        if errors := self.errors(value):
+            raise ArgumentError(f"invalid {subject}: " + "; ".join(errors))
 
-    def faults(self, value: Any) -> list[str]:
+    def errors(self, value: Any) -> list[str]:
         """The first few things that are wrong with the value. Only for the main thread."""
         try:
             found = (f for error in self.validator.iter_errors(value) for f in _describe(error))
             with _time_limit():
-                faults = list(islice(found, _MAX_FAULTS))
+                errors = list(islice(found, _MAX_ERRORS))
         except TimeoutError:
-            faults = [f"checking against the schema took over {MAX_CHECK_SECONDS} s; send less"]
+            errors = [f"checking against the schema took over {MAX_CHECK_SECONDS} s; send less"]
         except Exception as error:
             # A schema may be a stranger's, and jsonschema raises anything on an unsound one.
-            faults = [f"the schema cannot be applied: {type(error).__name__}: {error}"]
-        return [printable(shorten(fault, 400)) for fault in faults]
+            errors = [f"the schema cannot be applied: {type(error).__name__}: {error}"]
+        return [printable(shorten(text, 400)) for text in errors]
 
 
 @contextmanager

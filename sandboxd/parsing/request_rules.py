@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from urllib.parse import quote, unquote
 
-from sandboxd.parsing.host_patterns import HostRule
+from sandboxd.parsing.hostnames import HostnameRule
 
 _RULE = re.compile(r"(?P<methods>\*|[A-Za-z]+(?:\s*[,|]\s*[A-Za-z]+)*)\s+(?P<path>/\S*)")
 _ESCAPE = re.compile("%[0-9A-Fa-f]{2}")
@@ -104,7 +104,7 @@ def _segment_matches(pattern: str, segment: str) -> bool:
 class RequestLimit:
     """All the requests that some hosts may be sent."""
 
-    hosts: HostRule
+    hosts: HostnameRule
     rules: tuple[RequestRule, ...]
 
     def __str__(self) -> str:

@@ -12,11 +12,11 @@ from itertools import product
 from pathlib import PurePosixPath
 
 from sandboxd.parsing.addresses import Address, parse_address
-from sandboxd.parsing.host_patterns import WEB_PORTS, HostRule, endpoint
+from sandboxd.parsing.hostnames import WEB_PORTS, HostnameRule, endpoint
 from sandboxd.policy.network import NetworkPolicy
-from sandboxd.policy.profile import Profile, spell_limit
+from sandboxd.policy.profile import Profile, format_limit
 from sandboxd.policy.secrets import Secret
-from sandboxd.policy.sensitive_paths import credential_store, host_executes, private_entry
+from sandboxd.policy.sensitive_paths import credential_store, is_auto_executed, private_entry
 
 # From least to most. A path is hidden unless one of them says otherwise.
 ACCESS = ("deny_paths", "read", "overlay", "write")
@@ -26,7 +26,7 @@ _ANY_ADDRESSES = ("1.0.0.0", "10.0.0.0")
 
 
 @dataclass(frozen=True)
-class Excess:
+class ExtraAccess:
     """`key` is the setting that would have to change, and `what` completes "The profile ..."."""
 
     key: tuple[str, ...]
@@ -44,21 +44,25 @@ def with_real_paths(profile: Profile, real: Callable[[str], str]) -> Profile:
     )
 
 
-def excess(profile: Profile, bound: Profile, home: str, *, ceiling: bool = False) -> list[Excess]:
+def excess(
+    profile: Profile, bound: Profile, home: str, *, ceiling: bool = False
+) -> list[ExtraAccess]:
     """A `ceiling` that allows the home directory lets a profile name its dot-entries."""
     found = [*_paths(profile, bound, home, ceiling), *_network(profile.network, bound.network)]
     for name in sorted(profile.allow_syscalls - bound.allow_syscalls):
-        found.append(Excess(("syscalls", "allow"), f"allows the syscall {name}"))
+        found.append(ExtraAccess(("syscalls", "allow"), f"allows the syscall {name}"))
     for name in sorted(bound.deny_syscalls - profile.deny_syscalls):
-        found.append(Excess(("syscalls", "deny"), f"does not deny the syscall {name}"))
+        found.append(ExtraAccess(("syscalls", "deny"), f"does not deny the syscall {name}"))
     for name, value in asdict(profile.limits).items():
         most = getattr(bound.limits, name)
         if most is not None and (value is None or value > most):
-            what = f"has limits.{name} above {spell_limit(name, most)} ({spell_limit(name, value)})"
-            found.append(Excess(("limits", name), what))
+            what = (
+                f"has limits.{name} above {format_limit(name, most)} ({format_limit(name, value)})"
+            )
+            found.append(ExtraAccess(("limits", name), what))
     for name in SWITCHES:
         if getattr(profile, name) > getattr(bound, name):
-            found.append(Excess((name,), f"has {name} = true"))
+            found.append(ExtraAccess((name,), f"has {name} = true"))
     return list(dict.fromkeys(found))
 
 
@@ -76,36 +80,38 @@ def access(profile: Profile, path: str, home: str, ceiling: bool = False) -> str
                 return None
             if not ceiling and private_entry(path, home) != private_entry(step, home):
                 return None
-            guarded = key == "write" and host_executes(path) and not host_executes(step)
+            guarded = key == "write" and is_auto_executed(path) and not is_auto_executed(step)
             return "read" if guarded else key
     return None
 
 
-def _paths(profile: Profile, bound: Profile, home: str, ceiling: bool) -> Iterator[Excess]:
+def _paths(profile: Profile, bound: Profile, home: str, ceiling: bool) -> Iterator[ExtraAccess]:
     verbs = {"read": "reads", "overlay": "overlays", "write": "writes"}
     for path in sorted({p for one in (profile, bound) for k in ACCESS for p in getattr(one, k)}):
         ours, theirs = access(profile, path, home), access(bound, path, home, ceiling)
         if ours and ACCESS.index(ours) > ACCESS.index(theirs or "deny_paths"):
-            yield Excess((theirs if theirs == "deny_paths" else ours,), f"{verbs[ours]} {path}")
+            yield ExtraAccess(
+                (theirs if theirs == "deny_paths" else ours,), f"{verbs[ours]} {path}"
+            )
     within_reach = replace(bound, read=bound.read + bound.inputs)
     for path in profile.inputs:
         if access(within_reach, path, home, ceiling) in (None, "deny_paths"):
-            yield Excess(("inputs",), f"takes input files from {path}")
+            yield ExtraAccess(("inputs",), f"takes input files from {path}")
 
 
 @lru_cache(maxsize=256)
-def _network(policy: NetworkPolicy, bound: NetworkPolicy) -> tuple[Excess, ...]:
+def _network(policy: NetworkPolicy, bound: NetworkPolicy) -> tuple[ExtraAccess, ...]:
     rules = [
         rule
         for one in (policy, bound)
         for rule in (*one.allow, *one.deny, *one.internal, *(r.hosts for r in one.requests))
     ]
-    hosts = {host for rule in rules for host in _edges(rule)} | dict(policy.resolve).keys()
+    hosts = {hostname for rule in rules for hostname in _edges(rule)} | dict(policy.resolve).keys()
     addresses = [a for text in (*_ANY_ADDRESSES, *hosts) if (a := parse_address(text))]
     found = [
         one
-        for host, port in product(sorted(hosts), policy.ports)
-        for one in _endpoint(policy, bound, host, port, addresses)
+        for hostname, port in product(sorted(hosts), policy.ports)
+        for one in _endpoint(policy, bound, hostname, port, addresses)
     ]
     for rule in policy.allow:
         # Its edges may be public, and so pass for `*`, with internal addresses between them.
@@ -113,18 +119,20 @@ def _network(policy: NetworkPolicy, bound: NetworkPolicy) -> tuple[Excess, ...]:
             spelt = [other for other in bound.allow if other.ranges]
             for port in rule.ports or ():
                 if not any(other.covers(replace(rule, ports=(port,))) for other in spelt):
-                    found.append(Excess(("network",), f'has network = ["{rule}"]'))
+                    found.append(ExtraAccess(("network",), f'has network = ["{rule}"]'))
     for secret in policy.secrets:
         if not any(_covers(other, secret) for other in bound.secrets):
             goes = ", ".join(map(str, secret.hosts)) or "the tool itself"
             source = f"{secret.source} {' '.join(secret.reference)}"
-            found.append(Excess(("secrets",), f"gives {secret.name}, from {source}, to {goes}"))
+            found.append(
+                ExtraAccess(("secrets",), f"gives {secret.name}, from {source}, to {goes}")
+            )
     for path in sorted({*policy.authorities} - {*bound.authorities}):
-        found.append(Excess(("authorities",), f"trusts the authority {path}"))
+        found.append(ExtraAccess(("authorities",), f"trusts the authority {path}"))
     return tuple(found)
 
 
-def _edges(rule: HostRule) -> Iterator[str]:
+def _edges(rule: HostnameRule) -> Iterator[str]:
     """Hosts that stand for all that a rule matches. A wildcard matches its own spelling."""
     if "/" not in rule.pattern:
         yield rule.pattern
@@ -135,37 +143,37 @@ def _edges(rule: HostRule) -> Iterator[str]:
 
 
 def _endpoint(
-    policy: NetworkPolicy, bound: NetworkPolicy, host: str, port: int, addresses: list[Address]
-) -> Iterator[Excess]:
-    ours, theirs = policy.decide(host, port), bound.decide(host, port)
+    policy: NetworkPolicy, bound: NetworkPolicy, hostname: str, port: int, addresses: list[Address]
+) -> Iterator[ExtraAccess]:
+    ours, theirs = policy.decide(hostname, port), bound.decide(hostname, port)
     if not ours.allowed:
         return
     if not theirs.allowed:
         if theirs.rule:
-            yield Excess(("deny_network",), f"lacks {theirs.rule}")
+            yield ExtraAccess(("deny_network",), f"lacks {theirs.rule}")
         else:
-            yield Excess(("network",), f"has {ours.rule}")
+            yield ExtraAccess(("network",), f"has {ours.rule}")
         return
-    fixed = policy.fixed_addresses(host)
-    if fixed != bound.fixed_addresses(host):
+    fixed = policy.fixed_addresses(hostname)
+    if fixed != bound.fixed_addresses(hostname):
         for address in fixed:
             if not bound.decide(str(address), port).allowed:
-                yield Excess(("resolve",), f"resolves {host} to {address}")
+                yield ExtraAccess(("resolve",), f"resolves {hostname} to {address}")
     for address in fixed or addresses:
-        refusal = bound.decide_address(host, port, address)
-        if not refusal.allowed and policy.decide_address(host, port, address).allowed:
+        refusal = bound.decide_address(hostname, port, address)
+        if not refusal.allowed and policy.decide_address(hostname, port, address).allowed:
             if refusal.rule:
-                yield Excess(("deny_network",), f"lacks {refusal.rule}")
-            elif not fixed and any(rule.matches(host, port) for rule in policy.internal):
-                yield Excess(("internal_hosts",), f"lets {host} be at an internal address")
-    if most := bound.request_limit(host, port):
-        limit = policy.request_limit(host, port)
+                yield ExtraAccess(("deny_network",), f"lacks {refusal.rule}")
+            elif not fixed and any(rule.matches(hostname, port) for rule in policy.internal):
+                yield ExtraAccess(("internal_hosts",), f"lets {hostname} be at an internal address")
+    if most := bound.request_limit(hostname, port):
+        limit = policy.request_limit(hostname, port)
         if limit is None:
-            yield Excess(("requests",), f"lacks {most}")
+            yield ExtraAccess(("requests",), f"lacks {most}")
         for rule in limit.rules if limit else ():
             if not any(other.covers(rule) for other in most.rules):
-                target = endpoint(host, None if port in WEB_PORTS else port)
-                yield Excess(("requests",), f"may send {json.dumps(str(rule))} to {target}")
+                target = endpoint(hostname, None if port in WEB_PORTS else port)
+                yield ExtraAccess(("requests",), f"may send {json.dumps(str(rule))} to {target}")
 
 
 def _covers(bound: Secret, secret: Secret) -> bool:
@@ -173,5 +181,5 @@ def _covers(bound: Secret, secret: Secret) -> bool:
         return False
     if not bound.hosts:  # the tool held the value itself
         return True
-    covered = all(any(rule.covers(host) for rule in bound.hosts) for host in secret.hosts)
+    covered = all(any(rule.covers(hostname) for rule in bound.hosts) for hostname in secret.hosts)
     return bool(secret.hosts) and covered and secret.plain_http <= bound.plain_http

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sandboxd.parsing.addresses import Address, forms, is_internal, is_link_local, parse_address
-from sandboxd.parsing.host_patterns import LOCALHOST, LOOPBACK, WEB_PORTS, HostRule, endpoint
+from sandboxd.parsing.hostnames import LOCALHOST, LOOPBACK, WEB_PORTS, HostnameRule, endpoint
 from sandboxd.parsing.request_rules import RequestLimit
 from sandboxd.policy.secrets import Secret
 
 
-def listening_ports(rules: Iterable[HostRule]) -> tuple[int, ...]:
+def listening_ports(rules: Iterable[HostnameRule]) -> tuple[int, ...]:
     return tuple(sorted({*WEB_PORTS, *(port for rule in rules for port in rule.ports or ())}))
 
 
@@ -25,12 +25,12 @@ class Verdict:
 
 @dataclass(frozen=True)
 class NetworkPolicy:
-    """Every `host` here is canonical. A `port` of None asks about any port."""
+    """Every `hostname` here is canonical. A `port` of None asks about any port."""
 
-    allow: tuple[HostRule, ...] = ()
-    deny: tuple[HostRule, ...] = ()
+    allow: tuple[HostnameRule, ...] = ()
+    deny: tuple[HostnameRule, ...] = ()
     resolve: tuple[tuple[str, Address], ...] = ()
-    internal: tuple[HostRule, ...] = ()
+    internal: tuple[HostnameRule, ...] = ()
     requests: tuple[RequestLimit, ...] = ()
     secrets: tuple[Secret, ...] = ()
     authorities: tuple[str, ...] = ()
@@ -65,51 +65,51 @@ class NetworkPolicy:
             if not any(rule.overlaps(allowed) for allowed in self.allow)
         ]
 
-    def decide(self, host: str, port: int | None = None) -> Verdict:
+    def decide(self, hostname: str, port: int | None = None) -> Verdict:
         """Whether a name, or an address dialled as such, may be reached. It comes before DNS."""
-        address = parse_address(host)
-        if denied := self._denial(map(str, forms(address)) if address else [host], port):
+        address = parse_address(hostname)
+        if denied := self._denial(map(str, forms(address)) if address else [hostname], port):
             return denied
-        internal = host == LOCALHOST or (address is not None and is_internal(address))
+        internal = hostname == LOCALHOST or (address is not None and is_internal(address))
         for rule in sorted(self.allow, key=lambda rule: rule.precision, reverse=True):
             reaches = not (internal and rule.pattern == "*")
-            if reaches and rule.matches(host, port):
+            if reaches and rule.matches(hostname, port):
                 return Verdict(True, "`network` lists it", f'network = ["{rule}"]')
-        wanted = endpoint(host, None if port in WEB_PORTS else port)
+        wanted = endpoint(hostname, None if port in WEB_PORTS else port)
         return Verdict(False, f'to allow it, add "{wanted}" to the profile\'s `network`')
 
-    def names(self, host: str, port: int | None = None) -> bool:
+    def names(self, hostname: str, port: int | None = None) -> bool:
         """Whether an entry of `network` allows the host without a wildcard."""
-        return any("*" not in rule.pattern and rule.matches(host, port) for rule in self.allow)
+        return any("*" not in rule.pattern and rule.matches(hostname, port) for rule in self.allow)
 
     @cached_property
     def has_wildcard(self) -> bool:
         return any("*" in rule.pattern for rule in self.allow)
 
     def decide_address(
-        self, host: str, port: int | None, address: Address, own: Collection[Address] = ()
+        self, hostname: str, port: int | None, address: Address, own: Collection[Address] = ()
     ) -> Verdict:
-        """Whether `host` may be reached at an address that it resolved to."""
-        verdict = self.decide(host, port)
+        """Whether `hostname` may be reached at an address that it resolved to."""
+        verdict = self.decide(hostname, port)
         if not verdict.allowed:
             return verdict
         if denied := self._denial(map(str, forms(address)), port):
             return denied
-        if not is_internal(address, own) or (host, address) in self.resolve:
+        if not is_internal(address, own) or (hostname, address) in self.resolve:
             return verdict
         if any(rule.ranges and rule.matches(str(address), port) for rule in self.allow):
             return verdict
-        if is_link_local(address) or parse_address(host) is not None:
+        if is_link_local(address) or parse_address(hostname) is not None:
             fix = f'add "{endpoint(str(address), port)}" to the profile\'s `network`'
-        elif any(rule.matches(host, port) for rule in self.internal):
+        elif any(rule.matches(hostname, port) for rule in self.internal):
             return verdict
         else:
-            fix = f'add "{host}" to the profile\'s `internal_hosts`'
+            fix = f'add "{hostname}" to the profile\'s `internal_hosts`'
         return Verdict(False, f"it is at an internal address; to allow that, {fix}")
 
-    def decide_request(self, host: str, port: int, method: str, path: str) -> Verdict:
+    def decide_request(self, hostname: str, port: int, method: str, path: str) -> Verdict:
         """Whether an allowed host may be sent a request. `path` is normalised."""
-        limit = self.request_limit(host, port)
+        limit = self.request_limit(hostname, port)
         if limit is None:
             return Verdict(True, "no request rule limits the host")
         for rule in limit.rules:
@@ -117,29 +117,29 @@ class NetworkPolicy:
                 return Verdict(True, "a rule matches", str(RequestLimit(limit.hosts, (rule,))))
         return Verdict(False, f"the profile allows only {limit}", str(limit))
 
-    def request_limit(self, host: str, port: int) -> RequestLimit | None:
+    def request_limit(self, hostname: str, port: int) -> RequestLimit | None:
         """The most exact entry of `requests` for the host."""
-        matching = [limit for limit in self.requests if limit.hosts.matches(host, port)]
+        matching = [limit for limit in self.requests if limit.hosts.matches(hostname, port)]
         return max(matching, key=lambda limit: limit.hosts.precision, default=None)
 
-    def secrets_for(self, host: str, port: int) -> list[Secret]:
-        return [secret for secret in self.secrets if secret.is_for(host, port)]
+    def secrets_for(self, hostname: str, port: int) -> list[Secret]:
+        return [secret for secret in self.secrets if secret.is_for(hostname, port)]
 
-    def inspects(self, host: str, port: int) -> bool:
-        return bool(self.request_limit(host, port) or self.secrets_for(host, port))
+    def inspects(self, hostname: str, port: int) -> bool:
+        return bool(self.request_limit(hostname, port) or self.secrets_for(hostname, port))
 
-    def fixed_addresses(self, host: str) -> tuple[Address, ...]:
+    def fixed_addresses(self, hostname: str) -> tuple[Address, ...]:
         """The addresses of a host that needs no resolver."""
-        if host == LOCALHOST:
+        if hostname == LOCALHOST:
             return LOOPBACK
-        address = parse_address(host) or dict(self.resolve).get(host)
+        address = parse_address(hostname) or dict(self.resolve).get(hostname)
         return (address,) if address else ()
 
     def _denial(self, hosts: Iterable[str], port: int | None) -> Verdict | None:
-        for host in hosts:
+        for hostname in hosts:
             for rule in self.deny:
                 # A name that is denied on one port must still resolve, for its other ports.
-                if rule.matches(host, port) and (port is not None or rule.ports is None):
+                if rule.matches(hostname, port) and (port is not None or rule.ports is None):
                     line = f'deny_network = ["{rule}"]'
                     return Verdict(False, f"the profile has {line}", line)
         return None

@@ -45,7 +45,7 @@ class Profile:
     cache: bool = False  # a private cache directory lasts between calls
 
 
-def spell_limit(name: str, value: float | None) -> str:
+def format_limit(name: str, value: float | None) -> str:
     """As the config would have it."""
     if value is None:
         return "unlimited"

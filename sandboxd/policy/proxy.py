@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 @dataclass(frozen=True)
 class Proxy:
-    host: str
+    hostname: str
     port: int
     tls: bool
     credentials: bytes = field(repr=False)  # as Basic auth spells them, or empty

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
-from sandboxd.parsing.host_patterns import HostRule
+from sandboxd.parsing.hostnames import HostnameRule
 
 Source = Literal["file", "env", "command", "credential"]
 
@@ -14,7 +14,7 @@ class Secret:
     name: str
     source: Source
     reference: tuple[str, ...]  # a command's words, or the one name of any other source
-    hosts: tuple[HostRule, ...] = ()
+    hosts: tuple[HostnameRule, ...] = ()
     plain_http: bool = False
     prefix: str = ""
 
@@ -24,5 +24,5 @@ class Secret:
         digest = hashlib.sha256(self.name.encode()).hexdigest()[:24]
         return f"{self.prefix}sandboxd_{self.name}_{digest}"
 
-    def is_for(self, host: str, port: int) -> bool:
-        return any(rule.matches(host, port) for rule in self.hosts)
+    def is_for(self, hostname: str, port: int) -> bool:
+        return any(rule.matches(hostname, port) for rule in self.hosts)

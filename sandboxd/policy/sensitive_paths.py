@@ -9,7 +9,7 @@ CREDENTIAL_STORES = (
     *(".ssh", ".gnupg", ".password-store", ".pki", ".Xauthority", ".secrets"),
     *(".local/share/keyrings", ".local/share/kwalletd", ".config/op", ".config/sops"),
     *(".aws", ".azure", ".config/gcloud", ".oci", ".kube", ".docker", ".config/containers"),
-    *(".config/rclone", ".s3cfg", ".terraform.d", ".vault-token", ".pgpass", ".my.cnf"),
+    *(".config/rclone", ".s3cfg", ".terraform.d", ".secret_store-token", ".pgpass", ".my.cnf"),
     *(".netrc", ".git-credentials", ".config/git/credentials", ".config/gh", ".config/glab-cli"),
     *(".npmrc", ".pypirc", ".cargo/credentials.toml", ".gem/credentials", ".m2/settings.xml"),
     *(".gradle/gradle.properties", ".cache/huggingface/token"),
@@ -31,7 +31,7 @@ RUNTIME_SETTINGS = {
 }
 
 # Read-only, because the host runs what they say. Each may lie in any directory.
-HOST_EXECUTES = (
+AUTO_EXECUTED = (
     *(".git/hooks", ".git/config", ".gitconfig", ".config/git", ".githooks", ".husky"),
     *(".profile", ".bashrc", ".bash_profile", ".bash_login", ".bash_logout", ".bash_aliases"),
     *(".zshenv", ".zprofile", ".zshrc", ".zlogin", ".zlogout", ".config/fish", ".envrc"),
@@ -62,16 +62,16 @@ def private_entry(path: str, home: str) -> str | None:
     return prefix + name if is_private else None
 
 
-def host_executes(path: str) -> bool:
+def is_auto_executed(path: str) -> bool:
     """By its name alone. `path` may be relative."""
     parts = PurePosixPath(path).parts
     in_git = parts[parts.index(".git") + 1 :] if ".git" in parts else ()
     if in_git[:1] in (("modules",), ("worktrees",)):
         return any(part in GIT_EXECUTES for part in in_git)
-    named = any(f"/{name}/" in f"/{path}/" for name in HOST_EXECUTES)
+    named = any(f"/{name}/" in f"/{path}/" for name in AUTO_EXECUTED)
     return named or (bool(in_git) and in_git[0] in GIT_EXECUTES)
 
 
 def leads_to_executed(name: str) -> bool:
     """Whether a link or a file of this name decides where the host finds something to run."""
-    return any(name in entry.split("/")[:-1] for entry in HOST_EXECUTES if name.startswith("."))
+    return any(name in entry.split("/")[:-1] for entry in AUTO_EXECUTED if name.startswith("."))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sandboxd.base.errors import HostError
-from sandboxd.changes.store import Draft
+from sandboxd.changes.store import UpperLayers
 from sandboxd.egress.gateway import Listeners
 from sandboxd.sandbox.mounts.plan import MountPlan
 from sandboxd.sandbox.pipes import Reader, Writer
@@ -63,7 +63,7 @@ class SandboxHandles:
     pidfd: int | None = None  # of PID 1, where the daemon may signal it
     proc: int | None = None  # its /proc
     disks: list[Disk] = field(default_factory=list)  # the machine's, that it can write to
-    draft: Draft | None = None  # where writes under `overlay` go
+    draft: UpperLayers | None = None  # where writes under `overlay` go
     lost: str = "the sandbox was lost"  # said if its PID 1 goes away
 
 

@@ -6,7 +6,7 @@ from sandboxd.base.errors import DeniedError
 from sandboxd.base.paths import Dirs
 from sandboxd.config.ceiling import Ceiling
 from sandboxd.config.config import Config
-from sandboxd.config.system_config import ADMINISTRATION
+from sandboxd.config.system_config import SYSTEM_CONFIG
 from sandboxd.egress.shared import Egress
 from sandboxd.sandbox.mounts.protected import Protected
 
@@ -26,7 +26,7 @@ class ConfigSnapshot:
         cls, dirs: Dirs, config: Config, previous: "ConfigSnapshot | None" = None
     ) -> "ConfigSnapshot":
         try:
-            ceiling: Ceiling | str = ADMINISTRATION.ceiling()
+            ceiling: Ceiling | str = SYSTEM_CONFIG.ceiling()
         except DeniedError as error:
             ceiling = str(error)
         egress = Egress(config, previous.egress if previous else None)

@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 
 from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.report import DenialKind, Denials, Enforced
-from sandboxd.changes.store import Draft
+from sandboxd.changes.store import UpperLayers
 from sandboxd.egress.consent import Consent
 from sandboxd.egress.gateway import Gateway, Traffic
 from sandboxd.launcher import linux, protocol
@@ -206,7 +206,7 @@ class Sandbox:
             with suppress(OSError):
                 linux.pidfd_send_signal(self.handles.pidfd, signal.SIGKILL)
 
-    def claim_draft(self) -> Draft | None:
+    def claim_draft(self) -> UpperLayers | None:
         """What is written under `overlay` grants. Unclaimed, it is removed with the sandbox."""
         if self.handles.draft:
             self.handles.draft.claimed = True

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sandboxd.audit import masking
 from sandboxd.audit.thread import AuditThread
-from sandboxd.audit.writer import Intent
+from sandboxd.audit.writer import CallInfo
 from sandboxd.call.connection import Json
 from sandboxd.call.request import new_id
 from sandboxd.call.result import Result
@@ -37,6 +37,8 @@ class ActivityLog:
         await self._audit.happened(intent, kept.report(intent.call_id), kept.hosts)
 
 
-def _intent(launch: Launch, what: str) -> Intent:
+def _intent(launch: Launch, what: str) -> CallInfo:
     tool, profile = f"{what} {launch.name}", launch.profile.name
-    return Intent(new_id(), launch.client, tool, {}, profile, launch.caller.project, "allow", None)
+    return CallInfo(
+        new_id(), launch.client, tool, {}, profile, launch.caller.project, "allow", None
+    )

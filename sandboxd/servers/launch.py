@@ -17,7 +17,7 @@ from sandboxd.base.paths import Dirs
 from sandboxd.call.annotations import without_writes
 from sandboxd.call.request import Caller
 from sandboxd.config.config import Config
-from sandboxd.config.paths import Anchors
+from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.servers import ServerSettings
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
@@ -52,7 +52,7 @@ class Launch:
         dirs, config = snapshot.dirs, snapshot.config
         settings = config.settings.servers[name]
         profile = profile_of(config, settings, settings.profile, caller)
-        anchors = Anchors(caller.home, caller.project)
+        anchors = PathVariables(caller.home, caller.project)
         argv = tuple(settings.argv(anchors))
         if not argv[0] and not profile.image:
             raise RequestError("it needs a `command`, since its profile has no image")

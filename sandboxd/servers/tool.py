@@ -11,7 +11,7 @@ from sandboxd.call.connection import Json
 from sandboxd.call.request import CALL_TOOL, Call, Caller, Permit
 from sandboxd.call.result import Result
 from sandboxd.call.tool import Tool
-from sandboxd.config.sections.gate_keys import Labels
+from sandboxd.config.sections.gate import Labels
 from sandboxd.policy.profile import Profile
 from sandboxd.servers.discovery import Discovery
 from sandboxd.servers.failure import ServerError

@@ -8,7 +8,7 @@ from typing import TypeVar
 import anyio
 
 from sandboxd.audit.thread import AuditThread
-from sandboxd.audit.writer import Audit
+from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.errors import RequestError, SandboxdError
 from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Denial
@@ -112,7 +112,7 @@ async def _start(
 
 def _run(launch: Launch, work: Callable[[Sandboxes, ActivityLog], Awaitable[T]]) -> T:
     async def main() -> T:
-        with closing(AuditThread(Audit(launch.dirs.database, writer="cli"))) as audit:
+        with closing(AuditThread(AuditWriter(launch.dirs.database, writer="cli"))) as audit:
             async with Sandboxes.open(launch.snapshot) as sandboxes:
                 return await work(sandboxes, ActivityLog(audit))
 

@@ -20,7 +20,7 @@ _ESCAPES = re.compile(
     rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u([dD][89a-fA-F][0-9a-fA-F]{2}))"
 )
 # The SDK's parser refuses half a surrogate pair, so its `\u` crosses the SDK as this random word.
-_STAND_IN = secrets.token_hex(8).encode()
+_ESCAPE_MARKER = secrets.token_hex(8).encode()
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Frame:
 def read(data: bytes, revision: object) -> Frame:
     data = data.removeprefix(codecs.BOM_UTF8)
     if b"\\ud" in data or b"\\uD" in data:
-        data = _ESCAPES.sub(lambda found: _STAND_IN + found[1] if found[1] else found[0], data)
+        data = _ESCAPES.sub(lambda found: _ESCAPE_MARKER + found[1] if found[1] else found[0], data)
     try:
         value = pydantic_core.from_json(data)
     except ValueError as error:
@@ -66,7 +66,7 @@ def read(data: bytes, revision: object) -> Frame:
 
 def with_surrogates(data: bytes) -> bytes:
     """JSON text with the halves of surrogate pairs that `read` took out."""
-    return data.replace(_STAND_IN, b"\\u")
+    return data.replace(_ESCAPE_MARKER, b"\\u")
 
 
 def encode(value: object) -> bytes:

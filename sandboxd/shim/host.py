@@ -31,13 +31,13 @@ from mcp_types import (
 
 from sandboxd.base.errors import SandboxdError
 from sandboxd.client import requests
-from sandboxd.client.asynchronous import AsyncLink
+from sandboxd.client.asynchronous import AsyncConnector
 from sandboxd.client.results import CallResult
 from sandboxd.rpc.convert import report_from_wire
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.shim import payloads, questions
-from sandboxd.shim.attachment import Attachment, Exchange
+from sandboxd.shim.daemon_connection import DaemonConnection, PendingRequest
 from sandboxd.shim.framing import with_surrogates
 from sandboxd.shim.payloads import Json, error_object, is_modern, load
 from sandboxd.shim.questions import Context, WaitingCalls
@@ -58,22 +58,24 @@ _LIST_CHANGES: dict[str, ServerEvent] = {
 class Host:
     """A host of an earlier revision has a `session`. Others get news on `subscriptions/listen`."""
 
-    def __init__(self, daemon: AsyncLink, caller: Caller, session: ServerSession | None) -> None:
+    def __init__(
+        self, daemon: AsyncConnector, caller: Caller, session: ServerSession | None
+    ) -> None:
         self.log_level = _LEVELS[0]
         self._session = session
-        self._attachment = Attachment(daemon, caller, self._announce)
-        self._waiting = WaitingCalls(self._attachment)
+        self._connection = DaemonConnection(daemon, caller, self._announce)
+        self._waiting = WaitingCalls(self._connection)
         self._bus = InMemorySubscriptionBus()
         self._listen = ListenHandler(self._bus)
         self._problems: set[str] = set()
 
     def close(self) -> None:
         self._listen.close()
-        self._attachment.close()
+        self._connection.close()
 
     async def listing(self, caller: Caller) -> wire.ListToolsResponse:
-        self._attachment.caller = caller
-        listing = await self._attachment.list_tools(caller)
+        self._connection.caller = caller
+        listing = await self._connection.list_tools(caller)
         for problem in sorted(set(listing.problems) - self._problems):
             log.warning("%s", problem)
         self._problems = set(listing.problems)
@@ -83,14 +85,14 @@ class Host:
         if ctx.method == "tools/list":
             tools = map(load, (await self.listing(caller)).tools_json)
             return {"tools": [payloads.tool_for(ctx.protocol_version, tool) for tool in tools]}
-        self._attachment.caller = caller
-        exchange = self._waiting.resume(ctx) or self._attachment.start(_request(ctx, caller))
+        self._connection.caller = caller
+        pending = self._waiting.resume(ctx) or self._connection.start(_request(ctx, caller))
         try:
-            end = await self._follow(ctx, exchange)
+            end = await self._follow(ctx, pending)
             if isinstance(end, wire.Question):
-                return self._waiting.hold(ctx, exchange, end)
+                return self._waiting.hold(ctx, pending, end)
         except BaseException:
-            exchange.cancel()
+            pending.cancel()
             raise
         if isinstance(end, Exception):
             raise end
@@ -107,56 +109,58 @@ class Host:
                 method="resources/subscribe",
                 params_json=requests.as_json({"uri": uri}),
             )
-            await self._follow(ctx, self._attachment.start(subscribe))
+            await self._follow(ctx, self._connection.start(subscribe))
         return await self._listen(ctx, params)
 
     async def _follow(
-        self, ctx: Context, exchange: Exchange
+        self, ctx: Context, pending: PendingRequest
     ) -> wire.Reply | wire.Question | Exception:
         """Passes events on, up to the one that ends the host's request."""
         end = None
         async with anyio.create_task_group() as asking:
             while end is None:
-                event = await exchange.events.get()
+                event = await pending.events.get()
                 if isinstance(event, wire.Notification):
                     await self._notify(ctx, event)
                 elif not isinstance(event, wire.Question):
                     end = event
                 elif not questions.can_answer(ctx, event):
-                    self._attachment.refuse(event, error_object("the host cannot answer this"))
+                    self._connection.refuse(event, error_object("the host cannot answer this"))
                 elif is_modern(ctx.protocol_version):
                     return event
                 else:
-                    asking.start_soon(questions.ask_during_call, ctx, self._attachment, event)
+                    asking.start_soon(questions.ask_during_call, ctx, self._connection, event)
             asking.cancel_scope.cancel()
         assert end is not None
         return end
 
-    async def _notify(self, ctx: Context, news: wire.Notification) -> None:
-        params, meta = load(news.params_json), _meta(ctx)
-        if news.method == "notifications/progress":
+    async def _notify(self, ctx: Context, notification: wire.Notification) -> None:
+        params, meta = load(notification.params_json), _meta(ctx)
+        if notification.method == "notifications/progress":
             params["progressToken"] = meta.get("progressToken")
             wanted = params["progressToken"] is not None
-        elif news.method == "notifications/message":
+        elif notification.method == "notifications/message":
             wanted = _at_least(
                 params, self.log_level if self._session else meta.get(LOG_LEVEL_META_KEY)
             )
         else:
-            return await self._announce(news)
+            return await self._announce(notification)
         if wanted:
-            await _send(ctx.session, news.method, params, ctx.request_id)
+            await _send(ctx.session, notification.method, params, ctx.request_id)
         return None
 
-    async def _announce(self, news: wire.Notification) -> None:
+    async def _announce(self, notification: wire.Notification) -> None:
         """News that is about no request."""
         with suppress(MCPError):
-            params = load(news.params_json)
+            params = load(notification.params_json)
             if self._session:
-                if news.method != "notifications/message" or _at_least(params, self.log_level):
-                    await _send(self._session, news.method, params)
-            elif news.method in _LIST_CHANGES:
-                await self._bus.publish(_LIST_CHANGES[news.method])
-            elif news.method == "notifications/resources/updated":
+                if notification.method != "notifications/message" or _at_least(
+                    params, self.log_level
+                ):
+                    await _send(self._session, notification.method, params)
+            elif notification.method in _LIST_CHANGES:
+                await self._bus.publish(_LIST_CHANGES[notification.method])
+            elif notification.method == "notifications/resources/updated":
                 await self._bus.publish(ResourceUpdated(uri=str(params.get("uri"))))
 
 

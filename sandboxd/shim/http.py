@@ -25,13 +25,13 @@ from sandboxd.base.errors import (
     SandboxdError,
     UnauthenticatedError,
 )
-from sandboxd.client.asynchronous import AsyncLink
-from sandboxd.client.link import Link, converted_errors
+from sandboxd.client.asynchronous import AsyncConnector
+from sandboxd.client.connector import Connector, converted_errors
 from sandboxd.rpc.v1 import trust_pb2
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
 from sandboxd.shim import http_body
-from sandboxd.shim.ancestry import host_process
+from sandboxd.shim.host_process import host_process
 from sandboxd.shim.server import Shim, log_to_stderr
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Endpoint:
     more_origins: list[str]
 
 
-def serve(link: Link, caller: Caller, endpoint: Endpoint) -> None:
+def serve(connector: Connector, caller: Caller, endpoint: Endpoint) -> None:
     log_to_stderr()
     name, listener = _bind(endpoint)
     if not endpoint.needs_token:
@@ -63,7 +63,9 @@ def serve(link: Link, caller: Caller, endpoint: Endpoint) -> None:
         + [origin.rstrip("/") for origin in endpoint.more_origins],
     )
     log.info("serving MCP at http://%s:%d%s", name, listener.getsockname()[1], _PATH)
-    anyio.run(_App(AsyncLink(link), caller, security, endpoint.needs_token).serve, listener)
+    anyio.run(
+        _App(AsyncConnector(connector), caller, security, endpoint.needs_token).serve, listener
+    )
 
 
 def _bind(endpoint: Endpoint) -> tuple[str, socket.socket]:
@@ -84,7 +86,7 @@ def _bind(endpoint: Endpoint) -> tuple[str, socket.socket]:
 class _App:
     def __init__(
         self,
-        daemon: AsyncLink,
+        daemon: AsyncConnector,
         caller: Caller,
         security: TransportSecuritySettings,
         needs_token: bool,

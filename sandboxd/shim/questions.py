@@ -14,12 +14,12 @@ from mcp_types import INVALID_PARAMS, ClientCapabilities, Request
 from pydantic import RootModel
 
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.shim.attachment import Attachment, Exchange
+from sandboxd.shim.daemon_connection import DaemonConnection, PendingRequest
 from sandboxd.shim.payloads import Json, error_object, has, is_modern, load
 
 Context = ServerRequestContext[Any, Any]
 
-_PATIENCE = 600.0
+_TIMEOUT_SECONDS = 600.0
 _MAX_WAITING = 64
 _CAPABILITY = {
     "elicitation/create": "elicitation",
@@ -49,7 +49,9 @@ def can_answer(ctx: Context, question: wire.Question) -> bool:
     return str(load(question.params_json).get("mode", "form")) in (declared or {"form"})
 
 
-async def ask_during_call(ctx: Context, attachment: Attachment, question: wire.Question) -> None:
+async def ask_during_call(
+    ctx: Context, connection: DaemonConnection, question: wire.Question
+) -> None:
     """Before 2026-07-28, a question is a request to the host."""
     params = load(question.params_json)
     if params.get("mode") == "url":
@@ -60,17 +62,17 @@ async def ask_during_call(ctx: Context, attachment: Attachment, question: wire.Q
             RootModel[Json],
             metadata=ServerMessageMetadata(related_request_id=ctx.request_id),
         )
-        attachment.answer(question, answer.root)
+        connection.answer(question, answer.root)
     except MCPError as error:
-        attachment.refuse(question, error.error.model_dump(mode="json", exclude_none=True))
+        connection.refuse(question, error.error.model_dump(mode="json", exclude_none=True))
     except ValueError:
-        attachment.refuse(question, error_object("the host's answer is malformed"))
+        connection.refuse(question, error_object("the host's answer is malformed"))
 
 
 @dataclass(frozen=True)
 class _Waiting:
     request: bytes
-    exchange: Exchange
+    pending: PendingRequest
     question: wire.Question
     expiry: asyncio.TimerHandle
 
@@ -82,25 +84,25 @@ class WaitingCalls:
     cannot be forged. It works once, for the same request of the same host, until it expires.
     """
 
-    def __init__(self, attachment: Attachment) -> None:
-        self._attachment = attachment
+    def __init__(self, connection: DaemonConnection) -> None:
+        self._connection = connection
         self._calls: dict[str, _Waiting] = {}
 
-    def hold(self, ctx: Context, exchange: Exchange, question: wire.Question) -> Json:
+    def hold(self, ctx: Context, pending: PendingRequest, question: wire.Question) -> Json:
         """The result that asks the host."""
         asked = {"method": question.method, "params": load(question.params_json)}
         if len(self._calls) >= _MAX_WAITING:
             self._abandon(next(iter(self._calls)))
         state = secrets.token_urlsafe(32)
-        expiry = asyncio.get_running_loop().call_later(_PATIENCE, self._abandon, state)
-        self._calls[state] = _Waiting(_fingerprint(ctx), exchange, question, expiry)
+        expiry = asyncio.get_running_loop().call_later(_TIMEOUT_SECONDS, self._abandon, state)
+        self._calls[state] = _Waiting(_fingerprint(ctx), pending, question, expiry)
         return {
             "resultType": "input_required",
             "inputRequests": {"question": asked},
             "requestState": state,
         }
 
-    def resume(self, ctx: Context) -> Exchange | None:
+    def resume(self, ctx: Context) -> PendingRequest | None:
         """The call that this request continues. Answers that come without a state are ignored."""
         params = ctx.params or {}
         if not is_modern(ctx.protocol_version) or params.get("requestState") is None:
@@ -116,15 +118,15 @@ class WaitingCalls:
         self._calls.pop(state).expiry.cancel()
         match params.get("inputResponses"):
             case {"question": dict(answer)}:
-                self._attachment.answer(waiting.question, answer)
+                self._connection.answer(waiting.question, answer)
             case _:
-                waiting.exchange.events.put_nowait(waiting.question)
-        return waiting.exchange
+                waiting.pending.events.put_nowait(waiting.question)
+        return waiting.pending
 
     def _abandon(self, state: str) -> None:
         waiting = self._calls.pop(state)
         waiting.expiry.cancel()
-        waiting.exchange.cancel()
+        waiting.pending.cancel()
 
 
 def _fingerprint(ctx: Context) -> bytes:

@@ -22,7 +22,7 @@ from mcp_types import (
 )
 
 from sandboxd.base.errors import RequestError, SandboxdError, UnknownToolError, first_of
-from sandboxd.client.asynchronous import AsyncLink
+from sandboxd.client.asynchronous import AsyncConnector
 from sandboxd.client.requests import as_json
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.shim.host import Host
@@ -44,7 +44,7 @@ _RELAYED: dict[str, Json] = {
     "completion/complete": {"completion": {"values": []}},
 }
 # How long an opening waits for the servers' instructions. Hosts give a probe only a few seconds.
-_OPENINGS = {"initialize": 20.0, "server/discover": 1.5}
+_HANDSHAKE_SECONDS = {"initialize": 20.0, "server/discover": 1.5}
 _RESOURCE_NOT_FOUND = -32002
 _IDLE_TIME = 1800.0
 
@@ -57,13 +57,13 @@ class _Entry:
 
 
 class Shim(Server[Any]):
-    def __init__(self, daemon: AsyncLink, caller: Caller) -> None:
+    def __init__(self, daemon: AsyncConnector, caller: Caller) -> None:
         super().__init__("sandboxd", version=version("sandboxd"))
         self._daemon = daemon
         self._caller = caller
         self._hosts: dict[Hashable, _Entry] = {}
         for method in _RELAYED:
-            self.add_request_handler(method, RequestParams, _least_result)
+            self.add_request_handler(method, RequestParams, _empty_result)
         self.add_request_handler("logging/setLevel", SetLevelRequestParams, self._set_level)
         self.add_request_handler(
             "subscriptions/listen", SubscriptionsListenRequestParams, self._listen
@@ -85,7 +85,7 @@ class Shim(Server[Any]):
         envelope = await call_next(ctx)
         if ctx.request_id is None or not isinstance(envelope, dict):
             return envelope
-        if ctx.method in _OPENINGS:
+        if ctx.method in _HANDSHAKE_SECONDS:
             return envelope | await self._instructions(ctx)
         if ctx.method not in _RELAYED:
             return envelope
@@ -117,7 +117,7 @@ class Shim(Server[Any]):
             return {"content": [{"type": "text", "text": f"sandboxd: {error}"}], "isError": True}
 
     async def _instructions(self, ctx: Context) -> Json:
-        patience = anyio.move_on_after(_OPENINGS[ctx.method])
+        patience = anyio.move_on_after(_HANDSHAKE_SECONDS[ctx.method])
         with suppress(SandboxdError), patience, self._host(ctx) as host:
             if text := (await host.listing(self._caller_of(ctx))).instructions:
                 return {"instructions": text}
@@ -167,7 +167,7 @@ class Shim(Server[Any]):
             entry.host.close()
 
 
-async def _least_result(ctx: Context, _: RequestParams) -> Json:
+async def _empty_result(ctx: Context, _: RequestParams) -> Json:
     return {**_RELAYED[ctx.method], "resultType": "complete"}
 
 

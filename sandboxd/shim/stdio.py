@@ -9,22 +9,22 @@ from typing import Any
 import anyio
 from mcp.server.stdio import stdio_server
 
-from sandboxd.client.asynchronous import AsyncLink
-from sandboxd.client.link import Link
+from sandboxd.client.asynchronous import AsyncConnector
+from sandboxd.client.connector import Connector
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.shim import framing
-from sandboxd.shim.ancestry import host_process
+from sandboxd.shim.host_process import host_process
 from sandboxd.shim.payloads import Json
 from sandboxd.shim.server import Shim, log_to_stderr
 
 
-def serve(link: Link, caller: Caller) -> None:
+def serve(connector: Connector, caller: Caller) -> None:
     log_to_stderr()
     caller.host_process = host_process()
-    anyio.run(_serve, AsyncLink(link), caller)
+    anyio.run(_serve, AsyncConnector(connector), caller)
 
 
-async def _serve(daemon: AsyncLink, caller: Caller) -> None:
+async def _serve(daemon: AsyncConnector, caller: Caller) -> None:
     shim = Shim(daemon, caller)
     lines: Any = _Lines()
     try:

@@ -11,7 +11,7 @@ from sandboxd.call.request import Call, Caller, Permit
 from sandboxd.call.result import Result
 from sandboxd.call.tool import Tool
 from sandboxd.config.command_template import check_command_line
-from sandboxd.config.sections.gate_keys import Governed
+from sandboxd.config.sections.gate import GateSettings
 from sandboxd.parsing.arguments import parse_object
 from sandboxd.policy.profile import Profile
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest
@@ -38,7 +38,7 @@ class FunctionTool(Tool):
     ) -> None:
         self.name = f"(function) {shorten(request.name, 200)}"
         self.definition = {"name": self.name}
-        self.settings = Governed(sensitive=list(request.sensitive))
+        self.settings = GateSettings(sensitive=list(request.sensitive))
         # A template's mounts are fixed, and each input file needs one more.
         self.preloads = bool(request.preload) and not request.input_files
         self.output = Output(0)

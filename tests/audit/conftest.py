@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from sandboxd.audit.writer import Audit
+from sandboxd.audit.writer import AuditWriter
 
 
 @pytest.fixture
@@ -14,5 +14,5 @@ def path(own_daemon):
 
 @pytest.fixture
 def audit(path):
-    with closing(Audit(path)) as writer:
+    with closing(AuditWriter(path)) as writer:
         yield writer

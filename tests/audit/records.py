@@ -4,13 +4,13 @@ import sqlite3
 from contextlib import closing
 
 from sandboxd.audit import reader
-from sandboxd.audit.writer import Intent
+from sandboxd.audit.writer import CallInfo
 from sandboxd.base.report import Outcome, Report, Usage
 
 
 def intent(call_id, client="editor", tool="echo", arguments=None, decision="allow"):
     arguments = {"text": "hi"} if arguments is None else arguments
-    return Intent(call_id, client, tool, arguments, "default", "/project", decision, None)
+    return CallInfo(call_id, client, tool, arguments, "default", "/project", decision, None)
 
 
 def record(audit, call_id, outcome=Outcome.OK, hosts=(), **fields):

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from sandboxd.audit import reader
 from sandboxd.audit.reader import Filter, find
 from sandboxd.audit.verification import verify
-from sandboxd.audit.writer import Audit
+from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.report import Outcome, Report
 from tests.audit.records import edit, ids, intent, listed, record
@@ -114,7 +114,7 @@ def test_calls_cut_off_by_a_kill_are_marked_interrupted_once(path):
         subprocess.run([sys.executable, "-c", script, path], cwd=ROOT).returncode == -signal.SIGKILL
     )
     for expected in (1, 0):
-        with closing(Audit(path)) as audit:
+        with closing(AuditWriter(path)) as audit:
             assert audit.recover() == expected
     assert [call["outcome"] for call in listed(path)] == ["interrupted", "ok"]
     assert verify(path).problem is None
@@ -174,7 +174,7 @@ def test_the_chain_goes_on_after_everything_was_pruned(audit, path):
     record(audit, "a")
     audit.prune(0, 0)
     audit.close()
-    with closing(Audit(path)) as reopened:
+    with closing(AuditWriter(path)) as reopened:
         record(reopened, "b")
         verdict = verify(path)
         assert (verdict.problem, verdict.sequence, verdict.head) == (None, *reopened.head())
@@ -237,7 +237,7 @@ def test_a_record_of_format_1_opens_verifies_and_grows(path):
     assert fetched["usage"] == {"wall_ms": 3.5}
     assert fetched["hosts"] == [{"host": "example.org", "port": 443}]
     assert fetched["approvals"][0]["by"] == "terminal"
-    with closing(Audit(path)) as audit:
+    with closing(AuditWriter(path)) as audit:
         assert audit.recover() == 1
         record(audit, "new")
     assert verify(path, head).problem is None

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sandboxd.audit.verification import verify
-from sandboxd.audit.writer import Audit
+from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.errors import HostError
 from sandboxd.base.report import Outcome, Report
 from tests.audit.records import ids, intent, record
@@ -100,6 +100,6 @@ def test_on_a_full_disk(scenario, tmp_path):
 if __name__ == "__main__":
     mounted = Path(sys.argv[2])
     assert mounted.is_mount()
-    with closing(Audit(mounted / "audit.db")) as writer:
+    with closing(AuditWriter(mounted / "audit.db")) as writer:
         globals()[sys.argv[1]](mounted, mounted / "audit.db", writer)
     assert verify(mounted / "audit.db").problem is None

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from sandboxd.client import link
+from sandboxd.client import connector
 from sandboxd.rpc.v1.sandboxd_pb2 import GetStatusRequest
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
@@ -32,7 +32,7 @@ def relay(listener, daemon):
                 sent += data if source is client else b""
 
 
-@pytest.mark.parametrize(("options", "pings"), [(link._OPTIONS, False), ((), True)])
+@pytest.mark.parametrize(("options", "pings"), [(connector._OPTIONS, False), ((), True)])
 def test_our_channels_send_no_pings_where_grpcs_default_does(daemon, options, pings):
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as threads:
         listener.settimeout(60)

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from sandboxd.base.errors import ConfigError, DeniedError
-from sandboxd.config.system_config import Administration
+from sandboxd.config.system_config import SystemConfig
 from tests.support import wait_until
 from tests.support.daemon import BIN
 
@@ -137,7 +137,7 @@ def test_a_supplied_profile_is_there_at_once_and_cannot_be_redefined(machine):
 
 @pytest.mark.unprivileged
 def test_a_ceiling_that_a_user_owns_is_not_trusted(tmp_path):
-    assert Administration(tmp_path).ceiling().ask == ()
+    assert SystemConfig(tmp_path).ceiling().ask == ()
     (tmp_path / "ceiling.toml").write_text("")
     with pytest.raises(DeniedError, match="must belong to root"):
-        Administration(tmp_path).ceiling()
+        SystemConfig(tmp_path).ceiling()

@@ -6,7 +6,7 @@ import dns.name
 import pytest
 
 from sandboxd.egress import gateway as limits
-from sandboxd.egress import names
+from sandboxd.egress import resolver
 from sandboxd.egress.consent import Consent
 from tests.egress.bed import open_bed
 from tests.support.mocks import TcpMock, public_address
@@ -78,7 +78,7 @@ def test_the_address_that_was_classified_is_the_one_dialled(gateway, world, star
 
 
 def test_an_old_answer_still_leads_to_the_host(gateway, world, start, monkeypatch):
-    monkeypatch.setattr(names, "TTL_SECONDS", 0)
+    monkeypatch.setattr(resolver, "TTL_SECONDS", 0)
     mock = start(TcpMock(address=public_address()))
     world["api.test"] = [old := public_address()]
     bed = gateway(f'network = ["api.test:{mock.port}"]')
@@ -119,7 +119,7 @@ def test_a_name_that_lacks_consent_reaches_no_resolver(monkeypatch):
     async def refuse(host):
         return "no"
 
-    monkeypatch.setattr(names, "look_up", look_up)
+    monkeypatch.setattr(resolver, "look_up", look_up)
     with open_bed('network = ["*"]') as bed:
         with bed.gateway.asking(Consent(lambda host: host == "known.test", refuse)):
             assert bed.say("dear-diary.example.test", 80, b"GET / HTTP/1.0\r\n\r\n") == b""

@@ -117,7 +117,7 @@ def test_the_variables_are_read_as_other_programs_read_them(host, port, chosen):
         "no_proxy": ".corp.test, git.test:8443,10.0.0.0/8,<local>,,",
     }
     proxy = Proxies(ProxySettings(), variables).choose([host], port)
-    assert (proxy and proxy.host) == chosen
+    assert (proxy and proxy.hostname) == chosen
     assert Proxies(ProxySettings(url=""), variables).choose([host], port) is None
 
 

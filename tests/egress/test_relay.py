@@ -106,7 +106,7 @@ def test_a_refusal_on_the_sandboxs_own_loopback_is_named_only_if_the_host_listen
     own.accept()[0].close()
     assert bed.say("127.0.0.1", 9, b"") == b""
     assert not bed.denials()
-    wait_until(lambda: limits.resets.host_listens_on(mock.port))
+    wait_until(lambda: limits.resets.machine_listens_on(mock.port))
     assert bed.say("127.0.0.1", mock.port, b"") == b""
     assert list(bed.denials()) == [f"localhost:{mock.port}"]
 

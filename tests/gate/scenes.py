@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 
 from sandboxd.audit import reader
-from sandboxd.client.link import converted_errors
+from sandboxd.client.connector import converted_errors
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.rpc.v1.sandboxd_pb2 import ListToolsRequest
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub

@@ -72,25 +72,25 @@ def test_faults_name_the_place_and_the_nearest_spelling():
             "additionalProperties": False,
         }
     )
-    assert schema.faults({"paths": ["a"]}) == []
-    assert schema.faults({"paths": ["a", 2]}) == ["paths[1]: 2 is not of type 'string'"]
-    assert schema.faults({"pahts": []}) == ["'pahts' is not accepted; did you mean 'paths'?"]
+    assert schema.errors({"paths": ["a"]}) == []
+    assert schema.errors({"paths": ["a", 2]}) == ["paths[1]: 2 is not of type 'string'"]
+    assert schema.errors({"pahts": []}) == ["'pahts' is not accepted; did you mean 'paths'?"]
 
 
 def test_faults_are_few_short_and_printable():
-    faults = Schema({"items": {"type": "integer"}}).faults(["\x1b[2J" * 10_000] * 1000)
+    faults = Schema({"items": {"type": "integer"}}).errors(["\x1b[2J" * 10_000] * 1000)
     assert len(faults) == 5
     assert all(len(fault) < 1000 and fault.isprintable() for fault in faults)
 
 
 def test_a_reference_is_never_fetched(tmp_path):
     (tmp_path / "anything.json").write_text("{}")
-    (fault,) = Schema({"$ref": (tmp_path / "anything.json").as_uri()}).faults(1)
+    (fault,) = Schema({"$ref": (tmp_path / "anything.json").as_uri()}).errors(1)
     assert "cannot be applied" in fault
-    assert Schema({"$ref": "#/$defs/a", "$defs": {"a": {}}}).faults(1) == []
+    assert Schema({"$ref": "#/$defs/a", "$defs": {"a": {}}}).errors(1) == []
 
 
 def test_a_schema_may_name_its_dialect():
     draft7 = {"$schema": "http://json-schema.org/draft-07/schema#", "items": [{"type": "string"}]}
-    assert Schema(draft7).faults(["a", 1]) == []
-    assert Schema(draft7).faults([1]) == ["[0]: 1 is not of type 'string'"]
+    assert Schema(draft7).errors(["a", 1]) == []
+    assert Schema(draft7).errors([1]) == ["[0]: 1 is not of type 'string'"]

@@ -10,7 +10,7 @@ from sandboxd.base.errors import ConfigError
 from sandboxd.config.config import parse
 from sandboxd.config.sections.network import NetworkSettings
 from sandboxd.parsing.addresses import is_internal
-from sandboxd.parsing.host_patterns import HostRule, canonical_host
+from sandboxd.parsing.hostnames import HostnameRule, canonical_hostname
 
 LABELS = st.text("abx", min_size=1, max_size=2)
 NAMES = st.lists(LABELS, min_size=1, max_size=3).map(".".join)
@@ -44,7 +44,7 @@ def test_a_name_is_allowed_alone_and_on_its_ports(listed, asked, listed_port, po
 
 @given(NAMES, NAMES)
 def test_a_wildcard_matches_whole_labels_and_not_the_apex(suffix, name):
-    rule, tail = HostRule.parse(f"*.{suffix}"), suffix.split(".")
+    rule, tail = HostnameRule.parse(f"*.{suffix}"), suffix.split(".")
     assert rule.matches(name) == (name.split(".")[1:][-len(tail) :] == tail)
     assert rule.matches(f"{name}.{suffix}")
     assert not rule.matches(suffix)
@@ -54,7 +54,7 @@ def test_a_wildcard_matches_whole_labels_and_not_the_apex(suffix, name):
 def test_a_denial_wins_over_every_grant(allowed, denied, host, port):
     verdict = policy(network=allowed, deny_network=[denied]).decide(host, port)
     expected = policy(network=allowed).decide(host, port).allowed
-    assert verdict.allowed == (expected and not HostRule.parse(denied).matches(host, port))
+    assert verdict.allowed == (expected and not HostnameRule.parse(denied).matches(host, port))
 
 
 @given(HOSTS, PORTS)
@@ -65,8 +65,8 @@ def test_doing_what_a_refusal_says_allows_the_host(host, port):
 
 @given(RULES, RULES, HOSTS, PORTS)
 def test_a_rule_matches_all_that_a_rule_it_covers_does(one, other, host, port):
-    wide, narrow = HostRule.parse(one), HostRule.parse(other)
-    assert HostRule.parse(str(wide)) == wide
+    wide, narrow = HostnameRule.parse(one), HostnameRule.parse(other)
+    assert HostnameRule.parse(str(wide)) == wide
     if wide.covers(narrow) and narrow.matches(host, port):
         assert wide.matches(host, port)
 
@@ -74,11 +74,11 @@ def test_a_rule_matches_all_that_a_rule_it_covers_does(one, other, host, port):
 @given(st.text(max_size=20) | st.text("aB.-_0x:\0\n é", max_size=8))
 def test_a_canonical_name_is_plain_and_stays_as_it_is(text):
     try:
-        name = canonical_host(text)
+        name = canonical_hostname(text)
     except ValueError:
         return
     assert set(name) <= set("abcdefghijklmnopqrstuvwxyz0123456789._-:")
-    assert canonical_host(name) == canonical_host(name.upper()) == name
+    assert canonical_hostname(name) == canonical_hostname(name.upper()) == name
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_canonical_name_is_plain_and_stays_as_it_is(text):
     ],
 )
 def test_equal_names_agree(text, name):
-    assert canonical_host(text) == name
+    assert canonical_hostname(text) == name
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_equal_names_agree(text, name):
 )
 def test_malformed_names_and_odd_addresses_are_refused(text):
     with pytest.raises(ValueError, match="is not"):
-        canonical_host(text)
+        canonical_hostname(text)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import sandboxd
 from sandboxd.base.errors import RequestError
 from sandboxd.launcher import landlock
-from sandboxd.policy.sensitive_paths import host_executes
+from sandboxd.policy.sensitive_paths import is_auto_executed
 from tests.support import need
 
 pytestmark = pytest.mark.also_root
@@ -200,7 +200,7 @@ def test_a_guarded_link_can_be_neither_turned_nor_written_through(process):
     ],
 )
 def test_a_path_is_known_as_one_that_the_host_runs(path, runs):
-    assert host_executes(path) == runs
+    assert is_auto_executed(path) == runs
 
 
 @pytest.mark.parametrize("key", ["read", "write"])

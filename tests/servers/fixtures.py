@@ -54,7 +54,7 @@ def parked(daemon):
 
 def listing(daemon, **caller):
     """The names and the problems, straight from the daemon."""
-    from sandboxd.client.link import daemon_channel
+    from sandboxd.client.connector import daemon_channel
     from sandboxd.rpc.v1 import sandboxd_pb2, sandboxd_pb2_grpc
 
     caller = {"project": str(daemon.project), "search_path": daemon.env["PATH"]} | caller

@@ -26,8 +26,8 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from sandboxd.egress.authority import Authority
-from sandboxd.parsing.host_patterns import endpoint
+from sandboxd.egress.certificate_authority import CertificateAuthority
+from sandboxd.parsing.hostnames import endpoint
 from tests.support.sealed import PUBLIC_NETWORK
 
 _public = itertools.cycle(PUBLIC_NETWORK.hosts())
@@ -40,7 +40,7 @@ def public_address():
 @cache
 def authority():
     """Signs the certificates of TLS mocks."""
-    return Authority("mock")
+    return CertificateAuthority("mock")
 
 
 def write_authority(directory):

@@ -11,24 +11,24 @@ from typing import Any
 from urllib.parse import unquote
 
 from sandboxd.admin.importing import hosts
-from sandboxd.admin.importing.host_file import Entry, HostFile, read_settings, table_at
+from sandboxd.admin.importing.host_config import Entry, HostConfig, read_settings, table_at
 from sandboxd.base.errors import ConfigError
 
-_Verdicts = Iterator[tuple[Path, bool]]  # a file, and whether it disables the server
+_Findings = Iterator[tuple[Path, bool]]  # a file, and whether it disables the server
 
 
-class Switches:
+class DisabledServers:
     """One host's settings. A server for all projects is judged in the current directory."""
 
-    def __init__(self, file: HostFile, home: Path) -> None:
+    def __init__(self, file: HostConfig, home: Path) -> None:
         self._file, self._home = file, home
         self._files = {file.path: file.data}
 
-    def exemption(self, entry: Entry) -> str | None:
+    def skip_reason(self, entry: Entry) -> str | None:
         """Why the host runs nothing unsandboxed for this entry. Raises ConfigError."""
-        if entry.exemption:
-            return entry.exemption
-        checks: dict[str, list[Callable[[Entry, Path], _Verdicts]]] = {
+        if entry.skip_reason:
+            return entry.skip_reason
+        checks: dict[str, list[Callable[[Entry, Path], _Findings]]] = {
             "claude-code": [self._claude_code],
             "codex": [self._codex],
             "cursor": [self._cursor],
@@ -42,7 +42,7 @@ class Switches:
                 return f"it is disabled in {path}"
         return None
 
-    def _claude_code(self, entry: Entry, project: Path) -> _Verdicts:
+    def _claude_code(self, entry: Entry, project: Path) -> _Findings:
         user = Path(os.environ.get("CLAUDE_CONFIG_DIR") or self._home / ".claude")
         paths = [self._home / ".claude.json", user / ".claude.json", user / "settings.json"]
         paths += [project / ".claude/settings.json", project / ".claude/settings.local.json"]
@@ -51,7 +51,7 @@ class Switches:
 
     def _claude_code_lists(
         self, entry: Entry, project: Path, paths: Sequence[Path] = ()
-    ) -> _Verdicts:
+    ) -> _Findings:
         keys = ["disabledMcpServers"]
         keys += ["disabledMcpjsonServers"] if self._file.path.name != ".claude.json" else []
         command = [entry.table["command"], *_list(entry.table.get("args"))]
@@ -69,7 +69,7 @@ class Switches:
                 allowed[path] = any(rule in listed for rule in rules)
         yield from ((path, not any(allowed.values())) for path in allowed)
 
-    def _codex(self, entry: Entry, project: Path) -> _Verdicts:
+    def _codex(self, entry: Entry, project: Path) -> _Findings:
         """Its files are merged key by key, and the nearest one wins."""
         user = Path(os.environ.get("CODEX_HOME") or self._home / ".codex")
         folders = [one / ".codex" for one in (project, *project.parents) if one != self._home]
@@ -78,14 +78,14 @@ class Switches:
                 yield path, table["enabled"] is False
                 return
 
-    def _gemini(self, entry: Entry, project: Path) -> _Verdicts:
+    def _gemini(self, entry: Entry, project: Path) -> _Findings:
         path = self._home / ".gemini/mcp-server-enablement.json"
         state = table_at(self._read(path), (entry.name.lower().strip(),))
         yield path, state.get("enabled") is False
         folders = (self._home / ".gemini", project / ".gemini", Path("/etc/gemini-cli"))
         yield from self._gemini_lists(entry, project, [one / "settings.json" for one in folders])
 
-    def _gemini_lists(self, entry: Entry, _: Path, paths: Sequence[Path] = ()) -> _Verdicts:
+    def _gemini_lists(self, entry: Entry, _: Path, paths: Sequence[Path] = ()) -> _Findings:
         def names_it(names: object) -> bool:
             return entry.name.lower().strip() in [str(n).lower().strip() for n in _list(names)]
 
@@ -97,7 +97,7 @@ class Switches:
             yield path, bool(allowed) and not names_it(allowed)
             yield path, table_at(data, ("admin", "mcp")).get("enabled") is False
 
-    def _cursor(self, entry: Entry, project: Path) -> _Verdicts:
+    def _cursor(self, entry: Entry, project: Path) -> _Findings:
         scope = rf"project-\d+-{re.escape(project.name)}" if entry.project else "user"
         own = re.compile(rf"{scope}-{re.escape(entry.name)}(:.*)?")
         for path in _databases(self._home / ".config/Cursor/User", project):
@@ -107,7 +107,7 @@ class Switches:
         path = self._home / ".cursor/projects" / folder / "mcp-disabled.json"  # of its CLI
         yield path, entry.name in _list(self._read(path))
 
-    def _vs_code(self, entry: Entry, project: Path) -> _Verdicts:
+    def _vs_code(self, entry: Entry, project: Path) -> _Findings:
         scope = r"ws\d+" if entry.project else "usrlocal"
         own = re.compile(rf"mcp\.config\.{scope}\.{re.escape(entry.name)}")
         every = dict.fromkeys((self._home / name).parent for name in hosts.VS_CODE.user_files)

@@ -16,9 +16,9 @@ _SHORT = {"e": "env", "v": "volume", "w": "workdir", "m": "memory", "u": "user",
 _SHORT |= {"i": "interactive", "t": "tty", "q": "quiet"}
 _SWITCHES = {"interactive", "tty", "quiet", "rm", "init", "read-only"}
 # A sandbox settles these by itself, and none of them is a way in or out that a profile lacks.
-_SETTLED = {"name", "label", "pull", "platform", "user", "cap-drop", "security-opt", "tmpfs"}
-_SETTLED |= {"network", "net", "cpus", "shm-size", "log-driver", "hostname", "pids-limit"}
-_CARRIED = {"env", "env-file", "volume", "mount", "entrypoint", "workdir", "memory", "add-host"}
+_IGNORED = {"name", "label", "pull", "platform", "user", "cap-drop", "security-opt", "tmpfs"}
+_IGNORED |= {"network", "net", "cpus", "shm-size", "log-driver", "hostname", "pids-limit"}
+_TRANSLATED = {"env", "env-file", "volume", "mount", "entrypoint", "workdir", "memory", "add-host"}
 # Options of a mount that don't change what can be read or written.
 _NEUTRAL = re.compile(
     r"z|u|nocopy|cached|delegated|consistent|r?(private|shared|slave|bind)|(no)?(exec|suid|dev)"
@@ -37,7 +37,7 @@ def as_container(outer: Launch, home: str) -> Launch:
     del words[0]
     launch = replace(outer, env={}, enter_directory=False, profile={"backend": "container"})
     program, workdir = "", None
-    dirs: dict[str, str] = {}  # where each mount was, and where it is now
+    mounts: dict[str, str] = {}  # where each mount was, and where it is now
     grants: dict[str, list[str]] = {}
     from_files: dict[str, str | None] = {}
     from_options: dict[str, str | None] = {}
@@ -49,9 +49,9 @@ def as_container(outer: Launch, home: str) -> Launch:
             from_files |= read_docker_env(env_file_path(launch, value, home))
         elif option in ("volume", "mount"):
             source, target, access = _mount(option, value)
-            dirs[target] = _place(launch, source, home)
-            if dirs[target] != STATE_DIRECTORY:
-                grants.setdefault(access, []).append(dirs[target])
+            mounts[target] = _new_location(launch, source, home)
+            if mounts[target] != STATE_DIRECTORY:
+                grants.setdefault(access, []).append(mounts[target])
             elif access == "read":
                 raise RequestError(f"the volume {source} is read-only; mount a directory instead")
         elif option == "entrypoint":
@@ -61,9 +61,9 @@ def as_container(outer: Launch, home: str) -> Launch:
         elif option == "memory":
             launch.profile["limits"] = {"memory": value}
         elif option == "add-host":
-            host, _, address = value.replace("=", ":").partition(":")
+            hostname, _, address = value.replace("=", ":").partition(":")
             address = address.replace("host-gateway", "127.0.0.1")
-            launch.profile.setdefault("resolve", {})[host] = address
+            launch.profile.setdefault("resolve", {})[hostname] = address
         elif option in ("network", "net") and value == "none":
             launch.profile["network"] = []
     for name, given in (from_files | from_options).items():
@@ -74,12 +74,12 @@ def as_container(outer: Launch, home: str) -> Launch:
     if not words:
         raise RequestError("its `run` names no image")
     launch.profile |= {"image": words.pop(0), **grants}
-    launch.command = [program, *(new for word in words for new in _moved(word, dirs))]
-    launch.env = {name: _moved_value(value, dirs) for name, value in launch.env.items()}
+    launch.command = [program, *(new for word in words for new in _moved(word, mounts))]
+    launch.env = {name: _moved_value(value, mounts) for name, value in launch.env.items()}
     if workdir:
-        launch.profile["workdir"] = _moved_value(workdir, dirs)
+        launch.profile["workdir"] = _moved_value(workdir, mounts)
     launch.notes += [
-        f"what was mounted at {old} is now at {new}" for old, new in dirs.items() if old != new
+        f"what was mounted at {old} is now at {new}" for old, new in mounts.items() if old != new
     ]
     return launch
 
@@ -93,7 +93,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, str]]:
         else:
             letters = word[1:].lstrip("itq") or "i"
             option, value = _SHORT.get(letters[0], ""), letters[1:].removeprefix("=")
-        if option not in _SWITCHES | _SETTLED | _CARRIED:
+        if option not in _SWITCHES | _IGNORED | _TRANSLATED:
             raise RequestError(f"a container profile has nothing like {word.partition('=')[0]}")
         if option not in _SWITCHES:
             yield option, value or (words.pop(0) if words else "")
@@ -128,7 +128,7 @@ def _mount(option: str, value: str) -> tuple[str, str, str]:
     return source, os.path.normpath(target), "read" if read_only else "write"
 
 
-def _place(launch: Launch, source: str, home: str) -> str:
+def _new_location(launch: Launch, source: str, home: str) -> str:
     if source.startswith(("/", ".", "~", PROJECT)):
         return launch.absolute(source, home)
     if launch.state:
@@ -138,14 +138,14 @@ def _place(launch: Launch, source: str, home: str) -> str:
     return STATE_DIRECTORY
 
 
-def _moved(word: str, dirs: dict[str, str]) -> list[str]:
+def _moved(word: str, mounts: dict[str, str]) -> list[str]:
     """A grant appears at its host path. A directory that only held mounts becomes all of them."""
-    for old in sorted(dirs, key=len, reverse=True):
+    for old in sorted(mounts, key=len, reverse=True):
         if found := re.search(rf"(?:^|(?<==)|(?<=:///)|(?<=://)){re.escape(old)}(?=/|$)", word):
-            return [word[: found.start()] + dirs[old] + word[found.end() :]]
-    held = [new for old, new in dirs.items() if word.startswith("/") and is_within(old, word)]
+            return [word[: found.start()] + mounts[old] + word[found.end() :]]
+    held = [new for old, new in mounts.items() if word.startswith("/") and is_within(old, word)]
     return held or [word]
 
 
-def _moved_value(value: Value, dirs: dict[str, str]) -> Value:
-    return _moved(value, dirs)[0] if isinstance(value, str) else value
+def _moved_value(value: Value, mounts: dict[str, str]) -> Value:
+    return _moved(value, mounts)[0] if isinstance(value, str) else value

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sandboxd.admin.importing.env_file import read_dotenv
-from sandboxd.admin.importing.host_file import Entry, HostFile
+from sandboxd.admin.importing.host_config import Entry, HostConfig
 from sandboxd.admin.importing.tokens import names_a_token
 from sandboxd.base.errors import RequestError
 
@@ -24,13 +24,13 @@ class Inherited:
 
 
 @dataclass(frozen=True)
-class Asked:
+class Prompted:
     """A value that the host asks the user for."""
 
     prompt: str
 
 
-Value = str | Inherited | Asked
+Value = str | Inherited | Prompted
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Launch:
         return os.path.normpath(joined)
 
 
-def read_launch(file: HostFile, entry: Entry, home: str) -> Launch:
+def read_launch(file: HostConfig, entry: Entry, home: str) -> Launch:
     """Raises RequestError, saying why the entry cannot be imported."""
     table = entry.table
     project = os.path.realpath(entry.project) if entry.project else None
@@ -102,7 +102,7 @@ def env_file_path(launch: Launch, name: str, home: str) -> str:
 
 
 class _Variables:
-    def __init__(self, file: HostFile, launch: Launch, home: str) -> None:
+    def __init__(self, file: HostConfig, launch: Launch, home: str) -> None:
         self._pattern = re.compile(file.host.variable or "(?!)")
         self._launch = launch
         project = launch.project or PROJECT
@@ -124,7 +124,7 @@ class _Variables:
             variable = _name(found)
             described = self._inputs.get(variable, {})
             if variable.startswith("input:") and "default" not in described:
-                return Asked(str(described.get("description", name)))
+                return Prompted(str(described.get("description", name)))
             is_token = names_a_token(name) or names_a_token(variable)
             has_fallback = found.groupdict().get("default") is not None
             if is_token and ":" not in variable and (variable in os.environ or not has_fallback):

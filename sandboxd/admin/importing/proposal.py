@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sandboxd.admin.importing import tokens
-from sandboxd.admin.importing.launch import PROJECT, Asked, Inherited, Launch, Value
-from sandboxd.admin.importing.named import NamedPaths, named_hosts
+from sandboxd.admin.importing.inferred_grants import PathGrants, network_grants
+from sandboxd.admin.importing.launch import PROJECT, Inherited, Launch, Prompted, Value
 from sandboxd.base.pathnames import is_within
 from sandboxd.config.layers import merge
 from sandboxd.config.paths import literal
@@ -23,7 +23,7 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 class Proposal:
     profile: dict[str, Any]
     server: dict[str, Any]
-    files: dict[Path, str | Asked] = field(default_factory=dict)  # of its secrets
+    files: dict[Path, str | Prompted] = field(default_factory=dict)  # of its secrets
     notes: list[str] = field(default_factory=list)
 
 
@@ -33,7 +33,7 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
     found, position = locate(tuple(launch.command), image)
     recipe = found or _UNKNOWN
     proposal = Proposal({}, {}, notes=list(launch.notes))
-    named = NamedPaths(launch, home, proposal.notes)
+    named = PathGrants(launch, home, proposal.notes)
     # A container sees only what was mounted, so its arguments grant nothing.
     command = list(launch.command) if image else named.of_command(launch.command, position, recipe)
     command += [flag for flag in recipe.flags if flag not in command]
@@ -48,14 +48,14 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
             env["HOME"] = STATE_DIRECTORY
 
     texts = [*command[position + 1 :], *(one for one in env.values() if isinstance(one, str))]
-    profile = merge([launch.profile, recipe.profile, named.paths, named_hosts(texts)])
+    profile = merge([launch.profile, recipe.profile, named.paths, network_grants(texts)])
     if launch.profile.get("network") == []:
         profile |= {"network": [], "internal_hosts": []}
     if launch.enter_directory and any(is_within(launch.directory, p) for p in named.all()):
         profile["workdir"] = launch.directory
     elif needs_home and not image:  # an image's program expects the image's directory
         profile["workdir"] = STATE_DIRECTORY
-    proposal.profile = _spelt(profile, home)
+    proposal.profile = _as_config(profile, home)
 
     for name, value in env.items():
         if isinstance(value, str) and not tokens.is_token(name, value):
@@ -79,7 +79,7 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
 
 
 def _environment(
-    proposal: Proposal, launch: Launch, recipe: Recipe, named: NamedPaths | None
+    proposal: Proposal, launch: Launch, recipe: Recipe, named: PathGrants | None
 ) -> dict[str, Value]:
     env = dict(launch.env)
     for name in [name for name in env if name.lower() in _PROXY_VARIABLES]:
@@ -109,7 +109,7 @@ def _secret(proposal: Proposal, value: Value, file: Path, home: str) -> dict[str
     return {"file": re.sub(f"^{re.escape(home)}/", "~/", str(file))}
 
 
-def _spelt(profile: dict[str, Any], home: str) -> dict[str, Any]:
+def _as_config(profile: dict[str, Any], home: str) -> dict[str, Any]:
     """In the config's own words, without repeats and empty lists."""
 
     def spell(path: str) -> str:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandboxd.admin.importing import hosts
-from sandboxd.admin.importing.disabled import Switches
-from sandboxd.admin.importing.host_file import HostFile
+from sandboxd.admin.importing.disabled import DisabledServers
+from sandboxd.admin.importing.host_config import HostConfig
 from sandboxd.base.errors import ConfigError
 
 
@@ -22,8 +22,10 @@ def unsandboxed(home: Path, project: Path | None) -> list[Finding]:
     for path in hosts.find(home, project):
         title = hosts.identify(path, home)[0].title
         try:
-            switches = Switches(file := HostFile(path, home), home)
-            names = tuple(one.name for one in file.entries.values() if not switches.exemption(one))
+            disabled = DisabledServers(file := HostConfig(path, home), home)
+            names = tuple(
+                one.name for one in file.entries.values() if not disabled.skip_reason(one)
+            )
         except ConfigError as error:
             findings.append(Finding(title, path, (), str(error)))
             continue

@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_va
 from sandboxd.audit.masking import MASK
 from sandboxd.base.report import Denial, DenialKind, Outcome, Report
 from sandboxd.config.files import read_document
-from sandboxd.config.sections.fields import Mistake, Settings, Text
+from sandboxd.config.sections.fields import SettingError, Settings, Text
 from sandboxd.config.toml_writer import toml_table
 from sandboxd.parsing.suggestions import suggest
 
@@ -59,7 +59,7 @@ class Case(Settings):
             raise ValueError("a case needs either `tool` or `command`")
         for key in ("profile",) if self.tool else ("arguments", "server"):
             if key in self.model_fields_set and getattr(self, key):
-                raise Mistake((key,), f"goes with `{'command' if self.tool else 'tool'}` only")
+                raise SettingError((key,), f"goes with `{'command' if self.tool else 'tool'}` only")
         return self
 
     @property
@@ -96,21 +96,21 @@ class Run:
     def works(self) -> bool:
         return self.report.outcome == self.case.outcome and self.case.output in self.output
 
-    def faults(self) -> list[str]:
-        faults, seen = [], list(map(_spelt, self.report.denials))
+    def failures(self) -> list[str]:
+        failures, seen = [], list(map(_format_denial, self.report.denials))
         if self.report.outcome != self.case.outcome:
-            faults.append(f"the outcome is {self.report.outcome}, not {self.case.outcome}")
+            failures.append(f"the outcome is {self.report.outcome}, not {self.case.outcome}")
         if self.case.output not in self.output:
-            faults.append(f"the output lacks {self.case.output!r}")
+            failures.append(f"the output lacks {self.case.output!r}")
         for pattern in self.case.denials:
             if not any(fnmatchcase(denial, pattern) for denial in seen):
-                faults.append(f"there was no denial of {pattern}")
+                failures.append(f"there was no denial of {pattern}")
         for denial in seen:
             # Programs look for many files that they do without.
             expected = any(fnmatchcase(denial, pattern) for pattern in self.case.denials)
             if not expected and not denial.startswith("file "):
-                faults.append(f"there was a denial of {denial}")
-        return faults
+                failures.append(f"there was a denial of {denial}")
+        return failures
 
 
 def read_cases(path: Path) -> list[Case]:
@@ -121,7 +121,7 @@ def draft(calls: Iterable[Mapping[str, Any]], project: str) -> Iterator[str]:
     """A table for each different call in the audit record, or a comment on why there is none."""
     seen = set()
     for call in calls:
-        if problem := _unfit(call):
+        if problem := _why_not_repeatable(call):
             yield f"# Call {json.dumps(call['call_id'])} is left out: {problem}.\n"
             continue
         table: dict[str, Any] = {"client": call["client"]} if call["client"] else {}
@@ -141,7 +141,7 @@ def draft(calls: Iterable[Mapping[str, Any]], project: str) -> Iterator[str]:
             yield text
 
 
-def _unfit(call: Mapping[str, Any]) -> str | None:
+def _why_not_repeatable(call: Mapping[str, Any]) -> str | None:
     arguments = call["arguments"]
     if call["outcome"] not in list(Outcome) or call["outcome"] in ("cancelled", "sandbox_error"):
         return "it did not come to an end of its own"
@@ -152,7 +152,7 @@ def _unfit(call: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _spelt(denial: Denial) -> str:
+def _format_denial(denial: Denial) -> str:
     return f"{denial.kind} {denial.target}"
 
 

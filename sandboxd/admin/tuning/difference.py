@@ -67,8 +67,8 @@ def between_configs(old: Config, new: Config) -> Iterator[Change]:
             said |= {(profile.name, one.key, one.what) for one in changes}
     for subject, profile in before.items():
         if subject not in after:
-            if heir := after.get(subject.partition(".tools.")[0]):
-                yield from between_profiles(subject, profile, heir)
+            if successor := after.get(subject.partition(".tools.")[0]):
+                yield from between_profiles(subject, profile, successor)
             else:
                 yield Change(subject, "narrower", "", "is gone")
     for section in ("tools", "servers"):

@@ -8,10 +8,10 @@ from typing import Any
 from sandboxd.base.errors import RequestError
 from sandboxd.config.config import BUILT_IN, Config
 from sandboxd.config.layers import Layer
-from sandboxd.config.paths import Anchors
+from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.fields import Key
 from sandboxd.config.sections.profiles import ProfileSettings
-from sandboxd.parsing.host_patterns import HostRule
+from sandboxd.parsing.hostnames import HostnameRule
 from sandboxd.policy.compare import ACCESS
 
 _UNSET = ("backend", "workdir")  # what is in force although no table need say it
@@ -25,7 +25,7 @@ class Origin:
     source: str
 
 
-def origins(config: Config, name: str, anchors: Anchors) -> list[Origin]:
+def origins(config: Config, name: str, variables: PathVariables) -> list[Origin]:
     """Raises RequestError. `{project}` stays as it is where the caller has none."""
     config.require_profile(name)
     found: dict[Key, Origin] = {}
@@ -35,7 +35,7 @@ def origins(config: Config, name: str, anchors: Anchors) -> list[Origin]:
         for path, value, adds in _leaves(layer.values):
             if path[0] in (*ACCESS, "inputs", "workdir"):
                 with suppress(RequestError):
-                    value = anchors.path(value)
+                    value = variables.path(value)
             origin = Origin(path, value, layer.profile, _source(layer, path))
             found[(*path, str(value)) if adds else path] = origin
     found.pop(("extends",), None)
@@ -48,7 +48,7 @@ def source_of(found: list[Origin], key: tuple[str, ...], entry: str) -> str | No
     """Where one entry of a list was written."""
     for origin in found:
         spelt = (
-            HostRule.parse(origin.value)
+            HostnameRule.parse(origin.value)
             if key[0].endswith("network") and origin.key == key
             else origin.value
         )

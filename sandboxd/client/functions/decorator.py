@@ -16,10 +16,10 @@ from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Outcome, Report
 from sandboxd.base.text import printable
 from sandboxd.client import requests
+from sandboxd.client.connector import Connector, converted_errors
 from sandboxd.client.functions import runner
-from sandboxd.client.functions.shipment import Shipment
+from sandboxd.client.functions.source_bundle import SourceBundle
 from sandboxd.client.functions.values import Values
-from sandboxd.client.link import Link, converted_errors
 from sandboxd.client.results import ToolError, failure
 from sandboxd.rpc.convert import report_from_wire
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest
@@ -138,10 +138,12 @@ class _Remote:
         name, profile = self._inner.__name__, self._options.profile
         try:
             values = Values(self._function)
-            shipment = Shipment(self._inner, lambda x: x is sandboxed or isinstance(x, _Decorator))
+            bundle = SourceBundle(
+                self._inner, lambda x: x is sandboxed or isinstance(x, _Decorator)
+            )
         except (TypeError, NameError, SyntaxError, ImportError) as error:
             raise RequestError(f"{name} cannot be sandboxed: {error}") from None
-        call = (shipment.sources(), shipment.module, name, values.positional, values.typed)
+        call = (bundle.sources(), bundle.module, name, values.positional, values.typed)
         layer = {"extends": profile} if isinstance(profile, str) else dict(profile)
         with requests.as_request_error():
             return values, CallFunctionRequest(
@@ -149,18 +151,18 @@ class _Remote:
                 interpreter=sys.executable,
                 script=Path(runner.__file__).read_bytes() + f"main{call!a}\n".encode(),
                 sensitive=self._options.sensitive,
-                preload=self._modules_to_preload(values, shipment),
+                preload=self._modules_to_preload(values, bundle),
                 profile=layer.pop("extends", "default"),
                 profile_json=requests.as_json(layer),
             )
 
-    def _modules_to_preload(self, values: Values, shipment: Shipment) -> list[str]:
+    def _modules_to_preload(self, values: Values, bundle: SourceBundle) -> list[str]:
         if not (wanted := self._options.preload):
             return []
         modules = ["json", "pathlib"]  # what the runner itself will import
         modules += ["pydantic.type_adapter"] if values.typed else []
         modules += ["asyncio"] if inspect.iscoroutinefunction(self._function) else []
-        return list(dict.fromkeys([*modules, *(shipment.libraries if wanted is True else wanted)]))
+        return list(dict.fromkeys([*modules, *(bundle.libraries if wanted is True else wanted)]))
 
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values, common = self._prepared
@@ -170,8 +172,8 @@ class _Remote:
         request.MergeFrom(common)
         request.caller.CopyFrom(requests.caller(self._options.client))
         requests.check_size(request.ByteSize())
-        link, stub = _daemon(Dirs.find())
-        link.ensure()
+        connector, stub = _daemon(Dirs.find())
+        connector.ensure()
         return stub.CallFunction.future(request)
 
     def _finish(self, call: Any) -> FunctionResult:
@@ -196,9 +198,9 @@ class _Remote:
 
 
 @cache
-def _daemon(dirs: Dirs) -> tuple[Link, FunctionServiceStub]:
-    link = Link(dirs)
-    return link, FunctionServiceStub(link.channel())
+def _daemon(dirs: Dirs) -> tuple[Connector, FunctionServiceStub]:
+    connector = Connector(dirs)
+    return connector, FunctionServiceStub(connector.channel())
 
 
 def _for_the_model(error: SandboxdError) -> SandboxdError:

@@ -25,7 +25,7 @@ class ToolError(Exception):
     pass
 
 
-class Shipped:
+class BundleImporter:
     """Imports the modules that came with the call, each a (path, source)."""
 
     def __init__(self, modules: dict[str, tuple[str, str]]) -> None:
@@ -52,7 +52,7 @@ class Shipped:
         return self._modules[name][1]
 
 
-def _stand_in(name: str) -> object:
+def _sandboxd_attribute(name: str) -> object:
     """For what a function may use of sandboxd, which need not be installed in here."""
     from pathlib import Path
 
@@ -109,9 +109,11 @@ def main(modules: dict[str, tuple[str, str]], *call: "Any") -> None:
     result = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    sys.meta_path.insert(0, Shipped(modules))
+    sys.meta_path.insert(0, BundleImporter(modules))
     sandboxd = sys.modules["sandboxd"] = ModuleType("sandboxd")
-    vars(sandboxd).update(ToolError=ToolError, sandboxed=_already_inside, __getattr__=_stand_in)
+    vars(sandboxd).update(
+        ToolError=ToolError, sandboxed=_already_inside, __getattr__=_sandboxd_attribute
+    )
     status = 0
     try:
         result.write(_call(*call))

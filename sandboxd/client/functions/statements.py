@@ -17,7 +17,7 @@ Import = ast.Import | ast.ImportFrom
 @dataclass(frozen=True, eq=False)
 class Statement:
     node: ast.stmt
-    shapes: frozenset[str]  # the module's names that running it binds or changes
+    binds: frozenset[str]  # the module's names that running it binds or changes
     uses: frozenset[str]
 
 
@@ -46,9 +46,9 @@ class Module:
             if (name := pending.pop()) in self._wanted:
                 continue
             self._wanted.add(name)
-            found = [s for s in self._statements if name in s.shapes or name == EVERYTHING]
+            found = [s for s in self._statements if name in s.binds or name == EVERYTHING]
             if not found and name not in vars(builtins) and not name.startswith("__"):
-                found = [s for s in self._statements if EVERYTHING in s.shapes]
+                found = [s for s in self._statements if EVERYTHING in s.binds]
             for statement in found:
                 if statement not in self._kept:
                     self._kept.add(statement)
@@ -72,9 +72,9 @@ class Module:
         if isinstance(node, ast.ImportFrom) and node.module == "__future__":
             return Statement(node, frozenset({"__future__"}), frozenset())
         table = symtable.symtable(ast.unparse(node), self.path, "exec")
-        shapes = {s.get_name() for s in table.get_symbols() if s.is_assigned() or s.is_imported()}
-        shapes.update(self._changed_by(node, set()))
-        return Statement(node, frozenset(shapes), frozenset([*_globals(table), *_hinted(node)]))
+        binds = {s.get_name() for s in table.get_symbols() if s.is_assigned() or s.is_imported()}
+        binds.update(self._changed_by(node, set()))
+        return Statement(node, frozenset(binds), frozenset([*_globals(table), *_hinted(node)]))
 
     def _changed_by(self, node: ast.AST, followed: set[str]) -> Iterator[str]:
         """As in `x[k] = v`, `x.update()`, `@x.register`, or a call of a function that does so."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
-from sandboxd.config.paths import Anchors
+from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.fields import Text
 
 
@@ -29,5 +29,5 @@ Environment = dict[
 ]
 
 
-def fill(env: Environment, anchors: Anchors) -> tuple[tuple[str, str], ...]:
-    return tuple((name, anchors.fill_project(value)) for name, value in sorted(env.items()))
+def fill(env: Environment, variables: PathVariables) -> tuple[tuple[str, str], ...]:
+    return tuple((name, variables.fill_project(value)) for name, value in sorted(env.items()))

@@ -14,7 +14,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
-class Mistake(ValueError):
+class SettingError(ValueError):
     """Lets a validator of a whole table blame one key beneath it."""
 
     def __init__(self, key: Key, cause: str) -> None:

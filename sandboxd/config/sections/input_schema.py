@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from sandboxd.config.sections.fields import Key, Mistake
+from sandboxd.config.sections.fields import Key, SettingError
 from sandboxd.parsing.arguments import Schema
 from sandboxd.parsing.suggestions import nearest, suggest
 
@@ -48,7 +48,7 @@ def _verify(text: str) -> None:
     if "$schema" in schema and not (
         isinstance(schema["$schema"], str) and validators.validator_for(schema, default=None)  # type: ignore[arg-type]
     ):
-        raise Mistake(("$schema",), "unknown dialect; leave it out to use JSON Schema 2020-12")
+        raise SettingError(("$schema",), "unknown dialect; leave it out to use JSON Schema 2020-12")
     dialect = type(Schema(schema).validator)
     try:
         dialect.check_schema(schema)
@@ -58,12 +58,12 @@ def _verify(text: str) -> None:
     _walk(resource, Registry().resolver_with_root(resource), {*dialect.VALIDATORS, *_PASSIVE})
 
 
-def _explain(key: Key, value: object, message: str) -> Mistake:
+def _explain(key: Key, value: object, message: str) -> SettingError:
     if key[-1:] == ("type",) and isinstance(value, str):
-        return Mistake(key, f"unknown type {value!r}{suggest(value, _TYPES)}")
+        return SettingError(key, f"unknown type {value!r}{suggest(value, _TYPES)}")
     if key == ("required",) and isinstance(value, bool):
-        return Mistake(key, "leave this out: an argument is required unless it has a default")
-    return Mistake(key, f"not valid JSON Schema: {message}")
+        return SettingError(key, "leave this out: an argument is required unless it has a default")
+    return SettingError(key, f"not valid JSON Schema: {message}")
 
 
 def _walk(resource: Any, resolver: Any, keywords: set[str]) -> None:

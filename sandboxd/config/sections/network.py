@@ -5,9 +5,14 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from sandboxd.config.sections.fields import Settings
-from sandboxd.config.sections.secrets import HostFile, HostPattern, SecretSettings, VariableName
+from sandboxd.config.sections.secrets import (
+    AbsolutePath,
+    HostnamePattern,
+    SecretSettings,
+    VariableName,
+)
 from sandboxd.parsing.addresses import parse_address
-from sandboxd.parsing.host_patterns import LOCALHOST, WEB_PORTS, HostRule, canonical_host
+from sandboxd.parsing.hostnames import LOCALHOST, WEB_PORTS, HostnameRule, canonical_hostname
 from sandboxd.parsing.request_rules import RequestLimit, RequestRule
 from sandboxd.policy.network import NetworkPolicy, listening_ports
 
@@ -16,7 +21,7 @@ MAX_PORTS = 64
 
 
 def _name(text: str) -> str:
-    name = canonical_host(text.strip())
+    name = canonical_hostname(text.strip())
     if name == LOCALHOST or parse_address(name) is not None:
         raise ValueError(f"{text!r} already stands for an address; only a name can be given one")
     return name
@@ -30,32 +35,32 @@ def _address(text: str) -> str:
 
 
 def _internal_name(text: str) -> str:
-    rule = HostRule.parse(text)
+    rule = HostnameRule.parse(text)
     if rule.pattern == "*" or rule.ranges:
         raise ValueError(f"{text!r} is not a name; list an address or a range under `network`")
     return text
 
 
 def _few_ports(hosts: list[str]) -> list[str]:
-    if len(listening_ports(HostRule.parse(host) for host in hosts)) > MAX_PORTS:
+    if len(listening_ports(HostnameRule.parse(host) for host in hosts)) > MAX_PORTS:
         raise ValueError(f"at most {MAX_PORTS} different ports can be allowed")
     return hosts
 
 
 _Name = Annotated[str, AfterValidator(_name)]
-_Hosts = Annotated[str, AfterValidator(lambda text: str(HostRule.parse(text)))]
+_Hosts = Annotated[str, AfterValidator(lambda text: str(HostnameRule.parse(text)))]
 RequestPattern = Annotated[str, AfterValidator(lambda text: str(RequestRule.parse(text)))]
 
 
 class NetworkSettings(Settings):
     """The network keys of a profile."""
 
-    network: Annotated[list[HostPattern], AfterValidator(_few_ports)] = Field(
+    network: Annotated[list[HostnamePattern], AfterValidator(_few_ports)] = Field(
         [],
         description="Hosts that may be reached: a name, `*.suffix`, an address, a range, "
         "`localhost`, or `*` for any public host. Each takes `:port`; without one, 80 and 443.",
     )
-    deny_network: list[HostPattern] = Field(
+    deny_network: list[HostnamePattern] = Field(
         [], description="Hosts refused whatever `network` says. Without `:port`, on every port."
     )
     resolve: dict[_Name, Annotated[str, AfterValidator(_address)]] = Field(
@@ -70,22 +75,22 @@ class NetworkSettings(Settings):
     secrets: dict[VariableName, SecretSettings] = Field(
         {}, description="Credentials that the tool uses through a placeholder in a variable."
     )
-    authorities: list[HostFile] = Field(
+    authorities: list[AbsolutePath] = Field(
         [], description="PEM files of private certificate authorities to trust as well."
     )
 
     def network_policy(self, max_sent: int | None = None) -> NetworkPolicy:
         return NetworkPolicy(
-            allow=tuple(HostRule.parse(text, WEB_PORTS) for text in self.network),
-            deny=tuple(map(HostRule.parse, self.deny_network)),
+            allow=tuple(HostnameRule.parse(text, WEB_PORTS) for text in self.network),
+            deny=tuple(map(HostnameRule.parse, self.deny_network)),
             resolve=tuple(
                 (name, address)
                 for name, text in self.resolve.items()
                 if (address := parse_address(text)) is not None
             ),
-            internal=tuple(map(HostRule.parse, self.internal_hosts)),
+            internal=tuple(map(HostnameRule.parse, self.internal_hosts)),
             requests=tuple(
-                RequestLimit(HostRule.parse(hosts), tuple(map(RequestRule.parse, rules)))
+                RequestLimit(HostnameRule.parse(hosts), tuple(map(RequestRule.parse, rules)))
                 for hosts, rules in self.requests.items()
             ),
             secrets=tuple(one.secret(name) for name, one in self.secrets.items()),

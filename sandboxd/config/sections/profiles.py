@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from sandboxd.config.paths import Anchors, HostPath
+from sandboxd.config.paths import ConfigPath, PathVariables
 from sandboxd.config.sections import environment
 from sandboxd.config.sections.environment import Environment
-from sandboxd.config.sections.fields import Mistake, Settings, Text
+from sandboxd.config.sections.fields import SettingError, Settings, Text
 from sandboxd.config.sections.limits import LimitSettings
 from sandboxd.config.sections.network import NetworkSettings
 from sandboxd.parsing.suggestions import suggest
@@ -58,25 +58,25 @@ class ProfileSettings(NetworkSettings):
     image: Annotated[Text, Field(min_length=1)] | None = Field(
         default=None, description="The image, which the container back end needs."
     )
-    read: list[HostPath] = Field(
+    read: list[ConfigPath] = Field(
         default=[], description="Host files and directories that can be read."
     )
-    write: list[HostPath] = Field(
+    write: list[ConfigPath] = Field(
         default=[], description="Host files and directories that can be read and changed."
     )
-    overlay: list[HostPath] = Field(
+    overlay: list[ConfigPath] = Field(
         default=[],
         description="Host directories that look writable. Writes are held back as a change set.",
     )
-    inputs: list[HostPath] = Field(
+    inputs: list[ConfigPath] = Field(
         default=[],
         description="Directories from which a sandboxed function may be handed single files, "
         "read-only. They are not themselves readable.",
     )
-    deny_paths: list[HostPath] = Field(
+    deny_paths: list[ConfigPath] = Field(
         default=[], description="Paths that stay hidden, whatever is granted."
     )
-    workdir: HostPath = Field(
+    workdir: ConfigPath = Field(
         default="/scratch", description="The working directory. Naming it does not grant it."
     )
     env: Environment = Field(
@@ -102,13 +102,13 @@ class ProfileSettings(NetworkSettings):
     def check_backend(self, last: Mapping[str, Any]) -> None:
         """For merged layers, of which `last` is the top. It may leave an inherited image behind."""
         if self.backend == "container" and not self.image:
-            raise Mistake(("backend",), 'a container needs an image; add image = "NAME:TAG"')
+            raise SettingError(("backend",), 'a container needs an image; add image = "NAME:TAG"')
         if self.backend != "container" and "image" in last:
-            raise Mistake(("image",), 'has no effect without backend = "container"')
+            raise SettingError(("image",), 'has no effect without backend = "container"')
 
-    def effective(self, name: str, anchors: Anchors) -> Profile:
+    def effective(self, name: str, variables: PathVariables) -> Profile:
         def paths(texts: list[str]) -> tuple[str, ...]:
-            return tuple(dict.fromkeys(map(anchors.path, texts)))
+            return tuple(dict.fromkeys(map(variables.path, texts)))
 
         return Profile(
             name=name,
@@ -120,8 +120,8 @@ class ProfileSettings(NetworkSettings):
             overlay=paths(self.overlay),
             inputs=paths(self.inputs),
             deny_paths=paths(self.deny_paths),
-            workdir=anchors.path(self.workdir),
-            env=environment.fill(self.env, anchors),
+            workdir=variables.path(self.workdir),
+            env=environment.fill(self.env, variables),
             network=self.network_policy(self.limits.net_sent),
             allow_syscalls=frozenset(self.syscalls.allow) - frozenset(self.syscalls.deny),
             deny_syscalls=frozenset(self.syscalls.deny),
@@ -129,5 +129,5 @@ class ProfileSettings(NetworkSettings):
             git_identity=self.git_identity,
             cache=self.cache,
             # Last, because only now is it known whether anything above asked for the project.
-            project=anchors.use_project() if anchors.used_project else None,
+            project=variables.use_project() if variables.used_project else None,
         )

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from sandboxd.config.sections.fields import Settings
-from sandboxd.config.sections.secrets import HostPattern
+from sandboxd.config.sections.secrets import HostnamePattern
 from sandboxd.policy.proxy import Proxy
 
 
@@ -22,6 +22,6 @@ class ProxySettings(Settings):
         description="The proxy that carries allowed traffic: `http://USER:PASSWORD@HOST:PORT`. "
         'By default the daemon\'s `https_proxy` and `http_proxy`; `""` for none.',
     )
-    bypass: list[HostPattern] = Field(
+    bypass: list[HostnamePattern] = Field(
         default=[], description="Hosts that are reached directly, besides those in `no_proxy`."
     )

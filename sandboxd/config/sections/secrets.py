@@ -6,7 +6,7 @@ from typing import Annotated, Self, get_args
 from pydantic import AfterValidator, Field, model_validator
 
 from sandboxd.config.sections.fields import Settings
-from sandboxd.parsing.host_patterns import HostRule
+from sandboxd.parsing.hostnames import HostnameRule
 from sandboxd.policy.secrets import Secret, Source
 
 _SOURCES: tuple[Source, ...] = get_args(Source)
@@ -18,24 +18,24 @@ def _variable(name: str) -> str:
     return name
 
 
-def _host_file(path: str) -> str:
+def _absolute_path(path: str) -> str:
     if not path.startswith(("/", "~/")) or "{project}" in path or "\0" in path:
         raise ValueError(f"{path!r} must start with / or ~/, and cannot use {{project}}")
     return path
 
 
 def _host_rule(text: str) -> str:
-    HostRule.parse(text)
+    HostnameRule.parse(text)
     return text
 
 
 VariableName = Annotated[str, AfterValidator(_variable)]
-HostFile = Annotated[str, AfterValidator(_host_file)]
-HostPattern = Annotated[str, AfterValidator(_host_rule)]
+AbsolutePath = Annotated[str, AfterValidator(_absolute_path)]
+HostnamePattern = Annotated[str, AfterValidator(_host_rule)]
 
 
 class SecretSettings(Settings):
-    file: HostFile | None = Field(None, description="A file that holds the value.")
+    file: AbsolutePath | None = Field(None, description="A file that holds the value.")
     env: VariableName | None = Field(None, description="A variable of the daemon's that holds it.")
     command: list[str] | None = Field(
         None, min_length=1, description="A command that prints it. It runs outside any sandbox."
@@ -43,7 +43,7 @@ class SecretSettings(Settings):
     credential: str | None = Field(
         None, pattern=r"^[\w@][\w.@-]*$", description="A systemd credential that holds it."
     )
-    hosts: list[HostPattern] = Field(
+    hosts: list[HostnamePattern] = Field(
         [], description="The hosts that it is sent to. With none, the tool gets the value itself."
     )
     plain_http: bool = Field(False, description="Send it to those hosts without TLS too.")
@@ -57,7 +57,7 @@ class SecretSettings(Settings):
     def _is_complete(self) -> Self:
         if sum(getattr(self, source) is not None for source in _SOURCES) != 1:
             raise ValueError("a secret needs exactly one of file, env, command and credential")
-        if any(HostRule.parse(host).pattern == "*" for host in self.hosts):
+        if any(HostnameRule.parse(host).pattern == "*" for host in self.hosts):
             raise ValueError("a secret for `*` could be sent to anyone; name its hosts")
         if (self.plain_http or self.prefix) and not self.hosts:
             raise ValueError("`plain_http` and `prefix` apply only to a secret with `hosts`")
@@ -66,5 +66,5 @@ class SecretSettings(Settings):
     def secret(self, name: str) -> Secret:
         source = next(source for source in _SOURCES if getattr(self, source) is not None)
         reference = tuple(self.command or [getattr(self, source)])
-        hosts = tuple(map(HostRule.parse, self.hosts))
+        hosts = tuple(map(HostnameRule.parse, self.hosts))
         return Secret(name, source, reference, hosts, self.plain_http, self.prefix)

@@ -8,11 +8,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from sandboxd.config.paths import Anchors
+from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.environment import Environment
-from sandboxd.config.sections.fields import WORDS, Key, Mistake, Text, name_of
-from sandboxd.config.sections.gate_keys import Governed
-from sandboxd.config.sections.secrets import HostFile, HostPattern, SecretSettings, VariableName
+from sandboxd.config.sections.fields import WORDS, Key, SettingError, Text, name_of
+from sandboxd.config.sections.gate import GateSettings
+from sandboxd.config.sections.secrets import (
+    AbsolutePath,
+    HostnamePattern,
+    SecretSettings,
+    VariableName,
+)
 from sandboxd.parsing.units import Duration
 
 # Where a server with `state = true` finds its directory.
@@ -40,13 +45,13 @@ ServerName = Annotated[str, name_of("server")]
 _Words = Annotated[list[Text], WORDS]
 
 
-class ServerToolSettings(Governed):
+class ServerToolSettings(GateSettings):
     profile: str | None = Field(
         default=None, description="The profile for this tool, in place of the server's."
     )
 
 
-class ServerSettings(Governed):
+class ServerSettings(GateSettings):
     command: _Words = Field(
         default=[],
         description="The program and its arguments. Only `{project}` and a leading `~/` are filled "
@@ -100,7 +105,7 @@ class ServerSettings(Governed):
     sampling: bool = Field(
         default=False, description="Let the server put prompts to the host's model."
     )
-    projects: list[HostFile] = Field(
+    projects: list[AbsolutePath] = Field(
         default=[],
         description="Offer the server only to callers whose project is in one of these "
         "directories. By default it is offered everywhere.",
@@ -121,12 +126,12 @@ class ServerSettings(Governed):
         description="Where `npx` or `uvx` downloads from. By default, what your npm, uv or pip "
         "configuration says.",
     )
-    package_directory: HostFile | None = Field(
+    package_directory: AbsolutePath | None = Field(
         default=None,
         description="The directory in which npm or uv is asked where the package comes from. By "
         "default the profile's `workdir`, the one entry of `projects`, or the home directory.",
     )
-    download_network: list[HostPattern] = Field(
+    download_network: list[HostnamePattern] = Field(
         default=["*"], description="Hosts that a download may reach besides `registry`."
     )
     enabled: bool = Field(default=True, description="Whether the server is offered.")
@@ -135,7 +140,7 @@ class ServerSettings(Governed):
     def _check_together(self) -> Self:
         for pattern, tool in self.tools.items():
             if tool.profile is not None and self.lifetime == "connection":
-                raise Mistake(
+                raise SettingError(
                     ("tools", pattern, "profile"),
                     'cannot hold under lifetime = "connection", where all tools share one sandbox',
                 )
@@ -163,12 +168,14 @@ class ServerSettings(Governed):
         """What this server adds to its profiles, as the `extra` of `Config.profile`."""
         return self.model_dump(include={"env", "secrets"}, exclude_unset=True)
 
-    def argv(self, anchors: Anchors) -> list[str]:
+    def argv(self, variables: PathVariables) -> list[str]:
         """Its first word is "" for an image's entry point."""
         named = self.command and not self.command[0].startswith("-")
-        return [_fill(word, anchors) for word in ([] if named else [""]) + self.command + self.args]
+        return [
+            _fill(word, variables) for word in ([] if named else [""]) + self.command + self.args
+        ]
 
 
-def _fill(word: str, anchors: Anchors) -> str:
-    word = anchors.fill_project(word)
-    return anchors.home + word[1:] if word.startswith("~/") else word
+def _fill(word: str, variables: PathVariables) -> str:
+    word = variables.fill_project(word)
+    return variables.home + word[1:] if word.startswith("~/") else word

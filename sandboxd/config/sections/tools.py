@@ -9,11 +9,11 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from sandboxd.config.command_template import Invocation, build_argv, build_stdin
-from sandboxd.config.paths import Anchors, refuse_variables
+from sandboxd.config.paths import PathVariables, refuse_variables
 from sandboxd.config.sections import input_schema
 from sandboxd.config.sections.environment import Environment
-from sandboxd.config.sections.fields import WORDS, Key, Mistake, Text
-from sandboxd.config.sections.gate_keys import Governed
+from sandboxd.config.sections.fields import WORDS, Key, SettingError, Text
+from sandboxd.config.sections.gate import GateSettings
 from sandboxd.config.sections.secrets import SecretSettings, VariableName
 from sandboxd.parsing.arguments import Schema
 from sandboxd.parsing.placeholders import NAME, Template
@@ -42,8 +42,8 @@ def _check_argument_name(name: str) -> str:
 
 def _check_argument(schema: dict[str, Any]) -> dict[str, Any]:
     input_schema.verify(schema)
-    if "default" in schema and (faults := Schema(schema).faults(schema["default"])):
-        raise Mistake(("default",), faults[0])
+    if "default" in schema and (errors := Schema(schema).errors(schema["default"])):
+        raise SettingError(("default",), errors[0])
     return schema
 
 
@@ -63,7 +63,7 @@ def check_module(name: str) -> str:
 ToolName = Annotated[str, AfterValidator(_check_name)]
 
 
-class ToolSettings(Governed):
+class ToolSettings(GateSettings):
     description: str = Field(default="", description="What the model is told about the tool.")
     command: Annotated[list[Text], Field(min_length=1), WORDS] = Field(
         description="The program and its arguments, with `{name}` for a call's argument and "
@@ -108,13 +108,15 @@ class ToolSettings(Governed):
                     refuse_variables(template.text)
                 template.check([*self.arguments, "project"])
             except ValueError as error:
-                raise Mistake(key, str(error)) from None
+                raise SettingError(key, str(error)) from None
         if set(Template(self.command[0]).names) - {"project"}:
-            raise Mistake(("command", 0), "must name the program, which no argument may choose")
+            raise SettingError(
+                ("command", 0), "must name the program, which no argument may choose"
+            )
         for name in self.allow_options:
             if name not in self.arguments:
                 hint = suggest(name, self.arguments)
-                raise Mistake(("allow_options",), f"unknown argument {name!r}{hint}")
+                raise SettingError(("allow_options",), f"unknown argument {name!r}{hint}")
         self._check_scripts()
         return self
 
@@ -126,7 +128,7 @@ class ToolSettings(Governed):
             for name in template.names:
                 schema = self.arguments.get(name, {})
                 if schema.get("type") not in ("integer", "number", "boolean") or "$ref" in schema:
-                    raise Mistake(
+                    raise SettingError(
                         ("stdin",) if script.word == STDIN else ("command", script.word),
                         f"{{{name}}} is inside a script, so {script.program} would run its value "
                         f"as code; pass it as data: {script.safe.replace('{name}', f'{{{name}}}')}",
@@ -173,10 +175,10 @@ class ToolSettings(Governed):
             value: Any = arguments[name] if name in arguments else schema["default"]
             # JSON Schema counts 5.0 as an integer, and most programs do not.
             values[name] = int(value) if schema.get("type") == "integer" else value
-        anchors = Anchors(home, project)
+        variables = PathVariables(home, project)
         return Invocation(
-            build_argv(self.command, values, self.allow_options, anchors),
-            build_stdin(self.stdin, values, anchors),
+            build_argv(self.command, values, self.allow_options, variables),
+            build_stdin(self.stdin, values, variables),
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sandboxd.config.sections.gate_keys import Labels
+from sandboxd.config.sections.gate import Labels
 from sandboxd.gate.access import Decision, Verdict
 from sandboxd.policy.profile import Profile
 

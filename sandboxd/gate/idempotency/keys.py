@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from sandboxd.config.sections.gate_keys import Idempotency
+from sandboxd.config.sections.gate import Idempotency
 from sandboxd.parsing.arguments import ArgumentError
 from sandboxd.policy.subjects import Subject
 

@@ -13,7 +13,7 @@ from sandboxd.base.keyed_locks import KeyedLocks
 from sandboxd.base.report import Outcome
 from sandboxd.call.request import Call
 from sandboxd.call.result import Result
-from sandboxd.config.sections.gate_keys import Idempotency
+from sandboxd.config.sections.gate import Idempotency
 from sandboxd.gate.authorization import Authorization
 from sandboxd.gate.idempotency.keys import digest, key_of
 from sandboxd.gate.idempotency.store import FirstCall, ResultStore, Slot

@@ -11,8 +11,8 @@ from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.sensitive_paths import (
+    AUTO_EXECUTED,
     GIT_EXECUTES,
-    HOST_EXECUTES,
     RUNTIME_SETTINGS,
     credential_stores,
     private_entry,
@@ -27,7 +27,7 @@ MAX_PRIVATE_ENTRIES = 900  # each takes a mount, and a descriptor while the sand
 # How much of a write grant is searched for files that the machine executes.
 MAX_DEPTH, MAX_DIRECTORIES, MAX_NAMES = 3, 200, 2000
 _NOT_SEARCHED = frozenset({"node_modules", "__pycache__", "venv", "build", "dist", "target"})
-_OF_INTEREST = {name.partition("/")[0] for name in HOST_EXECUTES} | {*GIT_EXECUTES, "HEAD"}
+_OF_INTEREST = {name.partition("/")[0] for name in AUTO_EXECUTED} | {*GIT_EXECUTES, "HEAD"}
 
 _PRIVATE, _TRUSTED = "private, and so hidden unless named", "what sandboxd runs or trusts"
 
@@ -239,14 +239,14 @@ def _credentials(home: str, table: MountTable) -> list[str]:
 
 def _executed_by_host(tree: str, host_fs: HostSnapshot) -> Iterator[str]:
     for outer in ancestors(tree):  # the grant may be ~/.config, or a repository's .git
-        yield from (p for name in HOST_EXECUTES if is_within(p := f"{outer}/{name}", tree))
+        yield from (p for name in AUTO_EXECUTED if is_within(p := f"{outer}/{name}", tree))
     pending = deque([(tree, 0)])
     for _ in range(MAX_DIRECTORIES):
         if not pending:
             return
         directory, depth = pending.popleft()
         names = _names(directory, host_fs)
-        yield from (f"{directory}/{n}" for n in HOST_EXECUTES if n.partition("/")[0] in names)
+        yield from (f"{directory}/{n}" for n in AUTO_EXECUTED if n.partition("/")[0] in names)
         if ".git" in names:
             git = f"{directory}/.git"
             yield from _executed_by_git(git, host_fs) if names[".git"] else [git]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandboxd.base.paths import Dirs
-from sandboxd.config.config import Config, SuppliedSettings
-from sandboxd.config.paths import Anchors
+from sandboxd.config.config import Config, SystemSettings
+from sandboxd.config.paths import PathVariables
 from sandboxd.launcher import PACKAGE
 from sandboxd.parsing.placeholders import Template
 
@@ -61,7 +61,7 @@ class Protected:
         settings = config.settings
         profiles = list(settings.profiles.values())
         for document in config.supplied:
-            profiles += document.validate(SuppliedSettings).profiles.values()
+            profiles += document.validate(SystemSettings).profiles.values()
         tables = [one.secrets for one in profiles]
         tables += [one.secrets for one in settings.tools.values()]
         tables += [one.secrets for one in settings.servers.values()]
@@ -88,7 +88,9 @@ class Protected:
             programs=(*named, *filter(os.path.lexists, on_path)),
             trusted_directories=_absolute([*config_directories, *own, *code]),
             trusted_files=_absolute([*configs, *secret_files, *authorities, *named, engine]),
-            writable=tuple(Anchors(home, None).path(p) for p in writes if not Template(p).names),
+            writable=tuple(
+                PathVariables(home, None).path(p) for p in writes if not Template(p).names
+            ),
         )
 
 

@@ -4,7 +4,7 @@ import os
 
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import is_within
-from sandboxd.changes.store import ChangeStore, Draft
+from sandboxd.changes.store import ChangeStore, UpperLayers
 from sandboxd.launcher.filesystem import LAYERS
 from sandboxd.launcher.spec import LaunchSpec
 from sandboxd.policy.profile import Profile
@@ -36,10 +36,10 @@ class Overlays:
                     "apply or discard them, or grant a narrower directory"
                 )
 
-    def draft(self) -> Draft:
-        return self._store.draft(list(self._layers), self._limit)
+    def draft(self) -> UpperLayers:
+        return self._store.create_layers(list(self._layers), self._limit)
 
-    def added_to(self, launch: LaunchSpec, draft: Draft) -> LaunchSpec:
+    def added_to(self, launch: LaunchSpec, draft: UpperLayers) -> LaunchSpec:
         source = os.path.realpath(self._store.directory)
         store = Entry(LAYERS, "write", "kept by sandboxd", os.stat(source), source, as_owner=True)
         binds = [launch_spec.bind(store, launch["user"])]
@@ -53,7 +53,7 @@ class Overlays:
             binds.append(bind)
         return launch | {"binds": binds, "directories": [LAYERS, *launch["directories"]]}
 
-    def _options(self, tree: str, draft: Draft) -> str:
+    def _options(self, tree: str, draft: UpperLayers) -> str:
         top = draft.directory.relative_to(self._store.directory) / str(draft.trees.index(tree))
         pending = "".join(f".{LAYERS}/{layer}:" for layer in self._layers[tree])
         # Without `volatile`, unmounting would sync the whole file system.

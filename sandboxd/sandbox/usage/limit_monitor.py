@@ -8,7 +8,7 @@ from typing import NamedTuple
 import anyio
 
 from sandboxd.base.report import Outcome
-from sandboxd.changes.store import Draft
+from sandboxd.changes.store import UpperLayers
 from sandboxd.parsing.units import format_duration, format_size
 from sandboxd.policy.profile import Limits
 from sandboxd.sandbox.backend import SandboxHandles
@@ -103,7 +103,7 @@ class LimitMonitor:
             self.outcome, self.reason = outcome, reason
         self._kill()
 
-    async def watch_draft(self, draft: Draft) -> None:
+    async def watch_draft(self, draft: UpperLayers) -> None:
         """It lies on the machine's disk, where nothing else bounds it."""
         while self.running:
             await anyio.sleep(_LONGEST_UNGUARDED if self.watchers else _LONGEST)

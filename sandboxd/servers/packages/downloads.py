@@ -19,7 +19,7 @@ from sandboxd.call.result import Result
 from sandboxd.config.sections.network import NetworkSettings
 from sandboxd.config.sections.servers import STATE_DIRECTORY
 from sandboxd.parsing.addresses import parse_address
-from sandboxd.parsing.host_patterns import LOCALHOST, HostRule, endpoint
+from sandboxd.parsing.hostnames import LOCALHOST, HostnameRule, endpoint
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.mounts.base_system import SCRATCH_SPACES
@@ -125,7 +125,9 @@ async def _variables(launch: Launch) -> dict[str, str]:
     variables = dict(launch.profile.env)
     for secret in launch.profile.network.secrets:
         if SETTING.fullmatch(secret.name):  # such as an index's address with its password
-            variables[secret.name] = (await launch.snapshot.egress.vault.value(secret)).decode()
+            variables[secret.name] = (
+                await launch.snapshot.egress.secret_store.value(secret)
+            ).decode()
     return variables
 
 
@@ -217,7 +219,7 @@ def _profile(launch: Launch, addresses: list[str]) -> Profile:
     for address in addresses:
         with suppress(ValueError):
             if (url := urlsplit(address)).scheme in ("http", "https") and url.hostname:
-                hosts.append(str(HostRule.parse(endpoint(url.hostname, url.port))))
+                hosts.append(str(HostnameRule.parse(endpoint(url.hostname, url.port))))
                 if url.hostname != LOCALHOST and parse_address(url.hostname) is None:
                     internal.append(url.hostname)  # a company's registry often is
     own = launch.profile

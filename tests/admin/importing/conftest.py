@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from sandboxd.admin.importing import takeover
-from sandboxd.admin.importing.draft import Draft
-from sandboxd.admin.importing.host_file import HostFile
+from sandboxd.admin.importing import importer
+from sandboxd.admin.importing.config_editor import ConfigEditor
+from sandboxd.admin.importing.host_config import HostConfig
 from sandboxd.base.paths import Dirs
 
 
@@ -25,32 +25,32 @@ class Machine:
         path.write_bytes(text.encode())
         return path
 
-    def draft(self):
-        return Draft(self.dirs, str(self.home))
+    def editor(self):
+        return ConfigEditor(self.dirs, str(self.home))
 
-    def plan(self, path, draft=None, ask=True):
-        return takeover.plan(HostFile(path, self.home), draft or self.draft(), (), ask=ask)
+    def make_plan(self, path, editor=None, ask=True):
+        return importer.make_plan(HostConfig(path, self.home), editor or self.editor(), (), ask=ask)
 
     def write(self, path, ask=True):
-        draft = self.draft()
-        made = self.plan(path, draft, ask)
-        assert not made.failed
+        editor = self.editor()
+        plan = self.make_plan(path, editor, ask)
+        assert not plan.failed
         with ExitStack() as undo:
-            draft.keep_secrets(undo, lambda prompt, _: f"typed for {prompt}")
-            backup = takeover.carry_out(made, draft, undo) if made.changes else None
+            editor.write_secrets(undo, lambda prompt, _: f"typed for {prompt}")
+            backup = importer.apply(plan, editor, undo) if plan.changes else None
             undo.pop_all()
         return backup
 
     def undo(self, path):
         said = []
-        takeover.take_back(path, self.draft(), said.append)
+        importer.undo_import(path, self.editor(), said.append)
         return said
 
     def config(self):
-        return self.draft().config.document.data
+        return self.editor().config.document.data
 
     def entries(self, path):
-        return {one.name: one.table for one in HostFile(path, self.home).entries.values()}
+        return {one.name: one.table for one in HostConfig(path, self.home).entries.values()}
 
 
 @pytest.fixture

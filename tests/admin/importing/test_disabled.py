@@ -13,9 +13,9 @@ GEMINI = ".gemini/settings.json"
 
 
 def imported(machine, path):
-    made = machine.plan(path)
-    assert not made.failed
-    return [location[-1] for location in made.additions]
+    plan = machine.make_plan(path)
+    assert not plan.failed
+    return [location[-1] for location in plan.additions]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,6 @@ def test_an_editors_toggle_disables_a_server(machine, file, folder, key, value):
 
 def test_settings_that_cannot_be_read_stop_the_import(machine):
     machine.put(".claude/settings.json", "{")
-    made = machine.plan(machine.put("app/.mcp.json", {"mcpServers": SERVERS}))
-    assert not made.additions
-    assert "settings.json: is not valid JSON" in made.failed["mcpServers", "on"]
+    plan = machine.make_plan(machine.put("app/.mcp.json", {"mcpServers": SERVERS}))
+    assert not plan.additions
+    assert "settings.json: is not valid JSON" in plan.failed["mcpServers", "on"]

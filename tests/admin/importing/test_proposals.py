@@ -3,28 +3,28 @@ import shlex
 
 import pytest
 
-from sandboxd.admin.importing.draft import shown
+from sandboxd.admin.importing.config_editor import masked_toml
 
 DESKTOP = ".config/Claude/claude_desktop_config.json"
 TOKEN = "ghp_0123456789abcdefghij"
 
 
 @pytest.fixture
-def plan(machine):
-    def plan(line, file=DESKTOP, **keys):
+def make_plan(machine):
+    def make_plan(line, file=DESKTOP, **keys):
         command, *args = shlex.split(line.replace("@HOME", str(machine.home)))
         entry = {"command": command, "args": args} | keys
-        return machine.plan(machine.put(file, {"mcpServers": {"s": entry}}))
+        return machine.make_plan(machine.put(file, {"mcpServers": {"s": entry}}))
 
-    return plan
+    return make_plan
 
 
 @pytest.fixture
-def proposed(plan):
+def proposed(make_plan):
     def proposed(*arguments, **keys):
-        made = plan(*arguments, **keys)
-        assert not made.failed
-        (addition,) = made.additions.values()
+        plan = make_plan(*arguments, **keys)
+        assert not plan.failed
+        (addition,) = plan.additions.values()
         return addition.tables["profiles"]["s"], addition.tables["servers"]["s"]
 
     return proposed
@@ -81,21 +81,21 @@ def test_a_script_in_the_home_directory_does_not_bring_it_along(proposed, machin
     assert proposed("python3 @HOME/server.py")[0]["read"] == ["~/server.py"]
 
 
-def test_a_projects_server_is_scoped_to_it_with_its_paths_made_absolute(plan, machine):
+def test_a_projects_server_is_scoped_to_it_with_its_paths_made_absolute(make_plan, machine):
     machine.put("app/server.py", "")
-    made = plan("python3 server.py ${workspaceFolder}", "app/.cursor/mcp.json")
-    ((location, addition),) = made.additions.items()
+    plan = make_plan("python3 server.py ${workspaceFolder}", "app/.cursor/mcp.json")
+    ((location, addition),) = plan.additions.items()
     server, project = addition.tables["servers"]["s"], str(machine.project)
     assert server["command"] == ["python3", f"{project}/server.py", project]
     assert server["projects"] == [project]
-    assert made.changes[location]["args"][-2:] == ["--project", project]
+    assert plan.changes[location]["args"][-2:] == ["--project", project]
 
 
-def test_a_users_server_follows_the_open_workspace(plan):
-    made = plan("mcp-server-filesystem ${workspaceFolder}", ".cursor/mcp.json")
-    ((location, addition),) = made.additions.items()
+def test_a_users_server_follows_the_open_workspace(make_plan):
+    plan = make_plan("mcp-server-filesystem ${workspaceFolder}", ".cursor/mcp.json")
+    ((location, addition),) = plan.additions.items()
     assert addition.tables["profiles"]["s"] == {"write": ["{project}"]}
-    assert made.changes[location]["args"][-2:] == ["--project", "${workspaceFolder}"]
+    assert plan.changes[location]["args"][-2:] == ["--project", "${workspaceFolder}"]
 
 
 @pytest.mark.parametrize(
@@ -134,9 +134,9 @@ def test_a_token_that_was_not_on_disk_is_not_put_there(proposed, monkeypatch):
     assert server["secrets"] == {"API_KEY": {"env": "MY_PAT"}}
 
 
-def test_a_credential_among_the_arguments_is_not_shown(plan):
-    made = plan(f"x postgres://me:hunter2@db/x --api-key hunter3 --token=hunter4 {TOKEN}")
-    text = shown(next(iter(made.additions.values())).tables)
+def test_a_credential_among_the_arguments_is_not_shown(make_plan):
+    plan = make_plan(f"x postgres://me:hunter2@db/x --api-key hunter3 --token=hunter4 {TOKEN}")
+    text = masked_toml(next(iter(plan.additions.values())).tables)
     assert "postgres://me:***@db/x" in text
     assert "hunter" not in text
     assert TOKEN not in text
@@ -197,10 +197,10 @@ def test_a_container_without_a_network_gets_none(proposed):
         ("x", {"envFile": "/nowhere"}, "/nowhere: cannot be read"),
     ],
 )
-def test_what_cannot_be_imported_says_why(plan, line, keys, cause):
-    made = plan(line, "mcp.json", **keys)
-    assert not made.changes
-    assert cause in made.failed["mcpServers", "s"]
+def test_what_cannot_be_imported_says_why(make_plan, line, keys, cause):
+    plan = make_plan(line, "mcp.json", **keys)
+    assert not plan.changes
+    assert cause in plan.failed["mcpServers", "s"]
 
 
 @pytest.mark.parametrize(
@@ -233,10 +233,10 @@ def test_an_entry_keeps_its_own_working_directory(proposed, machine):
 PEM = "-----BEGIN PRIVATE KEY-----\nMIIEvQIBADANBg\nc2VjcmV0dGFpbA==\n-----END PRIVATE KEY-----"
 
 
-def test_an_env_file_is_read_whole(plan, machine):
+def test_an_env_file_is_read_whole(make_plan, machine):
     text = f'\ufeffPEM="{PEM}"\n\n# a\nexport A="x\\ty\\"z" # b\nB=\'$A\\n\'\nC=${{A}}#c\nurl=\n'
     file = machine.put("app/.env", text.replace("\n", "\r\n"))
-    (addition,) = plan("mcp-server-time", envFile=str(file)).additions.values()
+    (addition,) = make_plan("mcp-server-time", envFile=str(file)).additions.values()
     assert list(addition.files.values()) == [PEM]
     env = addition.tables["servers"]["s"]["env"]
     assert env == {"A": 'x\ty"z', "B": "$A\\n", "C": "${A}#c", "url": ""}
@@ -244,10 +244,14 @@ def test_an_env_file_is_read_whole(plan, machine):
 
 @pytest.mark.parametrize("value", [PEM, f'"{PEM}', f"`{PEM}`", "MIIE\nc2VjcmV0dGFpbA=="])
 @pytest.mark.parametrize("docker", [False, True])
-def test_a_broken_env_file_is_refused_without_showing_it(plan, machine, value, docker):
+def test_a_broken_env_file_is_refused_without_showing_it(make_plan, machine, value, docker):
     file = machine.put("app/.env", f"A=b\n\nKEY={value}\n")
-    made = plan(f"docker run --env-file {file} x") if docker else plan("x", envFile=str(file))
-    (message,) = made.failed.values()
+    plan = (
+        make_plan(f"docker run --env-file {file} x")
+        if docker
+        else make_plan("x", envFile=str(file))
+    )
+    (message,) = plan.failed.values()
     assert re.search(r"\.env:[3-5]: is not NAME=value", message)
     assert not re.search("c2Vj|MIIE", message)
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandboxd.admin.importing import jsonc, takeover
+from sandboxd.admin.importing import importer, jsonc
 from sandboxd.admin.importing.unsandboxed import unsandboxed
 from sandboxd.base.errors import ConfigError, HostError, RequestError
 
@@ -184,8 +184,8 @@ def test_a_linked_file_stays_a_link_and_keeps_its_mode(machine):
 
 @pytest.mark.parametrize("changed", ["host", "config"])
 def test_a_file_that_changes_meanwhile_is_not_overwritten(machine, changed):
-    path, draft = machine.put(".claude.json", PLAIN), machine.draft()
-    made = machine.plan(path, draft)
+    path, editor = machine.put(".claude.json", PLAIN), machine.editor()
+    plan = machine.make_plan(path, editor)
     if changed == "host":
         path.write_text(PLAIN.replace("bare-server", "other"))
     else:
@@ -194,8 +194,8 @@ def test_a_file_that_changes_meanwhile_is_not_overwritten(machine, changed):
 
     def write():
         with ExitStack() as undo:
-            draft.keep_secrets(undo, None)
-            takeover.carry_out(made, draft, undo)
+            editor.write_secrets(undo, None)
+            importer.apply(plan, editor, undo)
 
     with pytest.raises(HostError, match="changed meanwhile"):
         write()
@@ -216,7 +216,7 @@ def test_a_file_that_changes_meanwhile_is_not_overwritten(machine, changed):
 def test_a_broken_file_is_named_with_its_cause(machine, text, cause):
     path = machine.put(".claude.json", text)
     with pytest.raises(ConfigError, match=cause):
-        machine.plan(path)
+        machine.make_plan(path)
     assert str(path) in unsandboxed(machine.home, None)[0].problem
 
 

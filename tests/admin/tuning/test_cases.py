@@ -58,12 +58,12 @@ def test_cases_pass_under_their_profile_and_fail_under_a_wider_one(team, daemon,
 
     (tmp_path / "wider.toml").write_text(CONFIG.replace("{project}/open", "{project}"))
     failed = team("cases.toml", "--config", "wider.toml", "--json")
-    faults = {
+    failures = {
         one["name"]: one["faults"] for one in json.loads(failed.stdout)["cases"] if one["faults"]
     }
     assert failed.returncode == 1
-    assert list(faults) == ["is kept out"]
-    assert faults["is kept out"][0] == "the outcome is ok, not failed"
+    assert list(failures) == ["is kept out"]
+    assert failures["is kept out"][0] == "the outcome is ok, not failed"
     assert not list(daemon.dirs.state.glob("trial-*"))
 
 

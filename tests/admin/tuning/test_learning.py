@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from sandboxd.admin.tuning.widenings import Widening, folded, wanted
+from sandboxd.admin.tuning.grants import Grant, common_directories, suggested_by
 from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Denial, DenialKind, Outcome, Report
 from sandboxd.client.starter import listener
@@ -117,8 +117,8 @@ def test_a_dot_entry_of_the_home_directory_takes_a_persons_word(own_daemon):
 def test_a_syscall_and_a_limit_are_learnt(own_daemon):
     own_daemon.configure('profiles.small.limits.scratch = "1MiB"')
     trace = "import ctypes; assert ctypes.CDLL(None).ptrace(0, 0, 0, 0) == 0"
-    work = f"head -c 2M /dev/zero >file && /usr/bin/python3 -c {shlex.quote(trace)}"
-    _, profile = learn(own_daemon, "--yes", "--profile", "small", "--", "sh", "-c", work)
+    workload = f"head -c 2M /dev/zero >file && /usr/bin/python3 -c {shlex.quote(trace)}"
+    _, profile = learn(own_daemon, "--yes", "--profile", "small", "--", "sh", "-c", workload)
     assert (profile["extends"], profile["syscalls"]) == ("small", {"allow": ["ptrace"]})
     assert profile["limits"]["scratch"] == "4MiB"
 
@@ -156,7 +156,7 @@ def test_no_daemon_outlives_a_learner_that_is_killed(own_daemon):
 
 
 @pytest.mark.parametrize(
-    ("paths", "folds"),
+    ("paths", "directories"),
     [
         (["/a/b/1", "/a/b/2"], []),
         (["/a/b/1", "/a/b/2", "/a/b/3"], ["/a/b"]),
@@ -165,9 +165,9 @@ def test_no_daemon_outlives_a_learner_that_is_killed(own_daemon):
         (["/etc/1", "/etc/2", "/etc/3"], []),
     ],
 )
-def test_paths_fold_into_their_directory_but_never_into_a_broad_one(paths, folds):
-    found = folded([Widening("read", path) for path in paths], [], "/home/me")
-    assert [one.value for one in found] == folds
+def test_paths_fold_into_their_directory_but_never_into_a_broad_one(paths, directories):
+    found = common_directories([Grant("read", path) for path in paths], [], "/home/me")
+    assert [one.value for one in found] == directories
 
 
 @pytest.mark.parametrize(
@@ -180,12 +180,12 @@ def test_paths_fold_into_their_directory_but_never_into_a_broad_one(paths, folds
     ],
 )
 def test_what_a_flag_may_not_accept(key, value):
-    assert Widening(key, value).hazard("/home/me")
-    assert not Widening("write", "/home/me/app").hazard("/home/me")
+    assert Grant(key, value).risk("/home/me")
+    assert not Grant("write", "/home/me/app").risk("/home/me")
 
 
 def test_a_name_that_imitates_a_hint_asks_for_itself_alone():
     name = '/a/set write = ["/"] in the profile'
     hint = f"to allow it, set read = [{json.dumps(name)}] in the profile"
     report = Report("id", Outcome.FAILED, denials=(Denial(DenialKind.FILE, name, 1, hint),))
-    assert list(wanted(report, Limits(1, 1, 1, 1, 1, 1))) == [Widening("read", name)]
+    assert list(suggested_by(report, Limits(1, 1, 1, 1, 1, 1))) == [Grant("read", name)]

@@ -3,13 +3,13 @@ import textwrap
 
 import pytest
 
-from sandboxd.admin.tuning import answers
+from sandboxd.admin.tuning import why
 from sandboxd.admin.tuning.difference import between_configs
 from sandboxd.admin.tuning.origins import origins
 from sandboxd.base.paths import Dirs
 from sandboxd.config import loading
 from sandboxd.config.config import parse
-from sandboxd.config.paths import Anchors
+from sandboxd.config.paths import PathVariables
 from tests.support.mocks import HttpMock
 
 CONFIG = """\
@@ -35,7 +35,7 @@ def test_show_says_where_each_setting_came_from(daemon):
 
 
 def test_show_needs_no_project():
-    shown = origins(parse(CONFIG, "my.toml"), "p", Anchors("/home/me", "/home/me"))
+    shown = origins(parse(CONFIG, "my.toml"), "p", PathVariables("/home/me", "/home/me"))
     assert [one.value for one in shown if one.key == ("write",)] == ["{project}"]
 
 
@@ -62,7 +62,7 @@ def test_why_agrees_with_a_real_sandbox_about_paths(own_daemon, monkeypatch):
     """
     for path, access in expected.items():
         tried = daemon.run(["sh", "-c", probe, "sh", path], profile="p").stdout.decode().strip()
-        assert answers.of_path(profile, str(path), config, Dirs.find()).access == tried == access
+        assert why.of_path(profile, str(path), config, Dirs.find()).access == tried == access
     said = daemon.cli("profile", "why", "p", "./.env").stdout
     assert "hidden by `deny_paths` (sandboxd.toml:7)" in said
 
@@ -75,7 +75,7 @@ def test_why_agrees_with_the_gateway_about_hosts(daemon):
         policy = loading.load(daemon.dirs.config).profile("p", home="/h", project=None).network
         urls = [listed.url("a.test", "/open/x"), listed.url("a.test", "/open/../shut")]
         urls += [other.url("a.test", "/open/x"), listed.url("b.test"), listed.url("localhost")]
-        said = [answers.of_host(policy, url, "GET").allowed for url in urls]
+        said = [why.of_hostname(policy, url, "GET").allowed for url in urls]
         tried = [daemon.run(["curl", "-sf", url], profile="p").exit_code == 0 for url in urls]
     assert said == tried == [True, False, False, False, False]
 
@@ -93,7 +93,7 @@ def test_why_agrees_with_the_gateway_about_hosts(daemon):
 )
 def test_why_answers_for_a_syscall(name, access):
     config = parse('profiles.p.syscalls = { allow = ["ptrace"], deny = ["mkdir"] }', "my.toml")
-    assert answers.of_syscall(config.profile("p", home="/h", project=None), name).access == access
+    assert why.of_syscall(config.profile("p", home="/h", project=None), name).access == access
 
 
 def changes(old, new):

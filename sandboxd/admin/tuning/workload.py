@@ -12,13 +12,13 @@ from sandboxd.admin.tuning.cases import Case
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import is_within
 from sandboxd.config.config import Config
-from sandboxd.config.paths import Anchors
+from sandboxd.config.paths import PathVariables
 from sandboxd.parsing.suggestions import suggest
 
 CANDIDATE = "_learning"
 
 
-class Work:
+class Workload:
     def __init__(
         self, config: Config, cases: Sequence[Case], base: str | None, home: str, project: str
     ) -> None:
@@ -41,7 +41,7 @@ class Work:
         tables += [layer.values for layer in self.config.layers(self.base)]
         if self.directory or "{project}" in repr([tables, self.cases]):
             with suppress(RequestError):
-                return Anchors(self.home, self.project).use_project()
+                return PathVariables(self.home, self.project).use_project()
         return None
 
     @cached_property

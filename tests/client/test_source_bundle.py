@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from sandboxd.client.functions.shipment import Shipment
+from sandboxd.client.functions.source_bundle import SourceBundle
 from sandboxd.client.functions.statements import Module
 
 STAYS_OUT = """
@@ -74,7 +74,7 @@ def test_own_modules_are_sent_in_part_and_libraries_only_named(author):
         },
         name="app.served",
     )
-    shipment = Shipment(served.f, lambda _: False)
+    shipment = SourceBundle(served.f, lambda _: False)
     assert shipment.sources().keys() == {"app", "app.served", "app.settings", "app.lazy"}
     assert "hunter2" not in str(shipment.sources())
     assert shipment.libraries == ["numpy", "numpy.linalg"]
@@ -82,5 +82,5 @@ def test_own_modules_are_sent_in_part_and_libraries_only_named(author):
 
 def test_the_packages_above_a_module_come_along_empty(author):
     served = author("def f(): pass", {"app/__init__.py": "TOKEN = 1"}, name="app.plain.served")
-    sources = Shipment(served.f, lambda _: False).sources()
+    sources = SourceBundle(served.f, lambda _: False).sources()
     assert (sources["app"][1], sources["app.plain"][1]) == ("\n", "\n")

@@ -9,7 +9,7 @@ from sandboxd.base.pathnames import is_within
 from sandboxd.base.paths import Dirs
 from sandboxd.config.config import Config
 from sandboxd.config.toml_writer import config_path, toml_value
-from sandboxd.parsing.host_patterns import canonical_host, endpoint, split_port
+from sandboxd.parsing.hostnames import canonical_hostname, endpoint, split_port
 from sandboxd.parsing.request_rules import normalise_path
 from sandboxd.parsing.suggestions import suggest
 from sandboxd.policy.network import NetworkPolicy, Verdict
@@ -64,31 +64,33 @@ def of_path(profile: Profile, path: str, config: Config, dirs: Dirs) -> Answer:
     return Answer("file", real, access != "hidden", access, reason, setting)
 
 
-def of_host(policy: NetworkPolicy, text: str, method: str) -> Answer:
+def of_hostname(policy: NetworkPolicy, text: str, method: str) -> Answer:
     """`text` is a host, with or without a port, or a URL. No name is looked up."""
     try:
         url = urlsplit(text) if "://" in text else None
         name, port = (url.hostname or "", url.port) if url else split_port(text)
-        host = canonical_host(name)
+        hostname = canonical_hostname(name)
         port = port or (80 if url and url.scheme in ("http", "ws") else 443)
         path = normalise_path(url.path or "/") if url else ""
     except ValueError as error:
         raise RequestError(f"cannot read {text!r}: {error}") from None
-    verdicts = [policy.decide_address(host, port, one) for one in policy.fixed_addresses(host)]
-    verdict = max(verdicts, key=lambda one: one.allowed, default=policy.decide(host, port))
-    limit = policy.request_limit(host, port)
+    verdicts = [
+        policy.decide_address(hostname, port, one) for one in policy.fixed_addresses(hostname)
+    ]
+    verdict = max(verdicts, key=lambda one: one.allowed, default=policy.decide(hostname, port))
+    limit = policy.request_limit(hostname, port)
     if verdict.allowed and limit and url:
-        verdict = policy.decide_request(host, port, method.upper(), path)
+        verdict = policy.decide_request(hostname, port, method.upper(), path)
     elif verdict.allowed and limit:
         verdict = Verdict(True, f"`network` lists it, but only for {limit}", verdict.rule)
     reason = verdict.reason
     if verdict.rule and verdict.rule not in reason:
         reason += f": {verdict.rule}"
-    if verdict.allowed and (secrets := policy.secrets_for(host, port)):
+    if verdict.allowed and (secrets := policy.secrets_for(hostname, port)):
         reason += f"; it is sent {', '.join(secret.name for secret in secrets)}"
     key, _, entry = (verdict.rule or "").partition(' = ["')
     setting = ((key,), entry.removesuffix('"]')) if key.endswith("network") else None
-    target = f"{method.upper()} " * bool(url) + endpoint(host, port) + path
+    target = f"{method.upper()} " * bool(url) + endpoint(hostname, port) + path
     access = "allowed" if verdict.allowed else "refused"
     return Answer("network", target, verdict.allowed, access, reason, setting)
 

@@ -27,7 +27,7 @@ class Idempotency(Settings):
     expires: Duration = Field(default=86400.0, description="How long a key and its result last.")
 
 
-class Governed(Settings):
+class GateSettings(Settings):
     labels: Labels = Field(
         default_factory=Labels, description="What the tool does, where its profile doesn't tell."
     )
@@ -38,11 +38,11 @@ class Governed(Settings):
         default_factory=Idempotency, description="How a repeated call is recognised."
     )
 
-    def overridden_by(self, tool: "Governed | None") -> "Governed":
+    def overridden_by(self, tool: "GateSettings | None") -> "GateSettings":
         """A server's keys with one tool's laid over them: tables merge and lists add."""
         if tool is None:
             return self
-        return Governed(
+        return GateSettings(
             labels=self.labels.model_copy(update=tool.labels.model_dump(exclude_unset=True)),
             sensitive=[*self.sensitive, *tool.sensitive],
             idempotency=self.idempotency.model_copy(

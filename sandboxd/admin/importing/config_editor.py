@@ -12,14 +12,14 @@ from typing import Any
 import tomlkit
 
 from sandboxd.admin.importing import tokens
-from sandboxd.admin.importing.launch import Asked, Launch
+from sandboxd.admin.importing.launch import Launch, Prompted
 from sandboxd.admin.importing.proposal import Proposal, propose
 from sandboxd.base.errors import ConfigError, HostError, RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.config import loading
 from sandboxd.config.files import read_text, write_text
 from sandboxd.config.layers import merge
-from sandboxd.config.paths import Anchors
+from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.clients import DEFAULT
 from sandboxd.config.toml_writer import toml_key, toml_table
 
@@ -30,16 +30,16 @@ Tables = dict[str, dict[str, Any]]  # by section, then by name
 class Addition:
     name: str
     tables: Tables  # none if the config has this server already
-    files: dict[Path, str | Asked] = field(default_factory=dict)
+    files: dict[Path, str | Prompted] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-class Draft:
+class ConfigEditor:
     def __init__(self, dirs: Dirs, home: str) -> None:
         self.dirs, self.home = dirs, home
         self._saved = self._text = loading.read(dirs.config)
         self.config = loading.load(dirs.config, self._text)
-        self._files: dict[Path, str | Asked] = {}
+        self._files: dict[Path, str | Prompted] = {}
         self._holds_credential = False
         self.new_clients: set[str] = set()
 
@@ -106,10 +106,10 @@ class Draft:
                 return True
         return False
 
-    def keep_secrets(self, undo: ExitStack, ask: Callable[[str, Path], str]) -> None:
+    def write_secrets(self, undo: ExitStack, ask: Callable[[str, Path], str]) -> None:
         for path, value in self._files.items():
             if not path.exists():
-                text = ask(value.prompt, path) if isinstance(value, Asked) else value
+                text = ask(value.prompt, path) if isinstance(value, Prompted) else value
                 for directory in (path.parent.parent, path.parent):
                     if not directory.exists():
                         undo.callback(_remove_if_empty, directory)
@@ -124,7 +124,9 @@ class Draft:
         with TemporaryDirectory() as empty:
             projects = self.config.settings.servers[name].projects
             try:
-                project = Anchors(self.home, projects[0] if projects else project).use_project()
+                project = PathVariables(
+                    self.home, projects[0] if projects else project
+                ).use_project()
             except RequestError:
                 project = empty
             caller = Caller(self.home, project=project, search_path=os.environ.get("PATH", ""))
@@ -149,7 +151,7 @@ class Draft:
         image = merge(layer.values for layer in layers).get("image")
         return image == proposal.profile.get("image") and self._can_keep(proposal.files)
 
-    def _can_keep(self, files: Mapping[Path, str | Asked]) -> bool:
+    def _can_keep(self, files: Mapping[Path, str | Prompted]) -> bool:
         """Whether no other token is in their place."""
         for path, value in files.items():
             held = read_text(path).strip() if path.exists() else self._files.get(path, value)
@@ -176,16 +178,16 @@ class Draft:
         line_end = "\r\n" if "\r\n" in self._text else "\n"
         gap = "" if not self._text else "\n" if self._text.endswith("\n") else "\n\n"
         try:
-            self._adopt(self._text + (gap + _as_toml(tables)).replace("\n", line_end))
+            self._set_text(self._text + (gap + _as_toml(tables)).replace("\n", line_end))
         except ConfigError as error:  # its line is not in the file
             raise RequestError(re.sub(r"(?m)^.*?\.toml(:\d+)?: ", "", str(error))) from None
 
     def _edit(self, change: Callable[[Any], object]) -> None:
         document = tomlkit.parse(self.config.document.text)
         change(document)
-        self._adopt(re.sub(r"(\r?\n)\s+\Z", r"\1", document.as_string()).lstrip("\r\n"))
+        self._set_text(re.sub(r"(\r?\n)\s+\Z", r"\1", document.as_string()).lstrip("\r\n"))
 
-    def _adopt(self, text: str) -> None:
+    def _set_text(self, text: str) -> None:
         self.config = loading.load(self.dirs.config, text)
         self._text = text
 
@@ -205,7 +207,7 @@ def masked(tables: Tables) -> Tables:
     """With the credentials in commands blotted out, to be shown."""
     hidden = sorted(_credentials(tables), key=len, reverse=True)
 
-    def blot(word: str) -> str:
+    def mask(word: str) -> str:
         for one in hidden:  # not the user's name, where the password is the same
             around = ":{}@" if f":{one}@" in word else "{}"
             word = word.replace(around.format(one), around.format("***"))
@@ -213,13 +215,13 @@ def masked(tables: Tables) -> Tables:
 
     servers = {
         name: table
-        | {key: list(map(blot, table[key])) for key in ("command", "args") if key in table}
+        | {key: list(map(mask, table[key])) for key in ("command", "args") if key in table}
         for name, table in tables.get("servers", {}).items()
     }
     return tables | {"servers": servers} if servers else tables
 
 
-def shown(tables: Tables) -> str:
+def masked_toml(tables: Tables) -> str:
     return _as_toml(masked(tables))
 
 

@@ -8,10 +8,10 @@ from urllib.parse import quote
 
 import h11
 
-from sandboxd.egress.names import Route
-from sandboxd.egress.redact import spellings
+from sandboxd.egress.redact import encodings
 from sandboxd.egress.refusal import Refusal
-from sandboxd.parsing.host_patterns import endpoint, split_port
+from sandboxd.egress.resolver import Route
+from sandboxd.parsing.hostnames import endpoint, split_port
 from sandboxd.parsing.request_rules import normalise_path
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.secrets import Secret
@@ -21,10 +21,10 @@ _ABSOLUTE = re.compile(r"https?://(?P<authority>[^/?#]*)/?(?P<rest>.*)", re.IGNO
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _REROUTING = (b"x-original-url", b"x-rewrite-url", b"x-forwarded-host", b"x-host", b"forwarded")
 # With these, a host could echo a secret in a form or in pieces that no mask would match.
-_DISGUISING = (b"accept-encoding", b"te", b"range", b"if-range", b"request-range")
+_ENCODING_AND_RANGE = (b"accept-encoding", b"te", b"range", b"if-range", b"request-range")
 
 
-class Draft:
+class OutgoingRequest:
     """A request on its way from the tool to a host. Its methods raise Refusal."""
 
     def __init__(self, request: h11.Request, to: Route) -> None:
@@ -32,7 +32,7 @@ class Draft:
         self.headers = list(request.headers.raw_items())
         self.masks: set[bytes] = set()  # what must not come back
         try:
-            self.host = self._read_host(request)
+            self.hostname = self._read_host(request)
         except ValueError as error:
             raise Refusal(str(to), f"a request was refused: {error}", 400) from None
         # After an upgrade to HTTP/2, no later request could be read.
@@ -48,20 +48,20 @@ class Draft:
         self._drop(*_REROUTING, b"sec-websocket-extensions")
         if [value.lower() for value in self._values(b"upgrade")] != [b"websocket"]:
             self._drop(b"upgrade")
-        if policy.request_limit(route.host, route.port):
+        if policy.request_limit(route.hostname, route.port):
             self._apply_rules(policy, route)
 
     def add_secrets(self, values: Mapping[Secret, bytes], route: Route, in_clear: bool) -> None:
-        self._drop(*_DISGUISING)
+        self._drop(*_ENCODING_AND_RANGE)
         self.headers.append((b"Accept-Encoding", b"identity"))
         for secret, value in values.items():
-            self.masks |= spellings(value)
+            self.masks |= encodings(value)
             if self._substitute(secret.placeholder, value) and in_clear and not secret.plain_http:
                 hint = f"{secret.name} would travel without TLS; use https, or set its `plain_http`"
                 raise Refusal(str(route), hint)
 
     def finish(self, route: Route, *, absolute: bool) -> h11.Request:
-        authority = endpoint(route.host, None if route.port == 80 else route.port)
+        authority = endpoint(route.hostname, None if route.port == 80 else route.port)
         if not self._values(b"host"):
             self.headers.insert(0, (b"Host", authority.encode()))
         if absolute and not self.target.startswith("/"):
@@ -94,7 +94,7 @@ class Draft:
             raise Refusal(f"{self.method} {route}{written}", str(error), 400) from None
         overrides = [value.decode("latin-1").upper() for value in self._values(*_METHOD_OVERRIDES)]
         for method in (self.method, *overrides):
-            verdict = policy.decide_request(route.host, route.port, method, path)
+            verdict = policy.decide_request(route.hostname, route.port, method, path)
             if not verdict.allowed:
                 raise Refusal(f"{method} {route}{path}", verdict.reason)
         self.target = path + mark + query
@@ -122,7 +122,7 @@ class Draft:
                 login = base64.b64decode(encoded.strip(), validate=True)
                 if placeholder.encode() in login:
                     encoded = base64.b64encode(login.replace(placeholder.encode(), value))
-                    self.masks |= spellings(encoded)
+                    self.masks |= encodings(encoded)
                     return scheme + b" " + encoded
         return text.replace(placeholder.encode(), value)
 

@@ -18,7 +18,7 @@ _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _ENDPOINT = re.compile(r"(?:\[(?P<six>[^\]]*:[^\]]*)\]|(?P<host>[^:]*))(?::(?P<port>[^:]*))?")
 
 
-def canonical_host(text: str) -> str:
+def canonical_hostname(text: str) -> str:
     """A name in lower-case ASCII without its last dot, or an address in its shortest form."""
     if (address := parse_address(text)) is not None:
         return str(address)
@@ -39,7 +39,7 @@ def canonical_host(text: str) -> str:
 
 
 def split_port(text: str) -> tuple[str, int | None]:
-    """Splits `host`, `host:port` or `[ipv6]:port`. The host is left as it was written."""
+    """Splits `hostname`, `host:port` or `[ipv6]:port`. The host is left as it was written."""
     parts = _ENDPOINT.fullmatch(text)
     if parts is None:
         return text, None
@@ -49,27 +49,27 @@ def split_port(text: str) -> tuple[str, int | None]:
     return parts["six"] or parts["host"], None if port is None else int(port)
 
 
-def endpoint(host: str, port: int | None) -> str:
+def endpoint(hostname: str, port: int | None) -> str:
     """The inverse of `split_port`."""
-    host = f"[{host}]" if ":" in host else host
-    return host if port is None else f"{host}:{port}"
+    hostname = f"[{hostname}]" if ":" in hostname else hostname
+    return hostname if port is None else f"{hostname}:{port}"
 
 
 @dataclass(frozen=True)
-class HostRule:
+class HostnameRule:
     """`*`, `*.suffix`, a name, an address or a range of addresses, on some ports."""
 
     pattern: str
     ports: tuple[int, ...] | None = None  # None is every port
 
     @classmethod
-    def parse(cls, text: str, default_ports: tuple[int, ...] | None = None) -> "HostRule":
+    def parse(cls, text: str, default_ports: tuple[int, ...] | None = None) -> "HostnameRule":
         text = text.strip()
         if "://" in text:
-            host = text.partition("://")[2].partition("/")[0].rpartition("@")[2]
-            raise ValueError(f"a host is wanted here, not a URL: write {host!r}")
-        host, port = split_port(text)
-        return cls(_canonical_pattern(host), default_ports if port is None else (port,))
+            hostname = text.partition("://")[2].partition("/")[0].rpartition("@")[2]
+            raise ValueError(f"a host is wanted here, not a URL: write {hostname!r}")
+        hostname, port = split_port(text)
+        return cls(_canonical_pattern(hostname), default_ports if port is None else (port,))
 
     def __str__(self) -> str:
         written = self.ports[0] if self.ports and len(self.ports) == 1 else None
@@ -91,18 +91,18 @@ class HostRule:
             return 1, self.ranges[0].prefixlen, self.ports is not None
         return int("*" not in self.pattern), len(self.pattern), self.ports is not None
 
-    def matches(self, host: str, port: int | None = None) -> bool:
-        """`host` is canonical. Without a port, whether the rule matches on any."""
+    def matches(self, hostname: str, port: int | None = None) -> bool:
+        """`hostname` is canonical. Without a port, whether the rule matches on any."""
         if port is not None and self.ports is not None and port not in self.ports:
             return False
-        if self.pattern in ("*", host):
+        if self.pattern in ("*", hostname):
             return True
         if self.pattern.startswith("*."):
-            return host.endswith(self.pattern[1:])
-        addresses = LOOPBACK if host == LOCALHOST else (parse_address(host),)
+            return hostname.endswith(self.pattern[1:])
+        addresses = LOOPBACK if hostname == LOCALHOST else (parse_address(hostname),)
         return any(a is not None and a in block for a in addresses for block in self.ranges)
 
-    def covers(self, other: "HostRule") -> bool:
+    def covers(self, other: "HostnameRule") -> bool:
         """Whether this rule matches all that `other` does."""
         if self.ports is not None and (other.ports is None or set(other.ports) - set(self.ports)):
             return False
@@ -115,30 +115,32 @@ class HostRule:
             for theirs in other.ranges
         )
 
-    def overlaps(self, other: "HostRule") -> bool:
+    def overlaps(self, other: "HostnameRule") -> bool:
         """Whether some host and port match both rules."""
         if self.ports and other.ports and not set(self.ports) & set(other.ports):
             return False
-        ours, theirs = HostRule(self.pattern), HostRule(other.pattern)
+        ours, theirs = HostnameRule(self.pattern), HostnameRule(other.pattern)
         return ours.covers(theirs) or theirs.covers(ours)
 
 
-def _canonical_pattern(host: str) -> str:
-    if host == "*":
-        return host
-    if "/" in host:
-        start, _, rest = host.partition("/")
+def _canonical_pattern(hostname: str) -> str:
+    if hostname == "*":
+        return hostname
+    if "/" in hostname:
+        start, _, rest = hostname.partition("/")
         if parse_address(start) is None or not rest.isdecimal():
             raise ValueError(f"a host has no path: write {start!r}; `requests` limits paths")
-        return str(ip_network(host))
-    if host.startswith("."):
-        raise ValueError(f"write {'*' + host!r} for the names beneath {host[1:]!r}")
-    name = host.removeprefix("*.")
+        return str(ip_network(hostname))
+    if hostname.startswith("."):
+        raise ValueError(f"write {'*' + hostname!r} for the names beneath {hostname[1:]!r}")
+    name = hostname.removeprefix("*.")
     if "*" in name:
-        raise ValueError(f"in {host!r}, `*` can only be the whole first label: '*.example.org'")
-    canonical = canonical_host(name)
-    if name == host:
+        raise ValueError(f"in {hostname!r}, `*` can only be the whole first label: '*.example.org'")
+    canonical = canonical_hostname(name)
+    if name == hostname:
         return canonical
     if parse_address(canonical) is not None:
-        raise ValueError(f"{host!r} puts a wildcard on an address; write a range: '192.0.2.0/24'")
+        raise ValueError(
+            f"{hostname!r} puts a wildcard on an address; write a range: '192.0.2.0/24'"
+        )
     return f"*.{canonical}"

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-MAX_OPENING_BYTES = 32 * 1024
+MAX_SNIFFED_BYTES = 32 * 1024
 _MAX_RECORDS = 128
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
 
@@ -16,28 +16,28 @@ _HTTP2 = b"PRI * HTTP/2.0\r\n"
 
 
 @dataclass(frozen=True)
-class Opening:
+class Sniffed:
     protocol: Literal["tls", "http", "http2", "other"]
     server_name: str | None = None
 
 
-def read_opening(data: bytes) -> Opening | None:
+def sniff_protocol(data: bytes) -> Sniffed | None:
     """None until there are bytes enough to tell. Raises ValueError if there never will be."""
-    opening = _classify(data[:MAX_OPENING_BYTES])
-    if opening is None and len(data) >= MAX_OPENING_BYTES:
-        raise ValueError(f"its first message is longer than {MAX_OPENING_BYTES} bytes")
-    return opening
+    sniffed = _classify(data[:MAX_SNIFFED_BYTES])
+    if sniffed is None and len(data) >= MAX_SNIFFED_BYTES:
+        raise ValueError(f"its first message is longer than {MAX_SNIFFED_BYTES} bytes")
+    return sniffed
 
 
-def _classify(data: bytes) -> Opening | None:
+def _classify(data: bytes) -> Sniffed | None:
     if _TLS.match(data):
         hello = _client_hello(data)
-        return None if hello is None else Opening("tls", _server_name(hello))
+        return None if hello is None else Sniffed("tls", _server_name(hello))
     if _HTTP2.startswith(data[: len(_HTTP2)]):
-        return Opening("http2") if len(data) >= len(_HTTP2) else None
+        return Sniffed("http2") if len(data) >= len(_HTTP2) else None
     if _HTTP.match(data):
-        return Opening("http")
-    return None if _UNDECIDED.fullmatch(data) else Opening("other")
+        return Sniffed("http")
+    return None if _UNDECIDED.fullmatch(data) else Sniffed("other")
 
 
 def _client_hello(data: bytes) -> bytes | None:

@@ -16,13 +16,13 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(False, False, False, False, False, True, Tru
 _SIGNS_HANDSHAKES = x509.KeyUsage(True, False, False, False, False, False, False, False, False)
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self, title: str = "sandboxd gateway") -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _name(f"{title} authority")
         self._server_name = _name(title)
         certificate = (
-            self._draft(self._name, self._key)
+            self._builder(self._name, self._key)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(_SIGNS_CERTIFICATES, critical=True)
             .sign(self._key, hashes.SHA256())
@@ -33,11 +33,13 @@ class Authority:
     def _server_context(self, *hosts: str) -> ssl.SSLContext:
         key = ec.generate_private_key(ec.SECP256R1())
         names = [
-            x509.IPAddress(address) if (address := parse_address(host)) else x509.DNSName(host)
-            for host in hosts
+            x509.IPAddress(address)
+            if (address := parse_address(hostname))
+            else x509.DNSName(hostname)
+            for hostname in hosts
         ]
         certificate = (
-            self._draft(self._server_name, key)
+            self._builder(self._server_name, key)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(_SIGNS_HANDSHAKES, critical=True)
             .add_extension(x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]), critical=False)
@@ -53,7 +55,7 @@ class Authority:
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 
-    def _draft(
+    def _builder(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey
     ) -> x509.CertificateBuilder:
         """Strict verifiers want both key identifiers."""

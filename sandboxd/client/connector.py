@@ -32,7 +32,7 @@ class NotRunError(UnavailableError):
     """The daemon started nothing, so it is safe to try again."""
 
 
-class Link:
+class Connector:
     """Knows whether the daemon runs, at the cost of two syscalls while it does."""
 
     def __init__(self, dirs: Dirs | None = None, *, start: bool = True) -> None:
@@ -108,8 +108,8 @@ def converted_errors() -> Iterator[None]:
 @contextmanager
 def daemon_channel() -> Iterator[grpc.Channel]:
     """A channel for one command. Inside the block, a failed RPC raises a SandboxdError."""
-    link = Link()
-    link.ensure()
-    link.close()
-    with link.channel() as channel, converted_errors():
+    connector = Connector()
+    connector.ensure()
+    connector.close()
+    with connector.channel() as channel, converted_errors():
         yield channel

@@ -13,7 +13,7 @@ import psutil
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.shared import Egress
 from sandboxd.parsing.addresses import Address, parse_address
-from sandboxd.parsing.host_patterns import LOCALHOST, LOOPBACK, endpoint
+from sandboxd.parsing.hostnames import LOCALHOST, LOOPBACK, endpoint
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.proxy import Proxy
 
@@ -26,7 +26,7 @@ MAX_RESOLVING = 16
 # Behind a proxy, the machine's own resolver may never answer for an outside name.
 PROXIED_LOOKUP_SECONDS = 1
 # A name with no IPv4 address that makes sense inside is given one from 198.18.0.0/15.
-_STAND_INS, _STAND_IN_COUNT = IPv4Address("198.18.0.1"), 2**17 - 2
+_SYNTHETIC_START, _SYNTHETIC_COUNT = IPv4Address("198.18.0.1"), 2**17 - 2
 # Counted in the threads themselves, which go on waiting after their sandbox has ended.
 _resolver_threads = threading.Semaphore(128)
 
@@ -35,25 +35,25 @@ _resolver_threads = threading.Semaphore(128)
 class Route:
     """An allowed host. Every address is classified; there are none if only the proxy knows them."""
 
-    host: str
+    hostname: str
     port: int
     addresses: tuple[Address, ...]
     proxy: Proxy | None
 
     def __str__(self) -> str:
-        return endpoint(self.host, self.port)
+        return endpoint(self.hostname, self.port)
 
 
 @dataclass
 class _Name:
-    stand_in: Address
+    synthetic_address: Address
     addresses: tuple[Address, ...] = ()
     expires: float = 0
     shown: list[Address] = field(default_factory=list)  # clients keep answers past their time
     resolving: anyio.Lock = field(default_factory=anyio.Lock)
 
 
-class Names:
+class Resolver:
     def __init__(self, policy: NetworkPolicy, egress: Egress) -> None:
         self._policy = policy
         self._egress = egress
@@ -72,15 +72,15 @@ class Names:
         # Inside, a loopback address would mean the sandbox itself.
         real = [address for address in known.addresses if not address.is_loopback]
         four, six = ([a for a in real if a.version == v][:MAX_ADDRESSES] for v in (4, 6))
-        answer = (four or [known.stand_in]) + six
+        answer = (four or [known.synthetic_address]) + six
         known.shown = list(dict.fromkeys(answer + known.shown))[:MAX_SHOWN]
         return answer
 
-    def stand_in(self, name: str) -> list[Address]:
+    def synthetic_address(self, name: str) -> list[Address]:
         """An answer that tells no resolver about the name. `resolve` it before connecting."""
         known = self._remember(name)
-        known.shown = list(dict.fromkeys([known.stand_in, *known.shown]))[:MAX_SHOWN]
-        return [known.stand_in]
+        known.shown = list(dict.fromkeys([known.synthetic_address, *known.shown]))[:MAX_SHOWN]
+        return [known.synthetic_address]
 
     def routes(self, address: Address, port: int) -> list[Route]:
         """The hosts that a connection may be meant for, the likeliest first. Raises Refusal."""
@@ -94,11 +94,11 @@ class Names:
         else:
             hosts.append((str(address), (address,)))
         routes, refusals = [], []
-        for host, addresses in hosts:
+        for hostname, addresses in hosts:
             try:
-                permitted = self._permitted(host, port, addresses)
+                permitted = self._permitted(hostname, port, addresses)
                 ordered = tuple(sorted(permitted, key=lambda other: other != address))
-                routes.append(Route(host, port, ordered, self._proxy(host, port, ordered)))
+                routes.append(Route(hostname, port, ordered, self._proxy(hostname, port, ordered)))
             except Refusal as refusal:
                 refusals.append(refusal)
         if not routes:
@@ -107,7 +107,9 @@ class Names:
 
     def _remember(self, name: str) -> _Name:
         self._count += 1
-        known = self._names.pop(name, None) or _Name(_STAND_INS + self._count % _STAND_IN_COUNT)
+        known = self._names.pop(name, None) or _Name(
+            _SYNTHETIC_START + self._count % _SYNTHETIC_COUNT
+        )
         self._names[name] = known
         if len(self._names) > MAX_NAMES:
             del self._names[next(iter(self._names))]
@@ -125,40 +127,42 @@ class Names:
         return ()
 
     def _permitted(
-        self, host: str, port: int | None, addresses: tuple[Address, ...]
+        self, hostname: str, port: int | None, addresses: tuple[Address, ...]
     ) -> tuple[Address, ...]:
-        verdict = self._policy.decide(host, port)
+        verdict = self._policy.decide(hostname, port)
         if verdict.allowed and addresses:
             own = _own_addresses(int(time.monotonic()))
-            verdicts = {a: self._policy.decide_address(host, port, a, own) for a in addresses}
+            verdicts = {a: self._policy.decide_address(hostname, port, a, own) for a in addresses}
             addresses = tuple(a for a in verdicts if verdicts[a].allowed)
             verdict = verdict if addresses else next(iter(verdicts.values()))
         if not verdict.allowed:
-            raise Refusal(endpoint(host, port), verdict.reason)
+            raise Refusal(endpoint(hostname, port), verdict.reason)
         return addresses
 
-    def _proxy(self, host: str, port: int | None, addresses: tuple[Address, ...]) -> Proxy | None:
-        if host in dict(self._policy.resolve) or any(a.is_loopback for a in addresses):
+    def _proxy(
+        self, hostname: str, port: int | None, addresses: tuple[Address, ...]
+    ) -> Proxy | None:
+        if hostname in dict(self._policy.resolve) or any(a.is_loopback for a in addresses):
             return None
         try:
-            return self._egress.proxies.choose([host, *map(str, addresses)], port)
+            return self._egress.proxies.choose([hostname, *map(str, addresses)], port)
         except ValueError as error:
             hint = f"the daemon's proxy variable is unusable: {error}"
-            raise Refusal(endpoint(host, port), hint) from None
+            raise Refusal(endpoint(hostname, port), hint) from None
 
 
-async def look_up(host: str) -> tuple[Address, ...]:
+async def look_up(hostname: str) -> tuple[Address, ...]:
     """Asks this machine's resolver. Raises socket.gaierror."""
     # Not the shared limiter: a slow resolver must hold up nothing but lookups.
     own = anyio.CapacityLimiter(1)
-    return await anyio.to_thread.run_sync(_ask, host, abandon_on_cancel=True, limiter=own)
+    return await anyio.to_thread.run_sync(_ask, hostname, abandon_on_cancel=True, limiter=own)
 
 
-def _ask(host: str) -> tuple[Address, ...]:
+def _ask(hostname: str) -> tuple[Address, ...]:
     if not _resolver_threads.acquire(blocking=False):
         raise socket.gaierror(socket.EAI_AGAIN, "too many lookups are waiting for the resolver")
     try:
-        answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        answers = socket.getaddrinfo(hostname, None, type=socket.SOCK_STREAM)
     finally:
         _resolver_threads.release()
     return tuple(address for *_, found in answers if (address := parse_address(str(found[0]))))

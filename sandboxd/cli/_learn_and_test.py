@@ -14,14 +14,14 @@ import typer
 from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.base.text import printable
-from sandboxd.cli._config import load_config, whereabouts
+from sandboxd.cli._config import home_and_project, load_config
 from sandboxd.cli._options import ConfigFile, Json, Project, repeatable
-from sandboxd.cli._output import counted, print_json, tell
+from sandboxd.cli._output import counted, print_json, print_progress
 from sandboxd.cli._times import parse_time
 
 if TYPE_CHECKING:
     from sandboxd.admin.tuning.cases import Case, Run
-    from sandboxd.admin.tuning.widenings import Widening
+    from sandboxd.admin.tuning.grants import Grant
 
 
 def learn(
@@ -59,8 +59,8 @@ def learn(
     from sandboxd.admin.tuning.cases import Case, read_cases
     from sandboxd.admin.tuning.difference import between_profiles
     from sandboxd.admin.tuning.learning import Learner
-    from sandboxd.admin.tuning.trials import Trial
-    from sandboxd.admin.tuning.work import Work
+    from sandboxd.admin.tuning.runner import TemporaryDaemon
+    from sandboxd.admin.tuning.workload import Workload
     from sandboxd.config.toml_writer import toml_key, toml_table
 
     cases = [
@@ -70,24 +70,30 @@ def learn(
     cases += [Case(command=command)] if command else []
     if not cases or (server and not call):
         raise RequestError("name the work: a command after --, --call 'TOOL JSON', or --cases FILE")
-    home, project = whereabouts(project)
-    work = Work(load_config(config_file), cases, profile, home, project)
+    home, project = home_and_project(project)
+    workload = Workload(load_config(config_file), cases, profile, home, project)
     _clean_up_on_sigterm()
-    with Trial.open(Dirs.find()) as trial:
-        learnt = Learner(
-            work, trial, lambda one: _accept(one, work.home, yes), tell, narrow=narrow
+    with TemporaryDaemon.open(Dirs.find()) as trial:
+        learned = Learner(
+            workload,
+            trial,
+            lambda one: _accept(one, workload.home, yes),
+            print_progress,
+            narrow=narrow,
         ).learn()
-    name = name or (work.base if narrow and work.base not in ("default", "project") else "learnt")
-    changes = between_profiles(f"profiles.{name}", learnt.before, learnt.after, home)
-    unmet = [run for run in learnt.runs if run.case.outcome != "ok" and run.faults()]
+    name = name or (
+        workload.base if narrow and workload.base not in ("default", "project") else "learnt"
+    )
+    changes = between_profiles(f"profiles.{name}", learned.before, learned.after, home)
+    unmet = [run for run in learned.runs if run.case.outcome != "ok" and run.failures()]
     if as_json:
-        result = {"name": name, "profile": learnt.table, "changes": list(map(asdict, changes))}
-        print_json(result | {"cases": list(map(_as_json, learnt.runs))})
+        result = {"name": name, "profile": learned.table, "changes": list(map(asdict, changes))}
+        print_json(result | {"cases": list(map(_as_json, learned.runs))})
     else:
-        refused = [f"it passes although this is refused: {one}" for one in learnt.done_without]
-        for line in (*refused, *(changes if narrow else ()), *map(_verdict, unmet)):
-            tell(str(line))
-        print(toml_table(f"[{toml_key('profiles', name)}]", learnt.table), end="")
+        refused = [f"it passes although this is refused: {one}" for one in learned.still_denied]
+        for line in (*refused, *(changes if narrow else ()), *map(_summary, unmet)):
+            print_progress(str(line))
+        print(toml_table(f"[{toml_key('profiles', name)}]", learned.table), end="")
     raise typer.Exit(int(bool(unmet)))
 
 
@@ -111,9 +117,9 @@ def check_cases(
 ) -> None:
     """Run cases: each a call, and its expected outcome and denials. Exits with 1 if one fails."""
     from sandboxd.admin.tuning.cases import read_cases
-    from sandboxd.admin.tuning.trials import Trial, run_cases
+    from sandboxd.admin.tuning.runner import TemporaryDaemon, run_cases
 
-    _, project = whereabouts(project)
+    _, project = home_and_project(project)
     if draft:
         count = _draft(file, tool, since, limit, project)
         said = f"{file} has {counted(count, 'case')}. Check that each should end as it did."
@@ -126,13 +132,13 @@ def check_cases(
         if config_file:
             config = load_config(config_file)
             _clean_up_on_sigterm()
-            trial = stack.enter_context(Trial.open(Dirs.find()))
+            trial = stack.enter_context(TemporaryDaemon.open(Dirs.find()))
             trial.configure(config.document.data)
         for run in run_cases(cases, project, trial):
             runs.append(run)
             if not as_json:
-                print(_verdict(run), flush=True)
-    failed = sum(bool(run.faults()) for run in runs)
+                print(_summary(run), flush=True)
+    failed = sum(bool(run.failures()) for run in runs)
     if as_json:
         print_json({"failed": failed, "cases": list(map(_as_json, runs))})
     else:
@@ -168,28 +174,28 @@ def _call(text: str, server: str | None) -> "Case":
         ) from None
 
 
-def _accept(widening: "Widening", home: str, yes: bool) -> bool:
-    hazard = widening.hazard(home)
-    question = printable(f"  allow {widening}{f', although {hazard}' if hazard else ''}? [y/N] ")
+def _accept(grant: "Grant", home: str, yes: bool) -> bool:
+    risk = grant.risk(home)
+    question = printable(f"  allow {grant}{f', although {risk}' if risk else ''}? [y/N] ")
     print(question, end="", file=sys.stderr, flush=True)
     if yes:
-        tell("no; --yes does not accept that" if hazard else "yes")
-        return not hazard
+        print_progress("no; --yes does not accept that" if risk else "yes")
+        return not risk
     answer = sys.stdin.readline()
     if not sys.stdin.isatty():
-        tell(answer.strip() or "no; to accept in advance, add --yes")
+        print_progress(answer.strip() or "no; to accept in advance, add --yes")
     return answer.strip().lower() in ("y", "yes")
 
 
-def _verdict(run: "Run") -> str:
-    if not (faults := run.faults()):
+def _summary(run: "Run") -> str:
+    if not (failures := run.failures()):
         return printable(f"ok    {run.case.title}")
-    details = (*faults, *run.report.notes(), *run.output[-500:].splitlines()[-5:])
+    details = (*failures, *run.report.notes(), *run.output[-500:].splitlines()[-5:])
     return "\n      ".join(map(printable, (f"FAIL  {run.case.title}", *details)))
 
 
 def _as_json(run: "Run") -> dict[str, object]:
-    return {"name": run.case.title, "faults": run.faults(), "report": run.report.to_json()}
+    return {"name": run.case.title, "faults": run.failures(), "report": run.report.to_json()}
 
 
 def _clean_up_on_sigterm() -> None:

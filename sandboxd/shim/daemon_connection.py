@@ -8,8 +8,8 @@ from typing import Any
 
 from sandboxd.base.errors import SandboxdError, UnavailableError
 from sandboxd.client import starter
-from sandboxd.client.asynchronous import AsyncLink
-from sandboxd.client.link import NotRunError, converted_errors
+from sandboxd.client.asynchronous import AsyncConnector
+from sandboxd.client.connector import NotRunError, converted_errors
 from sandboxd.client.requests import as_json, check_size
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.caller_pb2 import Caller
@@ -20,12 +20,12 @@ Event = wire.Notification | wire.Question | wire.Reply | Exception
 Listener = Callable[[wire.Notification], Awaitable[None]]
 
 _ATTEMPTS = 3
-_LOOK_AGAIN_AFTER = 2.0
+_RECONNECT_SECONDS = 2.0
 _MAX_BACKLOG = 1000
 _LISTS = ("tools", "prompts", "resources")
 
 
-class Exchange:
+class PendingRequest:
     """A request in flight. It outlives the host's request while the host is asked a question."""
 
     def __init__(self) -> None:
@@ -38,26 +38,26 @@ class Exchange:
             self.task.cancel()
 
 
-class Attachment:
-    def __init__(self, daemon: AsyncLink, caller: Caller, listener: Listener) -> None:
+class DaemonConnection:
+    def __init__(self, daemon: AsyncConnector, caller: Caller, listener: Listener) -> None:
         self.caller = caller  # as of the latest request, since a token may be refreshed
         self._daemon = daemon
         self._listener = listener
-        self._exchanges: dict[str, Exchange] = {}
+        self._pending: dict[str, PendingRequest] = {}
         self._connecting = asyncio.Lock()
         self._id = ""
         self._outbox: asyncio.Queue[wire.ConnectRequest] = asyncio.Queue()
         self._reader: asyncio.Task[None] | None = None
 
-    def start(self, request: wire.CallToolRequest | wire.ForwardRequest) -> Exchange:
+    def start(self, request: wire.CallToolRequest | wire.ForwardRequest) -> PendingRequest:
         """The exchange's last event is a reply or an exception."""
         check_size(request.ByteSize())
-        exchange = Exchange()
-        request.tag = exchange.tag
-        self._exchanges[exchange.tag] = exchange
-        exchange.task = asyncio.create_task(self._pump(request, exchange))
-        exchange.task.add_done_callback(lambda _: self._exchanges.pop(exchange.tag))
-        return exchange
+        pending = PendingRequest()
+        request.tag = pending.tag
+        self._pending[pending.tag] = pending
+        pending.task = asyncio.create_task(self._pump(request, pending))
+        pending.task.add_done_callback(lambda _: self._pending.pop(pending.tag))
+        return pending
 
     async def list_tools(self, caller: Caller) -> wire.ListToolsResponse:
         request = wire.ListToolsRequest(caller=caller)
@@ -73,13 +73,13 @@ class Attachment:
         self._outbox.put_nowait(wire.ConnectRequest(answer=answer))
 
     def close(self) -> None:
-        for exchange in self._exchanges.values():
-            exchange.cancel()
+        for pending in self._pending.values():
+            pending.cancel()
         if self._reader:
             self._reader.cancel()
 
     async def _pump(
-        self, request: wire.CallToolRequest | wire.ForwardRequest, exchange: Exchange
+        self, request: wire.CallToolRequest | wire.ForwardRequest, pending: PendingRequest
     ) -> None:
         async def relay(stub: Any) -> wire.Reply:
             rpc = stub.CallTool if isinstance(request, wire.CallToolRequest) else stub.Forward
@@ -88,8 +88,8 @@ class Attachment:
                 async for response in responses:
                     if response.HasField("reply"):
                         reply = response.reply
-                    elif exchange.events.qsize() < _MAX_BACKLOG:
-                        exchange.events.put_nowait(response.notification)
+                    elif pending.events.qsize() < _MAX_BACKLOG:
+                        pending.events.put_nowait(response.notification)
             finally:
                 responses.cancel()
             if not isinstance(reply, wire.Reply):
@@ -97,9 +97,9 @@ class Attachment:
             return reply
 
         try:
-            exchange.events.put_nowait(await self._send(request, relay))
+            pending.events.put_nowait(await self._send(request, relay))
         except Exception as error:
-            exchange.events.put_nowait(error)
+            pending.events.put_nowait(error)
 
     async def _send(self, request: Any, rpc: Callable[[Any], Awaitable[Any]]) -> Any:
         """Tries again only when the daemon says that nothing ran."""
@@ -159,16 +159,16 @@ class Attachment:
     async def _dispatch(self, response: wire.ConnectResponse) -> None:
         if response.HasField("notification"):
             await self._listener(response.notification)
-        elif exchange := self._exchanges.get(response.question.tag):
-            exchange.events.put_nowait(response.question)
+        elif pending := self._pending.get(response.question.tag):
+            pending.events.put_nowait(response.question)
         elif response.HasField("question"):
             self.refuse(response.question, error_object("the host can be asked only during a call"))
 
     async def _await_next_daemon(self) -> None:
         """Only a request starts one, or `sandboxd stop` would never last."""
         while not self._id:
-            await asyncio.sleep(_LOOK_AGAIN_AFTER)
-            if starter.listener(self._daemon.link.dirs) is not None:
+            await asyncio.sleep(_RECONNECT_SECONDS)
+            if starter.listener(self._daemon.connector.dirs) is not None:
                 try:
                     await self._connect(await self._daemon.stub())
                 except UnavailableError:

@@ -12,7 +12,7 @@ MAX_HEAD_BYTES = 128 * 1024
 _RECORD_BYTES = 16 * 1024
 
 
-class Peer:
+class HttpPeer:
     """Whatever is sent is written anew by h11, so the far end frames it as we did."""
 
     def __init__(self, stream: ByteStream, our_role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
@@ -46,7 +46,7 @@ class Peer:
             await self.stream.send(data)
             self._cut_short = False
 
-    def start_over(self) -> bool:
+    def next_cycle(self) -> bool:
         """Readies the connection for another request, if it can carry one."""
         if self._cut_short or set(self.http.states.values()) != {h11.DONE}:
             return False

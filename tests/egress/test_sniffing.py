@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandboxd.egress.opening import MAX_OPENING_BYTES, Opening, read_opening
+from sandboxd.egress.sniffing import MAX_SNIFFED_BYTES, Sniffed, sniff_protocol
 from tests.egress.bed import client_hello
 
 NAMES = st.lists(st.text("abcxyz", min_size=1, max_size=60), min_size=1, max_size=4).map(".".join)
@@ -29,7 +29,7 @@ def hello(extensions, record_size=16384):
 
 @given(st.none() | NAMES)
 def test_the_name_in_a_real_client_hello_is_read(name):
-    assert read_opening(client_hello(name)) == Opening("tls", name)
+    assert sniff_protocol(client_hello(name)) == Sniffed("tls", name)
 
 
 @given(NAMES, EXTENSIONS, EXTENSIONS, st.integers(24, 2000), st.data())
@@ -37,8 +37,8 @@ def test_the_name_is_read_from_any_records_and_only_once_all_have_come(
     name, before, after, record_size, data
 ):
     whole = hello([*before, server_name(name), *after], record_size)
-    assert read_opening(whole + data.draw(st.binary())) == Opening("tls", name)
-    assert read_opening(whole[: data.draw(st.integers(0, len(whole) - 1))]) is None
+    assert sniff_protocol(whole + data.draw(st.binary())) == Sniffed("tls", name)
+    assert sniff_protocol(whole[: data.draw(st.integers(0, len(whole) - 1))]) is None
 
 
 @given(st.lists(st.tuples(st.integers(2, 80), st.integers(0, 255)), min_size=1, max_size=4))
@@ -47,15 +47,15 @@ def test_a_damaged_client_hello_is_never_taken_for_another_protocol(changes):
     for at, byte in changes:
         damaged[at] = byte
     with suppress(ValueError):
-        opening = read_opening(bytes(damaged))
+        opening = sniff_protocol(bytes(damaged))
         assert opening is None or opening.protocol == "tls"
 
 
 @given(st.binary() | st.text("GET /HTP1.\r\n\t*").map(str.encode), st.binary())
 def test_more_bytes_never_change_a_verdict(data, more):
     with suppress(ValueError):
-        if opening := read_opening(data):
-            assert read_opening(data + more) == opening
+        if opening := sniff_protocol(data):
+            assert sniff_protocol(data + more) == opening
 
 
 @pytest.mark.parametrize(
@@ -63,16 +63,16 @@ def test_more_bytes_never_change_a_verdict(data, more):
     [
         hello([server_name("a.test"), server_name("b.test")]),
         hello([server_name("a.test", "b.test")]),
-        hello([(21, bytes(MAX_OPENING_BYTES)), server_name("a.test")]),
+        hello([(21, bytes(MAX_SNIFFED_BYTES)), server_name("a.test")]),
         hello([(21, bytes(200))], record_size=1),
         b"\x15\3\1\0\2\1\0" + hello([server_name("a.test")]),
-        b"GET /" + b"x" * MAX_OPENING_BYTES,
+        b"GET /" + b"x" * MAX_SNIFFED_BYTES,
     ],
     ids=["twice", "two names", "too long", "too many records", "alert first", "long line"],
 )
 def test_an_opening_that_could_hide_a_name_is_refused(data):
     with pytest.raises(ValueError, match="it"):
-        read_opening(data)
+        sniff_protocol(data)
 
 
 @pytest.mark.parametrize(
@@ -81,4 +81,4 @@ def test_an_opening_that_could_hide_a_name_is_refused(data):
     ids=["ssh", "redis", "postgres", "bulk"],
 )
 def test_other_protocols_are_told_at_once(data):
-    assert read_opening(data) == Opening("other")
+    assert sniff_protocol(data) == Sniffed("other")

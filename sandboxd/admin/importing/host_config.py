@@ -48,7 +48,7 @@ class Entry:
         return " ".join(map(str, words))
 
     @property
-    def exemption(self) -> str | None:
+    def skip_reason(self) -> str | None:
         """Why the host runs nothing unsandboxed for this entry."""
         if "command" not in self.table:
             remote = {"url", "httpUrl", "serverUrl"} & self.table.keys()
@@ -61,7 +61,7 @@ class Entry:
         return "it is sandboxed already" if self.is_sandboxed else None
 
 
-class HostFile:
+class HostConfig:
     def __init__(self, path: Path, home: Path, saved: Path | None = None) -> None:
         """Raises ConfigError. `saved` is a copy to read in place of the file."""
         self.path = path

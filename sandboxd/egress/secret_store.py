@@ -17,11 +17,11 @@ COMMAND_SECONDS = 60
 COMMAND_CACHE_SECONDS = 300
 
 
-class Vault:
+class SecretStore:
     def __init__(self, used: set[bytes]) -> None:
         self.used = used  # every value so far, as one that was replaced may still be valid
         self.latest: dict[Secret, bytes] = {}
-        self._printed: dict[tuple[str, ...], tuple[float, bytes]] = {}
+        self._outputs: dict[tuple[str, ...], tuple[float, bytes]] = {}
         self._running: defaultdict[tuple[str, ...], anyio.Lock] = defaultdict(anyio.Lock)
 
     async def value(self, secret: Secret) -> bytes:
@@ -39,10 +39,10 @@ class Vault:
 
     async def _output(self, command: tuple[str, ...]) -> bytes:
         async with self._running[command]:
-            expires, output = self._printed.get(command, (0, b""))
+            expires, output = self._outputs.get(command, (0, b""))
             if anyio.current_time() >= expires:
                 output = await anyio.to_thread.run_sync(_run, command, abandon_on_cancel=True)
-                self._printed[command] = anyio.current_time() + COMMAND_CACHE_SECONDS, output
+                self._outputs[command] = anyio.current_time() + COMMAND_CACHE_SECONDS, output
             return output
 
 

@@ -18,7 +18,7 @@ from sandboxd.base.errors import DeniedError, HostError, UnknownToolError
 from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Outcome, Report
 from sandboxd.client.blocking import Client
-from sandboxd.client.link import converted_errors
+from sandboxd.client.connector import converted_errors
 from sandboxd.client.results import ToolError
 from sandboxd.client.starter import listener
 from sandboxd.config import loading
@@ -32,7 +32,7 @@ _MAX_OUTPUT = 4 * 1024**2
 _PR_SET_PDEATHSIG = 1
 
 
-class Trial:
+class TemporaryDaemon:
     """A daemon under the same ceiling as any. Only the downloaded packages are shared with it."""
 
     def __init__(self, real: Dirs, dirs: Dirs) -> None:
@@ -40,7 +40,7 @@ class Trial:
 
     @classmethod
     @contextmanager
-    def open(cls, real: Dirs) -> Iterator["Trial"]:
+    def open(cls, real: Dirs) -> Iterator["TemporaryDaemon"]:
         real.create()
         with tempfile.TemporaryDirectory(prefix="trial-", dir=real.state) as directory:
             dirs = Dirs.under(directory)
@@ -87,11 +87,11 @@ def _serving(dirs: Dirs) -> Iterator[None]:
             daemon.terminate()
 
 
-class _Host(Client):
+class _McpHost(Client):
     """Holds a connection open as an MCP host does, so that a server can keep state for it."""
 
     @contextmanager
-    def connected(self, server: str | None) -> Iterator["_Host"]:
+    def connected(self, server: str | None) -> Iterator["_McpHost"]:
         done = threading.Event()
 
         def requests() -> Iterator[ConnectRequest]:
@@ -100,7 +100,7 @@ class _Host(Client):
 
         self._caller.only_server = server or ""
         try:
-            self._link.ensure()
+            self._connector.ensure()
             with converted_errors():
                 responses = self._stub.Connect(requests())
                 self._caller.connection_id = next(responses).connection_id
@@ -111,17 +111,17 @@ class _Host(Client):
 
 
 def run_cases(
-    cases: Iterable[Case], project: str, trial: Trial | None, *, explain: bool = False
+    cases: Iterable[Case], project: str, trial: TemporaryDaemon | None, *, explain: bool = False
 ) -> Iterator[Run]:
     """In order, and those of one client over one connection."""
     home = trial.dirs.config_dir if trial else None
-    hosts: dict[tuple[str | None, str | None], _Host] = {}
+    hosts: dict[tuple[str | None, str | None], _McpHost] = {}
     with ExitStack() as stack:
         for written in cases:
             case, key = written.within(project), (written.client, written.server)
             try:
                 if key not in hosts:
-                    host = _Host(name=case.client, project=project, home=home, start=not trial)
+                    host = _McpHost(name=case.client, project=project, home=home, start=not trial)
                     hosts[key] = stack.enter_context(host.connected(case.server))
                 yield _run(hosts[key], case, explain or case.expects_file_denial)
             except (DeniedError, UnknownToolError) as error:  # as the audit record has these

@@ -18,7 +18,7 @@ _MAIN = "__sandboxed_main__"
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
-class Shipment:
+class SourceBundle:
     """`is_ours` recognises the decorator, and what calling it gives."""
 
     def __init__(self, function: FunctionType, is_ours: Callable[[object], bool]) -> None:

@@ -12,18 +12,18 @@ from sandboxd.admin.importing.launch import PROJECT, Launch
 from sandboxd.base.pathnames import is_within
 from sandboxd.config.layers import merge
 from sandboxd.parsing.addresses import parse_address
-from sandboxd.parsing.host_patterns import LOCALHOST, WEB_PORTS, canonical_host, endpoint
+from sandboxd.parsing.hostnames import LOCALHOST, WEB_PORTS, canonical_hostname, endpoint
 from sandboxd.policy.sensitive_paths import credential_store
 from sandboxd.servers.recipes import Recipe
 
 _PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "postgres": 5432, "postgresql": 5432}
 _PORTS |= {"mysql": 3306, "redis": 6379, "mongodb": 27017}
-_ENGINES_HOST = ("host.docker.internal", "host.containers.internal")
+_ENGINE_HOSTNAMES = ("host.docker.internal", "host.containers.internal")
 _SCRIPT = re.compile(r"\.(py|[cm]?js|ts|rb|sh|jar)$")
-_PACKAGE_MARKS = ("package.json", "pyproject.toml")
+_PACKAGE_FILES = ("package.json", "pyproject.toml")
 
 
-class NamedPaths:
+class PathGrants:
     """The host paths that a launch names. They are real ones, or start with {project}."""
 
     def __init__(self, launch: Launch, home: str, notes: list[str]) -> None:
@@ -90,7 +90,7 @@ class NamedPaths:
         if path.startswith(PROJECT):
             return PROJECT
         near = [d for d in Path(path).parents[:3] if not is_within(self._home, str(d))]
-        marked = (d for d in near if any(os.path.exists(d / mark) for mark in _PACKAGE_MARKS))
+        marked = (d for d in near if any(os.path.exists(d / mark) for mark in _PACKAGE_FILES))
         return str(next(marked, near[0] if near and len(near[0].parts) > 2 else path))
 
     def _add(self, access: str, path: str, as_named: bool = False) -> None:
@@ -104,7 +104,7 @@ class NamedPaths:
             self.paths[access].append(path)
 
 
-def named_hosts(texts: list[str]) -> dict[str, Any]:
+def network_grants(texts: list[str]) -> dict[str, Any]:
     """The network keys for the addresses in some arguments and variables."""
     return merge(_keys(*found) for text in texts for found in _endpoints(text))
 
@@ -114,16 +114,20 @@ def _endpoints(text: str) -> Iterator[tuple[str, int]]:
         with suppress(ValueError):
             parts = urlsplit(url)
             if port := parts.port or _PORTS.get(parts.scheme.partition("+")[0]):
-                yield canonical_host(parts.hostname or ""), port
+                yield canonical_hostname(parts.hostname or ""), port
 
 
-def _keys(host: str, port: int) -> dict[str, Any]:
-    is_local = host == LOCALHOST or parse_address(host) is not None or host in _ENGINES_HOST
+def _keys(hostname: str, port: int) -> dict[str, Any]:
+    is_local = (
+        hostname == LOCALHOST
+        or parse_address(hostname) is not None
+        or hostname in _ENGINE_HOSTNAMES
+    )
     keys: dict[str, Any] = {
-        "network": [endpoint(host, port if is_local or port not in WEB_PORTS else None)]
+        "network": [endpoint(hostname, port if is_local or port not in WEB_PORTS else None)]
     }
-    if host in _ENGINES_HOST:
-        keys["resolve"] = {host: "127.0.0.1"}
+    if hostname in _ENGINE_HOSTNAMES:
+        keys["resolve"] = {hostname: "127.0.0.1"}
     elif port not in WEB_PORTS and not is_local:
-        keys["internal_hosts"] = [host]  # a database is rarely at a public address
+        keys["internal_hosts"] = [hostname]  # a database is rarely at a public address
     return keys

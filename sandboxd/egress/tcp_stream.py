@@ -15,7 +15,7 @@ CHUNK_BYTES = 128 * 1024
 BROKEN = (OSError, anyio.EndOfStream, anyio.BrokenResourceError, anyio.BusyResourceError)
 
 
-class Wire(ByteStream):
+class TcpStream(ByteStream):
     """Raises OSError as the socket does. `on_send` may raise to stop bytes from leaving."""
 
     def __init__(self, connected: socket.socket) -> None:
@@ -96,7 +96,7 @@ class Filter(Protocol):
 
 async def splice(
     client: ByteStream,
-    host: ByteStream,
+    server: ByteStream,
     first: tuple[bytes, bytes] = (b"", b""),
     filters: tuple[Filter | None, Filter | None] = (None, None),
 ) -> None:
@@ -120,5 +120,5 @@ async def splice(
                 pass
 
     async with anyio.create_task_group() as both:
-        both.start_soon(copy, client, host, first[0], filters[0])
-        both.start_soon(copy, host, client, first[1], filters[1])
+        both.start_soon(copy, client, server, first[0], filters[0])
+        both.start_soon(copy, server, client, first[1], filters[1])

@@ -5,16 +5,16 @@ import sys
 from getpass import getpass
 from pathlib import Path
 
-from sandboxd.admin.importing.draft import Draft
+from sandboxd.admin.importing.config_editor import ConfigEditor
 from sandboxd.base.errors import RequestError
 from sandboxd.base.text import printable
-from sandboxd.cli._output import counted, tell
+from sandboxd.cli._output import counted, print_progress
 
 
-def started(draft: Draft, name: str) -> int:
+def try_server(editor: ConfigEditor, name: str) -> int:
     """Starts a server once, telling how that goes. Returns how many tools it has."""
-    count = draft.try_start(name, os.getcwd(), lambda line: tell(f"{name}: {line}"))
-    tell(f"{name}: started in its sandbox, with {counted(count, 'tool')}")
+    count = editor.try_start(name, os.getcwd(), lambda line: print_progress(f"{name}: {line}"))
+    print_progress(f"{name}: started in its sandbox, with {counted(count, 'tool')}")
     return count
 
 

@@ -9,7 +9,7 @@ from sandboxd.client.requests import STDIN_WINDOW, stdin_chunks
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 
 
-class Feed:
+class RequestStream:
     """The request stream of one command. A thread reads the input no faster than it is taken."""
 
     def __init__(self, command: wire.RunRequest, stdin: bytes | str | Iterable[bytes]) -> None:
