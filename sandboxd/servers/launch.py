@@ -119,7 +119,8 @@ class Launch:
     @property
     def has_effects(self) -> bool:
         """Whether anything that it does can outlast its sandbox."""
-        return bool(self.writes or self.profile.overlay or self.profile.network.allow)
+        profile = self.profile
+        return bool(self.writes or profile.overlay or profile.cache or profile.network.allow)
 
     @property
     def lock_key(self) -> Hashable | None:

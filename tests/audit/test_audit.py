@@ -103,7 +103,7 @@ def test_awkward_arguments_are_recorded_as_valid_json(audit, path, arguments):
 def test_calls_cut_off_by_a_kill_are_marked_interrupted_once(path):
     script = """if True:
         import os, pathlib, sys
-        from tests.store.records import *
+        from tests.audit.records import *
         from sandboxd.store.audit import Audit
         audit = Audit(pathlib.Path(sys.argv[1]))
         audit.begun(intent("cut off"))

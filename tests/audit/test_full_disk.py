@@ -92,7 +92,7 @@ def a_disk_filled_by_the_log_itself_recovers(disk, path, audit):
 def test_on_a_full_disk(scenario, tmp_path):
     unshare = [need("unshare"), "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     mount = ["sh", "-c", 'mount -t tmpfs -o size=20m tmpfs "$0" && exec "$@"', tmp_path]
-    python = [sys.executable, "-m", "tests.store.test_full_disk", scenario, tmp_path]
+    python = [sys.executable, "-m", "tests.audit.test_full_disk", scenario, tmp_path]
     result = subprocess.run([*unshare, *mount, *python], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

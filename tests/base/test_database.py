@@ -10,6 +10,11 @@ FIRST = ["CREATE TABLE notes (text TEXT)", "INSERT INTO notes VALUES ('kept')"]
 SECOND = ["ALTER TABLE notes ADD COLUMN author TEXT DEFAULT 'nobody'"]
 
 
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "notes.db"
+
+
 def rows(path, migrations, query="SELECT * FROM notes", **options):
     with closing(Database.open(path, migrations, **options)) as database, database.reading() as db:
         return db.execute(query).fetchall()

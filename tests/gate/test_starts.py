@@ -80,7 +80,7 @@ def test_what_a_kept_server_sends_between_calls_is_on_record(daemon, web):
     with Host(daemon) as host:
         run(host, f"threading.Timer(0.3, {send}).start()", f"{name}_eval")
         entry, *_ = wait_until(lambda: entries(daemon, f"(between calls) {name}"))
-    assert "/later" in json.dumps(entry["hosts"])
+    assert [(one["host"], one["sent_bytes"] > 0) for one in entry["hosts"]] == [("web.test", True)]
     assert daemon.cli("audit", "verify").returncode == 0
 
 

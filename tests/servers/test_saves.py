@@ -226,7 +226,7 @@ def test_a_reload_lets_a_kept_servers_running_call_finish(daemon, configure, tmp
         config("")
         assert listing(daemon) == (["s_eval"], "")
         (tmp_path / "go").touch()
-        assert text(call.result()["result"]) == '"finished"'
+        assert text(call.result()) == '"finished"'
         after = text(run(host, f"os.path.exists('{tmp_path}')"))
         assert (after.startswith("false"), "started anew" in after) == (True, True)
 
