@@ -34,6 +34,13 @@ def test_images_are_listed_when_no_command_is_named(used):
     assert json.loads(used.cli("image", "--json").stdout) == []
 
 
+def test_a_configured_image_is_listed_when_no_command_is_named(daemon, engine):
+    daemon.configure(engine.config + engine.profile("boxed", engine.bare_image))
+    listed = json.loads(daemon.cli("image", "--json").stdout)
+    assert [(one["image"], one["profiles"]) for one in listed] == [(engine.bare_image, ["boxed"])]
+    assert json.loads(daemon.cli("image", "list", "--json").stdout) == listed
+
+
 def test_the_profiles_are_listed_with_what_runs_under_them(daemon):
     daemon.configure('[profiles.p]\n[tools.t]\ncommand = ["true"]\nprofile = "p"')
     listed = json.loads(daemon.cli("profile", "list", "--json").stdout)

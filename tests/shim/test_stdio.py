@@ -265,9 +265,10 @@ def test_the_shim_outlives_a_broken_config_and_the_daemon(own_daemon, revision):
         host.notifications.clear()
         if revision == MODERN:  # another client starts the next daemon
             own_daemon.start()
-            host.wait_for(TOOLS_CHANGED)
-        assert not host.call("new")["isError"]
+        else:  # this call does
+            assert not host.call("new")["isError"]
         host.wait_for(TOOLS_CHANGED)
+        assert not host.call("new")["isError"]
 
 
 def test_only_serves_one_server_with_its_own_names_and_instructions(daemon):
@@ -276,5 +277,6 @@ def test_only_serves_one_server_with_its_own_names_and_instructions(daemon):
     with Host(daemon, "--only", "s") as host:
         assert [tool["name"] for tool in host.tools()] == ["eval"]
         assert "Be brief." in host.opening["instructions"]
+        assert control.status(daemon.dirs)["connections"]
         host.kill()
     wait_until(lambda: not control.status(daemon.dirs)["connections"])
