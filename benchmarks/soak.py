@@ -1,8 +1,12 @@
 """Many mixed calls from many callers, to show that nothing is lost, wrong or leaked."""
 
 import argparse
+import re
 import sys
 import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
 from tests.support.sealed import seal
 
@@ -25,7 +29,7 @@ def main():
     with bench.daemon(CONFIG) as daemon:
         with Wire(daemon) as wire:
             wire.run("true")
-        baseline = census(daemon)
+        baseline, open_at_first = census(daemon), _open_files(daemon.pid)
         process, load = psutil.Process(daemon.pid), Load(daemon, options.seed)
         memory = []
         start = time.monotonic()
@@ -41,11 +45,22 @@ def main():
         bench.target("lost replies", len(load.lost), at_most=0)
         for what, held in census(daemon).items():
             bench.target(f"{what} above the baseline", held - baseline[what], at_most=0)
+        for name, count in (_open_files(daemon.pid) - open_at_first).items():
+            print(f"    opened since the baseline: {count} of {name}")
         unrecorded = load.replies.items() - outcomes(daemon).items()
         bench.target("replies that differ from the audit record", len(unrecorded), at_most=0)
         growth = memory[-1] / memory[0] - 1
         bench.target("growth of memory after the first tenth", growth, at_most=0.1)
     sys.exit(bool(bench.missed))
+
+
+def _open_files(pid):
+    """How many descriptors lead to each file, or to each kind of pipe and socket."""
+    found = Counter()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found[re.sub(r":\[\d+]$", "", str(link.readlink()))] += 1
+    return found
 
 
 if __name__ == "__main__":
