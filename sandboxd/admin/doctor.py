@@ -15,7 +15,7 @@ import anyio
 
 from sandboxd.admin.importing.unsandboxed import unsandboxed
 from sandboxd.base import systemctl
-from sandboxd.base.errors import ConfigError, DeniedError, HostError, SandboxdError
+from sandboxd.base.errors import ConfigError, DeniedError, FixableError, HostError, SandboxdError
 from sandboxd.base.paths import Dirs
 from sandboxd.client import control
 from sandboxd.client.blocking import Client
@@ -90,9 +90,10 @@ def examine(dirs: Dirs, project: Path | None) -> Findings:
 def _process(found: Findings, config: Config) -> Check:
     try:
         found.layers["process"] = anyio.run(_build, config, _plain())
+    except FixableError as error:
+        return Check("process", "failed", error.problem, error.fix)
     except SandboxdError as error:
-        detail, _, fix = str(error).partition(". Fix: ")
-        return Check("process", "failed", detail, fix or None)
+        return Check("process", "failed", str(error))
     return Check("process", "ok", "a sandbox was built and ran `true`")
 
 
@@ -134,8 +135,8 @@ def _layers(found: Findings, dirs: Dirs) -> Iterator[Check]:
         return
     yield Check("layers", "ok", ", ".join(layers))
     if "landlock" not in layers:
-        fix = "use Linux 5.13 or newer, with `landlock` in the kernel's lsm= parameter"
-        yield Check("landlock", "warning", "absent; only the mount view bounds files", fix)
+        fix = "use Linux 5.19 or newer, with `landlock` in the kernel's lsm= parameter"
+        yield Check("landlock", "warning", "absent; only the mounts limit access to files", fix)
     elif found.landlock_abi < _SOCKETS_ABI:
         detail = f"ABI {found.landlock_abi}; a socket inside a granted directory can be reached"
         yield Check("landlock", "note", detail, "list it in deny_paths, or use Linux 7.1 or newer")
@@ -168,7 +169,7 @@ def _cgroup_fix(dirs: Dirs) -> str:
 
 def _containers(found: Findings, config: Config, dirs: Dirs) -> Iterator[Check]:
     """Only a config that asks for containers makes their absence a failure."""
-    wanted = sorted(_images(config))
+    wanted = sorted(config.profiles_by_image())
     try:
         with closing(Engine.connect(config.daemon)) as engine:
             names = wanted or [name for name in _SHIPPED_IMAGES if engine.image(name)][:1]
@@ -186,16 +187,6 @@ def _containers(found: Findings, config: Config, dirs: Dirs) -> Iterator[Check]:
             yield Check("container", "ok", f"{engine.name}, {name}: {', '.join(layers)}")
         except SandboxdError as error:
             yield Check("container", "failed" if wanted else "warning", f"{name}: {error}")
-
-
-def _images(config: Config) -> set[str]:
-    found = set()
-    for name in config.profile_names:
-        with suppress(SandboxdError):
-            profile = config.profile(name, home=str(Path.home()), project="/any/project")
-            if profile.backend == "container" and profile.image:
-                found.add(profile.image)
-    return found
 
 
 def _hosts(found: Findings, project: Path | None) -> Iterator[Check]:

@@ -1,11 +1,12 @@
 """Keeps the values of sensitive arguments out of what is stored and shown."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
 
 from sandboxd.audit import credentials
+from sandboxd.base.json_values import strings_in
 from sandboxd.policy.subjects import Subject
 
 MASK = "[sensitive]"
@@ -133,23 +134,13 @@ def _mask_spans(text: str, spans: list[credentials.Span], found: list[Any]) -> s
 
 def without(values: list[Any], text: str) -> str:
     """The text with each of the values masked, also as a host's name or a path would spell it."""
-    words = {str(value) for value in values if type(value) is int}
-    mapped(values, words.add)
+    words = {str(value) for value in values if type(value) is int} | set(strings_in(values))
     # A value of one or two characters would mask the wrong things.
     words = {word for word in words if 2 < len(word) <= len(text)}
     words |= {quote(word, safe) for word in words for safe in ("", "/")}
     for word in sorted(words, key=len, reverse=True)[:_MAX_WORDS]:
         text = re.sub(re.escape(word), MASK, text, flags=re.IGNORECASE)
     return text
-
-
-def mapped(value: Any, change: Callable[[str], Any]) -> Any:
-    """A copy with each string changed, but for the names of members."""
-    if isinstance(value, Mapping):
-        return {name: mapped(item, change) for name, item in value.items()}
-    if isinstance(value, list):
-        return [mapped(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def _take(value: Any, found: list[Any] | None) -> str:

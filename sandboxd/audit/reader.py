@@ -13,7 +13,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from sandboxd.audit.format import COLUMNS, INTERRUPTED, MIGRATIONS, Event, Kind
+from sandboxd.audit.format import COLUMNS, INTERRUPTED, MIGRATIONS, SERVER_ACTIVITY, Event, Kind
 from sandboxd.base.database import Database
 from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.report import Outcome
@@ -30,6 +30,7 @@ PAGE = 500
 _POLL_SECONDS = 0.25
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_RUNNING = "running CROSS JOIN events USING (sequence)"
 _FINISHED = "events INDEXED BY finished_calls WHERE outcome IS NOT NULL"
 
 
@@ -42,6 +43,7 @@ class Filter:
     outcomes: Sequence[str] = ()
     since: datetime | None = None
     until: datetime | None = None
+    server_activity: bool = True  # include downloads, starts and the time between calls
 
     def sql(self) -> tuple[str, list[Any]]:
         """Every condition but `since`, where the reading starts, and their values."""
@@ -52,6 +54,8 @@ class Filter:
         }
         values = {condition: value for condition, value in values.items() if value is not None}
         conditions = ["1", *values]
+        if not self.server_activity:
+            conditions += [f"tool NOT GLOB '{prefix} *'" for prefix in SERVER_ACTIVITY]
         if self.outcomes:
             marks = ",".join("?" * len(self.outcomes))
             conditions.append(f"coalesce(outcome, '{RUNNING}') IN ({marks})")
@@ -63,18 +67,14 @@ class Filter:
 
 
 def calls(path: Path, wanted: Filter, limit: int | None = None) -> Iterator[Call]:
-    """The calls on record now, in the order they started: all that match, or the last few."""
+    """The recorded calls in the order they started: all that match, or the last `limit`."""
     if database := Database.open_to_read(path, MIGRATIONS):
         with closing(database):
             where, values = wanted.sql()
+            query = f"{_RUNNING} WHERE started >= ? AND {where} ORDER BY started"
             with database.reading() as connection:
                 newest = _newest(connection)
-                rows = connection.execute(
-                    f"SELECT {COLUMNS} FROM running CROSS JOIN events USING (sequence)"
-                    f" WHERE started >= ? AND {where} ORDER BY started",
-                    (wanted.earliest, *values),
-                ).fetchall()
-                running = [_call(connection, Event(*row)) for row in rows]
+                running = _select(connection, query, wanted.earliest, *values)
             finished = _finished(database, wanted, newest, limit)
             merged = heapq.merge(finished, running, key=itemgetter("started"))
             yield from merged if limit is None else deque(merged, limit)
@@ -89,6 +89,10 @@ def follow(path: Path, wanted: Filter, limit: int | None) -> Iterator[Call]:
                 seen = _newest(connection)
             yield from _finished(database, wanted, seen, limit)
     where, values = wanted.sql()
+    query = (
+        "events NOT INDEXED WHERE sequence > ? AND sequence <= ?"
+        f" AND outcome IS NOT NULL AND started >= ? AND {where} ORDER BY sequence"
+    )
     while True:
         page: list[Call] = []
         newest = 0
@@ -96,12 +100,7 @@ def follow(path: Path, wanted: Filter, limit: int | None) -> Iterator[Call]:
         if database := Database.open_to_read(path, MIGRATIONS):
             with closing(database), database.reading() as connection:
                 newest = _newest(connection)
-                rows = connection.execute(
-                    f"SELECT {COLUMNS} FROM events NOT INDEXED WHERE sequence > ? AND sequence <= ?"
-                    f" AND outcome IS NOT NULL AND started >= ? AND {where} ORDER BY sequence",
-                    (seen, seen + PAGE, wanted.earliest, *values),
-                ).fetchall()
-                page = [_call(connection, Event(*row)) for row in rows]
+                page = _select(connection, query, seen, seen + PAGE, wanted.earliest, *values)
         yield from page
         seen = 0 if newest < seen else min(newest, seen + PAGE)
         if seen == newest:
@@ -121,8 +120,7 @@ def find(path: Path, call_id: str) -> Call:
             if len(rows) > 1 and rows[0][0] != prefix:
                 raise RequestError(f"several call ids start with {prefix}; give more of it")
             if rows:
-                query = f"SELECT {COLUMNS} FROM events WHERE sequence = ?"
-                return _call(connection, Event(*connection.execute(query, rows[0][1:]).fetchone()))
+                return _select(connection, "events WHERE sequence = ?", rows[0][1])[0]
     raise RequestError(f"no call '{prefix}' is on record; `sandboxd audit` lists the recent ones")
 
 
@@ -152,10 +150,8 @@ def _finished(database: Database, wanted: Filter, newest: int, limit: int | None
             ).fetchall()
         for sequence in reversed(last_few):
             with database.reading() as connection:
-                query = f"SELECT {COLUMNS} FROM events WHERE sequence = ?"
                 # Empty if retention has just removed it.
-                rows = connection.execute(query, sequence).fetchall()
-                page = [_call(connection, Event(*row)) for row in rows]
+                page = _select(connection, "events WHERE sequence = ?", *sequence)
             yield from page
         return
     while True:
@@ -170,6 +166,11 @@ def _finished(database: Database, wanted: Filter, newest: int, limit: int | None
         if len(rows) < PAGE:
             return
         after = rows[-1][:2]
+
+
+def _select(connection: sqlite3.Connection, source: str, *values: object) -> list[Call]:
+    rows = connection.execute(f"SELECT {COLUMNS} FROM {source}", values).fetchall()
+    return [_call(connection, Event(*row)) for row in rows]
 
 
 def _call(connection: sqlite3.Connection, last: Event) -> Call:

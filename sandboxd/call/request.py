@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from sandboxd.audit.format import RUN as RUN
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Connection, Json, NoAnswerError
 from sandboxd.egress.consent import Consent
@@ -13,8 +14,6 @@ from sandboxd.policy.subjects import Kind
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 
 CALL_TOOL = "tools/call"
-# The method and the name of an ad-hoc command. No tool can have that name.
-RUN = "(run)"
 
 
 @dataclass(frozen=True)

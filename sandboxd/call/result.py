@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sandboxd.audit import masking
 from sandboxd.base.errors import (
     DeniedError,
     HostError,
@@ -14,6 +13,7 @@ from sandboxd.base.errors import (
     UnknownToolError,
     first_of,
 )
+from sandboxd.base.json_values import map_strings
 from sandboxd.base.report import Changes, Denial, Enforced, Flag, Outcome, Report, Usage
 from sandboxd.call.cancellation import CallCancelledError
 from sandboxd.call.connection import Json
@@ -89,7 +89,7 @@ class Result:
             denials=tuple(
                 replace(d, target=clean(d.target), hint=clean(d.hint)) for d in self.denials
             ),
-            hosts=masking.mapped(list(self.hosts), clean),
+            hosts=map_strings(list(self.hosts), clean),
             changes=changes,
         )
 

@@ -153,7 +153,8 @@ def _draft(file: Path, tool: str | None, since: str | None, limit: int, project:
 
     if os.path.lexists(file):
         raise RequestError(f"{file} exists; draft into a new file")
-    wanted = reader.Filter(tool=tool, since=parse_time(since, datetime.now()) if since else None)
+    start = parse_time(since, datetime.now()) if since else None
+    wanted = reader.Filter(tool=tool, since=start, server_activity=False)
     tables = list(draft(reader.calls(Dirs.find().database, wanted, limit), project))
     if not (count := sum(table.startswith("[") for table in tables)):
         raise RequestError("the audit record has no such call that could be repeated")

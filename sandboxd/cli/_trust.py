@@ -3,22 +3,17 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import typer
 
 from sandboxd.base.errors import RequestError
 from sandboxd.cli._output import warn
-
-if TYPE_CHECKING:
-    from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
+from sandboxd.client.connector import daemon_channel
+from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
 
 
 @contextmanager
-def trust_service() -> Iterator["TrustServiceStub"]:
-    from sandboxd.client.connector import daemon_channel
-    from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
-
+def trust_service() -> Iterator[TrustServiceStub]:
     with daemon_channel() as channel:
         yield TrustServiceStub(channel)
 

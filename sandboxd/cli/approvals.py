@@ -1,7 +1,7 @@
 """`sandboxd approvals`."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -11,9 +11,7 @@ from sandboxd.cli._options import Json
 from sandboxd.cli._output import print_fields, print_json, print_table
 from sandboxd.cli._times import local, timestamp
 from sandboxd.cli._trust import trust_service, word
-
-if TYPE_CHECKING:
-    from sandboxd.rpc.v1.trust_pb2 import Approval
+from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest, Approval, ListApprovalsRequest
 
 app = typer.Typer()
 
@@ -41,14 +39,12 @@ def approvals(
         print("No call waits for approval.")
 
 
-def pending() -> "list[Approval]":
-    from sandboxd.rpc.v1.trust_pb2 import ListApprovalsRequest
-
+def pending() -> list[Approval]:
     with trust_service() as service:
         return list(service.ListApprovals(ListApprovalsRequest()).approvals)
 
 
-def find(approval_id: str) -> "Approval":
+def find(approval_id: str) -> Approval:
     for one in pending():
         if one.id == word(approval_id).lower():
             return one
@@ -57,15 +53,13 @@ def find(approval_id: str) -> "Approval":
     )
 
 
-def answer(approval: "Approval", *, approve: bool, remember: bool = False) -> None:
-    from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest
-
+def answer(approval: Approval, *, approve: bool, remember: bool = False) -> None:
     request = AnswerApprovalRequest(id=approval.id, approve=approve, remember=remember)
     with trust_service() as service:
         service.AnswerApproval(request)
 
 
-def show(approval: "Approval") -> None:
+def show(approval: Approval) -> None:
     """The arguments come first, so that long ones cannot scroll the rest away."""
     arguments = json.dumps(json.loads(approval.arguments_json), indent=2, ensure_ascii=False)
     print("\n".join(map(printable, arguments.split("\n"))))
@@ -80,13 +74,13 @@ def show(approval: "Approval") -> None:
     )
 
 
-def _row(one: "Approval") -> tuple[str | None, ...]:
+def _row(one: Approval) -> tuple[str | None, ...]:
     text = json.dumps(json.loads(one.arguments_json), ensure_ascii=False)
     short = text[:_SHORT_ARGUMENTS] + ("..." if len(text) > _SHORT_ARGUMENTS else "")
     return one.id, one.client or None, one.tool, local(one.expires), short
 
 
-def _data(one: "Approval") -> dict[str, Any]:
+def _data(one: Approval) -> dict[str, Any]:
     return {
         "id": one.id,
         "client": one.client,

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from sandboxd.audit import reader, verification
+from sandboxd.audit.format import RUN
 from sandboxd.audit.reader import OUTCOMES, Call, Filter
 from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
@@ -195,10 +196,10 @@ def _local(timestamp: str, layout: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
 
 
 def _arguments(call: Call) -> str:
-    match call["tool"], call["arguments"]:
-        case _, None:
+    match call["arguments"]:
+        case None:
             return "-"
-        case "(run)", {"argv": list(argv), **others} if not others:
+        case {"argv": list(argv), **others} if call["tool"] == RUN and not others:
             return shlex.join(map(str, argv))
     return json.dumps(call["arguments"], ensure_ascii=False)
 

@@ -10,6 +10,7 @@ from sandboxd.base.errors import RequestError
 from sandboxd.cli._options import ClientName, Explain, Json, Project, Timeout
 from sandboxd.cli._output import print_json, printable_lines, size, warn
 from sandboxd.cli._without_typer import print_notes, seconds
+from sandboxd.client.blocking import Client
 
 app = typer.Typer()
 
@@ -31,8 +32,6 @@ def call(
     as_json: Json = False,
 ) -> None:
     """Call a tool and print its result. Exits with 1 if that is an error."""
-    from sandboxd.client.blocking import Client
-
     values = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
     try:
         with Client(name=client, project=project) as daemon:

@@ -15,7 +15,9 @@ from sandboxd.cli._config import load_config
 from sandboxd.cli._options import Json, Project
 from sandboxd.cli._output import counted, print_json
 from sandboxd.cli._trust import trust_service
-from sandboxd.gate.tool_checks import Finding
+from sandboxd.client.requests import caller
+from sandboxd.gate.tool_checks import Finding, Offer, review
+from sandboxd.rpc.v1.trust_pb2 import ReviewRequest
 
 if TYPE_CHECKING:
     from sandboxd.config.config import Config
@@ -44,9 +46,6 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check the config, and review the tools that it offers. Exits with 1 on an error."""
-    from sandboxd.client.requests import caller
-    from sandboxd.rpc.v1.trust_pb2 import ReviewRequest
-
     path, who, figures = file or Dirs.find().config, caller(None, project), {}
     try:
         config = load_config(file)
@@ -58,9 +57,9 @@ def check(
     else:
         if start and not file:
             with trust_service() as service:
-                review = service.Review(ReviewRequest(caller=who))
-            findings += [Finding(one.kind, one.subject, one.message) for one in review.findings]
-            figures = {"tools": review.tools, "tokens": review.tokens}
+                response = service.Review(ReviewRequest(caller=who))
+            findings += [Finding(one.kind, one.subject, one.message) for one in response.findings]
+            figures = {"tools": response.tools, "tokens": response.tokens}
         else:
             findings += _review_commands(config)
     findings = list(dict.fromkeys(findings))
@@ -124,8 +123,6 @@ def _uses(config: "Config") -> Iterator[tuple[str, str, dict[str, object]]]:
 
 
 def _review_commands(config: "Config") -> Iterator[Finding]:
-    from sandboxd.gate.tool_checks import Offer, review
-
     offers = [
         Offer(name, name, None, {"description": one.description, "inputSchema": one.input_schema})
         for name, one in config.tools.items()

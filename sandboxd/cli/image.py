@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,9 +11,6 @@ from sandboxd.base.paths import Dirs
 from sandboxd.cli._config import load_config
 from sandboxd.cli._options import Json, list_by_default, repeatable
 from sandboxd.cli._output import print_json, print_progress, print_table
-
-if TYPE_CHECKING:
-    from sandboxd.config.config import Config
 
 app = typer.Typer(help="List, build and pull the container back end's images.")
 
@@ -30,7 +27,7 @@ def list_(as_json: Json = False) -> None:
     from sandboxd.sandbox.container.engine import Engine
 
     dirs, config, rows = Dirs.find(), load_config(), []
-    for name, profiles in _profiles_by_image(config).items():
+    for name, profiles in config.profiles_by_image().items():
         fixed = images.fixed(dirs, name)
         with closing(Engine.connect(config.daemon)) as engine:
             present = engine.image(fixed or name) is not None
@@ -106,7 +103,7 @@ def pull(
     from sandboxd.sandbox.container.engine import Engine
 
     dirs, config, fixed = Dirs.find(), load_config(), []
-    if not (names := names or list(_profiles_by_image(config))):
+    if not (names := names or list(config.profiles_by_image())):
         raise RequestError("no profile has an image; name the image to pull")
     with closing(Engine.connect(config.daemon)) as engine:
         for name in names:
@@ -120,14 +117,3 @@ def pull(
                 print(f"{name} is fixed to {images.short(image_id)}")
     if as_json:
         print_json(fixed)
-
-
-def _profiles_by_image(config: "Config") -> dict[str, list[str]]:
-    from sandboxd.config.layers import merge
-
-    found: dict[str, list[str]] = {}
-    for name in config.profile_names:
-        values = merge(layer.values for layer in config.layers(name))
-        if values.get("backend") == "container":
-            found.setdefault(values["image"], []).append(name)
-    return found

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,9 +12,8 @@ from sandboxd.cli._diff import hunks
 from sandboxd.cli._options import Json, Project, Yes, list_by_default
 from sandboxd.cli._output import DIFF_COLOURS, print_json, print_table, warn
 from sandboxd.cli._trust import confirm, trust_service, word
-
-if TYPE_CHECKING:
-    from sandboxd.rpc.v1.trust_pb2 import PinChange, PinnedServer
+from sandboxd.client.requests import caller
+from sandboxd.rpc.v1.trust_pb2 import AcceptPinsRequest, ListPinsRequest, PinChange, PinnedServer
 
 app = typer.Typer(help="Review and accept changes in what servers offer.")
 
@@ -69,9 +68,6 @@ def accept(
     yes: Yes = False,
 ) -> None:
     """Show a server's changes, ask, and pin them."""
-    from sandboxd.client.requests import caller
-    from sandboxd.rpc.v1.trust_pb2 import AcceptPinsRequest
-
     (found,) = _servers(server, project)
     if found.problem:
         raise RequestError(f"{found.name}: {found.problem}")
@@ -89,16 +85,13 @@ def accept(
     print("Accepted.")
 
 
-def _servers(server: str | None, project: str | None) -> "Sequence[PinnedServer]":
-    from sandboxd.client.requests import caller
-    from sandboxd.rpc.v1.trust_pb2 import ListPinsRequest
-
+def _servers(server: str | None, project: str | None) -> Sequence[PinnedServer]:
     name = "" if server is None else word(server)
     with trust_service() as service:
         return service.ListPins(ListPinsRequest(caller=caller(None, project), server=name)).servers
 
 
-def _show(changes: "Sequence[PinChange]") -> None:
+def _show(changes: Sequence[PinChange]) -> None:
     for change in changes:
         typer.secho(printable(f"{change.server}: {change.name} ({_kind(change)})"), bold=True)
         for sentence in change.breaks:
@@ -113,11 +106,11 @@ def _pretty(definition: bytes) -> bytes:
     return json.dumps(json.loads(definition), indent=2).encode() + b"\n" if definition else b""
 
 
-def _kind(change: "PinChange") -> str:
+def _kind(change: PinChange) -> str:
     return "new" if not change.pinned_json else "changed" if change.offered_json else "removed"
 
 
-def _data(change: "PinChange") -> dict[str, Any]:
+def _data(change: PinChange) -> dict[str, Any]:
     return {
         "server": change.server,
         "name": change.name,

@@ -1,5 +1,6 @@
 """`sandboxd status`."""
 
+from importlib.metadata import version
 from typing import Any
 
 import typer
@@ -7,6 +8,7 @@ import typer
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json
 from sandboxd.cli._output import duration, print_fields, print_json, print_table, warn
+from sandboxd.client import control
 
 app = typer.Typer()
 
@@ -17,10 +19,6 @@ NOT_RUNNING = 3
 @app.command()
 def status(as_json: Json = False) -> None:
     """Show what the daemon is doing. Exits with 3 if none runs, and starts none."""
-    from importlib.metadata import version
-
-    from sandboxd.client import control
-
     found = control.status(Dirs.find())
     if as_json:
         print_json({"running": found is not None, **(found or {})})

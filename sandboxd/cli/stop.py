@@ -3,6 +3,7 @@
 import typer
 
 from sandboxd.base.paths import Dirs
+from sandboxd.client import control
 
 app = typer.Typer()
 
@@ -10,6 +11,4 @@ app = typer.Typer()
 @app.command()
 def stop() -> None:
     """Stop the daemon, and wait until it is gone. The next call starts it again."""
-    from sandboxd.client import control
-
     print("Stopped." if control.stop(Dirs.find()) else "The daemon is not running.")

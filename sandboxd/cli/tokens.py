@@ -1,6 +1,6 @@
 """`sandboxd tokens`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -9,17 +9,18 @@ from sandboxd.cli._output import print_json, print_table, warn
 from sandboxd.cli._times import local, timestamp
 from sandboxd.cli._trust import trust_service, word
 from sandboxd.cli._without_typer import seconds
-
-if TYPE_CHECKING:
-    from sandboxd.rpc.v1.trust_pb2 import Token
+from sandboxd.rpc.v1.trust_pb2 import (
+    CreateTokenRequest,
+    ListTokensRequest,
+    RevokeTokenRequest,
+    Token,
+)
 
 app = typer.Typer(help="List, create and revoke the bearer tokens of `mcp --http`.")
 
 
 def list_(as_json: Json = False) -> None:
     """List the tokens. Their values are not stored."""
-    from sandboxd.rpc.v1.trust_pb2 import ListTokensRequest
-
     with trust_service() as service:
         found = service.ListTokens(ListTokensRequest()).tokens
     if as_json:
@@ -46,8 +47,6 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a token and print it, this once."""
-    from sandboxd.rpc.v1.trust_pb2 import CreateTokenRequest
-
     lifetime = seconds("--expires", expires)
     with trust_service() as service:
         made = service.CreateToken(
@@ -65,14 +64,12 @@ def revoke(
     token_id: Annotated[str, typer.Argument(metavar="ID", help="As `sandboxd tokens` lists it.")],
 ) -> None:
     """Revoke a token. Its next request is refused."""
-    from sandboxd.rpc.v1.trust_pb2 import RevokeTokenRequest
-
     with trust_service() as service:
         service.RevokeToken(RevokeTokenRequest(id=word(token_id)))
     print("Revoked.")
 
 
-def _data(token: "Token") -> dict[str, Any]:
+def _data(token: Token) -> dict[str, Any]:
     return {
         "id": token.id,
         "client": token.client,

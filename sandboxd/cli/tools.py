@@ -6,6 +6,10 @@ import typer
 
 from sandboxd.cli._options import ClientName, Json, Project
 from sandboxd.cli._output import print_json, print_table, warn
+from sandboxd.client.connector import daemon_channel
+from sandboxd.client.requests import caller
+from sandboxd.rpc.v1.sandboxd_pb2 import ListToolsRequest
+from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
 app = typer.Typer()
 
@@ -13,11 +17,6 @@ app = typer.Typer()
 @app.command()
 def tools(client: ClientName = None, project: Project = None, as_json: Json = False) -> None:
     """List the tools on offer. --json prints their MCP definitions."""
-    from sandboxd.client.connector import daemon_channel
-    from sandboxd.client.requests import caller
-    from sandboxd.rpc.v1.sandboxd_pb2 import ListToolsRequest
-    from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
-
     request = ListToolsRequest(caller=caller(client, project))
     with daemon_channel() as channel:
         listing = SandboxServiceStub(channel).ListTools(request)

@@ -6,8 +6,11 @@ from typing import Annotated
 import typer
 
 from sandboxd.base.errors import RequestError
+from sandboxd.base.paths import Dirs
+from sandboxd.cli._config import load_config
 from sandboxd.cli._options import Json, Project
 from sandboxd.cli._output import print_json, print_progress
+from sandboxd.parsing.suggestions import suggest
 
 app = typer.Typer()
 
@@ -22,15 +25,11 @@ def update(
 
     The version in use stays unless the new one starts.
     """
-    from sandboxd.base.paths import Dirs
     from sandboxd.call.request import Caller
     from sandboxd.client.requests import caller
-    from sandboxd.config import loading
-    from sandboxd.parsing.suggestions import suggest
     from sandboxd.servers import trial
 
-    dirs = Dirs.find()
-    config = loading.load(dirs.config)
+    dirs, config = Dirs.find(), load_config()
     if name not in config.settings.servers:
         raise RequestError(f"unknown server {name!r}{suggest(name, config.settings.servers)}")
     asking = caller(None, project)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib import resources
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field, ValidationError
 
@@ -61,6 +61,15 @@ class SystemSettings(Settings):
 
     profiles: dict[ProfileName, ProfileSettings] = Field(default={})
     servers: dict[ServerName, ServerSettings] = Field(default={})
+
+
+class ProfileUse(NamedTuple):
+    """A place where a tool or a server names a profile."""
+
+    owner: str  # "tools.NAME" or "servers.NAME"
+    key: str  # the same, or "servers.NAME.tools.PATTERN"
+    profile: str
+    settings: ToolSettings | ServerSettings
 
 
 @cache
@@ -135,6 +144,23 @@ class Config:
     ) -> Profile:
         """The effective profile, with `extra` as one more layer. Raises RequestError."""
         return self._cached_profile(name, home, project, json.dumps(dict(extra)) if extra else "{}")
+
+    def profile_uses(self) -> Iterator[ProfileUse]:
+        """Every profile that an enabled tool, or any server, runs under."""
+        for name, tool in self.tools.items():
+            yield ProfileUse(f"tools.{name}", f"tools.{name}", tool.profile, tool)
+        for name, server in self.settings.servers.items():
+            owner = f"servers.{name}"
+            for key, profile in server.profile_references():
+                yield ProfileUse(owner, ".".join([owner, *map(str, key[:-1])]), profile, server)
+
+    def profiles_by_image(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self._layers:
+            values = merge(layer.values for layer in self.layers(name))
+            if values.get("backend") == "container":
+                found.setdefault(values["image"], []).append(name)
+        return found
 
     def require_profile(self, name: str) -> None:
         if name not in self._layers:

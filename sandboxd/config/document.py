@@ -4,7 +4,7 @@ import re
 import tomllib
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice, takewhile
 from operator import eq
@@ -26,11 +26,19 @@ _STATEMENT = re.compile(rf"\s*+(\[*+)\s*+({_PART}(?:\s*+\.\s*+{_PART})*+)\s*+[=\
 _LONG_STRING = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'', re.DOTALL)
 
 
+class DocumentError(ConfigError):
+    """Problems in a config file. `causes` has them without their `file:line`."""
+
+    def __init__(self, problems: Sequence[tuple[str, str]]) -> None:
+        super().__init__("\n".join(": ".join(filter(None, problem)) for problem in problems))
+        self.causes = "\n".join(cause for _, cause in problems)
+
+
 class Document:
     def __init__(self, text: str, source: str) -> None:
         self.source = source
         self.text = text.removeprefix("\ufeff")
-        too_deep = ConfigError(f"{source}: nested more than {MAX_DEPTH} deep")
+        too_deep = DocumentError([(source, f"nested more than {MAX_DEPTH} deep")])
         # tomllib takes quadratic time over a dotted key, so a long one is refused beforehand.
         for line in self.text.split("\n"):
             if line.count(".") > 1000 and re.match(rf"[\s\[]*+(?:{_PART}\s*+\.\s*+){{1000}}", line):
@@ -40,7 +48,8 @@ class Document:
         except RecursionError:
             raise too_deep from None
         except ValueError as error:
-            raise ConfigError(printable(self._syntax(str(error)))) from None
+            where, cause = map(printable, self._syntax(str(error)))
+            raise DocumentError([(where, f"not valid TOML: {cause}")]) from None
         if _deeper_than(MAX_DEPTH, self.data):
             raise too_deep
 
@@ -52,13 +61,11 @@ class Document:
         except ValidationError as error:
             raise self.error(explain(error, model, data)) from None
 
-    def error(self, problems: Iterable[SettingError]) -> ConfigError:
-        lines = [
-            f"{self.where(m.key)}: {format_error(m)}" for m in islice(problems, _MAX_SHOWN + 1)
-        ]
+    def error(self, problems: Iterable[SettingError]) -> DocumentError:
+        lines = [(self.where(p.key), format_error(p)) for p in islice(problems, _MAX_SHOWN + 1)]
         if len(lines) > _MAX_SHOWN:
-            lines[-1] = "and more mistakes after these"
-        return ConfigError("\n".join(lines))
+            lines[-1] = "", "and more mistakes after these"
+        return DocumentError(lines)
 
     def where(self, key: Key) -> str:
         """`file:line` of the statement that sets the key, or that comes nearest to it."""
@@ -73,14 +80,15 @@ class Document:
     def _statements(self) -> list[tuple[Key, int]]:
         return list(_statements(self.text))
 
-    def _syntax(self, message: str) -> str:
+    def _syntax(self, message: str) -> tuple[str, str]:
+        """The place and the cause. Before Python 3.14, tomllib gives both only as text."""
         found = re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", message, re.DOTALL)
         if not found:
-            return f"{self.source}: not valid TOML: {shorten(message, 200)}"
+            return self.source, shorten(message, 200)
         line = self.text.split("\n")[int(found[2]) - 1]
         cause = _syntax_cause(found[1], line, int(found[3]) - 1)
         shown = re.sub("://.*@", "://...@", shorten(line.strip(), 1000))  # a password, in a URL
-        return f"{self.source}:{found[2]}: not valid TOML: {cause}: {shorten(shown, 120)}"
+        return f"{self.source}:{found[2]}", f"{cause}: {shorten(shown, 120)}"
 
 
 def _syntax_cause(message: str, line: str, column: int) -> str:

@@ -12,6 +12,7 @@ from sandboxd.config.ceiling import Ceiling
 from sandboxd.config.config import Config
 from sandboxd.config.document import Document
 from sandboxd.config.files import read_document
+from sandboxd.config.sections.servers import ServerSettings
 
 _CEILING = "ceiling.toml"
 
@@ -86,21 +87,14 @@ def policy_digest(config: Config) -> str:
 
 
 def _disabled(ceiling: Ceiling, config: Config, home: str, project: str | None) -> Iterator[str]:
-    uses = [
-        (f"tools.{name}", tool.profile, tool.layer, None, bool(tool.preload))
-        for name, tool in config.tools.items()
-    ]
-    served = [
-        (f"servers.{name}", profile, server.layer, server, False)
-        for name, server in config.settings.servers.items()
-        if server.enabled
-        for _, profile in server.profile_references()
-    ]
-    for what, name, layer, server, preload in (*uses, *served):
-        for place in (project, "/{project}"):  # the second, where this is run from no project
+    for what, _, name, settings in config.profile_uses():
+        if not settings.enabled:
+            continue
+        server = settings if isinstance(settings, ServerSettings) else None
+        for directory in (project, "/{project}"):  # the second, where this is run from no project
             try:
-                profile = config.profile(name, home=home, project=place, extra=layer)
-                ceiling.admit(profile, server, place, preload=preload)
+                profile = config.profile(name, home=home, project=directory, extra=settings.layer)
+                ceiling.admit(profile, server, directory, preload=bool(settings.preload))
             except RequestError:
                 continue
             except DeniedError as error:

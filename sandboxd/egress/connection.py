@@ -37,7 +37,7 @@ class Connection:
         denials: Denials,
     ) -> None:
         self._client, self._to = client, to
-        self._egress, self._counter, self._denials = egress, counter, denials
+        self._egress, self._denials = egress, denials
         self._upstream = Upstream(counter)
 
     async def run(self) -> None:
@@ -70,13 +70,14 @@ class Connection:
         if sniffed.protocol == "tls":
             await self._tls(self._to.named(sniffed.server_name, "TLS server name"))
         elif sniffed.protocol == "http" or (sniffed.protocol == "http2" and self._to.port == 80):
-            await HttpRelay(self._client, None, *self._parts()).run()
+            await self._relay_http(None)
             await self._linger()
         else:
             await self._pass_through(self._to.unnamed())
 
-    def _parts(self) -> tuple[Destination, Upstream, Egress, TrafficCounter, Denials]:
-        return self._to, self._upstream, self._egress, self._counter, self._denials
+    async def _relay_http(self, tls: tuple[TLSStream, Route] | None) -> None:
+        secrets = self._egress.secret_store
+        await HttpRelay(self._client, tls, self._to, self._upstream, secrets, self._denials).run()
 
     async def _server_speaks_first(self) -> bool:
         """As in SMTP and MySQL. The host is dialled before the client says which it means."""
@@ -138,7 +139,7 @@ class Connection:
                 "accept that; have it trust the authorities in $SSL_CERT_FILE"
             )
             raise Refusal(str(route), hint) from None
-        await HttpRelay(self._client, (opened, route), *self._parts()).run()
+        await self._relay_http((opened, route))
         with anyio.move_on_after(LINGER_SECONDS), suppress(*BROKEN):
             await opened.unwrap()
         await self._linger()
@@ -148,7 +149,9 @@ class Connection:
             raise Refusal(str(route), f"this is not HTTP/1, and the profile allows only {limit}")
         await self._upstream.connect(route)
         first = b"", self._upstream.greeting
-        await splice(self._client, self._upstream.stream, first, (_LateRequestCheck(route), None))
+        await splice(
+            self._client, self._upstream.stream, first, (_LateRequestCheck(route).feed, None)
+        )
 
     async def _linger(self) -> None:
         """Closing on a client that is still sending would reset it before it reads its answer."""

@@ -16,9 +16,8 @@ from sandboxd.egress.outgoing_request import OutgoingRequest
 from sandboxd.egress.redact import EchoRedactor, encodings
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.resolver import Route
-from sandboxd.egress.shared import Egress
+from sandboxd.egress.secret_store import SecretStore
 from sandboxd.egress.tcp_stream import BROKEN, TcpStream, splice
-from sandboxd.egress.traffic import TrafficCounter
 from sandboxd.egress.upstream import BAD_GATEWAY, Upstream, proxy_login, proxy_refusal
 from sandboxd.egress.websocket import FrameRedactor
 
@@ -32,12 +31,11 @@ class HttpRelay:
         opened: tuple[ByteStream, Route] | None,
         to: Destination,
         upstream: Upstream,
-        egress: Egress,
-        counter: TrafficCounter,
+        secret_store: SecretStore,
         denials: Denials,
     ) -> None:
         self._tcp, self._to, self._policy, self._upstream = tcp, to, to.policy, upstream
-        self._egress, self._counter, self._denials = egress, counter, denials
+        self._secret_store, self._denials = secret_store, denials
         self._client = HttpPeer(opened[0] if opened else tcp, h11.SERVER)
         self._tls_route = opened[1] if opened else None
         self._server: tuple[Route, HttpPeer] | None = None
@@ -72,7 +70,9 @@ class HttpRelay:
         server = await self._connect(route)
         await server.send(head)
         if inspected:
-            self._counter.request(route.hostname, route.port, outgoing.method, outgoing.path)
+            self._upstream.counter.request(
+                route.hostname, route.port, outgoing.method, outgoing.path
+            )
 
         redactor = EchoRedactor(outgoing.masks)
         async with anyio.create_task_group() as body:
@@ -81,13 +81,13 @@ class HttpRelay:
             body.cancel_scope.cancel()  # a host that answers early wants no more of it
         if server.http.their_state is h11.SWITCHED_PROTOCOL:
             first = self._client.http.trailing_data[0], server.http.trailing_data[0]
-            frames = FrameRedactor(redactor) if outgoing.masks and inspected else None
+            frames = FrameRedactor(redactor).feed if outgoing.masks and inspected else None
             await splice(self._client.stream, server.stream, first, (None, frames))
 
     async def _add_secrets(self, outgoing: OutgoingRequest, route: Route) -> None:
         secrets = self._policy.secrets_for(route.hostname, route.port)
         try:
-            values = {secret: await self._egress.secret_store.value(secret) for secret in secrets}
+            values = {secret: await self._secret_store.value(secret) for secret in secrets}
         except HostError as error:
             raise Refusal(str(route), str(error), BAD_GATEWAY) from None
         if values:

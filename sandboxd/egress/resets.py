@@ -1,11 +1,11 @@
 """Names the connections that the sandbox's own kernel refused, for want of a listener."""
 
 import struct
-import time
 from contextlib import suppress
-from functools import lru_cache
 from ipaddress import IPv4Address
 from itertools import islice, takewhile
+
+from cachetools.func import ttl_cache
 
 _RST_ACK = 0x14
 _LISTENING = "0A"
@@ -22,11 +22,11 @@ def refused_endpoint(packet: bytes) -> tuple[IPv4Address, int] | None:
 
 
 def machine_listens_on(port: int) -> bool:
-    return port in _listening_ports(int(time.monotonic() * 10))
+    return port in _listening_ports()
 
 
-@lru_cache(maxsize=1)
-def _listening_ports(_moment: int) -> set[int]:
+@ttl_cache(ttl=0.1)
+def _listening_ports() -> set[int]:
     ports: set[int] = set()
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with suppress(OSError), open(table) as lines:

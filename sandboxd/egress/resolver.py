@@ -2,13 +2,12 @@
 
 import socket
 import threading
-import time
 from dataclasses import dataclass, field
-from functools import lru_cache
 from ipaddress import IPv4Address
 
 import anyio
 import psutil
+from cachetools.func import ttl_cache
 
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.shared import Egress
@@ -131,7 +130,7 @@ class Resolver:
     ) -> tuple[Address, ...]:
         verdict = self._policy.decide(hostname, port)
         if verdict.allowed and addresses:
-            own = _own_addresses(int(time.monotonic()))
+            own = _own_addresses()
             verdicts = {a: self._policy.decide_address(hostname, port, a, own) for a in addresses}
             addresses = tuple(a for a in verdicts if verdicts[a].allowed)
             verdict = verdict if addresses else next(iter(verdicts.values()))
@@ -168,7 +167,7 @@ def _ask(hostname: str) -> tuple[Address, ...]:
     return tuple(address for *_, found in answers if (address := parse_address(str(found[0]))))
 
 
-@lru_cache(maxsize=1)
-def _own_addresses(_second: int) -> set[Address]:
+@ttl_cache(ttl=1)
+def _own_addresses() -> set[Address]:
     entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
     return {address for entry in entries if (address := parse_address(entry.address))}

@@ -1,5 +1,6 @@
 """Fetches the values of secrets. No message here may contain one."""
 
+import math
 import os
 import re
 import subprocess
@@ -7,6 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import anyio
+from cachetools import TTLCache
 
 from sandboxd.base.errors import HostError
 from sandboxd.policy.secrets import Secret
@@ -21,7 +23,7 @@ class SecretStore:
     def __init__(self, used: set[bytes]) -> None:
         self.used = used  # every value so far, as one that was replaced may still be valid
         self.latest: dict[Secret, bytes] = {}
-        self._outputs: dict[tuple[str, ...], tuple[float, bytes]] = {}
+        self._outputs = TTLCache[tuple[str, ...], bytes](math.inf, COMMAND_CACHE_SECONDS)
         self._running: defaultdict[tuple[str, ...], anyio.Lock] = defaultdict(anyio.Lock)
 
     async def value(self, secret: Secret) -> bytes:
@@ -39,10 +41,9 @@ class SecretStore:
 
     async def _output(self, command: tuple[str, ...]) -> bytes:
         async with self._running[command]:
-            expires, output = self._outputs.get(command, (0, b""))
-            if anyio.current_time() >= expires:
+            if (output := self._outputs.get(command)) is None:
                 output = await anyio.to_thread.run_sync(_run, command, abandon_on_cancel=True)
-                self._outputs[command] = anyio.current_time() + COMMAND_CACHE_SECONDS, output
+                self._outputs[command] = output
             return output
 
 

@@ -4,7 +4,6 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
 
 import anyio
 from anyio.abc import ByteStream
@@ -90,8 +89,7 @@ def reset(connected: socket.socket) -> None:
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-class Filter(Protocol):
-    def feed(self, data: bytes) -> bytes: ...
+Filter = Callable[[bytes], bytes]
 
 
 async def splice(
@@ -107,7 +105,7 @@ async def splice(
             while True:
                 data = data or await source.receive()
                 try:
-                    await sink.send(by.feed(data) if by else data)
+                    await sink.send(by(data) if by else data)
                 except BROKEN:
                     return  # what the sink said before it left is still to be read
                 data = b""

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import anyio
 import h11
+from aiohappyeyeballs import start_connection
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
@@ -23,6 +24,7 @@ from sandboxd.policy.proxy import Proxy
 
 CONNECT_SECONDS = 30
 _HEAD_START_SECONDS = 0.25
+_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 BAD_GATEWAY = 502
 
 
@@ -30,7 +32,7 @@ class Upstream:
     """Holds at most one connection. Its methods raise Refusal."""
 
     def __init__(self, counter: TrafficCounter) -> None:
-        self._counter = counter
+        self.counter = counter
         self._route: Route | None = None
         self.tcp: TcpStream | None = None
         self.stream: ByteStream
@@ -50,8 +52,8 @@ class Upstream:
                         await self._tunnel(route, route.proxy)
         assert self.tcp
         self._route = route
-        self.tcp.on_send = lambda size: self._counter.sending(route.hostname, route.port, size)
-        self.tcp.on_receive = lambda size: self._counter.received(route.hostname, route.port, size)
+        self.tcp.on_send = lambda size: self.counter.sending(route.hostname, route.port, size)
+        self.tcp.on_receive = lambda size: self.counter.received(route.hostname, route.port, size)
         self.tcp.on_receive(len(self.greeting))
 
     async def start_tls(self, route: Route, context: ssl.SSLContext) -> None:
@@ -123,43 +125,17 @@ async def _start_tls(stream: ByteStream, hostname: str, context: ssl.SSLContext)
 
 
 async def _dial(addresses: Sequence[Address], port: int) -> TcpStream:
-    """The tool cannot fall back to another address, so each is given a head start on the next."""
-    connected: list[socket.socket] = []
-    errors = [OSError(errno.EHOSTUNREACH, "it has no address")]
-
-    async def attempt(address: Address, failed: anyio.Event) -> None:
-        try:
-            connected.append(await _connect(address, port))
-            attempts.cancel_scope.cancel()
-        except OSError as error:
-            errors.insert(-1, error)
-            failed.set()
-
+    """Race the addresses (RFC 8305), since the tool cannot fall back to another by itself."""
+    if not addresses:
+        raise OSError(errno.EHOSTUNREACH, "it has no address")
+    candidates = [
+        (_FAMILIES[a.version], socket.SOCK_STREAM, 0, "", (str(a), port)) for a in addresses
+    ]
     try:
-        async with anyio.create_task_group() as attempts:
-            for address in addresses:
-                attempts.start_soon(attempt, address, failed := anyio.Event())
-                with anyio.move_on_after(_HEAD_START_SECONDS):
-                    await failed.wait()
-        if not connected:
-            raise errors[0]
-        return TcpStream(connected.pop())
-    finally:
-        for spare in connected:
-            spare.close()
-
-
-async def _connect(address: Address, port: int) -> socket.socket:
-    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-    dialled = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    try:
-        code = dialled.connect_ex((str(address), port))
-        if code == errno.EINPROGRESS:
-            await anyio.wait_writable(dialled)
-            code = dialled.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
-            raise OSError(code, os.strerror(code))
-    except BaseException:
-        dialled.close()
-        raise
-    return dialled
+        return TcpStream(
+            await start_connection(candidates, happy_eyeballs_delay=_HEAD_START_SECONDS)
+        )
+    except OSError as error:
+        # asyncio's message lists the addresses and leaves out the cause.
+        code = error.errno or errno.EHOSTUNREACH
+        raise OSError(code, os.strerror(code)) from None

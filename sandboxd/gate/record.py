@@ -9,6 +9,7 @@ from sandboxd.audit import masking
 from sandboxd.audit.thread import AuditThread
 from sandboxd.audit.writer import CallInfo
 from sandboxd.base.events import event
+from sandboxd.base.json_values import map_strings
 from sandboxd.base.report import Outcome, Report
 from sandboxd.call.request import CALL_TOOL, Call
 from sandboxd.call.result import Result
@@ -30,7 +31,7 @@ class AuditEntry:
         if not self._call.snapshot.egress.secret_store.used:
             return arguments
         text = json.dumps(arguments, ensure_ascii=False)
-        return arguments if self._scrub(text) == text else masking.mapped(arguments, self._scrub)
+        return arguments if self._scrub(text) == text else map_strings(arguments, self._scrub)
 
     def redact(self, text: str) -> str:
         """A tool may repeat an argument in a host name, a path or an error."""

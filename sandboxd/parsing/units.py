@@ -138,13 +138,6 @@ Size = Annotated[
     BeforeValidator(parse_size),
     WithJsonSchema({"type": ["string", "integer"], "x-kind": "size"}),
 ]
-Duration = Annotated[
-    float,
-    BeforeValidator(parse_duration),
-    WithJsonSchema({"type": ["string", "number"], "x-kind": "duration"}),
-]
-Retention = Annotated[
-    float,
-    BeforeValidator(parse_retention),
-    WithJsonSchema({"type": ["string", "number"], "x-kind": "duration"}),
-]
+_DURATION_SCHEMA = WithJsonSchema({"type": ["string", "number"], "x-kind": "duration"})
+Duration = Annotated[float, BeforeValidator(parse_duration), _DURATION_SCHEMA]
+Retention = Annotated[float, BeforeValidator(parse_retention), _DURATION_SCHEMA]

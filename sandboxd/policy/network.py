@@ -7,6 +7,7 @@ from functools import cached_property
 from sandboxd.parsing.addresses import Address, forms, is_internal, is_link_local, parse_address
 from sandboxd.parsing.hostnames import LOCALHOST, LOOPBACK, WEB_PORTS, HostnameRule, endpoint
 from sandboxd.parsing.request_rules import RequestLimit
+from sandboxd.policy import advice
 from sandboxd.policy.secrets import Secret
 
 
@@ -21,6 +22,7 @@ class Verdict:
     allowed: bool
     reason: str
     rule: str | None = None
+    setting: tuple[tuple[str], str] | None = None  # that line's key and entry, if it is a list
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,10 @@ class NetworkPolicy:
         for rule in sorted(self.allow, key=lambda rule: rule.precision, reverse=True):
             reaches = not (internal and rule.pattern == "*")
             if reaches and rule.matches(hostname, port):
-                return Verdict(True, "`network` lists it", f'network = ["{rule}"]')
+                setting = ("network",), str(rule)
+                return Verdict(True, "`network` lists it", f'network = ["{rule}"]', setting)
         wanted = endpoint(hostname, None if port in WEB_PORTS else port)
-        return Verdict(False, f'to allow it, add "{wanted}" to the profile\'s `network`')
+        return Verdict(False, f"to allow it, {advice.add_hostname('network', wanted)}")
 
     def names(self, hostname: str, port: int | None = None) -> bool:
         """Whether an entry of `network` allows the host without a wildcard."""
@@ -100,11 +103,11 @@ class NetworkPolicy:
         if any(rule.ranges and rule.matches(str(address), port) for rule in self.allow):
             return verdict
         if is_link_local(address) or parse_address(hostname) is not None:
-            fix = f'add "{endpoint(str(address), port)}" to the profile\'s `network`'
+            fix = advice.add_hostname("network", endpoint(str(address), port))
         elif any(rule.matches(hostname, port) for rule in self.internal):
             return verdict
         else:
-            fix = f'add "{hostname}" to the profile\'s `internal_hosts`'
+            fix = advice.add_hostname("internal_hosts", hostname)
         return Verdict(False, f"it is at an internal address; to allow that, {fix}")
 
     def decide_request(self, hostname: str, port: int, method: str, path: str) -> Verdict:
@@ -141,5 +144,6 @@ class NetworkPolicy:
                 # A name that is denied on one port must still resolve, for its other ports.
                 if rule.matches(hostname, port) and (port is not None or rule.ports is None):
                     line = f'deny_network = ["{rule}"]'
-                    return Verdict(False, f"the profile has {line}", line)
+                    setting = ("deny_network",), str(rule)
+                    return Verdict(False, f"the profile has {line}", line, setting)
         return None

@@ -5,6 +5,8 @@ import socket
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from sandboxd.policy.advice import set_list
+
 
 class Match(NamedTuple):
     """Holds when `arguments[index] & mask == value`."""
@@ -214,4 +216,4 @@ class SyscallPolicy(NamedTuple):
             return "under a root daemon no file may be made set-uid or set-gid"
         if name not in REASONS:
             return "sandboxd does not know this syscall, and answers that the kernel lacks it"
-        return f'it {REASONS[name]}; to allow it, set syscalls.allow = ["{name}"] in the profile'
+        return f"it {REASONS[name]}; to allow it, {set_list('syscalls.allow', name)}"

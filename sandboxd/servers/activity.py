@@ -4,15 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sandboxd.audit import masking
+from sandboxd.audit.format import BETWEEN_CALLS
 from sandboxd.audit.thread import AuditThread
 from sandboxd.audit.writer import CallInfo
 from sandboxd.call.connection import Json
 from sandboxd.call.request import new_id
 from sandboxd.call.result import Result
 from sandboxd.servers.launch import Launch
-
-# In the record, the tool is one of these and the server's name. No real tool has such a name.
-DOWNLOAD, START, BETWEEN_CALLS = "(download)", "(start)", "(between calls)"
 
 
 class ActivityLog:

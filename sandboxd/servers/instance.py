@@ -13,6 +13,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from sandboxd.audit.format import START
 from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.base.report import Denial, Outcome
 from sandboxd.base.tasks import background_tasks
@@ -25,7 +26,7 @@ from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.syscalls.startup_watch import StartupWatch
 from sandboxd.sandbox.usage.call_meter import CallMeter
 from sandboxd.servers import shutdown
-from sandboxd.servers.activity import START, ActivityLog
+from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.between_calls import BetweenCalls
 from sandboxd.servers.failure import ProtocolError, ServerError, Tail
 from sandboxd.servers.listing import ALWAYS_LISTED, KINDS, LIST_CHANGES, Listing

@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from sandboxd.admin.doctor import Findings, _layers
+from sandboxd.base.paths import Dirs
 from tests.support import need
 from tests.support.daemon import BIN
 
@@ -87,3 +89,9 @@ def test_a_host_without_user_namespaces_gets_the_fix(own_daemon):
     assert (done.returncode, done.stderr) == (1, "")
     assert "failed   process" in done.stdout
     assert "fix: echo user.max_user_namespaces=16384" in done.stdout
+
+
+def test_without_landlock_it_names_the_first_kernel_with_abi_2(tmp_path):
+    found = Findings(layers={"process": ("namespaces", "seccomp", "cgroup2")})
+    checks = {check.name: check for check in _layers(found, Dirs.under(tmp_path))}
+    assert "Linux 5.19" in checks["landlock"].fix

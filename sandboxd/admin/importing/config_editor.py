@@ -17,6 +17,7 @@ from sandboxd.admin.importing.proposal import Proposal, propose
 from sandboxd.base.errors import ConfigError, HostError, RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.config import loading
+from sandboxd.config.document import DocumentError
 from sandboxd.config.files import read_text, write_text
 from sandboxd.config.layers import merge
 from sandboxd.config.paths import PathVariables
@@ -179,8 +180,8 @@ class ConfigEditor:
         gap = "" if not self._text else "\n" if self._text.endswith("\n") else "\n\n"
         try:
             self._set_text(self._text + (gap + _as_toml(tables)).replace("\n", line_end))
-        except ConfigError as error:  # its line is not in the file
-            raise RequestError(re.sub(r"(?m)^.*?\.toml(:\d+)?: ", "", str(error))) from None
+        except DocumentError as error:  # its line numbers are of text that is not in the file
+            raise RequestError(error.causes) from None
 
     def _edit(self, change: Callable[[Any], object]) -> None:
         document = tomlkit.parse(self.config.document.text)

@@ -12,10 +12,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
+from sandboxd.audit.format import RUN
 from sandboxd.audit.masking import MASK
-from sandboxd.base.report import Denial, DenialKind, Outcome, Report
+from sandboxd.base.json_values import map_strings
+from sandboxd.base.report import DenialKind, Outcome, Report
 from sandboxd.config.files import read_document
-from sandboxd.config.sections.fields import SettingError, Settings, Text
+from sandboxd.config.sections.fields import SettingError, Settings, Text, one_of
 from sandboxd.config.toml_writer import toml_table
 from sandboxd.parsing.suggestions import suggest
 
@@ -31,12 +33,6 @@ def _check_denial(text: str) -> str:
     return text
 
 
-def _check_outcome(text: str) -> str:
-    if text not in list(Outcome):
-        raise ValueError(f"unknown outcome {text!r}{suggest(text, map(str, Outcome))}")
-    return text
-
-
 def _from_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value  # TOML has no null
 
@@ -49,7 +45,7 @@ class Case(Settings):
     command: list[Text] = Field(default=[])
     profile: str | None = None
     client: str | None = None
-    outcome: Annotated[str, AfterValidator(_check_outcome)] = "ok"
+    outcome: Annotated[str, one_of("outcome", list(map(str, Outcome)))] = "ok"
     denials: list[Annotated[str, AfterValidator(_check_denial)]] = Field(default=[])
     output: str = ""
 
@@ -97,18 +93,18 @@ class Run:
         return self.report.outcome == self.case.outcome and self.case.output in self.output
 
     def failures(self) -> list[str]:
-        failures, seen = [], list(map(_format_denial, self.report.denials))
+        failures, seen = [], [(f"{d.kind} {d.target}", d.kind) for d in self.report.denials]
         if self.report.outcome != self.case.outcome:
             failures.append(f"the outcome is {self.report.outcome}, not {self.case.outcome}")
         if self.case.output not in self.output:
             failures.append(f"the output lacks {self.case.output!r}")
         for pattern in self.case.denials:
-            if not any(fnmatchcase(denial, pattern) for denial in seen):
+            if not any(fnmatchcase(denial, pattern) for denial, _ in seen):
                 failures.append(f"there was no denial of {pattern}")
-        for denial in seen:
+        for denial, kind in seen:
             # Programs look for many files that they do without.
             expected = any(fnmatchcase(denial, pattern) for pattern in self.case.denials)
-            if not expected and not denial.startswith("file "):
+            if not expected and kind is not DenialKind.FILE:
                 failures.append(f"there was a denial of {denial}")
         return failures
 
@@ -125,7 +121,7 @@ def draft(calls: Iterable[Mapping[str, Any]], project: str) -> Iterator[str]:
             yield f"# Call {json.dumps(call['call_id'])} is left out: {problem}.\n"
             continue
         table: dict[str, Any] = {"client": call["client"]} if call["client"] else {}
-        if call["tool"] == "(run)":
+        if call["tool"] == RUN:
             table |= {"command": call["arguments"]["argv"], "profile": call["profile"]}
         else:
             table |= {"tool": call["tool"], "arguments": call["arguments"]}
@@ -147,21 +143,13 @@ def _why_not_repeatable(call: Mapping[str, Any]) -> str | None:
         return "it did not come to an end of its own"
     if not isinstance(arguments, dict) or "arguments_cut" in call or MASK in json.dumps(arguments):
         return "its arguments were not kept whole"
-    if call["tool"] == "(run)" and list(arguments) != ["argv"]:
+    if call["tool"] == RUN and list(arguments) != ["argv"]:
         return "it had grants, variables or files of its own"
     return None
 
 
-def _format_denial(denial: Denial) -> str:
-    return f"{denial.kind} {denial.target}"
-
-
 def _replaced(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, dict):
-        return {key: _replaced(inner, old, new) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_replaced(inner, old, new) for inner in value]
-    return value.replace(old, new) if isinstance(value, str) else value
+    return map_strings(value, lambda text: text.replace(old, new))
 
 
 def _holds_null(value: Any) -> bool:

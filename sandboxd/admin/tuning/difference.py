@@ -81,15 +81,10 @@ def between_configs(old: Config, new: Config) -> Iterator[Change]:
 
 def _subjects(config: Config) -> dict[str, Profile]:
     """Each profile, and what each tool and server really runs under."""
-    uses = {f"profiles.{name}": (name, None) for name in config.profile_names} | {
-        f"tools.{name}": (tool.profile, tool.layer) for name, tool in config.tools.items()
-    }
-    for name, server in config.settings.servers.items():
-        for key, profile in server.profile_references() if server.enabled else ():
-            uses[".".join(["servers", name, *map(str, key[:-1])])] = profile, server.layer
-    return {
-        subject: config.profile(name, home=HOME, project=PROJECT, extra=layer)
-        for subject, (name, layer) in uses.items()
+    return {f"profiles.{name}": symbolic(config, name) for name in config.profile_names} | {
+        key: config.profile(name, home=HOME, project=PROJECT, extra=settings.layer)
+        for _, key, name, settings in config.profile_uses()
+        if settings.enabled
     }
 
 

@@ -1,6 +1,5 @@
 """From what a run was refused to the grants that might let it pass."""
 
-import json
 import math
 import os
 import re
@@ -17,13 +16,12 @@ from sandboxd.config.paths import PathVariables
 from sandboxd.config.toml_writer import config_path
 from sandboxd.parsing.addresses import is_link_local, parse_address
 from sandboxd.parsing.hostnames import HostnameRule
+from sandboxd.policy import advice
 from sandboxd.policy.profile import Limits, format_limit
 from sandboxd.policy.sensitive_paths import credential_store, is_auto_executed, private_entry
 from sandboxd.policy.syscalls import SYSCALL_NAMES
 
 PATH_KEYS = ("read", "write", "overlay")
-_FILE_HINT = re.compile(r'set (read|write) = (\["(?:[^"\\]|\\.)*"\]) in the profile\Z')
-_HOST_HINT = re.compile(r"add \"([^\"*/]+)\" to the profile's `(network|internal_hosts)`")
 _STOPS = {Outcome.TIMEOUT: "time", Outcome.CPU_LIMIT: "cpu_time", Outcome.OUT_OF_MEMORY: "memory"}
 # A program that needs one file in such a directory soon needs the next.
 _GRANTED_WHOLE = re.compile(r"(.*?/(?:\.git|node_modules|site-packages))/")
@@ -94,12 +92,14 @@ def suggested_by(report: Report, limits: Limits) -> Iterator[Grant]:
 
 
 def _from_denial(denial: Denial) -> Iterator[Grant]:
-    if denial.kind is DenialKind.FILE and (found := _FILE_HINT.search(denial.hint)):
-        yield Grant(found[1], PathVariables("/", None).path(json.loads(found[2])[0]))
-    elif denial.kind is DenialKind.NETWORK and (found := _HOST_HINT.search(denial.hint)):
-        yield Grant(found[2], str(HostnameRule.parse(found[1])))
-    elif denial.target in SYSCALL_NAMES and "syscalls.allow" in denial.hint:
-        yield Grant("syscalls.allow", denial.target)
+    match denial.kind, advice.parse(denial.hint):
+        case DenialKind.FILE, ("read" | "write" as key, path):
+            yield Grant(key, PathVariables("/", None).path(path))
+        case DenialKind.NETWORK, ("network" | "internal_hosts" as key, hostname):
+            if not set(hostname) & set("*/"):  # the tool chose it, and must not get a range
+                yield Grant(key, str(HostnameRule.parse(hostname)))
+        case DenialKind.SYSCALL, ("syscalls.allow", _) if denial.target in SYSCALL_NAMES:
+            yield Grant("syscalls.allow", denial.target)
 
 
 def common_directories(

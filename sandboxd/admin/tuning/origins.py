@@ -59,13 +59,11 @@ def source_of(found: list[Origin], key: tuple[str, ...], entry: str) -> str | No
 
 def users(config: Config) -> dict[str, list[str]]:
     """The tools and servers under each profile."""
-    used: dict[str, list[str]] = {name: [] for name in sorted(config.profile_names)}
-    for name, tool in config.tools.items():
-        used[tool.profile].append(f"tools.{name}")
-    for name, server in config.settings.servers.items():
-        for profile in dict.fromkeys(profile for _, profile in server.profile_references()):
-            used[profile].append(f"servers.{name}")
-    return used
+    uses = dict.fromkeys((use.owner, use.profile) for use in config.profile_uses())
+    return {
+        name: [owner for owner, profile in uses if profile == name]
+        for name in sorted(config.profile_names)
+    }
 
 
 def _leaves(

@@ -1,7 +1,7 @@
 """Whether a profile allows one path, host or syscall. The code that enforces it is asked."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from sandboxd.base.errors import RequestError
@@ -12,7 +12,7 @@ from sandboxd.config.toml_writer import config_path, toml_value
 from sandboxd.parsing.hostnames import canonical_hostname, endpoint, split_port
 from sandboxd.parsing.request_rules import normalise_path
 from sandboxd.parsing.suggestions import suggest
-from sandboxd.policy.network import NetworkPolicy, Verdict
+from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.syscalls import REASONS, SYSCALL_NAMES, SyscallPolicy
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
@@ -22,6 +22,7 @@ from sandboxd.sandbox.mounts.plan import plan_mounts
 from sandboxd.sandbox.spec import Spec
 from sandboxd.sandbox.syscalls.seccomp import policy_of
 
+_GRANTS = ["overlay", "write", "read"]  # on the same path, the first wins
 _WORDS = {"read": "read-only", "write": "writable", "device": "writable", "overlay": "overlaid"}
 
 
@@ -51,16 +52,17 @@ def of_path(profile: Profile, path: str, config: Config, dirs: Dirs) -> Answer:
         reason = f"nothing grants it; to allow it, set read = {line} in the profile"
         return Answer("file", real, False, "hidden", reason)
     reason = f"it is {entry.why}" if entry.target == real else f"{entry.target} is {entry.why}"
-    setting = next(
-        (
-            ((key,), granted)
-            for key in ("deny_paths", "overlay", "write", "read")
-            for granted in sorted(getattr(profile, key), key=len, reverse=True)
-            if f"`{key}`" in entry.why and is_within(real, os.path.realpath(granted))
-        ),
-        None,
-    )
     access = _WORDS.get(entry.access, "hidden")
+    # Anything else that is read-only is a guard or a runtime, which no key of the profile names.
+    is_grant = entry.granted or entry.access == "write"
+    keys = ["deny_paths"] if access == "hidden" else _GRANTS if is_grant else []
+    covering = [
+        ((key,), one)
+        for key in keys
+        for one in getattr(profile, key)
+        if is_within(real, os.path.realpath(one))
+    ]
+    setting = max(covering, key=lambda found: len(os.path.realpath(found[1])), default=None)
     return Answer("file", real, access != "hidden", access, reason, setting)
 
 
@@ -82,17 +84,16 @@ def of_hostname(policy: NetworkPolicy, text: str, method: str) -> Answer:
     if verdict.allowed and limit and url:
         verdict = policy.decide_request(hostname, port, method.upper(), path)
     elif verdict.allowed and limit:
-        verdict = Verdict(True, f"`network` lists it, but only for {limit}", verdict.rule)
+        verdict = replace(verdict, reason=f"`network` lists it, but only for {limit}")
     reason = verdict.reason
     if verdict.rule and verdict.rule not in reason:
         reason += f": {verdict.rule}"
     if verdict.allowed and (secrets := policy.secrets_for(hostname, port)):
         reason += f"; it is sent {', '.join(secret.name for secret in secrets)}"
-    key, _, entry = (verdict.rule or "").partition(' = ["')
-    setting = ((key,), entry.removesuffix('"]')) if key.endswith("network") else None
+
     target = f"{method.upper()} " * bool(url) + endpoint(hostname, port) + path
     access = "allowed" if verdict.allowed else "refused"
-    return Answer("network", target, verdict.allowed, access, reason, setting)
+    return Answer("network", target, verdict.allowed, access, reason, verdict.setting)
 
 
 def of_syscall(profile: Profile, name: str) -> Answer:

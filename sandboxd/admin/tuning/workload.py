@@ -3,13 +3,14 @@
 import copy
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from sandboxd.admin.tuning.cases import Case
 from sandboxd.base.errors import RequestError
+from sandboxd.base.json_values import strings_in
 from sandboxd.base.pathnames import is_within
 from sandboxd.config.config import Config
 from sandboxd.config.paths import PathVariables
@@ -39,7 +40,8 @@ class Workload:
         """None for a tool that is tied to its paths: the next caller's project may be another."""
         tables = [self.config.document.data.get(s, {}).get(name) for s, name in self._owners]
         tables += [layer.values for layer in self.config.layers(self.base)]
-        if self.directory or "{project}" in repr([tables, self.cases]):
+        tables += [case.model_dump() for case in self.cases]
+        if self.directory or any("{project}" in text for text in strings_in(tables)):
             with suppress(RequestError):
                 return PathVariables(self.home, self.project).use_project()
         return None
@@ -51,7 +53,7 @@ class Workload:
 
     def named_paths(self) -> list[str]:
         """The host's files that the commands and the arguments name."""
-        texts = [t for c in self.cases for t in _texts(c.within(self.project).arguments)]
+        texts = [t for c in self.cases for t in strings_in(c.within(self.project).arguments)]
         for section, name in self._owners:
             table = getattr(self.config.settings, section)[name]
             for word in (*table.command[1:], *getattr(table, "args", ()), *table.env.values()):
@@ -103,11 +105,3 @@ class Workload:
 def _names_a_file(word: str) -> bool:
     """A bare word such as `test` may be a directory's name by chance."""
     return os.path.exists(word) and (bool(re.search("[./]", word)) or os.path.isfile(word))
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _texts(inner)

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 
-from sandboxd.config.sections.fields import Settings, Text, name_of
+from sandboxd.config.sections.fields import Settings, Text, matching, name_of
 from sandboxd.config.sections.rules import Pattern, Rule
 from sandboxd.parsing.units import Duration, format_duration, parse_duration
 
@@ -47,13 +47,8 @@ def _check_keys(text: str) -> str:
     return text if text.startswith(("/", "~/")) else _check_url(text)
 
 
-def _check_scope(text: str) -> str:
-    if not re.fullmatch(r"[ !#-\[\]-~]+", text) or not text.strip():
-        raise ValueError("write one or more scopes, with spaces between them")
-    return text
-
-
 ClientName = Annotated[str, name_of("client")]
+_SCOPES = matching(r"(?= *\S)[ !#-\[\]-~]+", "write one or more scopes, with spaces between them")
 _Url = Annotated[str, AfterValidator(_check_url)]
 _Rate = Annotated[
     Rate, PlainValidator(Rate.parse), WithJsonSchema({"type": "string", "x-kind": "rate"})
@@ -93,7 +88,7 @@ class OAuthSettings(Settings):
     keys: Annotated[Text, AfterValidator(_check_keys)] = Field(
         description="The issuer's public keys: the address or the path of a JWK Set."
     )
-    scope: Annotated[str, AfterValidator(_check_scope)] = Field(
+    scope: Annotated[str, _SCOPES] = Field(
         default="sandboxd", description="The scopes that a token must have, separated by spaces."
     )
     claim: str = Field(

@@ -2,16 +2,10 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+from pydantic import BeforeValidator, WithJsonSchema
 
 from sandboxd.config.paths import PathVariables
-from sandboxd.config.sections.fields import Text
-
-
-def _check_name(name: str) -> str:
-    if not name or "=" in name:
-        raise ValueError("a variable's name must not be empty or contain '='")
-    return name
+from sandboxd.config.sections.fields import Text, matching
 
 
 def _integer_as_text(value: object) -> object:
@@ -20,7 +14,7 @@ def _integer_as_text(value: object) -> object:
 
 
 Environment = dict[
-    Annotated[Text, AfterValidator(_check_name)],
+    Annotated[Text, matching("[^=]+", "a variable's name must not be empty or contain '='")],
     Annotated[
         Text,
         BeforeValidator(_integer_as_text),

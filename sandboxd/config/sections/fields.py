@@ -1,9 +1,12 @@
 """What the models of all config sections share."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+from sandboxd.parsing.suggestions import suggest
 
 Key = tuple[str | int, ...]
 
@@ -22,12 +25,6 @@ class SettingError(ValueError):
         self.key = key
 
 
-def _without_nul(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("must not contain a NUL character")
-    return text
-
-
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a whole number")
@@ -40,16 +37,34 @@ def _not_one_string(words: object) -> object:
     return words
 
 
-def name_of(noun: str) -> AfterValidator:
-    def check(name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
-            raise ValueError(f"a {noun}'s name is up to 64 of A-Z, a-z, 0-9, '_', '.' and '-'")
-        return name
+def matching(pattern: str, message: str) -> AfterValidator:
+    """Require a full match of a regular expression. `{!r}` in the message is the value."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(message.format(text))
+        return text
 
     return AfterValidator(check)
 
 
-Text = Annotated[str, AfterValidator(_without_nul)]
+def one_of(noun: str, choices: Collection[str]) -> AfterValidator:
+    """Require one of the choices, and suggest the nearest for anything else."""
+
+    def check(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"unknown {noun} {text!r}{suggest(text, choices)}")
+        return text
+
+    return AfterValidator(check)
+
+
+def name_of(noun: str) -> AfterValidator:
+    message = f"a {noun}'s name is up to 64 of A-Z, a-z, 0-9, '_', '.' and '-'"
+    return matching(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", message)
+
+
+Text = Annotated[str, matching(r"[^\0]*", "must not contain a NUL character")]
 # For `Annotated[int, Field(ge=1), WHOLE]`: pydantic alone would read `true` as 1.
 WHOLE = BeforeValidator(_not_boolean)
 WORDS = BeforeValidator(_not_one_string)

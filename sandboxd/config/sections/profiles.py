@@ -1,6 +1,5 @@
 """The `[profiles.NAME]` section, and the effective profile that follows from it."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -9,24 +8,11 @@ from pydantic import AfterValidator, Field
 from sandboxd.config.paths import ConfigPath, PathVariables
 from sandboxd.config.sections import environment
 from sandboxd.config.sections.environment import Environment
-from sandboxd.config.sections.fields import SettingError, Settings, Text
+from sandboxd.config.sections.fields import SettingError, Settings, Text, matching, one_of
 from sandboxd.config.sections.limits import LimitSettings
 from sandboxd.config.sections.network import NetworkSettings
-from sandboxd.parsing.suggestions import suggest
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.policy.syscalls import ESSENTIAL, SYSCALL_NAMES
-
-
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
-        raise ValueError("a profile's name is up to 64 letters, digits, '_', '.' and '-'")
-    return name
-
-
-def _check_syscall(name: str) -> str:
-    if name not in SYSCALL_NAMES:
-        raise ValueError(f"unknown syscall {name!r}{suggest(name, SYSCALL_NAMES)}")
-    return name
 
 
 def _check_deniable(name: str) -> str:
@@ -35,8 +21,11 @@ def _check_deniable(name: str) -> str:
     return name
 
 
-ProfileName = Annotated[str, AfterValidator(_check_name)]
-_Syscall = Annotated[str, AfterValidator(_check_syscall)]
+ProfileName = Annotated[
+    str,
+    matching(r"\w[\w.-]{0,63}", "a profile's name is up to 64 letters, digits, '_', '.' and '-'"),
+]
+_Syscall = Annotated[str, one_of("syscall", SYSCALL_NAMES)]
 
 
 class SyscallSettings(Settings):

@@ -1,21 +1,14 @@
 """A profile's `secrets` table."""
 
-import re
 from typing import Annotated, Self, get_args
 
 from pydantic import AfterValidator, Field, model_validator
 
-from sandboxd.config.sections.fields import Settings
+from sandboxd.config.sections.fields import Settings, matching
 from sandboxd.parsing.hostnames import HostnameRule
 from sandboxd.policy.secrets import Secret, Source
 
 _SOURCES: tuple[Source, ...] = get_args(Source)
-
-
-def _variable(name: str) -> str:
-    if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name):
-        raise ValueError(f"{name!r} cannot name a variable; use letters, digits and `_`")
-    return name
 
 
 def _absolute_path(path: str) -> str:
@@ -29,7 +22,10 @@ def _host_rule(text: str) -> str:
     return text
 
 
-VariableName = Annotated[str, AfterValidator(_variable)]
+VariableName = Annotated[
+    str,
+    matching("[A-Za-z_][A-Za-z0-9_]*", "{!r} cannot name a variable; use letters, digits and `_`"),
+]
 AbsolutePath = Annotated[str, AfterValidator(_absolute_path)]
 HostnamePattern = Annotated[str, AfterValidator(_host_rule)]
 

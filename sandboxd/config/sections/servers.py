@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.environment import Environment
-from sandboxd.config.sections.fields import WORDS, Key, SettingError, Text, name_of
+from sandboxd.config.sections.fields import WORDS, Key, SettingError, Text, matching, name_of
 from sandboxd.config.sections.gate import GateSettings
 from sandboxd.config.sections.secrets import (
     AbsolutePath,
@@ -27,20 +27,13 @@ _MAX_PREFIX = 24
 Revision = Literal["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"]
 
 
-def _check_prefix(prefix: str) -> str:
-    if not re.fullmatch(rf"[A-Za-z0-9_-]{{0,{_MAX_PREFIX}}}", prefix):
-        raise ValueError(
-            f"to suit MCP hosts, a prefix is up to {_MAX_PREFIX} of A-Z, a-z, 0-9, '_' and '-'"
-        )
-    return prefix
-
-
-def _check_registry(address: str) -> str:
-    if not re.fullmatch(r"https?://[^\s/]+(/\S*)?", address):
-        raise ValueError("must be an address that starts with https:// or http://")
-    return address
-
-
+_PREFIX = matching(
+    rf"[A-Za-z0-9_-]{{0,{_MAX_PREFIX}}}",
+    f"to suit MCP hosts, a prefix is up to {_MAX_PREFIX} of A-Z, a-z, 0-9, '_' and '-'",
+)
+_URL = matching(
+    r"https?://[^\s/]+(/\S*)?", "must be an address that starts with https:// or http://"
+)
 ServerName = Annotated[str, name_of("server")]
 _Words = Annotated[list[Text], WORDS]
 
@@ -71,7 +64,7 @@ class ServerSettings(GateSettings):
         description="How long one sandbox lasts. `connection` is for a server that keeps state "
         "in memory.",
     )
-    prefix: Annotated[str, AfterValidator(_check_prefix)] | None = Field(
+    prefix: Annotated[str, _PREFIX] | None = Field(
         default=None,
         description="What the names of its tools and prompts start with. By default the server's "
         'name and `_`; `""` keeps the names as they are.',
@@ -121,7 +114,7 @@ class ServerSettings(GateSettings):
     parked_time: Duration = Field(
         default=600.0, description="How long an instance that was started ahead waits for a call."
     )
-    registry: Annotated[str, AfterValidator(_check_registry)] | None = Field(
+    registry: Annotated[str, _URL] | None = Field(
         default=None,
         description="Where `npx` or `uvx` downloads from. By default, what your npm, uv or pip "
         "configuration says.",

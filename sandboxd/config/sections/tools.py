@@ -12,7 +12,7 @@ from sandboxd.config.command_template import Invocation, build_argv, build_stdin
 from sandboxd.config.paths import PathVariables, refuse_variables
 from sandboxd.config.sections import input_schema
 from sandboxd.config.sections.environment import Environment
-from sandboxd.config.sections.fields import WORDS, Key, SettingError, Text
+from sandboxd.config.sections.fields import WORDS, Key, SettingError, Text, matching
 from sandboxd.config.sections.gate import GateSettings
 from sandboxd.config.sections.secrets import SecretSettings, VariableName
 from sandboxd.parsing.arguments import Schema
@@ -22,14 +22,6 @@ from sandboxd.parsing.suggestions import suggest
 
 # Hosts put their own prefix before a name, and some drop the tool if the whole is over 60.
 MAX_NAME = 45
-
-
-def _check_name(name: str) -> str:
-    if not re.fullmatch(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", name):
-        raise ValueError(
-            f"to suit MCP hosts, a tool's name is up to {MAX_NAME} of A-Z, a-z, 0-9, '_' and '-'"
-        )
-    return name
 
 
 def _check_argument_name(name: str) -> str:
@@ -60,7 +52,8 @@ def check_module(name: str) -> str:
     return name
 
 
-ToolName = Annotated[str, AfterValidator(_check_name)]
+_NAME_RULE = f"to suit MCP hosts, a tool's name is up to {MAX_NAME} of A-Z, a-z, 0-9, '_' and '-'"
+ToolName = Annotated[str, matching(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}", _NAME_RULE)]
 
 
 class ToolSettings(GateSettings):
@@ -102,11 +95,12 @@ class ToolSettings(GateSettings):
 
     @model_validator(mode="after")
     def _check_placeholders(self) -> Self:
-        for key, template in self._templates().items():
+        texts: dict[Key, str] = {("command", n): word for n, word in enumerate(self.command)}
+        for key, text in (texts | {("stdin",): self.stdin}).items():
             try:
                 if key == ("command", 0):
-                    refuse_variables(template.text)
-                template.check([*self.arguments, "project"])
+                    refuse_variables(text)
+                Template(text).check([*self.arguments, "project"])
             except ValueError as error:
                 raise SettingError(key, str(error)) from None
         if set(Template(self.command[0]).names) - {"project"}:
@@ -133,12 +127,6 @@ class ToolSettings(GateSettings):
                         f"{{{name}}} is inside a script, so {script.program} would run its value "
                         f"as code; pass it as data: {script.safe.replace('{name}', f'{{{name}}}')}",
                     )
-
-    def _templates(self) -> dict[Key, Template]:
-        words: dict[Key, Template] = {
-            ("command", index): Template(word) for index, word in enumerate(self.command)
-        }
-        return words | {("stdin",): Template(self.stdin)}
 
     @cached_property
     def fixed_words(self) -> int:

@@ -5,13 +5,13 @@ import time
 from collections.abc import Hashable
 from fnmatch import fnmatchcase
 
+from sandboxd.audit.format import START
 from sandboxd.base.errors import BusyError
 from sandboxd.call.request import new_id
 from sandboxd.gate import access
 from sandboxd.gate.approval import question
 from sandboxd.gate.approval.approvals import Approvals, Request
 from sandboxd.gate.approval.question import Answer
-from sandboxd.servers.activity import START
 from sandboxd.servers.launch import Launch
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import anyio
 
-from sandboxd.base.errors import HostError
+from sandboxd.base.errors import FixableError, HostError
 from sandboxd.launcher import PACKAGE, protocol
 from sandboxd.sandbox.backend import Interrupted
 from sandboxd.sandbox.native.diagnosis import likely_cause
@@ -81,5 +81,5 @@ def failure(report: bytes) -> HostError:
     if number == str(errno.ESTALE):
         return Interrupted(message)
     if number in map(str, _REFUSALS) and (cause := likely_cause()):
-        return HostError(f"{message}; likely {cause.what}. Fix: {cause.fix}")
+        return FixableError(f"{message}; likely {cause.what}", cause.fix)
     return HostError(f"{message}; `sandboxd doctor` shows what this host lacks")

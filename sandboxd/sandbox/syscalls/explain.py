@@ -1,6 +1,5 @@
 """`--explain`: names the machine files that a tool was refused."""
 
-import json
 import os
 import re
 import struct
@@ -9,6 +8,7 @@ from sandboxd.base.pathnames import is_within
 from sandboxd.base.report import DenialKind, Denials
 from sandboxd.config.paths import literal
 from sandboxd.launcher import linux
+from sandboxd.policy.advice import set_list
 from sandboxd.sandbox.mounts.grants import RESERVED
 from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.syscalls.file_syscalls import Intent, accesses
@@ -60,9 +60,8 @@ def _refusal(pid: int, path: str, intent: Intent, table: MountTable) -> str | No
     if entry and not there:
         wanted = path  # the file is granted; the link that leads to it is not
     key = "read" if intent == "look" else "write"
-    line = f"{key} = [{json.dumps(literal(wanted), ensure_ascii=False)}]"
     why = f"it is {entry.why}; " if entry and entry.source is None else ""
-    return f"{why}to allow it, set {line} in the profile"
+    return f"{why}to allow it, {set_list(key, literal(wanted))}"
 
 
 def _exists_inside(pid: int, path: str) -> bool:

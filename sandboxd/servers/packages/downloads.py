@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import anyio
 
+from sandboxd.audit.format import DOWNLOAD
 from sandboxd.base.errors import DeniedError, HostError, RequestError
 from sandboxd.base.report import Outcome
 from sandboxd.base.text import printable, shorten
@@ -25,7 +26,7 @@ from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.mounts.base_system import SCRATCH_SPACES
 from sandboxd.sandbox.spec import Mount, Spec
 from sandboxd.servers import state_files
-from sandboxd.servers.activity import DOWNLOAD, ActivityLog
+from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.failure import ServerError, Tail
 from sandboxd.servers.launch import Launch
 from sandboxd.servers.packages.registries import SETTING, Resolver, Source, without_passwords

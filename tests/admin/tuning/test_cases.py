@@ -1,10 +1,15 @@
 import json
 import tomllib
+from contextlib import closing
 
 import pytest
 
 from sandboxd.admin.tuning.cases import read_cases
+from sandboxd.audit.format import SERVER_ACTIVITY
+from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.errors import ConfigError
+from sandboxd.base.paths import Dirs
+from tests.audit.records import record
 
 CONFIG = """
 [profiles.p]
@@ -107,3 +112,14 @@ def test_a_wrong_case_is_named(tmp_path, text, message):
     (tmp_path / "cases.toml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         read_cases(tmp_path / "cases.toml")
+
+
+def test_what_a_server_does_outside_calls_is_not_drafted(own_daemon, tmp_path):
+    (dirs := Dirs.under(own_daemon.sandboxd_home)).create()
+    with closing(AuditWriter(dirs.database)) as audit:
+        record(audit, "call", tool="git_status")
+        for number, prefix in enumerate(SERVER_ACTIVITY):
+            record(audit, f"activity-{number}", tool=f"{prefix} git")
+    done = own_daemon.cli("profile", "test", str(tmp_path / "cases.toml"), "--draft", "--limit=1")
+    assert done.returncode == 0, done.stderr
+    assert [case.tool for case in read_cases(tmp_path / "cases.toml")] == ["git_status"]
