@@ -104,8 +104,8 @@ def test_calls_cut_off_by_a_kill_are_marked_interrupted_once(path):
     script = """if True:
         import os, pathlib, sys
         from tests.audit.records import *
-        from sandboxd.store.audit import Audit
-        audit = Audit(pathlib.Path(sys.argv[1]))
+        from sandboxd.audit.writer import AuditWriter
+        audit = AuditWriter(pathlib.Path(sys.argv[1]))
         audit.begun(intent("cut off"))
         record(audit, "finished")
         os.kill(os.getpid(), 9)
