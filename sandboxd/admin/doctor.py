@@ -1,4 +1,4 @@
-"""Finds out what this host enforces by building sandboxes on it, and says what would add more."""
+"""Builds test sandboxes to find out what this machine enforces, and says how to get more."""
 
 import os
 import platform
@@ -36,7 +36,7 @@ _SHIPPED_IMAGES = ("localhost/sandboxd-python", "localhost/sandboxd-node")
 
 @dataclass(frozen=True)
 class Check:
-    """`failed`: calls will fail. `warning`: less is enforced than could be."""
+    """One line of output. `failed`: calls will fail. `warning`: less is enforced than could be."""
 
     name: str
     status: Literal["ok", "note", "warning", "failed"]
@@ -74,7 +74,7 @@ def examine(dirs: Dirs, project: Path | None) -> Findings:
     except (ConfigError, DeniedError) as error:
         config = parse("", str(dirs.config))
         found.checks.append(
-            Check("config", "failed", str(error), "mend it, and run `sandboxd check`")
+            Check("config", "failed", str(error), "fix it, and run `sandboxd check`")
         )
     found.checks += [
         _process(found, config),
@@ -98,7 +98,7 @@ def _process(found: Findings, config: Config) -> Check:
 
 
 def _daemon(found: Findings, dirs: Dirs) -> Check:
-    """It may have other rights than this process, so what it enforces is what counts."""
+    """Checks the daemon. Its layers replace ours, since it may have other privileges."""
     try:
         # The policy may let this caller run nothing, and a broken config has its own line.
         with suppress(DeniedError, ConfigError), Client() as client:
@@ -168,7 +168,7 @@ def _cgroup_fix(dirs: Dirs) -> str:
 
 
 def _containers(found: Findings, config: Config, dirs: Dirs) -> Iterator[Check]:
-    """Only a config that asks for containers makes their absence a failure."""
+    """Tries each image. Having no engine is a failure only if the config uses containers."""
     wanted = sorted(config.profiles_by_image())
     try:
         with closing(Engine.connect(config.daemon)) as engine:
@@ -205,7 +205,7 @@ def _plain() -> Profile:
 
 
 async def _build(config: Config, profile: Profile) -> tuple[str, ...]:
-    """In this process and with places of its own, so that it needs no daemon and no right."""
+    """Runs `true` in a sandbox and returns its layers, with no daemon and no access rules."""
     with tempfile.TemporaryDirectory(prefix="sandboxd-doctor-") as directory:
         (dirs := Dirs.under(directory)).create()
         async with Sandboxes.open(snapshot := ConfigSnapshot.of(dirs, config)) as sandboxes:

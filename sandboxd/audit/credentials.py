@@ -114,7 +114,7 @@ def looks_like_code(value: str) -> bool:
 
 
 def find(text: str) -> list[Span]:
-    """Where the credentials are, in order and without overlaps."""
+    """The spans of the credentials, sorted and without overlaps."""
     if len(text) < 6:
         return []
     spans = [match.span() for match in TOKEN_SHAPES.finditer(text)]
@@ -148,7 +148,7 @@ def _url_passwords(text: str) -> Iterator[Span]:
 
 
 def _short_options(text: str) -> Iterator[Span]:
-    """`-u` and `-p` mean a password only to certain programs."""
+    """Finds passwords after `-u` and `-p`, for the programs that take them there."""
     values, position = _Values(text), 0
     while client := _CLIENT.search(text, position):
         position = _end(_REST_OF_COMMAND, text, client.end())
@@ -208,7 +208,7 @@ def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 class _Values:
-    """Tells where values end. Ask from left to right: it reads the text's quotes once."""
+    """Finds where values end. Call it from left to right, since it scans the quotes only once."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -236,7 +236,7 @@ class _Values:
         return spans
 
     def in_quotes(self, position: int) -> bool:
-        """Also true of a text that is one URL."""
+        """Whether the position is inside quotes, or the whole text is one URL."""
         return bool(self._open_at(position)) or bool(
             position < 256 and re.fullmatch(r"[\w+:]+://[^\s:;|&]*:", self._text[:position])
         )

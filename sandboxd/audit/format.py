@@ -1,4 +1,4 @@
-"""The audit record as it is stored. docs/audit.md describes it, and every release must read it."""
+"""The audit record's schema and events. Every later release must be able to read them."""
 
 import hashlib
 import json
@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from sandboxd.base.database import Migration
+from sandboxd.base.json_values import deeper_than
 
 MIGRATIONS: Sequence[Migration] = [
     [
@@ -44,7 +45,7 @@ MAX_NAME_LENGTH = 256
 
 encode = json.JSONEncoder(separators=(",", ":"), default=repr).encode
 _encode_strictly = json.JSONEncoder(allow_nan=False, default=repr).encode
-# A blob put in place of text must not hash as any text does.
+# `default=list` keeps a blob that replaced a text from hashing the same.
 _encode_columns = json.JSONEncoder(separators=(",", ":"), default=list).encode
 
 
@@ -108,10 +109,4 @@ def _fits(value: Any, text: str, limit: int) -> bool:
         _encode_strictly(value)
     except ValueError:
         return False
-    level = [value]
-    for _ in range(_MAX_ARGUMENT_DEPTH):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return True
-        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
-    return False
+    return not deeper_than(_MAX_ARGUMENT_DEPTH - 1, value)

@@ -16,7 +16,7 @@ _OPTION = re.compile(r"--?[\w-]+")
 
 
 def paths(listed: Iterable[str], subject: Subject) -> list[str]:
-    """Those that the config lists, and those that the tool's own schema marks."""
+    """The sensitive arguments: those listed in the config and those marked in the schema."""
     marked = [
         name
         for name, schema in subject.parameters.items()
@@ -33,7 +33,7 @@ def masked(value: Any, paths: Iterable[str], found: list[Any] | None = None) -> 
     if isinstance(value, list):
         return [masked(item, paths, found) for item in value]
     if not isinstance(value, Mapping):
-        # Something else stands where an object was expected, and may hold the value all the same.
+        # Not the expected object, but it may still contain the value.
         return _take(value, found)
     return {
         name: _take(item, found)
@@ -61,7 +61,7 @@ def without_credentials(value: Any, found: list[Any]) -> Any:
 
 
 def _mask_member(name: str, value: Any, found: list[Any], *, inherited: bool = False) -> Any:
-    """`inherited` is for what lies within a credential, such as the members of `auth`."""
+    """Masks a value if its name suggests a credential, or it is `inherited` from one."""
     named = credentials.names_a_credential(name)
     # A script can run what an environment variable holds.
     may_run = (name.isupper() or not named) and isinstance(value, str)
@@ -75,7 +75,7 @@ def _mask_member(name: str, value: Any, found: list[Any], *, inherited: bool = F
 
 
 def _mask_list(items: list[Any], found: list[Any]) -> list[Any]:
-    """A list may be a command line, or a header's name and value."""
+    """Masks a list, which may be a command line or a header's name and value."""
     copy: list[Any] = []
     program = before = ""
     sets_variable = False
@@ -133,7 +133,7 @@ def _mask_spans(text: str, spans: list[credentials.Span], found: list[Any]) -> s
 
 
 def without(values: list[Any], text: str) -> str:
-    """The text with each of the values masked, also as a host's name or a path would spell it."""
+    """Masks each of the values in the text, in any case and also percent-encoded."""
     words = {str(value) for value in values if type(value) is int} | set(strings_in(values))
     # A value of one or two characters would mask the wrong things.
     words = {word for word in words if 2 < len(word) <= len(text)}

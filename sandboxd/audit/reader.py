@@ -36,7 +36,7 @@ _FINISHED = "events INDEXED BY finished_calls WHERE outcome IS NOT NULL"
 
 @dataclass(frozen=True)
 class Filter:
-    """`client` and `tool` are glob patterns. The times bound a call's start; `until` is not in."""
+    """Selects calls. `client` and `tool` are globs. `since` <= the call's start < `until`."""
 
     client: str | None = None
     tool: str | None = None
@@ -46,7 +46,7 @@ class Filter:
     server_activity: bool = True  # include downloads, starts and the time between calls
 
     def sql(self) -> tuple[str, list[Any]]:
-        """Every condition but `since`, where the reading starts, and their values."""
+        """The WHERE clause and its values, without `since`, which callers use to seek."""
         values: dict[str, Any] = {
             "client GLOB ?": self.client and printable(self.client),
             "tool GLOB ?": self.tool and printable(self.tool),
@@ -96,7 +96,7 @@ def follow(path: Path, wanted: Filter, limit: int | None) -> Iterator[Call]:
     while True:
         page: list[Call] = []
         newest = 0
-        # Opened anew each time, as the record may not exist yet or may be started afresh.
+        # Reopen each time: the file may not exist yet, or may have been replaced.
         if database := Database.open_to_read(path, MIGRATIONS):
             with closing(database), database.reading() as connection:
                 newest = _newest(connection)

@@ -17,7 +17,7 @@ _RETRY_SECONDS = 0.05
 
 
 class AuditThread:
-    """Each method is that of `AuditWriter`. A write that has begun is not cancelled."""
+    """Runs `AuditWriter`'s methods on one thread. A write that has begun is not cancelled."""
 
     def __init__(self, audit: AuditWriter) -> None:
         self.audit = audit
@@ -25,7 +25,7 @@ class AuditThread:
 
     @property
     def head(self) -> str:
-        """As `audit verify --head` takes it."""
+        """The newest event's hash, as `audit verify --head` takes it."""
         return self.audit.head()[1]
 
     async def begun(self, call: CallInfo) -> None:
@@ -52,7 +52,7 @@ class AuditThread:
         self.audit.close()
 
     async def _run_with_retries(self, write: Callable[[], None]) -> None:
-        """Waits for a lock here and not in the thread, where one wait would follow another."""
+        """Retries while the file is locked. Waiting in the thread would make the waits add up."""
         deadline = anyio.current_time() + LOCK_SECONDS
         while True:
             try:

@@ -14,7 +14,7 @@ from sandboxd.base.errors import HostError
 
 @dataclass
 class Verdict:
-    """The figures describe the part of the chain that was found intact."""
+    """The result of `verify`. The counts cover the part of the chain that is intact."""
 
     problem: str | None = None
     events: int = 0
@@ -30,7 +30,7 @@ class _Altered(Exception):
 
 
 def verify(path: Path, head: str | None = None) -> Verdict:
-    """Stops at the first problem. `head` is a hash that the record is known to have had."""
+    """Checks the record up to its first problem. `head` is a hash that it must contain."""
     verdict = Verdict()
     head_found = head in (None, GENESIS)
     try:
@@ -48,7 +48,7 @@ def verify(path: Path, head: str | None = None) -> Verdict:
 
 
 def _check_schema(connection: sqlite3.Connection) -> None:
-    """A changed index, a view or a trigger could hide calls and leave the chain whole."""
+    """Checks the schema: an index, view or trigger could hide calls without breaking the chain."""
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     with closing(sqlite3.connect(":memory:")) as fresh:
         migrate(fresh, MIGRATIONS[:version], 0)
@@ -68,7 +68,7 @@ def _schema(connection: sqlite3.Connection) -> set[tuple[str, str]]:
 
 
 def _check_chain(connection: sqlite3.Connection, verdict: Verdict, head: str | None) -> bool:
-    """Returns whether `head` is in the chain."""
+    """Checks every event's hash. Returns whether `head` is in the chain."""
     verdict.pruned, verdict.head = _anchor(connection)
     verdict.sequence = verdict.pruned
     head_found = head == verdict.head
@@ -112,7 +112,7 @@ def _anchor(connection: sqlite3.Connection) -> tuple[int, str]:
 
 
 def _check_indexes(connection: sqlite3.Connection) -> None:
-    """Listings are read through the indexes, which hold their own copies of the columns."""
+    """Checks the indexes, since listings read the copies of the columns in them."""
     (finding,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
     if finding != "ok":
         raise _Altered(f"the file is damaged: {finding}")

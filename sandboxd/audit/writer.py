@@ -42,7 +42,7 @@ _NEWEST = "SELECT sequence, hash FROM events ORDER BY sequence DESC LIMIT 1"
 
 @dataclass(frozen=True)
 class CallInfo:
-    """Who asked for what, and what policy made of it. The caller removes secrets first."""
+    """Who called what, and what policy decided. The caller removes secrets first."""
 
     call_id: str
     client: str
@@ -64,7 +64,7 @@ class AuditWriter:
 
     def __init__(self, path: Path, writer: str = "") -> None:
         self._database = Database.open(path, MIGRATIONS)
-        # Only if calls never pause for long enough to let the thread's checkpoint catch up.
+        # A fallback for when calls never pause long enough for the thread's checkpoint.
         self._database.pragma(f"wal_autocheckpoint = {_MAX_LOG_PAGES}")
         self._database.pragma(f"journal_size_limit = {_MAX_LOG_PAGES * 4096}")
         self._database.pragma("busy_timeout = 0")
@@ -83,31 +83,31 @@ class AuditWriter:
         self._maintenance.start()
 
     def begun(self, call: CallInfo) -> None:
-        """Raises HostError unless the event is written and there is room for the call's end."""
+        """Records a call's start. Raises HostError unless it is written and its end will fit."""
         event = _first_event(Kind.BEGUN, call)
         with self._lock:
             self._append_or_refuse(event)
             self._running[call.call_id] = event
 
     def answered(self, call_id: str, details: Mapping[str, Any], *, approved: bool = True) -> None:
-        """A person's answer about a call. Raises HostError unless the event is written."""
+        """Records an approval or a refusal by the user. Raises HostError unless it is written."""
         kind = Kind.APPROVED if approved else Kind.DECLINED
         event = Event(_now(), kind, _name(call_id), body=encode(dict(details)))
         with self._lock:
             self._append_or_refuse(event)
 
     def ended(self, report: Report, hosts: Sequence[Mapping[str, Any]] = ()) -> None:
-        """Ends a call that has `begun`. What cannot be written now is written when it can."""
+        """Records the end of a call that has `begun`. A failed write is retried later."""
         body = {"report": report.to_json(), "hosts": [dict(host) for host in hosts]}
         with self._lock:
             self._end(self._running.pop(report.call_id), report.outcome, body)
 
     def refused(self, call: CallInfo, report: Report) -> None:
-        """Records a call that never began. What cannot be written now is written when it can."""
+        """Records a call that never began. A failed write is retried later."""
         self._append_or_wait(_first_event(Kind.REFUSED, call, report))
 
     def happened(self, call: CallInfo, report: Report, hosts: Sequence[Mapping[str, Any]]) -> None:
-        """Records the beginning and the end of something that needed no leave to begin."""
+        """Records the start and the end of something that is already over."""
         begun = _first_event(Kind.BEGUN, call)
         if report.usage.wall_ms:
             begun = begun._replace(started=begun.time - int(report.usage.wall_ms * 1000))
@@ -189,7 +189,7 @@ class AuditWriter:
 
     def _append_or_wait(self, *events: Event) -> None:
         with self._lock:
-            # Room that the reserve gave up is for calls that ran.
+            # The space freed from the reserve is only for calls that ran.
             if self._reserve.held and not self._try_append(*events):
                 return
             if len(self._waiting) < MAX_WAITING_REFUSALS:
@@ -256,8 +256,8 @@ class AuditWriter:
                 through, digest = doomed[-1]
                 connection.execute("DELETE FROM events WHERE sequence <= ?", (through,))
                 connection.execute("DELETE FROM running WHERE sequence <= ?", (through,))
-                # The chain itself says where it now starts, so a missing start is no different
-                # from any other missing event.
+                # Record where the chain now starts, so that `verify` can tell pruning from
+                # tampering.
                 body = encode({"through": through, "hash": digest})
                 head = self._insert(connection, Event(_now(), Kind.PRUNED, body=body))
             self._advance(head)
@@ -317,7 +317,7 @@ def _first_event(kind: Kind, call: CallInfo, report: Report | None = None) -> Ev
 
 
 def _name(text: str) -> str:
-    """A refused caller chooses its own names, and SQLite takes only valid UTF-8."""
+    """Makes a name safe to store: callers choose it, and SQLite takes only valid UTF-8."""
     return printable(text[:MAX_NAME_LENGTH])
 
 

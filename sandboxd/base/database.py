@@ -10,7 +10,7 @@ from sandboxd.base.errors import HostError
 # The statements that take a schema from one version to the next. A store's list only ever grows.
 Migration = Sequence[str]
 
-_DAMAGED = "the file is damaged; restore it from a backup, or move it away to start anew"
+_DAMAGED = "the file is damaged; restore it from a backup, or move it away to start afresh"
 _CAUSES = {
     sqlite3.SQLITE_FULL: "the disk is full; free some space and try again",
     sqlite3.SQLITE_IOERR: "the disk reported an error; it may be full, over quota or failing",
@@ -71,7 +71,7 @@ class Database:
 
     @classmethod
     def open_to_read(cls, path: Path, migrations: Sequence[Migration]) -> "Database | None":
-        """Neither creates nor migrates. None if nothing has been stored yet."""
+        """Opens the file read-only, without migrating it. None if nothing has been stored yet."""
         with _explained(path):
             if not path.exists():
                 return None
@@ -91,7 +91,7 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
-        """One consistent view. Keep it short: the write-ahead log grows while it lasts."""
+        """A read transaction. Keep it short: the write-ahead log grows while it lasts."""
         with _explained(self.path), self._connection:
             self._connection.execute("BEGIN")
             yield self._connection

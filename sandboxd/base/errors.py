@@ -1,5 +1,8 @@
 """Errors, sorted by whose fault they are. Each message says what to do about it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SandboxdError(Exception):
     """The base of every error that is shown to a person as it is."""
@@ -45,6 +48,15 @@ class UnavailableError(HostError):
     """The daemon cannot be reached, or went away during the call."""
 
 
+@contextmanager
+def os_error_as(kind: type[SandboxdError], what: str) -> Iterator[None]:
+    """Turns an OSError in the block into `kind`, with the message "`what`: the cause"."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{what}: {error.strerror}") from None
+
+
 def first_of(error: BaseException) -> BaseException:
-    """The error itself, out of the groups that concurrent tasks wrap it in."""
+    """Unwraps nested exception groups and returns the first exception."""
     return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

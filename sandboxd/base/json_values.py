@@ -1,4 +1,4 @@
-"""Walks the strings in a JSON value."""
+"""Walks nested JSON or TOML values."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,3 +17,10 @@ def strings_in(value: Any) -> list[str]:
     found: list[str] = []
     map_strings(value, found.append)
     return found
+
+
+def deeper_than(depth: int, value: Any) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(deeper_than(depth - 1, child) for child in children)

@@ -7,7 +7,7 @@ import anyio
 
 
 class Lock:
-    """anyio's own lock cannot be weakly referenced."""
+    """Wraps anyio's lock, which cannot be weakly referenced."""
 
     def __init__(self) -> None:
         self._lock = anyio.Lock(fast_acquire=True)
@@ -28,5 +28,5 @@ class KeyedLocks:
         self._locks: WeakValueDictionary[Hashable, Lock] = WeakValueDictionary()
 
     def __getitem__(self, key: Hashable | None) -> Lock:
-        """One holder of a key at a time, in order of arrival. None waits for nobody."""
+        """The key's lock, granted in order of arrival. None gets a lock of its own."""
         return Lock() if key is None else self._locks.setdefault(key, Lock())

@@ -1,4 +1,4 @@
-"""A store that most users never need, and that has no file until one does."""
+"""The base of SQLite stores whose file is created on the first write."""
 
 import sqlite3
 import threading
@@ -11,7 +11,7 @@ from sandboxd.base.database import Database, Migration
 
 
 class LazyStore:
-    """Any thread may use it. Every failure is a HostError."""
+    """Thread-safe. Every failure is a HostError."""
 
     FILE: ClassVar[str]
     MIGRATIONS: ClassVar[Sequence[Migration]]

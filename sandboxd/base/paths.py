@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandboxd.base.errors import ConfigError, HostError
+from sandboxd.base.errors import ConfigError, HostError, os_error_as
 
 _MAX_SOCKET_PATH = 107
 
@@ -18,7 +18,7 @@ class Dirs:
 
     @classmethod
     def find(cls, home: str | os.PathLike[str] | None = None) -> "Dirs":
-        """Raises ConfigError for a mistyped home, which would mean the built-in config."""
+        """Uses `home`, SANDBOXD_HOME or XDG. Raises ConfigError for a home that looks mistyped."""
         setting = "home" if home else "SANDBOXD_HOME"
         if not (home := home or os.environ.get("SANDBOXD_HOME")):
             return cls.standard()
@@ -76,24 +76,22 @@ class Dirs:
 
     @property
     def socket_lock(self) -> Path:
-        """It holds this one too, since two state directories can share a runtime directory."""
+        """A second flock of the daemon's, since two state directories can share a runtime one."""
         return self.runtime / "daemon.lock"
 
     @property
     def config_marker(self) -> Path:
-        """Exists while the last config that a daemon read had any content, and names that file."""
+        """Holds the path of the last non-empty config, so that its loss is noticed."""
         return self.state / "last-config.log"
 
     def create(self) -> None:
-        """Makes the private directories. Their mode is the guard: grpcio can't identify peers."""
+        """Makes the directories with mode 0700, since grpcio can't identify a socket's peer."""
         for directory in (self.state, self.runtime):
-            try:
+            with os_error_as(HostError, f"cannot use {directory}"):
                 directory.mkdir(0o700, parents=True, exist_ok=True)
                 if directory.stat().st_uid != os.geteuid():
                     raise HostError(f"{directory} belongs to another user; set SANDBOXD_HOME")
                 directory.chmod(0o700)
-            except OSError as error:
-                raise HostError(f"cannot use {directory}: {error.strerror}") from error
 
     def address(self) -> str:
         """The socket as a gRPC target. Call `create` first."""
@@ -105,7 +103,7 @@ class Dirs:
 
 
 def shipped(name: str) -> Path:
-    """A directory that a wheel holds inside the package, and a checkout beside it."""
+    """Finds a data directory: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 

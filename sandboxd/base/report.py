@@ -32,7 +32,7 @@ class DenialKind(StrEnum):
 
 @dataclass(frozen=True)
 class Usage:
-    """A figure that could not be measured is None."""
+    """The resources that a call used. A figure that could not be measured is None."""
 
     wall_ms: float | None = None
     cpu_ms: float | None = None
@@ -76,7 +76,7 @@ class Changes:
     created: tuple[str, ...]
     changed: tuple[str, ...]
     deleted: tuple[str, ...]
-    count: int  # of them all
+    count: int  # the total, with the paths that the lists leave out
 
     def summary(self) -> str:
         lists = {"created": self.created, "changed": self.changed, "deleted": self.deleted}
@@ -112,7 +112,7 @@ class Report:
         return _present(vars(self) | parts)
 
     def notes(self) -> list[str]:
-        """What a model or a person must be told, a line each."""
+        """The reason, denials and pending changes, as lines for the model or the user."""
         lines = [self.reason] if self.reason else []
         for denial in self.denials:
             what = "limit reached:" if denial.kind is DenialKind.LIMIT else f"refused {denial.kind}"

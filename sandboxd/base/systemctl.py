@@ -21,16 +21,16 @@ def start_installed(dirs: Dirs) -> bool:
         systemctl("--user", "start", UNIT)
     except HostError:
         raise UnavailableError(_failure()) from None
-    # Starting succeeds, and does nothing, for a user whom the unit's conditions leave out.
+    # `start` also succeeds when the unit's Condition= settings skip it.
     return describe().get("ActiveState") == "active"
 
 
 def scope_command() -> list[str]:
-    """Put before a command, this runs it in a delegated cgroup. Empty without a user's systemd."""
+    """A command prefix that runs it in a delegated cgroup. Empty without a user systemd."""
     program = _find("systemd-run")
     if not program or not (_session() / "systemd/private").exists():
         return []
-    # These may point elsewhere than to systemd, so they change for systemd-run alone.
+    # The caller's values may not lead to systemd, so override them for systemd-run only.
     bus = {
         "XDG_RUNTIME_DIR": str(_session()),
         "DBUS_SESSION_BUS_ADDRESS": f"unix:path={_session()}/bus",
@@ -95,5 +95,5 @@ def _find(program: str) -> str | None:
 
 
 def _session() -> Path:
-    """Not from the environment: some MCP hosts pass almost none."""
+    """The user's runtime directory. Not read from the environment, which MCP hosts may strip."""
     return Path(f"/run/user/{os.geteuid()}")

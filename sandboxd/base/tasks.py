@@ -9,7 +9,7 @@ from anyio.abc import TaskGroup
 
 @asynccontextmanager
 async def background_tasks() -> AsyncIterator[TaskGroup]:
-    """Leaving the block cancels the tasks. The block's own exception is not put in a group."""
+    """A task group that is cancelled on exit, and leaves the block's exception unwrapped."""
     tasks = await anyio.create_task_group().__aenter__()
     try:
         yield tasks

@@ -2,7 +2,7 @@
 
 
 def printable(text: str) -> str:
-    """One line, with control and invisible characters spelt out as escapes."""
+    """Escapes newlines, control characters and invisible characters."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

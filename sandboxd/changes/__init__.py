@@ -1,1 +1,1 @@
-"""Change sets: what a call wrote under its `overlay` grants, held back from the host."""
+"""Change sets: what a call wrote under its `overlay` grants, kept until the user applies it."""

@@ -1,4 +1,4 @@
-"""Lands change sets on the host: by directory descriptor, following no link, and repeatably."""
+"""Applies change sets to the real files. It follows no symlink and can resume after a crash."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ _NAMED_IN_A_MESSAGE = 20
 
 
 def combine(sets: Sequence[ChangeSet]) -> list[Change]:
-    """Their net effect, with each directory before its contents."""
+    """Merges change sets into their net changes, with each directory before its contents."""
     net: dict[str, Change] = {}
     for change in (change for one in sets for change in one.changes):
         earlier = net.get(change.absolute)
@@ -53,7 +53,7 @@ def auto_executed_paths(changes: Sequence[Change]) -> list[str]:
 
 
 def apply(store: ChangeStore, call_id: str, allow_executed: bool) -> list[ChangeSet]:
-    """Returns what was applied. After a crash, another call finishes the work."""
+    """Applies a change set and its parents, and returns them. Run it again after a crash."""
     with store.locked():
         sets = store.with_parents(call_id)
         changes = combine(sets)
@@ -61,20 +61,20 @@ def apply(store: ChangeStore, call_id: str, allow_executed: bool) -> list[Change
         resuming = marker.exists()
         if not (allow_executed or resuming) and (flagged := auto_executed_paths(changes)):
             raise RequestError(
-                f"nothing was applied, since the host would run what these say:\n{_list(flagged)}\n"
+                f"nothing was applied, since these run outside the sandbox:\n{_list(flagged)}\n"
                 "review them with `sandboxd changes show`, then add --allow-executed"
             )
         try:
             if conflicts := list(_conflicts(changes, resuming)):
                 raise RequestError(
-                    f"nothing was applied, since these changed on the host after the call saw "
+                    f"nothing was applied, since these changed on disk after the call saw "
                     f"them:\n{_list(conflicts)}\nrun the call again, or discard its changes"
                 )
             marker.touch()
             _write_changes(changes, store)
         except OSError as error:
             state = "is partly applied" if marker.exists() else "was not applied"
-            raise HostError(f"{error}; the change set {state}: mend that and apply again") from None
+            raise HostError(f"{error}; the change set {state}: fix that and apply again") from None
         store.forget([one.call_id for one in sets])
     return sets
 
@@ -98,7 +98,7 @@ def _conflicts(changes: Sequence[Change], resuming: bool) -> Iterator[str]:
 
 
 def _begun(change: Change, parent: int | None) -> bool:
-    """Whether an interrupted `apply` could have left it as it is."""
+    """Whether an interrupted `apply` explains the file's current state."""
     name = os.path.basename(change.path)
     if matches(change.after, name, parent) or matches(None, name, parent):
         return True
@@ -127,7 +127,7 @@ def _write_changes(changes: Sequence[Change], store: ChangeStore) -> None:
 
 
 def _delete(change: Change) -> None:
-    # Each error stands for "already done", when resuming.
+    # When resuming, each of these errors means that it is already deleted.
     done = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
     with _parent(change) as (parent, name), suppress(*done):
         if parent is not None:
@@ -177,7 +177,7 @@ def _give_to_owner(change: Change, name: str, parent: int) -> None:
 
 @contextmanager
 def _parent(change: Change) -> Iterator[tuple[int | None, str]]:
-    """The directory that holds it, or None if the way there is not all directories."""
+    """Opens the parent directory and yields it with the name. None if a step is no directory."""
     *parents, name = change.path.split("/")
     with ExitStack() as opened:
         directory: int | None = None

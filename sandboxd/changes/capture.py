@@ -1,4 +1,4 @@
-"""Reads an overlay's upper layer as a list of changes, once the tool that wrote it is dead."""
+"""Turns an overlay's upper layer into a list of changes, after the tool has exited."""
 
 import os
 import stat
@@ -10,11 +10,11 @@ from sandboxd.changes.model import Change, State
 
 MAX_DEPTH = 64
 _BLOCK = 4096
-_RACING = "changed during the call"  # a stamp that nothing on the host will ever match
+_RACING = "changed during the call"  # a stamp that no real file will ever match
 
 
 def size_of(directory: str, limit: int) -> int:
-    """Stops counting past `limit`. Each name costs a block, which bounds their number too."""
+    """Adds up sizes until `limit` is passed. Each entry counts as at least one block."""
     total, pending = 0, [directory]
     while pending and total <= limit:
         with suppress(OSError), os.scandir(pending.pop()) as entries:
@@ -42,7 +42,7 @@ def make_readable(directory: str, depth: int = 0) -> dict[str, int]:
 
 
 class Capture:
-    """Of one grant. Only what the layer mentions is looked at on the host."""
+    """Compares one grant's upper layer with the real files at the same paths."""
 
     def __init__(self, tree: str, earlier: Sequence[Change], began_ns: int, modes: dict[str, int]):
         self._tree, self._began_ns, self._modes = tree, began_ns, modes
@@ -59,7 +59,7 @@ class Capture:
     def _compare(
         self, layer: str, directory: str, on_disk: bool, replaces: bool
     ) -> Iterator[tuple[str, State | None, State | None]]:
-        """`replaces`: the layer has all that is in this directory, so the rest was deleted."""
+        """Walks a directory. `replaces`: it is opaque, so what the layer lacks was deleted."""
         upper = os.path.join(layer, directory)
         written = set(os.listdir(upper)) if layer else set()
         for name in sorted(written | (self._names(directory, on_disk) if replaces else set())):
@@ -71,7 +71,7 @@ class Capture:
             was, is_now = (bool(s and s.kind == "directory") for s in (before, after))
             hides = replaces or not is_now or _is_opaque(f"{layer}/{path}")
             inside = on_disk and _is_directory(real := f"{self._tree}/{path}")
-            # What was moved into it meanwhile looks old, and the tool never chose to delete it.
+            # Files moved in during the call look old, and the tool never chose to delete them.
             if before and inside and hides and os.lstat(real).st_ctime_ns > self._began_ns:
                 before = before._replace(stamp=_RACING)
             if before or after:
@@ -95,13 +95,13 @@ class Capture:
         return state._replace(stamp=_RACING) if racing else state
 
     def _after(self, path: str) -> State | None:
-        """A whiteout is a deletion. Sockets and pipes are not kept."""
+        """The state of a file in the layer. None for a whiteout, a socket or a pipe."""
         state = State.digested(os.lstat(path), path)
         mode = self._modes.get(path, state.mode)
         return None if state.kind == "other" else state._replace(mode=mode)
 
     def _is_same_file(self, path: str, before: State, after: State) -> bool:
-        """Opening a file for writing copies it into the layer, though nothing may change."""
+        """Whether the file was only copied up, which opening it for writing does."""
         if not before.stamp or before[:2] != after[:2]:
             return False
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What a change set says, and how a file on disk is compared with it."""
+"""The data in a change set, and how a file on disk is compared with it."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat
 
 
 class State(NamedTuple):
-    """A tool's file is known by its content. The host's is known by a stamp, and is never read."""
+    """Identifies a file's version: by a digest if the tool wrote it, or else by a stat stamp."""
 
     kind: Kind
     mode: int
@@ -37,13 +37,13 @@ class State(NamedTuple):
 
 
 class Change(NamedTuple):
-    """A directory that was only passed through is listed too, with `before` equal to `after`."""
+    """One path's change. A parent directory is listed too, with `before` equal to `after`."""
 
-    tree: str  # the grant
-    path: str  # beneath it
+    tree: str  # the granted directory
+    path: str  # relative to `tree`
     before: State | None
     after: State | None
-    content: str = ""  # where `after` is kept, beneath the store
+    content: str = ""  # the new content's path, relative to the store
 
     @property
     def absolute(self) -> str:
@@ -80,6 +80,6 @@ def matches(expected: State | None, name: str, directory: int | None) -> bool:
     found = State.stamped(info)
     if not expected.digest or found[:2] != expected[:2]:
         return found == expected
-    # Where its mode forbids its owner to read it, that mode has to be enough.
+    # If its owner cannot read it, only the mode can be compared.
     unreadable = not expected.mode & stat.S_IRUSR
     return unreadable or State.digested(info, name, directory) == expected

@@ -25,13 +25,13 @@ _DRAFTS = "drafts"
 
 @dataclass
 class UpperLayers:
-    """The upper layers of one sandbox."""
+    """The overlay upper directories of one sandbox, until they become a change set."""
 
     directory: Path
     trees: list[str]
     limit: int
     finished: asyncio.Event = field(default_factory=asyncio.Event)  # nothing can write to it now
-    claimed: bool = False  # by a call, which must keep or remove it
+    claimed: bool = False  # a call owns it, and must keep or remove it
 
     def is_too_large(self) -> bool:
         layers = (f"{self.directory}/{number}" for number in range(len(self.trees)))
@@ -51,11 +51,11 @@ class ChangeStore:
         for number, tree in enumerate(trees):
             (directory / f"{number}.work").mkdir(parents=True)
             (directory / str(number)).mkdir()
-            (directory / str(number)).chmod(os.stat(tree).st_mode & 0o777)  # the merged root's
+            (directory / str(number)).chmod(os.stat(tree).st_mode & 0o777)  # overlayfs shows this
         return UpperLayers(directory, trees, limit)
 
     def keep(self, upper: UpperLayers, change_set: ChangeSet, began_ns: int) -> ChangeSet | None:
-        """Fills in the changes of `change_set`. None if there are none. The draft is gone after."""
+        """Stores the layers as `change_set`, and fills in its changes. None if there are none."""
         try:
             remove(*upper.directory.glob("*.work"))
             modes = make_readable(str(upper.directory))
@@ -105,12 +105,12 @@ class ChangeStore:
             raise HostError(f"cannot read {manifest}: {error}") from None
 
     def with_parents(self, call_id: str) -> list[ChangeSet]:
-        """Oldest first. A change set makes sense only on top of those that its call saw."""
+        """A change set and the pending ones that it builds on, oldest first."""
         wanted = self.load(call_id)
         return [*map(self.load, self.pending(wanted.builds_on)), wanted]
 
     def discard(self, call_id: str) -> list[str]:
-        """Those that build on it go too. Returns all that went."""
+        """Discards a change set and those that build on it. Returns their ids."""
         with self.locked():
             self.load(call_id)
             discarded = [
@@ -120,14 +120,14 @@ class ChangeStore:
         return discarded
 
     def forget(self, call_ids: Sequence[str]) -> None:
-        """Each vanishes in one step, before its files are removed."""
+        """Deletes change sets. Each is renamed away first, so it disappears atomically."""
         for call_id in call_ids:
             (self.directory / _DRAFTS).mkdir(exist_ok=True)
             remove((self.directory / call_id).rename(self.directory / _DRAFTS / call_id))
 
     def expire(self, max_age: float) -> None:
         for call_id in self.ids():
-            with suppress(RequestError, FileNotFoundError):  # it went with another
+            with suppress(RequestError, FileNotFoundError):  # discarded with its parent
                 directory = self.directory / call_id
                 age = time.time() - (directory / "manifest.json").stat().st_mtime
                 if age > max_age and not (directory / "applying").exists():
@@ -145,7 +145,7 @@ class ChangeStore:
 
 
 def remove(*directories: Path) -> None:
-    """coreutils copes with any depth and any modes, both of which a tool chose."""
+    """Deletes directories with coreutils, which copes with any depth and modes a tool chose."""
     if present := [directory for directory in directories if directory.exists()]:
         for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
             # Not by the inherited PATH, which may lead into a project that a tool can write.

@@ -17,7 +17,7 @@ def main() -> None:
     if sys.argv[1:2] == ["run"]:
         from sandboxd.cli import _run
 
-        # Starting typer would double the time of a short command. Help and mistakes go to it.
+        # Importing typer would double a short command's time. It handles only help and errors.
         if plain := _run.parse(sys.argv[2:]):
             _run.run(plain)
     from sandboxd.cli._group import command

@@ -1,4 +1,4 @@
-"""For the commands that read the config themselves."""
+"""Loads the config, for the commands that read it without the daemon."""
 
 import os
 from pathlib import Path

@@ -5,7 +5,7 @@ import subprocess
 from contextlib import suppress
 from tempfile import NamedTemporaryFile
 
-from sandboxd.base.errors import HostError
+from sandboxd.base.errors import HostError, os_error_as
 
 _SECONDS = 3
 _NO_NEWLINE = b"\\ No newline at end of file"
@@ -26,16 +26,11 @@ def hunks(old: bytes, new: bytes) -> list[str]:
 def _run_diff(old: bytes, new: bytes) -> list[bytes]:
     # The system's diff comes first, since a tool may write to directories on the user's PATH.
     env = {"PATH": f"{os.defpath}:{os.environ.get('PATH', '/bin')}", "LC_ALL": "C"}
-    try:
-        with NamedTemporaryFile() as file:
-            file.write(old)
-            file.flush()
-            command = ["diff", "-a", "-u", file.name, "-"]
-            done = subprocess.run(
-                command, input=new, env=env, capture_output=True, timeout=_SECONDS
-            )
-    except OSError as error:
-        raise HostError(f"cannot run `diff` from diffutils: {error.strerror}") from None
+    with os_error_as(HostError, "cannot run `diff` from diffutils"), NamedTemporaryFile() as file:
+        file.write(old)
+        file.flush()
+        command = ["diff", "-a", "-u", file.name, "-"]
+        done = subprocess.run(command, input=new, env=env, capture_output=True, timeout=_SECONDS)
     if done.returncode != 1:
         raise HostError(f"`diff` failed: {done.stderr.decode(errors='replace').strip()}")
     return done.stdout.split(b"\n")[2:-1]

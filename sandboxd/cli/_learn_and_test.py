@@ -1,4 +1,4 @@
-"""`sandboxd profile learn` and `sandboxd profile test`, which run things."""
+"""`sandboxd profile learn` and `sandboxd profile test`."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def learn(
         bool, typer.Option("--narrow", help="Take away what the work doesn't need; add nothing.")
     ] = False,
     yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Accept each widening, but never of credentials.")
+        bool, typer.Option("--yes", "-y", help="Accept each new grant, but never of credentials.")
     ] = False,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="What to call the result.")
@@ -200,6 +200,6 @@ def _as_json(run: "Run") -> dict[str, object]:
 
 
 def _clean_up_on_sigterm() -> None:
-    """Or the trial's files would be left behind."""
+    """Turns SIGTERM and SIGHUP into SystemExit, so that the temporary daemon's files go."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -1,4 +1,4 @@
-"""What `add` and `import` share."""
+"""Tries a new server and prompts for its secrets, for `add` and `import`."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from sandboxd.cli._output import counted, print_progress
 
 
 def try_server(editor: ConfigEditor, name: str) -> int:
-    """Starts a server once, telling how that goes. Returns how many tools it has."""
+    """Starts a server once, printing progress. Returns its number of tools."""
     count = editor.try_start(name, os.getcwd(), lambda line: print_progress(f"{name}: {line}"))
     print_progress(f"{name}: started in its sandbox, with {counted(count, 'tool')}")
     return count

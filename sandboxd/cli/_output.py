@@ -36,7 +36,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def print_progress(text: str) -> None:
-    """Progress, which stays out of the command's output."""
+    """Prints to stderr, to keep progress out of the command's output."""
     print(printable_lines(text), file=sys.stderr)
 
 

@@ -1,4 +1,4 @@
-"""What `sandboxd run` does. run.py declares its options, for help, completion and mistakes."""
+"""Implements `sandboxd run` without typer. run.py declares the options for help and errors."""
 
 import gc
 import os
@@ -31,7 +31,7 @@ class Options:
 
 
 def parse(words: list[str]) -> Options | None:
-    """None unless every option is known and spelt as `--name` or `--name value`."""
+    """Parses plain `--name` and `--name value` options. None if typer has to do it."""
     options, rest = Options([]), list(words)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         name = word.removeprefix("--")
@@ -51,7 +51,7 @@ def run(options: Options) -> NoReturn:
     _fill_closed_streams()
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    gc.disable()  # the imports make much to look through and nothing to free
+    gc.disable()  # imports allocate much and free nothing
     from sandboxd.client import requests
     from sandboxd.client.attached import AttachedCommand, die_of
 
@@ -92,7 +92,7 @@ def run(options: Options) -> NoReturn:
 
 
 def _fill_closed_streams() -> None:
-    """Or the connection to the daemon could become this process's input or output."""
+    """Opens /dev/null on closed standard streams, or the daemon's socket could become one."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)

@@ -1,4 +1,4 @@
-"""Points in time, as people type and read them."""
+"""Parses and formats points in time."""
 
 import re
 from contextlib import suppress
@@ -12,7 +12,7 @@ _CLOCK = r"\d\d?(?::\d\d){0,2} ?[ap]m|\d\d?(?::\d\d){1,2}"
 
 
 def parse_time(text: str, now: datetime, *, end_of_day: bool = False) -> datetime:
-    """Times without a zone are local, as `now` is. A bare day means its start, or its end."""
+    """Parses a date, a time or "2h ago", by default local. A bare day means its start or end."""
     from sandboxd.parsing.units import count_seconds
 
     words, cause = " ".join(text.lower().split()), ""

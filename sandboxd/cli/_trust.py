@@ -1,4 +1,4 @@
-"""What the commands that govern have in common."""
+"""Helpers for the commands that use the daemon's TrustService."""
 
 import sys
 from collections.abc import Iterator
@@ -19,14 +19,14 @@ def trust_service() -> Iterator[TrustServiceStub]:
 
 
 def word(text: str) -> str:
-    """A name or an id from the command line, fit for the wire."""
+    """Trims a name or an id from the command line, and makes it valid UTF-8."""
     if not text.strip():
         raise RequestError("a name or an id must not be empty")
     return text.strip().encode(errors="backslashreplace").decode()
 
 
 def confirm(question: str) -> None:
-    # An agent's shell is seldom a terminal, and the agent has just been told this very command.
+    # Require a terminal, so that an agent cannot approve its own call from its shell.
     if sys.stdin is None or not sys.stdin.isatty():
         raise RequestError("the user must confirm this on a terminal; nothing was changed")
     if not typer.confirm(question, default=False, err=True):

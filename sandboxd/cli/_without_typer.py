@@ -1,4 +1,4 @@
-"""What needs no typer, so that `sandboxd run` can do without it."""
+"""The helpers that `sandboxd run` needs, kept free of typer so that it starts fast."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from sandboxd.base.text import printable
 
 
 def print_json(value: object) -> None:
-    """One line of ASCII, which is safe on a terminal too."""
+    """Prints one line of ASCII JSON, which is safe on a terminal too."""
     print(json.dumps(value))
 
 

@@ -60,7 +60,7 @@ def answer(approval: Approval, *, approve: bool, remember: bool = False) -> None
 
 
 def show(approval: Approval) -> None:
-    """The arguments come first, so that long ones cannot scroll the rest away."""
+    """Prints a request. The arguments go first, so that they cannot scroll the rest away."""
     arguments = json.dumps(json.loads(approval.arguments_json), indent=2, ensure_ascii=False)
     print("\n".join(map(printable, arguments.split("\n"))))
     print_fields(

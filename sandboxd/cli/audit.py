@@ -222,7 +222,7 @@ def _figure(name: str, value: Any) -> str:
 
 
 def _text(value: Any) -> str:
-    """Any part of a report, also one that a later release added."""
+    """Formats any part of a report, also one that a later release added."""
     if isinstance(value, Mapping):
         return ", ".join(f"{name}: {_text(item)}" for name, item in value.items())
     if isinstance(value, list):

@@ -63,7 +63,7 @@ def show(call_id: CallId, as_json: Json = False) -> None:
         print(f"With the pending changes that this call saw: {' '.join(includes)}")
     for change in changes:
         typer.secho(f"{change.action} {printable(change.absolute)}{_kind(change)}", bold=True)
-        warning = ["! the host runs what this says"] if change.absolute in flagged else []
+        warning = ["! programs outside the sandbox run this"] if change.absolute in flagged else []
         for mark, lines in groupby([*warning, *_diff(change, store)], lambda line: line[:1]):
             typer.secho("\n".join(map(printable_lines, lines)), fg=DIFF_COLOURS.get(mark))
 
@@ -73,11 +73,11 @@ def apply(
     call_id: CallId,
     allow_executed: Annotated[
         bool,
-        typer.Option("--allow-executed", help="Also files that the host runs, such as git hooks."),
+        typer.Option("--allow-executed", help="Also files that run by themselves, like git hooks."),
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write the changes to the host, with any pending ones that the call saw."""
+    """Write the changes to the real files, with any pending ones that the call saw."""
     applied = [one.call_id for one in applying.apply(_store(), call_id, allow_executed)]
     print_json({"applied": applied}) if as_json else print(f"Applied {', '.join(applied)}.")
 
@@ -101,7 +101,7 @@ def _data(change: Change, store: ChangeStore) -> dict[str, Any]:
 
 
 def _kind(change: Change) -> str:
-    """What a diff of the content would not show."""
+    """Describes a change of file type or mode, which a diff would not show."""
     before, after = (s and f"{s.kind} {s.mode:03o}" for s in (change.before, change.after))
     shown = " -> ".join(filter(None, dict.fromkeys((before, after))))
     return "" if before == after or shown == "file 644" else f" ({shown})"

@@ -17,7 +17,7 @@ _COLOURS = {"ok": "green", "note": None, "warning": "yellow", "failed": "red"}
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
-    """Show what this host enforces, and how to add what is missing.
+    """Show what this machine enforces, and how to add what is missing.
 
     Builds a sandbox on each back end, and lists the MCP servers that still run unsandboxed.
     Exits with 1 if a check failed.

@@ -63,7 +63,7 @@ def build(
 ) -> None:
     """Build a Python or Node image for tools, and fix its name to the result.
 
-    `init` is the program that starts each container. It needs building only on a host with no C
+    `init` is the program that starts each container. It needs building only on a machine with no C
     compiler.
     """
     from sandboxd.sandbox.container import images, init

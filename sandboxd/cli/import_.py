@@ -79,7 +79,7 @@ def import_(
 
 
 def _write(plans: "list[ImportPlan]", editor: "ConfigEditor") -> dict[Path, Path]:
-    """Nothing is rewritten unless every server starts."""
+    """Starts every server, and rewrites the files only if all of them start."""
     from sandboxd.admin.importing import importer
     from sandboxd.cli._new_server import ask_secret, try_server
 

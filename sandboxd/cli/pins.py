@@ -102,7 +102,7 @@ def _show(changes: Sequence[PinChange]) -> None:
 
 
 def _pretty(definition: bytes) -> bytes:
-    """In ASCII, so that no character can hide or pass for another."""
+    """Indents a definition in ASCII, so that no character can hide or pass for another."""
     return json.dumps(json.loads(definition), indent=2).encode() + b"\n" if definition else b""
 
 

@@ -4,15 +4,13 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import files
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sandboxd.base.errors import HostError, RequestError, UnavailableError
+from sandboxd.base.errors import HostError, RequestError, UnavailableError, os_error_as
 from sandboxd.base.paths import Dirs, shipped
 from sandboxd.base.systemctl import UNIT, serves, start_installed, systemctl
 
@@ -64,7 +62,7 @@ def uninstall(everyone: Everyone = False) -> None:
         print(f"{unit} is not installed." + other * " To remove the global one, add --global.")
         return
     systemctl(*(["--global", "disable"] if everyone else ["--user", "disable", "--now"]), UNIT)
-    with _changing(unit):
+    with os_error_as(HostError, f"cannot change {unit}"):
         unit.unlink(missing_ok=True)
     if not everyone:
         systemctl("--user", "daemon-reload")
@@ -134,7 +132,7 @@ def _check_root() -> None:
 
 
 def _check_fit_for_everyone(file: Path) -> None:
-    """Whoever could change the program could act as every user."""
+    """Checks that all can read the file and only root can change it, since all will run it."""
     for path in (file, *file.parents, *file.resolve().parents):
         status = path.stat()
         needed = stat.S_IXOTH if path.is_dir() else stat.S_IROTH
@@ -150,17 +148,9 @@ def _check_fit_for_everyone(file: Path) -> None:
 
 def _write(path: Path, text: str) -> None:
     os.umask(0o022)
-    with _changing(path):
+    with os_error_as(HostError, f"cannot change {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Replaced, not written through: a masked unit is a link to /dev/null.
         temporary = path.with_suffix(".new")
         temporary.write_text(text)
         temporary.replace(path)
-
-
-@contextmanager
-def _changing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise HostError(f"cannot change {path}: {error.strerror}") from None

@@ -58,7 +58,7 @@ def _show(found: dict[str, Any]) -> None:
         }
         print_table(("PRELOADED", "STARTS"), sorted(ways.items()))
     if found["config_error"]:
-        warn(f"calls are refused until the config is mended: {found['config_error']}")
+        warn(f"calls are refused until the config is fixed: {found['config_error']}")
 
 
 def _call_row(call: dict[str, Any]) -> tuple[object, ...]:

@@ -36,7 +36,7 @@ def tools(client: ClientName = None, project: Project = None, as_json: Json = Fa
 
 
 def _arguments(schema: object) -> str | None:
-    """The required ones; an ellipsis stands for the others."""
+    """Lists the required arguments, with an ellipsis if there are others."""
     match schema:
         case {"properties": dict(properties), "required": list(required)}:
             names = [name for name in properties if name in required]

@@ -1,1 +1,1 @@
-"""The Python API. It knows only the wire."""
+"""The Python API. It talks to the daemon over gRPC, and imports none of its code."""

@@ -11,7 +11,7 @@ import grpc
 
 from sandboxd.base.paths import Dirs
 from sandboxd.client import requests
-from sandboxd.client.connector import Connector, converted_errors
+from sandboxd.client.connector import Connector, cancelled_on_exit, converted_errors
 from sandboxd.client.request_stream import RequestStream
 from sandboxd.client.requests import RunOptions, StrPath
 from sandboxd.client.results import (
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class AsyncConnector:
-    """A channel on the event loop that first uses it."""
+    """Opens a gRPC channel on the event loop that first uses it, starting the daemon if needed."""
 
     def __init__(self, connector: Connector) -> None:
         self.connector = connector
@@ -131,24 +131,18 @@ async def _run_with_input(
     stdin: bytes | str | AsyncIterable[bytes],
     output: RunCollector,
 ) -> None:
-    """On threads: grpc.aio loses a call's end if a write to it is under way at that moment."""
+    """Uses threads, because grpc.aio loses a call's end that arrives during a write."""
     loop = asyncio.get_running_loop()
-    request_stream = RequestStream(
+    stream = RequestStream(
         command, _pulled(stdin, loop) if isinstance(stdin, AsyncIterable) else stdin
     )
     with connector.channel() as channel, ThreadPoolExecutor(1) as reader:
-        responses: Any = SandboxServiceStub(channel).Run(iter(request_stream))
-        try:
-            with converted_errors():
-                while response := await loop.run_in_executor(reader, next, responses, None):
-                    request_stream.taken(response.stdin_taken)
-                    if inspect.isawaitable(pending := output.add(response)):
-                        await pending
-        finally:
-            responses.cancel()
-            request_stream.close()
-    if request_stream.error:
-        raise request_stream.error
+        responses: Any = SandboxServiceStub(channel).Run(iter(stream))
+        with stream, cancelled_on_exit(responses):
+            while response := await loop.run_in_executor(reader, next, responses, None):
+                stream.taken(response.stdin_taken)
+                if inspect.isawaitable(pending := output.add(response)):
+                    await pending
 
 
 def _pulled(pieces: AsyncIterable[bytes], loop: asyncio.AbstractEventLoop) -> Iterator[bytes]:
@@ -161,12 +155,9 @@ def _pulled(pieces: AsyncIterable[bytes], loop: asyncio.AbstractEventLoop) -> It
 
 
 async def drain(responses: Any, collector: RunCollector | CallCollector) -> None:
-    try:
-        with converted_errors():
-            async for response in responses:
-                if inspect.isawaitable(pending := collector.add(response)):
-                    await pending
-                if collector.is_complete:
-                    break
-    finally:
-        responses.cancel()
+    with cancelled_on_exit(responses):
+        async for response in responses:
+            if inspect.isawaitable(pending := collector.add(response)):
+                await pending
+            if collector.is_complete:
+                break

@@ -1,4 +1,4 @@
-"""A command with this process's streams and signals attached, as if it were the command itself."""
+"""Runs a sandboxed command with this process's streams and signals passed through."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ _STUCK_AFTER = 1.0
 
 class AttachedCommand:
     def __init__(self, command: wire.RunRequest) -> None:
-        self._request_stream = RequestStream(command, _standard_input())
+        self._stream = RequestStream(command, _standard_input())
         self._closed: set[int] = set()
         self._writing: int | None = None
         # The signals that this process would have met if it were the command.
@@ -43,15 +43,15 @@ class AttachedCommand:
             for number in _FORWARDED:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, self._forward)
-            run_with_input(SandboxServiceStub(channel), self._request_stream, output)
+            run_with_input(SandboxServiceStub(channel), self._stream, output)
         return output.result()
 
     def _forward(self, number: int, _: object) -> None:
         self.signals.add(number)
-        self._request_stream.send(wire.RunRequest(signal=number))
-        # Behind a reader that has stalled, the command's end would never be heard of.
+        self._stream.send(wire.RunRequest(signal=number))
+        # If stdout's reader has stalled, we would block and never see the command end.
         if number in _ENDING and (fd := self._writing):
-            self._writing = None  # so that another signal does not start the wait anew
+            self._writing = None  # so that another signal does not restart the wait
             if not select.select([], [fd], [], _STUCK_AFTER)[1]:
                 die_of(number)
             self._writing = fd
@@ -67,14 +67,14 @@ class AttachedCommand:
             except BrokenPipeError:
                 self._closed.add(fd)
                 self.signals.add(signal.SIGPIPE)
-                self._request_stream.send(wire.RunRequest(close_output=_STREAMS[fd]))
+                self._stream.send(wire.RunRequest(close_output=_STREAMS[fd]))
             except OSError as error:
                 raise HostError(f"cannot write the command's output: {error.strerror}") from None
         self._writing = None
 
 
 def die_of(number: int) -> NoReturn:
-    """A shell stops a loop or a script only if its child really died of the signal."""
+    """Dies of a signal. A shell stops a loop or a script only if its child really did."""
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     os._exit(128 + number)

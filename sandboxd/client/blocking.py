@@ -9,7 +9,7 @@ import grpc
 
 from sandboxd.base.paths import Dirs
 from sandboxd.client import requests
-from sandboxd.client.connector import Connector, converted_errors
+from sandboxd.client.connector import Connector, cancelled_on_exit, converted_errors
 from sandboxd.client.request_stream import RequestStream
 from sandboxd.client.requests import RunOptions, StrPath
 from sandboxd.client.results import (
@@ -105,29 +105,18 @@ class Client:
         return self._channel.unary_stream(*requests.RUN_WITHOUT_INPUT)
 
 
-def run_with_input(
-    stub: SandboxServiceStub, request_stream: RequestStream, output: RunCollector
-) -> None:
-    responses: Any = stub.Run(iter(request_stream))
-    try:
-        with converted_errors():
-            for response in responses:
-                if response.stdin_taken:
-                    request_stream.taken(response.stdin_taken)
-                output.add(response)
-    finally:
-        responses.cancel()
-        request_stream.close()
-    if request_stream.error:
-        raise request_stream.error
+def run_with_input(stub: SandboxServiceStub, stream: RequestStream, output: RunCollector) -> None:
+    responses: Any = stub.Run(iter(stream))
+    with stream, cancelled_on_exit(responses):
+        for response in responses:
+            if response.stdin_taken:
+                stream.taken(response.stdin_taken)
+            output.add(response)
 
 
 def _drain(responses: Any, collector: RunCollector | CallCollector) -> None:
-    try:
-        with converted_errors():
-            for response in responses:
-                collector.add(response)
-                if collector.is_complete:  # the RPC's status comes later, and adds nothing
-                    break
-    finally:
-        responses.cancel()
+    with cancelled_on_exit(responses):
+        for response in responses:
+            collector.add(response)
+            if collector.is_complete:  # the RPC's status comes later, and adds nothing
+                break

@@ -1,4 +1,4 @@
-"""The way to the daemon: starting it, a channel to it, and its errors as ours."""
+"""Connects to the daemon, starts it if needed, and converts gRPC errors to ours."""
 
 import os
 import select
@@ -33,7 +33,7 @@ class NotRunError(UnavailableError):
 
 
 class Connector:
-    """Knows whether the daemon runs, at the cost of two syscalls while it does."""
+    """Starts the daemon on demand and opens channels. Checking a live one costs two syscalls."""
 
     def __init__(self, dirs: Dirs | None = None, *, start: bool = True) -> None:
         self.dirs = dirs or Dirs.find()
@@ -51,7 +51,7 @@ class Connector:
         return not exited.poll(0) and os.access(self._socket, os.F_OK)
 
     def ensure(self) -> None:
-        """Returns once a daemon listens, which may take a second."""
+        """Starts the daemon unless it runs, and waits until it listens."""
         if self.is_up():
             return
         from sandboxd.client import starter
@@ -86,7 +86,7 @@ class Connector:
 
 @cache
 def _address_of(dirs: Dirs, _inode: int) -> str:
-    """Once for each directory, since a long address keeps a descriptor open."""
+    """Cached for each directory, since a long address keeps a descriptor open."""
     return dirs.address()
 
 
@@ -103,6 +103,16 @@ def converted_errors() -> Iterator[None]:
         if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             raise UnavailableError(f"the daemon went away during the call: {message}") from None
         raise error_of(status, message) from None
+
+
+@contextmanager
+def cancelled_on_exit(rpc: Any) -> Iterator[None]:
+    """Converts an RPC's errors. Leaving the block cancels it, which kills a running call."""
+    try:
+        with converted_errors():
+            yield
+    finally:
+        rpc.cancel()
 
 
 @contextmanager

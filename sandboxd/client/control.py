@@ -38,7 +38,7 @@ def status(dirs: Dirs) -> dict[str, Any] | None:
 
 
 def stop(dirs: Dirs) -> bool:
-    """Returns once the daemon is gone. False if none ran."""
+    """Stops the daemon and waits until it is gone. False if none ran."""
     dirs.create()
     if not running.exists(dirs):
         return False

@@ -1,4 +1,4 @@
-"""Python values, as requests on the wire."""
+"""Builds gRPC requests from Python values."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import literal
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.caller_pb2 import Caller
@@ -22,8 +23,6 @@ RUN_WITHOUT_INPUT = (
 )
 # The daemon always takes this many chunks, so a signal never waits behind them.
 STDIN_WINDOW = 16
-
-_LITERALLY = str.maketrans({"{": "{{", "}": "}}", "$": "{$}", "*": "{*}"})
 
 
 class RunOptions(TypedDict, total=False):
@@ -44,7 +43,7 @@ def caller(name: str | None = None, project: StrPath | None = None) -> Caller:
         who.client = name or ""
         if project := project or os.environ.get("CLAUDE_PROJECT_DIR"):
             who.project = os.path.abspath(os.path.expanduser(project))
-    # What the caller didn't choose and can't be sent fails only a call that needs it.
+    # A working directory that cannot be sent fails only the calls that need a project.
     with suppress(OSError, ValueError):
         who.project = who.project or os.getcwd()
     who.search_path = os.fsencode(os.environ.get("PATH", "")).decode(errors="replace")
@@ -128,11 +127,11 @@ def _list(name: str, values: Iterable[Any]) -> Iterable[Any]:
 
 
 def _grant(path: StrPath) -> str:
-    """A real path, spelt as in the config. Only a leading `{project}` is left to the daemon."""
+    """Makes a path absolute and escapes it as in the config. A leading `{project}` stays."""
     text = os.fspath(path)
     if not text or text.startswith("{project}"):
         return text
-    return os.path.abspath(os.path.expanduser(text)).translate(_LITERALLY)
+    return literal(os.path.abspath(os.path.expanduser(text)))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What a command or a call gives back."""
+"""The results of commands and tool calls, and how they are collected from the stream."""
 
 import json
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class ToolError(SandboxdError):
 
 
 def failure(report: Report, message: str) -> SandboxdError:
-    """The error for a call that did not succeed, by whose fault that was."""
+    """Picks the exception for a call that did not succeed, by its outcome."""
     if report.outcome in (Outcome.DENIED, Outcome.APPROVAL_REQUIRED):
         return DeniedError(message)
     if report.outcome is Outcome.SANDBOX_ERROR:
@@ -104,7 +104,7 @@ class RunCollector:
         return self._report is not None
 
     def add(self, response: wire.RunResponse) -> object:
-        """Returns what a callback returned, which may need awaiting."""
+        """Takes one response. Returns the callback's result, which may need awaiting."""
         match response.WhichOneof("event"):
             case "stdout":
                 return self._on_stdout(response.stdout)
@@ -134,7 +134,7 @@ class CallCollector:
         return self._reply is not None
 
     def add(self, response: wire.CallToolResponse) -> object:
-        """Returns what the callback returned, which may need awaiting."""
+        """Takes one response. Returns the callback's result, which may need awaiting."""
         if response.HasField("reply"):
             self._reply = response.reply
         elif self._on_progress and response.notification.method == "notifications/progress":

@@ -9,7 +9,7 @@ from sandboxd.base.paths import Dirs
 
 
 def exists(dirs: Dirs) -> bool:
-    """Whether there is a daemon, be it starting, serving or stopping."""
+    """Whether a daemon is starting, serving or stopping."""
     return _held(dirs.lock) or _held(dirs.socket_lock) or bool(lockless_daemon(dirs))
 
 

@@ -59,7 +59,7 @@ def _peer(path: Path) -> int | None:
 
 
 def start(dirs: Dirs) -> None:
-    """Returns once a daemon listens."""
+    """Starts the daemon, through systemd if it is installed, and waits until it listens."""
     if systemctl.start_installed(dirs):
         return
     environment = dict(os.environ)
@@ -109,7 +109,7 @@ def _systemd_refuses_scopes() -> bool:
 
 
 def _forget_callers_signals() -> None:
-    """Ignored and blocked signals survive exec, as under nohup."""
+    """Resets ignored and blocked signals, which survive exec, as under nohup."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in signal.valid_signals():
         if signal.getsignal(number) == signal.SIG_IGN:

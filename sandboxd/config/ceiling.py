@@ -45,9 +45,7 @@ class GrantSettings(Settings):
     deny_paths: list[ConfigPath] = Field(
         default=[], description="A profile whose grants reach one of these must deny it too."
     )
-    network: list[HostnamePattern] = Field(
-        default=[], description="The hosts that profiles may list."
-    )
+    network: list[HostnamePattern] = Field(default=[], description="What profiles may list there.")
     internal_hosts: list[HostnamePattern] = Field(
         default=[], description="With `network`: the names that may be marked as internal."
     )
@@ -55,7 +53,8 @@ class GrantSettings(Settings):
         default=[], description="A profile that could reach one of these must deny it too."
     )
     requests: dict[HostnamePattern, list[RequestPattern]] = Field(
-        default={}, description="A profile that reaches such a host must limit it at least as far."
+        default={},
+        description="A profile that reaches one of these must limit it at least as far.",
     )
     syscalls: SyscallSettings = Field(
         default_factory=SyscallSettings, description="What profiles may allow, and must deny."
@@ -106,7 +105,7 @@ class CeilingSettings(Settings):
 
 
 class Ceiling:
-    """`home` is the account's own. `real` follows the links in a path."""
+    """Checks profiles against the ceiling. `home` is from passwd, and `real` resolves symlinks."""
 
     def __init__(self, document: Document, home: str, real: Callable[[str], str]) -> None:
         self.document = document
@@ -122,7 +121,7 @@ class Ceiling:
         *,
         preload: bool = False,
     ) -> None:
-        """Raises DeniedError. `preload` is for a template that is not a server's."""
+        """Raises DeniedError if it exceeds the ceiling. `preload`: a tool's code is preloaded."""
         if self._settings is None:
             return
         found = [
@@ -170,7 +169,7 @@ class Ceiling:
     def _paths(self, texts: list[str], project: str | None) -> tuple[str, ...]:
         paths = []
         for text in texts:
-            with suppress(RequestError):  # for this caller, {project} stands for nothing
+            with suppress(RequestError):  # this caller has no project
                 paths.append(PathVariables(self._home, project).path(text))
         return tuple(paths)
 

@@ -53,7 +53,7 @@ def build_stdin(text: str, values: Mapping[str, Any], variables: PathVariables) 
 
 
 def check_command_line(argv: Sequence[bytes], env: Mapping[str, str]) -> None:
-    """Refuses what the kernel would, for a command that a caller spelt out itself."""
+    """Refuses a command line or environment that execve would reject."""
     if any(not name or "=" in name for name in env):
         raise RequestError("a variable's name must not be empty or contain '='")
     words = [*argv, *(f"{name}={value}".encode() for name, value in env.items())]

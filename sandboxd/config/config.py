@@ -26,7 +26,8 @@ from sandboxd.parsing.suggestions import suggest
 from sandboxd.policy.profile import Profile
 
 BUILT_IN = "built-in"
-# Any other built-in profile gives way to one of its name, so that a new one widens nobody's.
+# The user's table extends these. It replaces any other built-in profile, so that adding one in a
+# release widens nobody's profile.
 _ADJUSTABLE = ("default", "project")
 _MAX_PROBLEMS = 50
 _MAX_ANCESTORS = 32
@@ -49,7 +50,7 @@ class ConfigSettings(Settings):
     )
     clients: dict[ClientName, ClientSettings] = Field(default={}, description="Who may call what.")
     trust: TrustSettings = Field(
-        default_factory=TrustSettings, description="How calls are governed, whoever makes them."
+        default_factory=TrustSettings, description="Checks on every call, whoever makes it."
     )
     proxy: ProxySettings = Field(
         default_factory=ProxySettings, description="The company proxy that carries allowed traffic."
@@ -79,7 +80,7 @@ def built_in() -> Document:
 
 
 def parse(text: str, source: str, supplied: Sequence[Document] = ()) -> "Config":
-    """Raises ConfigError. `source` names the file in messages. `supplied` is an administrator's."""
+    """Parses a config, plus the administrator's `supplied` files. Raises ConfigError."""
     document = Document(text, source)
     settings = document.validate(ConfigSettings, _with_built_in_tools(document.data))
     servers = dict(settings.servers)
@@ -93,7 +94,7 @@ def parse(text: str, source: str, supplied: Sequence[Document] = ()) -> "Config"
 
 
 def _with_built_in_tools(data: dict[str, Any]) -> dict[str, Any]:
-    """Key by key and no deeper, since a `command` must replace the built-in one, not add to it."""
+    """Merges in the built-in tools, one level deep, so that a `command` replaces theirs."""
     tools = data.get("tools", {})
     if not isinstance(tools, dict):
         return data
@@ -105,7 +106,7 @@ def _with_built_in_tools(data: dict[str, Any]) -> dict[str, Any]:
 
 
 class Config:
-    """Never changes once parsed."""
+    """A parsed and validated config. Immutable."""
 
     def __init__(
         self, document: Document, settings: ConfigSettings, supplied: Sequence[Document] = ()
@@ -172,7 +173,7 @@ class Config:
         chain: list[str] = []
         supplied = False
         while True:
-            # The user's own tables have no say in a supplied profile, nor in what it extends.
+            # The user's tables cannot change an administrator's profile or what it extends.
             supplied |= ("profiles", name) in self._suppliers
             own = [
                 layer
@@ -201,7 +202,7 @@ class Config:
         extra = json.loads(extra_json)
         if "extends" in extra:
             raise RequestError("extends: only a profile in the config can extend another")
-        _validate(extra)  # alone first, so that a message counts the caller's own entries
+        _validate(extra)  # alone first, so that indexes in errors refer to the caller's entries
         merged = merge([*(layer.values for layer in self.layers(name)), extra])
         return _validate(merged, extra).effective(name, PathVariables(home, project))
 
@@ -211,7 +212,7 @@ class Config:
         return f"unknown profile {shorten(name, 80)!r}{suggest(name, self._layers)}"
 
     def problems(self, document: Document) -> Iterator[SettingError]:
-        """What is wrong in one of the files, although each table is right by itself."""
+        """Checks one file's references between tables: profile names, cycles and name clashes."""
         taken = [
             SettingError((section, name), f"{owner.source} supplies this name; choose another")
             for section in ("profiles", "servers")
@@ -254,7 +255,7 @@ class Config:
 
 
 def _validate(values: dict[str, Any], last: Mapping[str, Any] | None = None) -> ProfileSettings:
-    """`last` is the top layer of values that are merged."""
+    """Validates a profile. If `values` are merged layers, `last` is the top one."""
     try:
         settings = ProfileSettings.model_validate(values)
         if last is not None:

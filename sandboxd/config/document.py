@@ -1,4 +1,4 @@
-"""A config's TOML text: reading it, and pointing at the line of a mistake."""
+"""Parses a config file's TOML, and finds the line number for an error."""
 
 import re
 import tomllib
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from sandboxd.base.errors import ConfigError
+from sandboxd.base.json_values import deeper_than
 from sandboxd.base.text import printable, shorten
 from sandboxd.config.sections.fields import Key, SettingError
 from sandboxd.config.validation_errors import explain, format_error
@@ -50,11 +51,11 @@ class Document:
         except ValueError as error:
             where, cause = map(printable, self._syntax(str(error)))
             raise DocumentError([(where, f"not valid TOML: {cause}")]) from None
-        if _deeper_than(MAX_DEPTH, self.data):
+        if deeper_than(MAX_DEPTH, self.data):
             raise too_deep
 
     def validate(self, model: type[_Model], data: Any = None) -> _Model:
-        """Raises ConfigError. `data` is this document's, with something laid beneath it."""
+        """Validates `data`, by default the document's own, against a model. Raises ConfigError."""
         data = self.data if data is None else data
         try:
             return model.model_validate(data)
@@ -64,7 +65,7 @@ class Document:
     def error(self, problems: Iterable[SettingError]) -> DocumentError:
         lines = [(self.where(p.key), format_error(p)) for p in islice(problems, _MAX_SHOWN + 1)]
         if len(lines) > _MAX_SHOWN:
-            lines[-1] = "", "and more mistakes after these"
+            lines[-1] = "", "and more errors after these"
         return DocumentError(lines)
 
     def where(self, key: Key) -> str:
@@ -125,10 +126,3 @@ def _statements(text: str) -> Iterator[tuple[Key, int]]:
                 yield table, number
             elif found[0].endswith("="):
                 yield table + key, number
-
-
-def _deeper_than(depth: int, value: Any) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_deeper_than(depth - 1, child) for child in children)

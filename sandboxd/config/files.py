@@ -12,7 +12,7 @@ MAX_CHARACTERS = 4 * 1024**2
 
 
 def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
-    """With its line ends as they are. Raises ConfigError."""
+    """Reads UTF-8 text, keeping its line ends. Raises ConfigError."""
     try:
         with path.open(encoding="utf-8", newline="") as file:
             text = file.read(limit + 1)
@@ -30,7 +30,7 @@ def read_document(path: Path) -> Document:
 
 
 def write_text(path: Path, text: str, mode: int | None = None) -> None:
-    """All or nothing, and through a link. The file keeps its owner, and by default its mode."""
+    """Replaces a file atomically, through a symlink. It keeps its owner, and by default mode."""
     real = Path(os.path.realpath(path))
     temporary = real.with_name(f".{real.name}.{os.getpid()}")
     try:

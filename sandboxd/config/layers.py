@@ -6,7 +6,7 @@ from typing import Any
 
 from sandboxd.config.document import Document
 
-# An entry of these tables is replaced whole, so that one secret never inherits another's hosts.
+# Entries here are replaced whole, so that a secret never inherits another's `hosts`.
 _WHOLE_ENTRIES = frozenset({"secrets"})
 
 

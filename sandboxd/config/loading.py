@@ -13,7 +13,7 @@ from sandboxd.config.system_config import SYSTEM_CONFIG
 
 
 def load(path: Path, text: str | None = None) -> Config:
-    """Raises ConfigError. `text` is a draft, to be read as if the file held it."""
+    """Loads the config, or `text` as if the file held it. Raises ConfigError."""
     return parse(read(path) if text is None else text, str(path), SYSTEM_CONFIG.documents())
 
 
@@ -27,7 +27,7 @@ def remember(dirs: Dirs, text: str) -> None:
 
 
 def read(path: Path) -> str:
-    """A missing file is the empty config, unless a daemon has had a config before."""
+    """Returns the config's text. A missing file is empty, unless a daemon has used it before."""
     try:
         path.stat()
     except FileNotFoundError:
@@ -36,8 +36,8 @@ def read(path: Path) -> str:
             raise ConfigError(f"{path}: is a link to a file that does not exist") from None
         _check_never_configured(path)
         return ""
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    except OSError:
+        pass  # reading it names the cause
     return read_text(path)
 
 

@@ -12,13 +12,7 @@ from sandboxd.base.errors import RequestError
 from sandboxd.config.sections.fields import Text
 from sandboxd.parsing.placeholders import Template
 
-_ESCAPES = str.maketrans({"{": "{{", "}": "}}", "$": "{$}", "*": "{*}"})
 _VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?|^%\w+%")
-
-
-def literal(path: str) -> str:
-    """Spells a real path, such as one from a command line, so that a layer takes it as it is."""
-    return path.translate(_ESCAPES)
 
 
 def refuse_variables(text: str) -> None:
@@ -48,7 +42,7 @@ ConfigPath = Annotated[Text, AfterValidator(_check)]
 
 @dataclass
 class PathVariables:
-    """One caller's home and project, both with links resolved."""
+    """Fills in `~` and `{project}` for one caller. Both have their symlinks resolved."""
 
     home: str
     project: str | None
@@ -75,7 +69,7 @@ class PathVariables:
         return start + Template(text).fill(lambda _: self.use_project())
 
     def fill_project(self, text: str) -> str:
-        """Other braces stay as they are, for text that is often JSON."""
+        """Fills in `{project}` and leaves other braces, for text that is often JSON."""
         return text.replace("{project}", self.use_project()) if "{project}" in text else text
 
     def path(self, text: str) -> str:

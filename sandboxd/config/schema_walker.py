@@ -1,4 +1,4 @@
-"""Finds the way around a model's JSON Schema, for messages and for the reference."""
+"""Navigates a model's JSON Schema, for error messages and for the config reference."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,46 +8,46 @@ from pydantic import BaseModel
 
 
 @dataclass(frozen=True)
-class Outline:
+class SchemaNode:
     node: dict[str, Any]
     definitions: dict[str, Any]
 
     @classmethod
-    def of(cls, model: type[BaseModel]) -> "Outline":
+    def of(cls, model: type[BaseModel]) -> "SchemaNode":
         schema = model.model_json_schema()
         return cls(schema, schema.get("$defs", {}))
 
-    def forms(self) -> list["Outline"]:
-        """What the value may be, with references followed and unions taken apart."""
+    def forms(self) -> list["SchemaNode"]:
+        """The alternatives for the value, with `$ref` followed and unions split."""
         if reference := self.node.get("$ref"):
             return self._at(self.definitions[reference.rpartition("/")[2]]).forms()
         if choices := self.node.get("anyOf"):
             return [form for choice in choices for form in self._at(choice).forms()]
         return [] if self.node.get("type") == "null" else [self]
 
-    def keys(self) -> dict[str, "Outline"]:
+    def keys(self) -> dict[str, "SchemaNode"]:
         return {
             name: self._at(node)
             for form in self.forms()
             for name, node in form.node.get("properties", {}).items()
         }
 
-    def entry(self) -> "Outline | None":
-        """What a list holds, or a table whose keys the user chooses."""
+    def entry(self) -> "SchemaNode | None":
+        """The schema of a list's items, or of the values in a table with free keys."""
         for form in self.forms():
             node = form.node.get("items", form.node.get("additionalProperties"))
             if isinstance(node, dict):
                 return self._at(node)
         return None
 
-    def child(self, part: str | int) -> "Outline":
+    def child(self, part: str | int) -> "SchemaNode":
         return self.keys().get(str(part)) or self.entry() or self._at({})
 
     def choices(self) -> list[str]:
         nodes = [form.node for form in self.forms()]
         return [c for n in nodes for c in ([n["const"]] if "const" in n else n.get("enum", []))]
 
-    def walk(self) -> Iterator[tuple[str, "Outline"]]:
+    def walk(self) -> Iterator[tuple[str, "SchemaNode"]]:
         """Every dotted key beneath this one, with NAME where the user chooses."""
         children = self.keys()
         if not children and (entry := self.entry()):
@@ -58,5 +58,5 @@ class Outline:
             yield name, child
             yield from ((f"{name}.{key}".replace(".[", "["), o) for key, o in child.walk())
 
-    def _at(self, node: dict[str, Any]) -> "Outline":
-        return Outline(node, self.definitions)
+    def _at(self, node: dict[str, Any]) -> "SchemaNode":
+        return SchemaNode(node, self.definitions)

@@ -1,4 +1,4 @@
-"""Reads what the administrator put in /etc/sandboxd. No variable or setting moves it."""
+"""Reads the administrator's files in /etc/sandboxd. That path cannot be overridden."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ import pwd
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 
-from sandboxd.base.errors import ConfigError, DeniedError, RequestError
+from sandboxd.base.errors import ConfigError, DeniedError, RequestError, os_error_as
 from sandboxd.config.ceiling import Ceiling
 from sandboxd.config.config import Config
 from sandboxd.config.document import Document
@@ -23,7 +23,7 @@ class SystemConfig:
         self._cached: tuple[Hashable, Ceiling] | None = None
 
     def ceiling(self) -> Ceiling:
-        """As it is on disk now. Raises DeniedError, with which every call is to be refused."""
+        """The ceiling as it is on disk now. Raises DeniedError if it is broken."""
         stamp, path = self.stamp(), self._directory / _CEILING
         if self._cached is None or self._cached[0] != stamp:
             try:
@@ -31,7 +31,7 @@ class SystemConfig:
                 self._cached = stamp, _ceiling(document)
             except ConfigError as error:
                 raise DeniedError(
-                    f"no call runs until the administrator mends the ceiling: {error}"
+                    f"no call runs until the administrator fixes the ceiling: {error}"
                 ) from None
         return self._cached[1]
 
@@ -40,7 +40,7 @@ class SystemConfig:
         return [self._read(path) for path in self._files() if path.name != _CEILING]
 
     def stamp(self) -> Hashable:
-        """Changes when any of the files does, or its owner or mode."""
+        """A value that changes when any of the files does, or its owner or mode."""
         try:
             return tuple(map(_stamp, (self._directory, *files) if (files := self._files()) else ()))
         except (ConfigError, OSError) as error:
@@ -58,10 +58,8 @@ class SystemConfig:
     def _read(self, path: Path) -> Document:
         document = read_document(path)
         for one in (self._directory, Path(os.path.realpath(path)).parent, path):
-            try:
+            with os_error_as(ConfigError, f"{one}: cannot be read"):
                 status = one.stat()
-            except OSError as error:
-                raise ConfigError(f"{one}: cannot be read: {error.strerror}") from None
             if status.st_uid != 0 or status.st_mode & 0o022:
                 raise ConfigError(f"{one}: must belong to root, and be writable by no one else")
         return document
@@ -77,7 +75,7 @@ def review(config: Config, home: str, project: str | None, candidate: Path | Non
 
 
 def policy_digest(config: Config) -> str:
-    """Equal for equal policies, wherever their files lie and however they are commented."""
+    """A SHA-256 of the config and the ceiling that ignores comments and file locations."""
     try:
         ceiling: object = SYSTEM_CONFIG.ceiling().document.data
     except DeniedError:
@@ -91,7 +89,7 @@ def _disabled(ceiling: Ceiling, config: Config, home: str, project: str | None) 
         if not settings.enabled:
             continue
         server = settings if isinstance(settings, ServerSettings) else None
-        for directory in (project, "/{project}"):  # the second, where this is run from no project
+        for directory in (project, "/{project}"):  # the second if there is no project
             try:
                 profile = config.profile(name, home=home, project=directory, extra=settings.layer)
                 ceiling.admit(profile, server, directory, preload=bool(settings.preload))

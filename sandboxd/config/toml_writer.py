@@ -5,8 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sandboxd.base.pathnames import is_within
-from sandboxd.config.paths import literal
+from sandboxd.base.pathnames import is_within, literal
 
 
 def toml_key(*parts: str) -> str:
@@ -14,7 +13,7 @@ def toml_key(*parts: str) -> str:
 
 
 def toml_value(value: Any) -> str:
-    """On one line, and safe to show."""
+    """Formats a value on one line, with unprintable characters escaped."""
     if isinstance(value, Mapping):
         pairs = ", ".join(f"{toml_key(key)} = {toml_value(v)}" for key, v in value.items())
         return f"{{ {pairs} }}" if pairs else "{}"
@@ -31,7 +30,7 @@ def toml_table(header: str, values: Mapping[str, Any]) -> str:
 
 
 def config_path(path: str, home: str, project: str | None = None) -> str:
-    """A real path as a profile would name it."""
+    """Writes a real path as a profile would: escaped, and with `~` or `{project}`."""
     for anchor, directory in (("{project}", project), ("~", home)):
         if directory and directory != "/" and is_within(path, directory):
             return anchor + literal(path[len(directory) :])

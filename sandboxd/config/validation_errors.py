@@ -1,4 +1,4 @@
-"""Turns what pydantic found into a key, a cause and the nearest right spelling."""
+"""Turns pydantic's errors into a key, a cause and a spelling suggestion."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from sandboxd.base.text import printable, shorten
-from sandboxd.config.schema_walker import Outline
+from sandboxd.config.schema_walker import SchemaNode
 from sandboxd.config.sections.fields import Key, SettingError
 from sandboxd.parsing.suggestions import suggest
 
@@ -28,7 +28,7 @@ _CAUSES = {
 
 
 def explain(error: ValidationError, model: type[BaseModel], data: Any) -> Iterator[SettingError]:
-    root = Outline.of(model)
+    root = SchemaNode.of(model)
     details = error.errors()
     # A required key is usually missing because it is misspelt, which is reported anyway.
     misspelt = {d["loc"][:-1] for d in details if d["type"] == "extra_forbidden"}
@@ -65,17 +65,17 @@ def _written(location: Key, data: Any) -> Key:
     return key
 
 
-def _cause(detail: ErrorDetails, key: Key, root: Outline) -> str:
+def _cause(detail: ErrorDetails, key: Key, root: SchemaNode) -> str:
     if detail["type"] == "extra_forbidden":
-        return "unknown key" + _suggest_key(str(key[-1]), reduce(Outline.child, key[:-1], root))
+        return "unknown key" + _suggest_key(str(key[-1]), reduce(SchemaNode.child, key[:-1], root))
     if detail["type"] == "literal_error":
         value = detail["input"]
-        choices = reduce(Outline.child, key, root).choices()
+        choices = reduce(SchemaNode.child, key, root).choices()
         return f"unknown value {value!r}{suggest(str(value), choices)}"
     return _CAUSES.get(detail["type"], detail["msg"].replace("Input should", "must"))
 
 
-def _suggest_key(name: str, table: Outline) -> str:
+def _suggest_key(name: str, table: SchemaNode) -> str:
     for key, _ in table.walk():
         if key.endswith(f".{name}"):
             return f"; did you mean {key!r}?"

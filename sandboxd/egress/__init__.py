@@ -1,1 +1,1 @@
-"""The gateway: a sandbox's only way out."""
+"""The network gateway, through which all of a sandbox's traffic passes."""

@@ -1,4 +1,4 @@
-"""Lists of trusted authorities, in the forms that programs read."""
+"""Builds the CA bundles for a sandbox, in the formats that programs read."""
 
 import hashlib
 import re
@@ -31,7 +31,7 @@ _PEM = re.compile(f"{ssl.PEM_HEADER}[^-]+{ssl.PEM_FOOTER}")
 
 
 def read_authorities(paths: Iterable[str]) -> Certificates:
-    """Only certificates are taken, so a key in the same file stays outside. Raises HostError."""
+    """Reads the certificates in PEM files, but no key beside them. Raises HostError."""
     certificates: list[bytes] = []
     for path in paths:
         try:
@@ -51,7 +51,7 @@ def _checked(certificates: Certificates) -> Certificates:
 
 @lru_cache(maxsize=16)
 def client_context(private: Certificates) -> ssl.SSLContext:
-    """Verifies a host against this machine's authorities and the profile's."""
+    """A TLS context that trusts this machine's CAs and the profile's."""
     context = ssl.create_default_context()
     context.set_alpn_protocols(["http/1.1"])
     if private:

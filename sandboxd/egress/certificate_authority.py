@@ -1,4 +1,4 @@
-"""The certificate authority that opens TLS. Its key exists only in the daemon's memory."""
+"""The CA for TLS interception. Its key exists only in the daemon's memory."""
 
 import ssl
 from datetime import UTC, datetime, timedelta
@@ -58,7 +58,7 @@ class CertificateAuthority:
     def _builder(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey
     ) -> x509.CertificateBuilder:
-        """Strict verifiers want both key identifiers."""
+        """Starts a certificate, with both key identifiers, which strict verifiers require."""
         now = datetime.now(UTC)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         return (

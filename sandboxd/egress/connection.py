@@ -1,11 +1,13 @@
-"""One connection from a tool, from its first bytes to its end."""
+"""Relays one TCP connection from a tool: detects its protocol, checks it and forwards it."""
 
 import logging
 from contextlib import suppress
+from typing import cast
 
 import anyio
 from anyio.streams.tls import TLSStream
 
+from sandboxd.base.errors import first_of
 from sandboxd.base.report import DenialKind, Denials
 from sandboxd.egress.destination import Destination
 from sandboxd.egress.http_relay import HttpRelay
@@ -19,7 +21,7 @@ from sandboxd.egress.upstream import Upstream
 from sandboxd.parsing.hostnames import WEB_PORTS
 
 IDLE_SECONDS = 15 * 60
-# How long a client has to show that it speaks TLS or HTTP, where that is expected and elsewhere.
+# How long to wait for a client's first bytes: where TLS or HTTP is expected, and elsewhere.
 SNIFF_SECONDS = 10
 PAUSE_SECONDS = 0.25
 LINGER_SECONDS = 10
@@ -41,7 +43,7 @@ class Connection:
         self._upstream = Upstream(counter)
 
     async def run(self) -> None:
-        """Closes the client. A failure ends this connection and no other."""
+        """Relays until the connection ends, then closes it. A failure affects no other."""
         complete = False
         try:
             async with anyio.create_task_group() as tasks:
@@ -50,7 +52,7 @@ class Connection:
                 complete = True
                 tasks.cancel_scope.cancel()
         except* Refusal as refusals:
-            Refusal.first_of(refusals).record(self._denials)
+            cast(Refusal, first_of(refusals)).record(self._denials)
         except* BROKEN:
             if self._upstream.tcp:
                 reset(self._upstream.tcp.socket)
@@ -80,10 +82,10 @@ class Connection:
         await HttpRelay(self._client, tls, self._to, self._upstream, secrets, self._denials).run()
 
     async def _server_speaks_first(self) -> bool:
-        """As in SMTP and MySQL. The host is dialled before the client says which it means."""
+        """Connects early for a silent client, in case the server greets it, as in SMTP."""
         if self._to.is_limited:
             return False
-        # Where the name is likely to matter, a client has a moment to say it.
+        # Where the hostname is likely to matter, give the client a moment to send it.
         patience = 4 if self._to.port in WEB_PORTS else 1 if self._to.best_route.proxy else 0
         if await self._client_speaks(patience * PAUSE_SECONDS):
             return False
@@ -104,7 +106,7 @@ class Connection:
         return spoke.is_set()
 
     async def _client_speaks(self, seconds: float) -> bool:
-        """The socket decides, not the timer, which also runs out when the daemon is slow."""
+        """Waits for data. Asks the socket, since the timer also expires when the daemon is slow."""
         if not self._client.is_readable():
             with anyio.move_on_after(seconds):
                 await self._client.wait_readable()
@@ -154,7 +156,7 @@ class Connection:
         )
 
     async def _linger(self) -> None:
-        """Closing on a client that is still sending would reset it before it reads its answer."""
+        """Drains the client. Closing while it sends would reset it before it reads the answer."""
         with anyio.move_on_after(LINGER_SECONDS), suppress(*BROKEN):
             await self._client.send_eof()
             while True:
@@ -170,7 +172,7 @@ class Connection:
 
 
 class _LateRequestCheck:
-    """Stops a client that stalled until it was taken for another protocol, then speaks HTTP."""
+    """Refuses TLS or HTTP from a client that stalled until it was taken for another protocol."""
 
     def __init__(self, route: Route) -> None:
         self._route = route
@@ -182,7 +184,7 @@ class _LateRequestCheck:
             self._seen = None if sniffed else self._seen + data
             unchecked = ("other",) if self._route.port == 80 else ("other", "http2")
             if sniffed and sniffed.protocol not in unchecked:
-                hint = "its request began too slowly for the host name in it to be checked"
+                hint = "its request began too slowly for the hostname in it to be checked"
                 raise Refusal(str(self._route), hint)
         return data
 

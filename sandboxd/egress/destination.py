@@ -1,4 +1,4 @@
-"""Which host a connection is for. Several names may share the address that the tool dialled."""
+"""Works out which hostname a connection is for, as several may share the address dialled."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,23 +27,23 @@ class Destination:
         return any(self.policy.request_limit(route.hostname, self.port) for route in self.routes)
 
     def unnamed(self) -> Route:
-        """Where the client doesn't say, the strictest host at the address is meant."""
+        """The route for a client that names no server: the strictest one at the address."""
         return max(self.routes, key=self._strictness)
 
     def named(self, claim: str | None, where: str) -> Route:
-        """Checks the name that a client gave in TLS or HTTP. Raises Refusal."""
+        """The route for the name in a TLS SNI or a Host header. Raises Refusal."""
         try:
             spelt = str(self.address) if claim is None else claim.encode("ascii").decode()
             hostname = canonical_hostname(spelt)
         except ValueError:
-            raise Refusal(str(self.best_route), f"its {where} is not a host name", 400) from None
+            raise Refusal(str(self.best_route), f"its {where} is not a hostname", 400) from None
         # One address may serve many sites, and the user said yes to one of them.
         if hostname != str(self.address) and self.lacks_consent(hostname, self.port):
             hint = f"it is the {where} of a connection to {self.best_route}; connect to it by name"
             raise Refusal(endpoint(hostname, self.port), hint)
         strictest = self._strictness(self.unnamed())
         for route in self.routes:
-            # An address is no way round the rules of a name that lives there.
+            # Using the address must not bypass the rules of a hostname at that address.
             is_name = hostname != str(self.address)
             if route.hostname == hostname and (is_name or self._strictness(route) == strictest):
                 return route

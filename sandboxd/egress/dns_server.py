@@ -39,14 +39,14 @@ class DnsQuery:
         self.is_for_ipv6 = self._question.rdtype == RdataType.AAAA
 
     def admit(self, policy: NetworkPolicy) -> bool:
-        """Answers what needs no resolver, and says whether one is needed. Raises Refusal."""
+        """Checks the name, and answers if no lookup is needed. True if one is. Raises Refusal."""
         if self._question.rdtype == RdataType.PTR or parse_address(self.name):
             self.reply(Rcode.NXDOMAIN)
             return False
         try:
             verdict = policy.decide(canonical_hostname(self.name))
         except ValueError:
-            raise Refusal(self.name, "it is not a host name") from None
+            raise Refusal(self.name, "it is not a hostname") from None
         if not verdict.allowed:
             raise Refusal(self.name, verdict.reason)
         if self._question.rdtype not in _VERSIONS:

@@ -1,4 +1,4 @@
-"""One sandbox's only way out: its DNS server and the far end of every connection it makes."""
+"""One sandbox's gateway: it answers the DNS queries and accepts the TCP connections."""
 
 import logging
 import os
@@ -28,11 +28,10 @@ from sandboxd.policy.network import NetworkPolicy
 if TYPE_CHECKING:
     from sandboxd.egress.dns_server import DnsQuery
 
-__all__ = ["Egress", "Gateway", "Listeners", "Traffic"]
 
 MAX_CONNECTIONS = 256
 MAX_LOOKUPS = 512  # waiting for their answer
-# Of queries, of resets and of new connections on a port. Any more wait in the kernel's queue.
+# For each listener. Anything more waits in the kernel's queue.
 MAX_PER_SECOND = 1000
 MAX_SETTLED = 128
 FINISH_SECONDS = 2
@@ -45,7 +44,7 @@ class Listeners:
     """Sockets bound inside the sandbox's network namespace. Whoever made them closes them."""
 
     dns: socket.socket
-    refusals: socket.socket | None  # raw, and passed only TCP resets
+    refusals: socket.socket | None  # a raw socket that receives only TCP resets
     tcp: Sequence[socket.socket] = ()
 
 
@@ -64,7 +63,7 @@ class Gateway:
         self._last_refused = ""
 
     async def environment(self) -> dict[str, str]:
-        """The tool's variables. Raises HostError if a secret cannot be had."""
+        """The tool's variables for secrets and CAs. Raises HostError if a secret cannot be read."""
         variables = dict(ca_bundle.VARIABLES) if self._policy.adds_trust else {}
         for secret in self._policy.secrets:
             value = await self._egress.secret_store.value(secret)
@@ -74,7 +73,7 @@ class Gateway:
         return variables
 
     def redactor(self) -> Redactor | None:
-        """For one stream of output, if `environment` gave the tool a secret's own value."""
+        """A redactor for one output stream, if the tool was given a secret's real value."""
         return Redactor(self._exposed) if self._exposed else None
 
     @property
@@ -88,7 +87,7 @@ class Gateway:
 
     @contextmanager
     def asking(self, consent: Consent) -> Iterator[None]:
-        """For one call. The last one stays in force, as the sandbox may still hold its data."""
+        """Applies a call's consent. The last stays in force, as the sandbox may keep its data."""
         self._consents.append(consent)
         for route, scope in self._clients.values():
             if self._lacks_consent(route.hostname, route.port):  # kept open from an earlier call
@@ -110,9 +109,9 @@ class Gateway:
             self._tasks = None
 
     def settle(self, listeners: Listeners | None = None) -> None:
-        """Takes in what is queued, so that the report names a refusal the tool didn't wait for."""
+        """Handles queued packets, so that the report has refusals that the tool didn't wait for."""
         listeners = listeners or self._listeners
-        # What is allowed must stay queued until `serve` can see to it.
+        # Allowed traffic must stay queued until `serve` runs.
         if listeners is None or (self._tasks is None and self._policy.allow):
             return
         for listener, take in self._handlers(listeners):
@@ -133,7 +132,7 @@ class Gateway:
                     await anyio.sleep(0.001)
 
     def drain(self) -> Traffic:
-        """The traffic since the last time. The cap on bytes sent starts afresh."""
+        """Returns the traffic since the last call, and resets the count for `net_sent`."""
         return self._counter.drain()
 
     def _handlers(
@@ -156,7 +155,7 @@ class Gateway:
             if lookup.admit(self._policy) and self._tasks:
                 self._tasks.start_soon(self._answer, lookup)
         except Refusal as refusal:
-            # A program asks for both kinds of address, which is one attempt.
+            # An A and an AAAA query for one name count as one attempt.
             if not (lookup.is_for_ipv6 and lookup.name == self._last_refused):
                 refusal.record(self._denials)
             self._last_refused = lookup.name
@@ -168,7 +167,7 @@ class Gateway:
         self._lookups += 1
         try:
             with _ignore_errors():
-                # A name can carry data too, so no resolver hears it before the user's yes.
+                # A DNS name can leak data too, so don't resolve it before the user approves.
                 resolve = not self._lacks_consent(lookup.name, None)
                 await lookup.answer(self._resolver, self._denials, resolve=resolve)
         finally:
@@ -179,7 +178,7 @@ class Gateway:
         if refused is None:
             return
         address, port = refused
-        # Programs poll their own servers. That is no refusal unless the host's could be meant.
+        # Programs poll their own servers. Report it only if this machine listens there.
         if address.is_loopback and not resets.machine_listens_on(port):
             return
         try:
@@ -229,7 +228,7 @@ class Gateway:
             self._egress.connections.free += 1
 
     async def _with_consent(self, to: Destination) -> Destination:
-        """Asks if need be, and resolves a name that has only a stand-in address. Raises Refusal."""
+        """Asks the user if needed, and then resolves the hostname for real. Raises Refusal."""
         route, consent = to.best_route, self._consent
         lacking = consent and self._lacks_consent(route.hostname, route.port)
         if consent and lacking and (refusal := await consent.ask(route.hostname)):
@@ -254,7 +253,7 @@ class Gateway:
 
 @contextmanager
 def _ignore_errors() -> Iterator[None]:
-    """Whatever a tool's packet sets off, the worst outcome is that it goes unanswered."""
+    """Drops a packet that causes an error, so that no tool can stop the gateway."""
     try:
         yield
     except OSError:
@@ -264,7 +263,7 @@ def _ignore_errors() -> Iterator[None]:
 
 
 async def _watch(listener: socket.socket, take: Callable[[socket.socket], None]) -> None:
-    """Paced, because the daemon's time is not charged to the tool that uses it up."""
+    """Handles a listener's events at a limited rate, since the tool isn't charged for that CPU."""
     while True:
         next_turn = anyio.current_time() + 0.1
         for _ in range(MAX_PER_SECOND // 10):

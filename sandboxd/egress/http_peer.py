@@ -1,4 +1,4 @@
-"""One end of an HTTP/1 conversation."""
+"""One end of an HTTP/1 connection: h11 over a byte stream."""
 
 import ssl
 from contextlib import suppress
@@ -13,7 +13,7 @@ _RECORD_BYTES = 16 * 1024
 
 
 class HttpPeer:
-    """Whatever is sent is written anew by h11, so the far end frames it as we did."""
+    """h11 serialises everything anew, so the far end sees the same message boundaries as we did."""
 
     def __init__(self, stream: ByteStream, our_role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
@@ -34,7 +34,7 @@ class HttpPeer:
         except anyio.EndOfStream:
             self.http.receive_data(b"")
             return False
-        # TLS gives one small record at a time. Those that came with it are cheaper handled as one.
+        # TLS yields one small record at a time. Handling those already here at once is faster.
         with suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
             while self._tls and (record := self._tls.read(_RECORD_BYTES)):
                 self.http.receive_data(record)
@@ -42,7 +42,7 @@ class HttpPeer:
 
     async def send(self, *events: h11.Event) -> None:
         if data := b"".join(self.http.send(event) or b"" for event in events):
-            self._cut_short = True  # h11 takes the bytes for sent, even if this is cancelled
+            self._cut_short = True  # h11 counts the bytes as sent, even if this is cancelled
             await self.stream.send(data)
             self._cut_short = False
 

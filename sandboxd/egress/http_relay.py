@@ -1,13 +1,14 @@
-"""The HTTP requests of one connection. Each is checked, and its bodies stream both ways."""
+"""Relays the HTTP/1 requests of one connection, checking each and streaming the bodies."""
 
 from contextlib import suppress
 from http import HTTPStatus
+from typing import cast
 
 import anyio
 import h11
 from anyio.abc import ByteStream
 
-from sandboxd.base.errors import HostError
+from sandboxd.base.errors import HostError, first_of
 from sandboxd.base.report import Denials
 from sandboxd.egress import ca_bundle
 from sandboxd.egress.destination import Destination
@@ -23,7 +24,7 @@ from sandboxd.egress.websocket import FrameRedactor
 
 
 class HttpRelay:
-    """`opened` is the inside of the client's TLS, and the host that it was opened for."""
+    """For intercepted TLS, `opened` is the decrypted stream and the route of its SNI."""
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class HttpRelay:
         except* Refusal as refusals:
             if self._client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
                 raise
-            await self._refuse(Refusal.first_of(refusals))
+            await self._refuse(cast(Refusal, first_of(refusals)))
 
     async def _exchange(self, request: h11.Request) -> None:
         outgoing = OutgoingRequest(request, self._to.best_route)
@@ -78,7 +79,7 @@ class HttpRelay:
         async with anyio.create_task_group() as body:
             body.start_soon(self._send_body, server, not inspected)
             await self._return_response(server, route, redactor)
-            body.cancel_scope.cancel()  # a host that answers early wants no more of it
+            body.cancel_scope.cancel()  # the server answered early
         if server.http.their_state is h11.SWITCHED_PROTOCOL:
             first = self._client.http.trailing_data[0], server.http.trailing_data[0]
             frames = FrameRedactor(redactor).feed if outgoing.masks and inspected else None
@@ -98,7 +99,7 @@ class HttpRelay:
         if self._server:
             last, server = self._server
             assert self._upstream.tcp
-            # A host that spoke out of turn has closed, or has lost count of the requests.
+            # Unexpected data means that the server has closed, or is out of step.
             spoke = self._upstream.tcp.is_readable() or server.http.trailing_data[0]
             if last == route and not spoke and server.next_cycle():
                 return server
@@ -132,7 +133,7 @@ class HttpRelay:
             except BROKEN:
                 break  # its answer may say why
         else:
-            # The host must learn of a client that stops waiting, or both would wait for long.
+            # Tell the server if the client stops waiting, or it would go on working.
             if not self._client.http.trailing_data[0] and not await self._client.listen():
                 await self._upstream.send_eof()
         self._tcp.delivered = True
@@ -180,5 +181,5 @@ class HttpRelay:
 
 
 def _data(data: bytes) -> list[h11.Event]:
-    """An empty chunk would end the body."""
+    """A Data event, or none for no data, since an empty chunk would end the body."""
     return [h11.Data(data=data)] if data else []

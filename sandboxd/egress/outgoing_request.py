@@ -1,4 +1,4 @@
-"""Checks one HTTP request and writes the one that is sent in its place. No I/O."""
+"""Checks one HTTP request and rewrites it for forwarding. No I/O."""
 
 import base64
 import re
@@ -17,20 +17,20 @@ from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.secrets import Secret
 
 _ABSOLUTE = re.compile(r"https?://(?P<authority>[^/?#]*)/?(?P<rest>.*)", re.IGNORECASE)
-# Frameworks and front ends let these stand in for the request's own method, path or host.
+# Frameworks and front ends let these headers override the method, path or hostname.
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _REROUTING = (b"x-original-url", b"x-rewrite-url", b"x-forwarded-host", b"x-host", b"forwarded")
-# With these, a host could echo a secret in a form or in pieces that no mask would match.
+# With these, a server could echo a secret compressed or in pieces, which no mask would match.
 _ENCODING_AND_RANGE = (b"accept-encoding", b"te", b"range", b"if-range", b"request-range")
 
 
 class OutgoingRequest:
-    """A request on its way from the tool to a host. Its methods raise Refusal."""
+    """A request on its way from the tool to a server. Its methods raise Refusal."""
 
     def __init__(self, request: h11.Request, to: Route) -> None:
         self.method, self.target = request.method.decode(), request.target.decode()
         self.headers = list(request.headers.raw_items())
-        self.masks: set[bytes] = set()  # what must not come back
+        self.masks: set[bytes] = set()  # values to redact from the response
         try:
             self.hostname = self._read_host(request)
         except ValueError as error:
@@ -44,7 +44,7 @@ class OutgoingRequest:
         return self.target.partition("?")[0]
 
     def inspect(self, policy: NetworkPolicy, route: Route) -> None:
-        """For a host with a secret or a rule."""
+        """Drops headers that could bypass a check, and applies the `requests` rules."""
         self._drop(*_REROUTING, b"sec-websocket-extensions")
         if [value.lower() for value in self._values(b"upgrade")] != [b"websocket"]:
             self._drop(b"upgrade")
@@ -105,7 +105,7 @@ class OutgoingRequest:
             self.headers.append((b"Connection", b"close"))
 
     def _substitute(self, placeholder: str, value: bytes) -> bool:
-        """Never in the path or the body, which a host is apt to store or publish."""
+        """Fills in a secret in headers and the query. Never in path or body, which get stored."""
         before = self.target, self.headers
         path, mark, query = self.target.partition("?")
         self.target = path + mark + query.replace(placeholder, quote(value, safe=""))
@@ -134,5 +134,5 @@ class OutgoingRequest:
 
 
 def _folded(name: bytes) -> bytes:
-    """CGI and its heirs cannot tell `_` from `-`."""
+    """Normalises a header's name. CGI-style servers cannot tell `_` from `-`."""
     return name.lower().replace(b"_", b"-")

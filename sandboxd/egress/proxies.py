@@ -20,7 +20,7 @@ class Proxies:
         self._bypass = [*map(HostnameRule.parse, settings.bypass), *_no_proxy(variable("no_proxy"))]
 
     def choose(self, hosts: Iterable[str], port: int | None) -> Proxy | None:
-        """`hosts` are a name and its addresses. Raises ValueError if a variable is malformed."""
+        """Picks the proxy for a hostname and its addresses. Raises ValueError for a bad URL."""
         url = {80: self._plain, None: self._other or self._plain}.get(port, self._other)
         if not url or any(
             rule.matches(hostname, port) for hostname in hosts for rule in self._bypass
@@ -30,7 +30,7 @@ class Proxies:
 
 
 def _no_proxy(text: str) -> list[HostnameRule]:
-    """As curl reads it: a name also stands for those beneath it, and nonsense is skipped."""
+    """Parses `no_proxy` as curl does: a name covers its subdomains, and bad entries are skipped."""
     rules = []
     for entry in text.replace(",", " ").split():
         name = entry.removeprefix("*.").removeprefix(".")

@@ -15,7 +15,7 @@ def encodings(value: bytes) -> set[bytes]:
 
 
 class Redactor:
-    """Each byte of a value becomes `*`, so lengths that were announced stay true."""
+    """Replaces each byte of a value with `*`, so that a Content-Length stays true."""
 
     def __init__(self, values: Iterable[bytes]) -> None:
         self._values = {value for value in values if value}

@@ -1,4 +1,4 @@
-"""Why the gateway stops something."""
+"""The exception with which the gateway refuses traffic."""
 
 from sandboxd.base.report import DenialKind, Denials
 
@@ -11,11 +11,6 @@ class Refusal(Exception):
     ) -> None:
         super().__init__(f"{target}: {hint}")
         self.target, self.hint, self.status, self.kind = target, hint, status, kind
-
-    @staticmethod
-    def first_of(group: "ExceptionGroup[Refusal]") -> "Refusal":
-        first = group.exceptions[0]
-        return first if isinstance(first, Refusal) else Refusal.first_of(first)
 
     def record(self, denials: Denials) -> None:
         denials.add(self.kind, self.target, self.hint)

@@ -1,4 +1,4 @@
-"""Names the connections that the sandbox's own kernel refused, for want of a listener."""
+"""Detects connections that the sandbox's kernel refused because the port has no listener."""
 
 import struct
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The names that one sandbox has resolved, and so where its connections may lead."""
+"""Resolves hostnames for one sandbox, and maps the addresses it dials back to them."""
 
 import socket
 import threading
@@ -24,7 +24,7 @@ MAX_ROUTES = 32  # of the names at one address, the most recently resolved
 MAX_RESOLVING = 16
 # Behind a proxy, the machine's own resolver may never answer for an outside name.
 PROXIED_LOOKUP_SECONDS = 1
-# A name with no IPv4 address that makes sense inside is given one from 198.18.0.0/15.
+# A name with no usable IPv4 address gets a synthetic one from 198.18.0.0/15.
 _SYNTHETIC_START, _SYNTHETIC_COUNT = IPv4Address("198.18.0.1"), 2**17 - 2
 # Counted in the threads themselves, which go on waiting after their sandbox has ended.
 _resolver_threads = threading.Semaphore(128)
@@ -32,7 +32,7 @@ _resolver_threads = threading.Semaphore(128)
 
 @dataclass(frozen=True)
 class Route:
-    """An allowed host. Every address is classified; there are none if only the proxy knows them."""
+    """An allowed hostname and port. `addresses` are checked, and empty if the proxy resolves it."""
 
     hostname: str
     port: int
@@ -48,7 +48,7 @@ class _Name:
     synthetic_address: Address
     addresses: tuple[Address, ...] = ()
     expires: float = 0
-    shown: list[Address] = field(default_factory=list)  # clients keep answers past their time
+    shown: list[Address] = field(default_factory=list)  # clients cache answers past their TTL
     resolving: anyio.Lock = field(default_factory=anyio.Lock)
 
 
@@ -61,7 +61,7 @@ class Resolver:
         self._resolving = anyio.Semaphore(MAX_RESOLVING)
 
     async def resolve(self, name: str) -> list[Address]:
-        """What to tell the tool about an allowed name. Raises Refusal or socket.gaierror."""
+        """The addresses to give the tool for an allowed name. Raises Refusal or socket.gaierror."""
         known = self._remember(name)
         async with known.resolving:
             if anyio.current_time() >= known.expires:
@@ -76,13 +76,13 @@ class Resolver:
         return answer
 
     def synthetic_address(self, name: str) -> list[Address]:
-        """An answer that tells no resolver about the name. `resolve` it before connecting."""
+        """Makes up an address without a DNS lookup. `resolve` the name before connecting."""
         known = self._remember(name)
         known.shown = list(dict.fromkeys([known.synthetic_address, *known.shown]))[:MAX_SHOWN]
         return [known.synthetic_address]
 
     def routes(self, address: Address, port: int) -> list[Route]:
-        """The hosts that a connection may be meant for, the likeliest first. Raises Refusal."""
+        """The allowed hostnames at an address, the likeliest first. Raises Refusal if none."""
         hosts = [
             (name, known.addresses)
             for name, known in reversed(self._names.items())

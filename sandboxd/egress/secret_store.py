@@ -27,7 +27,7 @@ class SecretStore:
         self._running: defaultdict[tuple[str, ...], anyio.Lock] = defaultdict(anyio.Lock)
 
     async def value(self, secret: Secret) -> bytes:
-        """Raises HostError."""
+        """Reads a secret's current value. Raises HostError."""
         try:
             is_command = secret.source == "command"
             raw = await self._output(secret.reference) if is_command else _read(secret)

@@ -17,17 +17,17 @@ if TYPE_CHECKING:
 
 
 class ConnectionBudget:
-    """A connection holds two descriptors. Half of the daemon's stay free for everything else."""
+    """How many more connections fit. Each takes two descriptors; half of ours stay free."""
 
     def __init__(self) -> None:
         self.free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
 class Egress:
-    """A sandbox must get its trust files and its gateway from the same one."""
+    """Proxies, secrets and the CA. A sandbox's CA bundle and gateway must share one."""
 
     def __init__(self, config: Config, previous: "Egress | None" = None) -> None:
-        """Calls go on through a reload, so what they depend on is shared with `previous`."""
+        """Calls outlast a reload, so the used secrets and the budget carry over from `previous`."""
         self.proxies = Proxies(config.settings.proxy, os.environ)
         self.secret_store: SecretStore = SecretStore(
             previous.secret_store.used if previous else set()

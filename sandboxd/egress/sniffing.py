@@ -22,7 +22,7 @@ class Sniffed:
 
 
 def sniff_protocol(data: bytes) -> Sniffed | None:
-    """None until there are bytes enough to tell. Raises ValueError if there never will be."""
+    """Detects the protocol. None if more bytes are needed. Raises ValueError if it is malformed."""
     sniffed = _classify(data[:MAX_SNIFFED_BYTES])
     if sniffed is None and len(data) >= MAX_SNIFFED_BYTES:
         raise ValueError(f"its first message is longer than {MAX_SNIFFED_BYTES} bytes")

@@ -84,7 +84,7 @@ class TcpStream(ByteStream):
 
 
 def reset(connected: socket.socket) -> None:
-    """Closes so that the peer sees an error, and cannot take what it got for the whole."""
+    """Closes with a TCP reset, so that the peer cannot take a partial stream for a whole one."""
     with suppress(OSError), connected:
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
@@ -98,7 +98,7 @@ async def splice(
     first: tuple[bytes, bytes] = (b"", b""),
     filters: tuple[Filter | None, Filter | None] = (None, None),
 ) -> None:
-    """Copies both ways until both have ended. Each pair is what the client sends, then the host."""
+    """Copies both ways until both end. In each pair, the client's side is first."""
 
     async def copy(source: ByteStream, sink: ByteStream, data: bytes, by: Filter | None) -> None:
         try:
@@ -107,7 +107,7 @@ async def splice(
                 try:
                     await sink.send(by(data) if by else data)
                 except BROKEN:
-                    return  # what the sink said before it left is still to be read
+                    return  # what the sink already sent must still be relayed
                 data = b""
         except anyio.EndOfStream:
             try:

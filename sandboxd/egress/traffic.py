@@ -6,7 +6,7 @@ from typing import Any
 from sandboxd.base.report import DenialKind
 from sandboxd.egress.refusal import Refusal
 
-# The tool chooses hosts and paths, so the record of them is bounded.
+# The tool chooses hostnames and paths, so the record of them is bounded.
 MAX_HOSTS = 256
 MAX_REQUESTS = 200
 MAX_PATH_LENGTH = 256
@@ -31,7 +31,7 @@ class TrafficCounter:
         self._sent = self._received = self._requests = 0
 
     def sending(self, hostname: str, port: int, size: int) -> None:
-        """Comes before the bytes leave, so that the cap is never passed."""
+        """Counts bytes before they are sent. Raises Refusal if they would exceed the limit."""
         if self._max_sent is not None and self._sent + size > self._max_sent:
             hint = f"a call may send {self._max_sent} bytes; raise `limits.net_sent`"
             raise Refusal("net_sent", hint, kind=DenialKind.LIMIT)

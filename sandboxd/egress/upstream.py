@@ -1,4 +1,4 @@
-"""The gateway's own connection to an allowed host, direct or through the company proxy."""
+"""The gateway's connection to an allowed server, direct or through the company proxy."""
 
 import errno
 import os
@@ -36,10 +36,10 @@ class Upstream:
         self._route: Route | None = None
         self.tcp: TcpStream | None = None
         self.stream: ByteStream
-        self.greeting = b""  # what the host said before anyone asked
+        self.greeting = b""  # what the server sent before any request
 
     async def connect(self, route: Route, *, tunnel: bool = True) -> None:
-        """Keeps a connection that leads there. Without `tunnel`, a proxy is left to speak HTTP."""
+        """Connects, or reuses the open connection. Without `tunnel`, a proxy gets no CONNECT."""
         if not self._leads_to(route) or (route.proxy and not tunnel):
             self.close()
             way = "the proxy" if route.proxy else "it"
@@ -103,7 +103,7 @@ def proxy_refusal(route: Route, status: int) -> Refusal:
 
 @contextmanager
 def _as_refusal(route: Route, what: str) -> Iterator[None]:
-    """The tool's own connect has already succeeded, so only the report can say what went wrong."""
+    """Turns a connection error into a Refusal. The tool's own connect() has already succeeded."""
     try:
         yield
     except ssl.SSLCertVerificationError as error:
@@ -125,7 +125,7 @@ async def _start_tls(stream: ByteStream, hostname: str, context: ssl.SSLContext)
 
 
 async def _dial(addresses: Sequence[Address], port: int) -> TcpStream:
-    """Race the addresses (RFC 8305), since the tool cannot fall back to another by itself."""
+    """Races the addresses (RFC 8305), since the tool cannot fall back to another by itself."""
     if not addresses:
         raise OSError(errno.EHOSTUNREACH, "it has no address")
     candidates = [

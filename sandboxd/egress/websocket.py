@@ -6,7 +6,7 @@ _FINAL, _CONTROL, _MAX_CONTROL_BYTES = 0x80, 0x08, 125
 
 
 class FrameRedactor:
-    """Data frames are cut anew, since the redactor may hold back the end of one."""
+    """Parses frames and writes new ones, since the redactor may hold back the end of one."""
 
     def __init__(self, redactor: Redactor) -> None:
         self._redactor = redactor
@@ -51,7 +51,7 @@ def _header(data: bytes) -> tuple[int, int, int]:
     """The first byte, the payload's size and where it starts, which may be past the data."""
     size = int.from_bytes(data[1:2])
     if size > (_MAX_CONTROL_BYTES if data[0] & _CONTROL else 127):
-        raise ConnectionError("the host sent a malformed WebSocket frame")
+        raise ConnectionError("the server sent a malformed WebSocket frame")
     start = {126: 4, 127: 10}.get(size, 2)
     return data[0], size if start == 2 else int.from_bytes(data[2:start]), start
 

@@ -1,1 +1,1 @@
-"""Parses what users and tools write: units, host patterns, placeholders and arguments. No I/O."""
+"""Parses what users and tools write: units, hostnames, placeholders and arguments. No I/O."""

@@ -10,11 +10,11 @@ Address = IPv4Address | IPv6Address
 _INTERNAL = tuple(
     ip_network(block)
     for block in (
-        "0.0.0.0/8",  # this host
+        "0.0.0.0/8",  # this network
         "10.0.0.0/8",
         "100.64.0.0/10",  # carrier-grade NAT, and mesh VPNs
         "127.0.0.0/8",
-        "168.63.129.16/32",  # Azure's host agent
+        "168.63.129.16/32",  # Azure's platform services
         "169.254.0.0/16",  # link-local, where clouds serve credentials
         "172.16.0.0/12",
         "192.0.0.0/24",  # protocol assignments
@@ -36,7 +36,7 @@ _LONGEST_SPELLING = 45
 
 
 def parse_address(text: str) -> Address | None:
-    """The address that `text` spells in the usual way, if any. IPv4-mapped becomes IPv4."""
+    """Parses an IP address in standard notation, or returns None. IPv4-mapped becomes IPv4."""
     return _parsed(text) if len(text) <= _LONGEST_SPELLING else None
 
 
@@ -63,7 +63,7 @@ def forms(address: Address) -> tuple[Address, ...]:
 
 
 def is_internal(address: Address, own: Collection[Address] = ()) -> bool:
-    """`own` holds this machine's addresses, which are internal however public they look."""
+    """Whether the address is not public. `own` are this machine's, which count as internal."""
     if isinstance(address, IPv6Address) and not (
         address in _GLOBAL_UNICAST or address in _NAT64 or address.ipv4_mapped
     ):

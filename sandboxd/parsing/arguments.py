@@ -32,7 +32,7 @@ class ArgumentError(RequestError):
 
 
 def parse_object(data: bytes, subject: str = "the arguments") -> dict[str, Any]:
-    """What this returns is strict JSON, though a string may hold half a surrogate pair."""
+    """Parses a strict JSON object of bounded size and depth. Lone surrogates are allowed."""
     if not data.strip():
         return {}
     if len(data) > MAX_BYTES:
@@ -57,7 +57,7 @@ def parse_object(data: bytes, subject: str = "the arguments") -> dict[str, Any]:
 
 
 def as_object(value: object) -> dict[str, Any]:
-    """For a stranger's JSON, where anything else may stand in an object's place."""
+    """The value if it is an object, or else an empty one. For untrusted JSON."""
     return value if isinstance(value, dict) else {}
 
 
@@ -82,7 +82,7 @@ _decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
 class Schema:
     """A JSON Schema, of 2020-12 unless `$schema` says otherwise. No `$ref` is ever fetched.
 
-    Making one is free. To learn beforehand that it is sound, see `schemas.verify`.
+    Making one is free. To learn beforehand that it is sound, see `input_schema.verify`.
     """
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
@@ -110,14 +110,14 @@ class Schema:
         except TimeoutError:
             errors = [f"checking against the schema took over {MAX_CHECK_SECONDS} s; send less"]
         except Exception as error:
-            # A schema may be a stranger's, and jsonschema raises anything on an unsound one.
+            # A server's schema may be invalid, and then jsonschema can raise anything.
             errors = [f"the schema cannot be applied: {type(error).__name__}: {error}"]
         return [printable(shorten(text, 400)) for text in errors]
 
 
 @contextmanager
 def _time_limit() -> Iterator[None]:
-    """A `pattern` can backtrack for hours, on the thread that holds every call to its limits."""
+    """Bounds the block's CPU time. A `pattern` can backtrack for hours and stall the event loop."""
 
     def expire(*_: object) -> None:
         raise TimeoutError

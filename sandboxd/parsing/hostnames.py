@@ -1,4 +1,4 @@
-"""Host names in their one canonical spelling, and the rules that match them."""
+"""Normalises hostnames, and matches them against the rules of `network`."""
 
 import re
 from dataclasses import dataclass
@@ -29,17 +29,17 @@ def canonical_hostname(text: str) -> str:
         try:
             name = idna.encode(name, uts46=True).decode()
         except UnicodeError as error:
-            raise ValueError(f"{text!r} is not a host name: {error}") from None
+            raise ValueError(f"{text!r} is not a hostname: {error}") from None
     name = name.lower().removesuffix(".")
     if len(name) > _MAX_NAME_LENGTH or not _NAME.fullmatch(name):
-        raise ValueError(f"{text!r} is not a host name or an address")
+        raise ValueError(f"{text!r} is not a hostname or an address")
     if _NUMBER.fullmatch(name.rpartition(".")[2]):
         raise ValueError(f"{text!r} is not an address; write four decimal numbers, as in 192.0.2.1")
     return name
 
 
 def split_port(text: str) -> tuple[str, int | None]:
-    """Splits `hostname`, `host:port` or `[ipv6]:port`. The host is left as it was written."""
+    """Splits `name`, `name:port` or `[ipv6]:port`. The name is left as it was written."""
     parts = _ENDPOINT.fullmatch(text)
     if parts is None:
         return text, None
@@ -67,7 +67,7 @@ class HostnameRule:
         text = text.strip()
         if "://" in text:
             hostname = text.partition("://")[2].partition("/")[0].rpartition("@")[2]
-            raise ValueError(f"a host is wanted here, not a URL: write {hostname!r}")
+            raise ValueError(f"a hostname is wanted here, not a URL: write {hostname!r}")
         hostname, port = split_port(text)
         return cls(_canonical_pattern(hostname), default_ports if port is None else (port,))
 
@@ -86,13 +86,13 @@ class HostnameRule:
 
     @property
     def precision(self) -> tuple[int, int, bool]:
-        """Orders the rules that match one host, the most exact last."""
+        """A sort key for the rules that match one hostname, the most specific last."""
         if self.ranges:
             return 1, self.ranges[0].prefixlen, self.ports is not None
         return int("*" not in self.pattern), len(self.pattern), self.ports is not None
 
     def matches(self, hostname: str, port: int | None = None) -> bool:
-        """`hostname` is canonical. Without a port, whether the rule matches on any."""
+        """Whether it matches a canonical hostname on this port, or with None on any port."""
         if port is not None and self.ports is not None and port not in self.ports:
             return False
         if self.pattern in ("*", hostname):
@@ -116,7 +116,7 @@ class HostnameRule:
         )
 
     def overlaps(self, other: "HostnameRule") -> bool:
-        """Whether some host and port match both rules."""
+        """Whether some hostname and port match both rules."""
         if self.ports and other.ports and not set(self.ports) & set(other.ports):
             return False
         ours, theirs = HostnameRule(self.pattern), HostnameRule(other.pattern)
@@ -129,7 +129,7 @@ def _canonical_pattern(hostname: str) -> str:
     if "/" in hostname:
         start, _, rest = hostname.partition("/")
         if parse_address(start) is None or not rest.isdecimal():
-            raise ValueError(f"a host has no path: write {start!r}; `requests` limits paths")
+            raise ValueError(f"a hostname has no path: write {start!r}; `requests` limits paths")
         return str(ip_network(hostname))
     if hostname.startswith("."):
         raise ValueError(f"write {'*' + hostname!r} for the names beneath {hostname[1:]!r}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sandboxd.parsing.suggestions import suggest
 
 NAME = r"[A-Za-z_][A-Za-z0-9_-]*"
-# `{$}` and `{*}` spell characters that are refused in a path, where they suggest a shell.
+# `{$}` and `{*}` escape `$` and `*`, which a path may not contain otherwise.
 _TOKEN = re.compile(rf"\{{\{{|\}}\}}|\{{[$*]\}}|\{{(?P<name>{NAME})\}}|(?P<stray>[{{}}])")
 _BRACES = "write {{ and }} for literal braces"
 

@@ -1,4 +1,4 @@
-"""Rules that limit a host to some methods and paths."""
+"""Rules that limit the HTTP requests to a hostname by method and path."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _MAX_DECODINGS = 3
 
 
 def normalise_path(path: str) -> str:
-    """One spelling per path. Raises ValueError where servers disagree on what a path means."""
+    """Returns the canonical path. Raises ValueError where servers disagree on what it means."""
     if not path.startswith("/") or _BAD_ESCAPE.search(path):
         raise ValueError("it is not a well-formed path")
     path = _ESCAPE.sub(lambda escape: _normalise_escape(escape[0]), quote(path, _PATH_CHARACTERS))
@@ -73,7 +73,7 @@ class RequestRule:
         return f"{','.join(self.methods)} {self.path}"
 
     def matches(self, method: str, path: str) -> bool:
-        """`path` is normalised."""
+        """Whether it matches a method and a normalised path."""
         if method not in self.methods and self.methods != ("*",):
             return False
         patterns, segments = self.path.split("/"), path.split("/")
@@ -102,7 +102,7 @@ def _segment_matches(pattern: str, segment: str) -> bool:
 
 @dataclass(frozen=True)
 class RequestLimit:
-    """All the requests that some hosts may be sent."""
+    """The only requests that may be sent to some hostnames."""
 
     hosts: HostnameRule
     rules: tuple[RequestRule, ...]

@@ -20,7 +20,7 @@ class _Syntax(NamedTuple):
     code: str = ""  # options whose value is code
     valued: str = ""  # other options that take a value
     file: str = ""  # options that name the script, so that no operand does
-    # What the first operand is. "rest": a host's name, and the other operands are joined as code.
+    # What the first operand is. "rest": a hostname, and the other operands are joined as code.
     operand: Literal["file", "code", "data", "database", "rest"] = "file"
     final: str = ""  # options after which the other words are the script's arguments
 

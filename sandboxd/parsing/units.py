@@ -47,7 +47,7 @@ _MONTHS_OR_MINUTES = re.compile(
 
 
 def parse_size(value: object) -> int:
-    """In bytes, which is also what a bare number means."""
+    """Parses a size into bytes. A bare number is bytes."""
     size = _quantity(value, _BYTES, 'write a size such as "512MiB" or "1.5G"')
     if size < _MAX_SIZE and size % 1 and not re.search("[kmgt]", str(value), re.I):
         raise ValueError(f'{value!r} is not a whole number of bytes; give a unit, as in "1.5GiB"')
@@ -57,7 +57,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """In seconds, which is also what a bare number means."""
+    """Parses a positive duration into seconds. A bare number is seconds."""
     seconds = count_seconds(value)
     if not 0 < seconds <= _MAX_DURATION:
         raise ValueError("must be more than zero and at most 100 years")
@@ -65,7 +65,7 @@ def parse_duration(value: object) -> float:
 
 
 def parse_retention(value: object) -> float:
-    """A duration after which data is deleted, where a wrong guess at the unit would lose it."""
+    """Parses a retention time. Refuses ambiguous units, since a wrong guess would delete data."""
     seconds = parse_duration(value)
     if re.search(r"\d\s*m(?![a-z])", str(value), re.IGNORECASE):
         raise ValueError(f'{value!r} could mean months or minutes; write "months" or "min"')
@@ -105,7 +105,7 @@ def _quantity(value: object, units: Mapping[str, float], advice: str) -> float:
 
 
 def format_size(size: int) -> str:
-    """The shortest exact spelling."""
+    """Formats a size exactly, in the largest unit that fits."""
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if size and size % 1024**power == 0:
             return f"{size // 1024**power}{unit}"

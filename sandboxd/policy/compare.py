@@ -10,11 +10,12 @@ from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from itertools import product
 from pathlib import PurePosixPath
+from typing import Any
 
 from sandboxd.parsing.addresses import Address, parse_address
 from sandboxd.parsing.hostnames import WEB_PORTS, HostnameRule, endpoint
 from sandboxd.policy.network import NetworkPolicy
-from sandboxd.policy.profile import Profile, format_limit
+from sandboxd.policy.profile import PATH_LISTS, Profile, format_limit
 from sandboxd.policy.secrets import Secret
 from sandboxd.policy.sensitive_paths import credential_store, is_auto_executed, private_entry
 
@@ -27,27 +28,21 @@ _ANY_ADDRESSES = ("1.0.0.0", "10.0.0.0")
 
 @dataclass(frozen=True)
 class ExtraAccess:
-    """`key` is the setting that would have to change, and `what` completes "The profile ..."."""
+    """One thing that a profile allows beyond a bound. `what` completes "The profile ..."."""
 
     key: tuple[str, ...]
     what: str
 
 
 def with_real_paths(profile: Profile, real: Callable[[str], str]) -> Profile:
-    return replace(
-        profile,
-        read=tuple(map(real, profile.read)),
-        write=tuple(map(real, profile.write)),
-        overlay=tuple(map(real, profile.overlay)),
-        inputs=tuple(map(real, profile.inputs)),
-        deny_paths=tuple(map(real, profile.deny_paths)),
-    )
+    paths: dict[str, Any] = {key: tuple(map(real, getattr(profile, key))) for key in PATH_LISTS}
+    return replace(profile, **paths)
 
 
 def excess(
     profile: Profile, bound: Profile, home: str, *, ceiling: bool = False
 ) -> list[ExtraAccess]:
-    """A `ceiling` that allows the home directory lets a profile name its dot-entries."""
+    """What `profile` allows beyond `bound`. With `ceiling`, home includes its dot-entries."""
     found = [*_paths(profile, bound, home, ceiling), *_network(profile.network, bound.network)]
     for name in sorted(profile.allow_syscalls - bound.allow_syscalls):
         found.append(ExtraAccess(("syscalls", "allow"), f"allows the syscall {name}"))
@@ -114,7 +109,7 @@ def _network(policy: NetworkPolicy, bound: NetworkPolicy) -> tuple[ExtraAccess, 
         for one in _endpoint(policy, bound, hostname, port, addresses)
     ]
     for rule in policy.allow:
-        # Its edges may be public, and so pass for `*`, with internal addresses between them.
+        # A range can have public ends, which `*` allows, and internal addresses inside.
         if any(block.num_addresses > 1 for block in rule.ranges):
             spelt = [other for other in bound.allow if other.ranges]
             for port in rule.ports or ():
@@ -133,7 +128,7 @@ def _network(policy: NetworkPolicy, bound: NetworkPolicy) -> tuple[ExtraAccess, 
 
 
 def _edges(rule: HostnameRule) -> Iterator[str]:
-    """Hosts that stand for all that a rule matches. A wildcard matches its own spelling."""
+    """Sample hostnames at the edges of a rule. A wildcard serves as its own sample."""
     if "/" not in rule.pattern:
         yield rule.pattern
     for block in rule.ranges:

@@ -1,4 +1,4 @@
-"""What a profile lets a sandbox reach, and the decisions that follow from it."""
+"""Decides which hostnames, addresses and HTTP requests a profile allows."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ def listening_ports(rules: Iterable[HostnameRule]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`reason` also says what would allow a refusal. `rule` is the config line that decided."""
+    """A decision. `reason` says how to lift a refusal. `rule` is the config line that decided."""
 
     allowed: bool
     reason: str
@@ -27,7 +27,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class NetworkPolicy:
-    """Every `hostname` here is canonical. A `port` of None asks about any port."""
+    """A profile's network rules. Every `hostname` is canonical, and no `port` means any."""
 
     allow: tuple[HostnameRule, ...] = ()
     deny: tuple[HostnameRule, ...] = ()
@@ -82,7 +82,7 @@ class NetworkPolicy:
         return Verdict(False, f"to allow it, {advice.add_hostname('network', wanted)}")
 
     def names(self, hostname: str, port: int | None = None) -> bool:
-        """Whether an entry of `network` allows the host without a wildcard."""
+        """Whether an entry of `network` allows the hostname without a wildcard."""
         return any("*" not in rule.pattern and rule.matches(hostname, port) for rule in self.allow)
 
     @cached_property
@@ -111,17 +111,17 @@ class NetworkPolicy:
         return Verdict(False, f"it is at an internal address; to allow that, {fix}")
 
     def decide_request(self, hostname: str, port: int, method: str, path: str) -> Verdict:
-        """Whether an allowed host may be sent a request. `path` is normalised."""
+        """Whether an HTTP request to an allowed hostname is allowed. `path` is normalised."""
         limit = self.request_limit(hostname, port)
         if limit is None:
-            return Verdict(True, "no request rule limits the host")
+            return Verdict(True, "no request rule limits the hostname")
         for rule in limit.rules:
             if rule.matches(method, path):
                 return Verdict(True, "a rule matches", str(RequestLimit(limit.hosts, (rule,))))
         return Verdict(False, f"the profile allows only {limit}", str(limit))
 
     def request_limit(self, hostname: str, port: int) -> RequestLimit | None:
-        """The most exact entry of `requests` for the host."""
+        """The most specific entry of `requests` for the hostname."""
         matching = [limit for limit in self.requests if limit.hosts.matches(hostname, port)]
         return max(matching, key=lambda limit: limit.hosts.precision, default=None)
 
@@ -132,7 +132,7 @@ class NetworkPolicy:
         return bool(self.request_limit(hostname, port) or self.secrets_for(hostname, port))
 
     def fixed_addresses(self, hostname: str) -> tuple[Address, ...]:
-        """The addresses of a host that needs no resolver."""
+        """The addresses of a hostname that needs no DNS lookup."""
         if hostname == LOCALHOST:
             return LOOPBACK
         address = parse_address(hostname) or dict(self.resolve).get(hostname)

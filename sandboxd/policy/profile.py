@@ -6,6 +6,8 @@ from typing import Literal
 from sandboxd.parsing.units import format_duration, format_size
 from sandboxd.policy.network import NetworkPolicy
 
+PATH_LISTS = ("read", "write", "overlay", "inputs", "deny_paths")
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -46,7 +48,7 @@ class Profile:
 
 
 def format_limit(name: str, value: float | None) -> str:
-    """As the config would have it."""
+    """Formats a limit's value as the config writes it."""
     if value is None:
         return "unlimited"
     if name == "processes":

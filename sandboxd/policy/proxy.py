@@ -1,4 +1,4 @@
-"""The company proxy: the `[proxy]` section, and which hosts go through it."""
+"""Parses the URL of the company proxy."""
 
 import base64
 from contextlib import suppress
@@ -11,11 +11,11 @@ class Proxy:
     hostname: str
     port: int
     tls: bool
-    credentials: bytes = field(repr=False)  # as Basic auth spells them, or empty
+    credentials: bytes = field(repr=False)  # in base64 for Basic auth, or empty
 
     @classmethod
     def parse(cls, url: str) -> "Proxy":
-        """No error quotes the URL, which may hold a password."""
+        """Raises ValueError without quoting the URL, which may hold a password."""
         with suppress(ValueError):
             parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
             tls = parts.scheme == "https"
@@ -25,5 +25,5 @@ class Proxy:
                 return cls(parts.hostname, parts.port or (443 if tls else 80), tls, credentials)
         raise ValueError(
             "a proxy is written http://HOST:PORT or https://HOST:PORT, "
-            "with a percent-encoded USER:PASSWORD@ before the host if it needs one"
+            "with a percent-encoded USER:PASSWORD@ before the hostname if it needs one"
         )

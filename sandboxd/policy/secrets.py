@@ -1,4 +1,4 @@
-"""Where a secret comes from and which hosts it is for. Its value is never here."""
+"""Describes a secret: its source and the hostnames that it is sent to, but not its value."""
 
 import hashlib
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Secret:
 
     @property
     def placeholder(self) -> str:
-        """What the tool holds. It follows from the name alone, so a tool may store it."""
+        """What the tool gets in place of the value. It is stable, so a tool may store it."""
         digest = hashlib.sha256(self.name.encode()).hexdigest()[:24]
         return f"{self.prefix}sandboxd_{self.name}_{digest}"
 

@@ -1,4 +1,4 @@
-"""Paths that a broad grant does not cover. Naming one grants it all the same."""
+"""Paths that a broad grant hides or keeps read-only. Granting one by name lifts that."""
 
 from pathlib import PurePosixPath
 
@@ -30,7 +30,7 @@ RUNTIME_SETTINGS = {
     "conda-meta/state": b"{}",
 }
 
-# Read-only, because the host runs what they say. Each may lie in any directory.
+# Read-only, because programs outside the sandbox run them. Each may lie in any directory.
 AUTO_EXECUTED = (
     *(".git/hooks", ".git/config", ".gitconfig", ".config/git", ".githooks", ".husky"),
     *(".profile", ".bashrc", ".bash_profile", ".bash_login", ".bash_logout", ".bash_aliases"),
@@ -63,7 +63,7 @@ def private_entry(path: str, home: str) -> str | None:
 
 
 def is_auto_executed(path: str) -> bool:
-    """By its name alone. `path` may be relative."""
+    """Whether programs outside the sandbox run such a file, going by its path alone."""
     parts = PurePosixPath(path).parts
     in_git = parts[parts.index(".git") + 1 :] if ".git" in parts else ()
     if in_git[:1] in (("modules",), ("worktrees",)):
@@ -73,5 +73,5 @@ def is_auto_executed(path: str) -> bool:
 
 
 def leads_to_executed(name: str) -> bool:
-    """Whether a link or a file of this name decides where the host finds something to run."""
+    """Whether a symlink or file of this name could redirect one of the AUTO_EXECUTED paths."""
     return any(name in entry.split("/")[:-1] for entry in AUTO_EXECUTED if name.startswith("."))

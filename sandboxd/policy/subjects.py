@@ -1,4 +1,4 @@
-"""The entries of `allow`, `ask` and `deny`: what they cover, and for which arguments."""
+"""Matches the patterns of `allow`, `ask` and `deny` against tools, prompts and resources."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _ROUNDABOUT = re.compile(r"(^|/)\.\.?($|[/;?#])|[^:/]//|////|[\\\x00-\x1f]|%[0-9
 
 @dataclass(frozen=True)
 class Subject:
-    """What a rule is held against. `name` has its server's prefix; a resource's is its URI."""
+    """What a rule is matched against. `name` has its server's prefix; a resource's is its URI."""
 
     kind: Kind
     name: str
@@ -35,7 +35,7 @@ class Subject:
 
 
 def covers(pattern: str, subject: Subject, *, in_doubt: bool) -> bool:
-    """`in_doubt` is the answer where it depends on how a server reads a URI."""
+    """Whether a pattern matches. Returns `in_doubt` if that depends on how a server reads a URI."""
     if pattern in CLASSES:
         return subject.read_only if pattern == "@read_only" else subject.destructive
     kind, _, glob = pattern.partition(":")
@@ -57,5 +57,5 @@ def covers(pattern: str, subject: Subject, *, in_doubt: bool) -> bool:
 
 
 def _loosely(uri: str) -> str:
-    """To a URL parser, `FILE://localhost/a` and `file:/a` are both `file:///a`."""
+    """Normalises a URI loosely. To a URL parser, `FILE://localhost/a` is `file:///a`."""
     return re.sub(":/*(localhost/+)?", ":", uri.strip().lower(), count=1)

@@ -24,7 +24,7 @@ class Rule(NamedTuple):
 
 
 ALLOWED = {
-    "files, which the mount view and Landlock bound": """
+    "files, which the mounts and Landlock bound": """
         access chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat
         faccessat2 fadvise64 fallocate fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl
         fdatasync fgetxattr flistxattr flock fremovexattr fsetxattr fstat fstatfs fsync ftruncate
@@ -72,7 +72,7 @@ ALLOWED = {
 
 # Refused with EPERM, and named in the report. A profile can allow them.
 REFUSED = {
-    "changes the mount view or the namespaces": """
+    "changes the mounts or the namespaces": """
         chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree pivot_root
         setdomainname sethostname setns umount2 unshare""",
     "reads or steers another process": """
@@ -81,9 +81,9 @@ REFUSED = {
     "is a large piece of kernel that few programs need": """
         add_key bpf fanotify_init fanotify_mark keyctl memfd_secret modify_ldt perf_event_open
         remap_file_pages request_key userfaultfd vmsplice""",
-    "opens a file without passing through the mount view": """
+    "opens a file without going through the sandbox's mounts": """
         name_to_handle_at open_by_handle_at""",
-    "administers the host": """
+    "administers the machine": """
         acct adjtimex clock_adjtime clock_settime delete_module finit_module init_module ioperm iopl
         kexec_file_load kexec_load quotactl quotactl_fd reboot settimeofday swapoff swapon syslog
         vhangup""",

@@ -1,1 +1,1 @@
-"""The wire: generated code, and conversion to and from it."""
+"""The gRPC API: generated code, and conversion to and from its messages."""

@@ -1,8 +1,9 @@
-"""Reports and errors, to and from their form on the wire."""
+"""Converts reports and errors to and from protobuf messages and gRPC statuses."""
 
 import grpc
 
 from sandboxd.base import errors
+from sandboxd.base.json_values import map_strings
 from sandboxd.base.report import Changes, Denial, DenialKind, Enforced, Flag, Outcome, Report, Usage
 from sandboxd.rpc.v1 import report_pb2
 
@@ -34,8 +35,6 @@ _STATUS: dict[type[errors.SandboxdError], grpc.StatusCode] = {
 _ERROR = {status: kind for kind, status in _STATUS.items()}
 _OUTCOME = {report_pb2.Outcome.Value(f"OUTCOME_{o.name}"): o for o in Outcome}
 _KIND = {report_pb2.DenialKind.Value(f"DENIAL_KIND_{k.name}"): k for k in DenialKind}
-_OUTCOME_NUMBER = {outcome: number for number, outcome in _OUTCOME.items()}
-_KIND_NUMBER = {kind: number for number, kind in _KIND.items()}
 
 
 def status_of(error: errors.SandboxdError) -> grpc.StatusCode:
@@ -49,45 +48,21 @@ def error_of(status: grpc.StatusCode, message: str) -> errors.SandboxdError:
 
 
 def wire_text(text: str) -> str:
-    """Proto strings must be UTF-8, and a path in a message need not be."""
+    """Escapes what is not UTF-8, such as some paths, since proto strings must be."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def report_to_wire(report: Report) -> report_pb2.Report:
-    return report_pb2.Report(
-        call_id=report.call_id,
-        outcome=_OUTCOME_NUMBER[report.outcome],
-        exit_code=report.exit_code,
-        usage=report_pb2.Usage(**vars(report.usage)),
-        denials=[
-            report_pb2.Denial(
-                kind=_KIND_NUMBER[d.kind], target=d.target, count=d.count, hint=d.hint
-            )
-            for d in report.denials
-        ],
-        enforced=report_pb2.Enforced(**vars(report.enforced)) if report.enforced else None,
-        reason=wire_text(report.reason or ""),
-        flags=[
-            report_pb2.Flag(kind=f.kind, message=wire_text(f.message), calls=f.calls)
-            for f in report.flags
-        ],
-        approval_id=report.approval_id or "",
-        replay_of=report.replay_of or "",
-        changes=_changes_to_wire(report.changes) if report.changes else None,
-    )
-
-
-def _changes_to_wire(changes: Changes) -> report_pb2.Changes:
-    return report_pb2.Changes(
-        created=map(wire_text, changes.created),
-        changed=map(wire_text, changes.changed),
-        deleted=map(wire_text, changes.deleted),
-        count=changes.count,
-    )
+    """The message has the same fields as the JSON. Only the enums' names differ."""
+    fields = map_strings(report.to_json(), wire_text)
+    fields["outcome"] = f"OUTCOME_{report.outcome.name}"
+    for denial in fields["denials"]:
+        denial["kind"] = f"DENIAL_KIND_{denial['kind'].upper()}"
+    return report_pb2.Report(**fields)
 
 
 def report_from_wire(report: report_pb2.Report) -> Report:
-    """A newer daemon's unknown outcome reads as `failed`, and its unknown denial as a limit."""
+    """Converts a report. An unknown outcome becomes `failed`, and an unknown denial a limit."""
     enforced, held = report.enforced, report.changes
     return Report(
         call_id=report.call_id,

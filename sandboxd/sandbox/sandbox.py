@@ -14,7 +14,8 @@ from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.report import DenialKind, Denials, Enforced
 from sandboxd.changes.store import UpperLayers
 from sandboxd.egress.consent import Consent
-from sandboxd.egress.gateway import Gateway, Traffic
+from sandboxd.egress.gateway import Gateway
+from sandboxd.egress.traffic import Traffic
 from sandboxd.launcher import linux, protocol
 from sandboxd.parsing.units import format_size
 from sandboxd.sandbox.backend import Plan, SandboxHandles

@@ -1,1 +1,1 @@
-"""The MCP server that hosts talk to. It knows only the wire."""
+"""The MCP server that MCP hosts talk to. It relays to the daemon over gRPC."""

@@ -50,7 +50,7 @@ class DaemonConnection:
         self._reader: asyncio.Task[None] | None = None
 
     def start(self, request: wire.CallToolRequest | wire.ForwardRequest) -> PendingRequest:
-        """The exchange's last event is a reply or an exception."""
+        """Sends a request. The last event in its queue is a reply or an exception."""
         check_size(request.ByteSize())
         pending = PendingRequest()
         request.tag = pending.tag
@@ -102,7 +102,7 @@ class DaemonConnection:
             pending.events.put_nowait(error)
 
     async def _send(self, request: Any, rpc: Callable[[Any], Awaitable[Any]]) -> Any:
-        """Tries again only when the daemon says that nothing ran."""
+        """Makes an RPC, and retries only if the daemon says that nothing ran."""
         attempts_left = _ATTEMPTS
         while True:
             attempts_left -= 1
@@ -165,7 +165,7 @@ class DaemonConnection:
             self.refuse(response.question, error_object("the host can be asked only during a call"))
 
     async def _await_next_daemon(self) -> None:
-        """Only a request starts one, or `sandboxd stop` would never last."""
+        """Reconnects once a daemon runs. It starts none, or `sandboxd stop` would never last."""
         while not self._id:
             await asyncio.sleep(_RECONNECT_SECONDS)
             if starter.listener(self._daemon.connector.dirs) is not None:

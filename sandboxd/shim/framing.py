@@ -1,4 +1,4 @@
-"""Reads a host's JSON-RPC text before the SDK does, which drops some of it without a reply."""
+"""Validates JSON-RPC text before the SDK sees it, as the SDK drops bad messages silently."""
 
 import codecs
 import json

@@ -1,4 +1,4 @@
-"""One host: its requests go to the daemon, and the daemon's news comes back."""
+"""Relays one MCP host's requests to the daemon, and the daemon's notifications back."""
 
 import logging
 from contextlib import suppress
@@ -56,7 +56,7 @@ _LIST_CHANGES: dict[str, ServerEvent] = {
 
 
 class Host:
-    """A host of an earlier revision has a `session`. Others get news on `subscriptions/listen`."""
+    """One MCP host. Before 2026-07-28 it has a `session`; later ones use `subscriptions/listen`."""
 
     def __init__(
         self, daemon: AsyncConnector, caller: Caller, session: ServerSession | None
@@ -101,7 +101,7 @@ class Host:
     async def listen(
         self, ctx: Context, caller: Caller, params: SubscriptionsListenRequestParams
     ) -> SubscriptionsListenResult:
-        with suppress(SandboxdError):  # a broken config is the very thing whose mending is news
+        with suppress(SandboxdError):  # still listen, to hear when a broken config is fixed
             await self.listing(caller)
         for uri in params.notifications.resource_subscriptions or ():
             subscribe = wire.ForwardRequest(
@@ -115,7 +115,7 @@ class Host:
     async def _follow(
         self, ctx: Context, pending: PendingRequest
     ) -> wire.Reply | wire.Question | Exception:
-        """Passes events on, up to the one that ends the host's request."""
+        """Relays a request's events until the one that ends it, which it returns."""
         end = None
         async with anyio.create_task_group() as asking:
             while end is None:
@@ -150,7 +150,7 @@ class Host:
         return None
 
     async def _announce(self, notification: wire.Notification) -> None:
-        """News that is about no request."""
+        """Relays a notification that belongs to no request."""
         with suppress(MCPError):
             params = load(notification.params_json)
             if self._session:

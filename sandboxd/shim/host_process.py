@@ -1,16 +1,16 @@
-"""Which process the host is."""
+"""Identifies the MCP host's process."""
 
 import os
 from pathlib import Path
 
 import psutil
 
-# Programs that a host starts anew for each of its servers, and that stay in between.
+# Wrappers that may stand between the MCP host and the shim.
 _WRAPPERS = {"sh", "dash", "bash", "zsh", "env", "nice", "timeout", "uv", "uvx", "pipx", "poetry"}
 
 
 def host_process() -> str:
-    """The same for every shim of one host, and never again for another process."""
+    """An id that all shims of one MCP host share, and that is never reused."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     try:
         host = psutil.Process(os.getppid())

@@ -1,4 +1,4 @@
-"""MCP over Streamable HTTP. The daemon judges each request's bearer token."""
+"""MCP over Streamable HTTP. The daemon checks each request's bearer token."""
 
 import ipaddress
 import logging

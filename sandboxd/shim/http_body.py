@@ -23,7 +23,7 @@ async def serve(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> Non
                 return await _refusal(error, 413)(scope, receive, send)
     except ClientDisconnect:
         return None
-    # Hosts send this header from the next revision on.
+    # Only revisions after the one with batches send this header.
     revision = request.headers.get("mcp-protocol-version", framing.BATCH_REVISION)
     frame = framing.read(bytes(body), revision)
     if not frame.is_batch and frame.messages:
@@ -58,7 +58,7 @@ class _Batch:
         async with anyio.create_task_group() as posts:
             for message in frame.messages:
                 refusal = await posts.start(self._post, message, receive)
-                if refusal and not self._streaming:  # of the session or the headers, so of all
+                if refusal and not self._streaming:  # a bad session or header: all are refused
                     for event in refusal:
                         await self._send(event)
                     return

@@ -25,7 +25,7 @@ def has(revision: str, feature: object) -> bool:
 
 
 def load(data: bytes) -> Json:
-    """Refuses or mends what would end the whole connection when the SDK came to write it."""
+    """Parses a server's JSON. It replaces lone surrogates, on which the SDK would disconnect."""
     try:
         if b"\\ud" in data:
             data = _SURROGATE.sub(

@@ -1,4 +1,4 @@
-"""Puts the daemon's questions to the host, in the way of the host's era."""
+"""Relays elicitation, sampling and roots requests from the daemon to the MCP host."""
 
 import asyncio
 import hashlib
@@ -38,7 +38,7 @@ def capabilities(ctx: Context) -> Json:
 
 
 def can_answer(ctx: Context, question: wire.Question) -> bool:
-    """The SDK would ask a host that never said it could answer."""
+    """Whether the host declared the capability for a question. The SDK does not check."""
     declared = capabilities(ctx).get(_CAPABILITY.get(question.method, ""))
     if declared is None or (
         is_modern(ctx.protocol_version) and ctx.method not in _CAN_ASK_FOR_INPUT
@@ -89,7 +89,7 @@ class WaitingCalls:
         self._calls: dict[str, _Waiting] = {}
 
     def hold(self, ctx: Context, pending: PendingRequest, question: wire.Question) -> Json:
-        """The result that asks the host."""
+        """Parks the call, and returns the `input_required` result that asks the host."""
         asked = {"method": question.method, "params": load(question.params_json)}
         if len(self._calls) >= _MAX_WAITING:
             self._abandon(next(iter(self._calls)))

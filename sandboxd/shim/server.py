@@ -30,7 +30,7 @@ from sandboxd.shim.payloads import Json, is_modern
 from sandboxd.shim.questions import Context, capabilities
 
 _CACHE_NOTHING = {"ttlMs": 0, "cacheScope": "private"}
-# What is relayed, each with the least result that the SDK takes for it.
+# The relayed methods, each with the smallest result that the SDK accepts.
 _RELAYED: dict[str, Json] = {
     "tools/list": {"tools": [], **_CACHE_NOTHING},
     "tools/call": {"content": []},
@@ -43,7 +43,7 @@ _RELAYED: dict[str, Json] = {
     "resources/unsubscribe": {},
     "completion/complete": {"completion": {"values": []}},
 }
-# How long an opening waits for the servers' instructions. Hosts give a probe only a few seconds.
+# How long to wait for the servers' instructions. Hosts give `server/discover` only a few seconds.
 _HANDSHAKE_SECONDS = {"initialize": 20.0, "server/discover": 1.5}
 _RESOURCE_NOT_FOUND = -32002
 _IDLE_TIME = 1800.0
@@ -81,7 +81,7 @@ class Shim(Server[Any]):
             self._forget(key)
 
     async def _intercept(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        """Answers in the handlers' place, whose results the SDK strips of unknown fields."""
+        """Relays in middleware, because the SDK strips unknown fields from a handler's result."""
         envelope = await call_next(ctx)
         if ctx.request_id is None or not isinstance(envelope, dict):
             return envelope
@@ -142,7 +142,7 @@ class Shim(Server[Any]):
 
     @contextmanager
     def _host(self, ctx: Context) -> Iterator[Host]:
-        """A session is a host. Without sessions, whoever holds a token is."""
+        """The request's Host: one for each session, or for each token if there are no sessions."""
         session = None if is_modern(ctx.protocol_version) else ctx.session
         # The SDK has no public way to learn that a session has ended.
         connection = session and session._connection
@@ -172,7 +172,7 @@ async def _empty_result(ctx: Context, _: RequestParams) -> Json:
 
 
 def _bearer(ctx: Context) -> Any:
-    """What the HTTP front end learnt of this request's token, if it asks for one."""
+    """The request's access token, if the HTTP front end checked one."""
     user = ctx.request and ctx.request.scope.get("user")
     return user.access_token if user else None
 

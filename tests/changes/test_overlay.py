@@ -109,7 +109,7 @@ def test_a_change_on_the_host_during_the_call_is_a_conflict(process, tree, store
 
     # File times are as coarse as the kernel's tick.
     result = process.sh(f"sleep 0.05; {script}", read=[str(signals)], on_stdout=interfere)
-    with pytest.raises(RequestError, match="changed on the host"):
+    with pytest.raises(RequestError, match="changed on disk"):
         apply.apply(store, result.report.call_id, False)
 
 
@@ -126,7 +126,7 @@ def test_apply_follows_no_link_out_of_the_tree(process, tree, store):
 def test_files_that_the_host_runs_are_flagged_and_need_consent(process, tree, changes):
     call_id = process.sh("mkdir -p .git/hooks; printf 'x\\033[2J' >.git/hooks/a").report.call_id
     shown = changes("show", call_id).stdout
-    assert "! the host runs" in shown
+    assert "! programs outside the sandbox run" in shown
     assert "\x1b" not in shown
     assert "--allow-executed" in changes("apply", call_id).stderr
     assert not (tree / ".git").exists()

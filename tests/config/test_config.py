@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 
 from sandboxd.base.errors import ConfigError, RequestError
+from sandboxd.base.pathnames import literal
 from sandboxd.config.config import ConfigSettings, built_in, parse
 from sandboxd.config.document import Document
-from sandboxd.config.paths import literal
 from tests.support import ROOT
 
 HOME, PROJECT = "/home/user", "/home/user/app"

@@ -77,7 +77,7 @@ def test_a_mistake_is_named_with_its_file_line_and_cause(line, message):
 def test_several_mistakes_are_named_at_once_up_to_a_bound():
     lines = refusal("\n".join(f"profiles.p{n}.raed = []" for n in range(500))).split("\n")
     assert [line.split(":")[1] for line in lines[:-1]] == [str(n) for n in range(1, 11)]
-    assert lines[-1] == "and more mistakes after these"
+    assert lines[-1] == "and more errors after these"
 
 
 def test_a_hosts_json_config_is_not_mistaken_for_toml():

@@ -18,7 +18,8 @@ from anyio.from_thread import start_blocking_portal
 from sandboxd.base.report import Denials
 from sandboxd.config.config import parse
 from sandboxd.egress import ca_bundle
-from sandboxd.egress.gateway import Egress, Gateway, Listeners
+from sandboxd.egress.gateway import Gateway, Listeners
+from sandboxd.egress.shared import Egress
 from sandboxd.parsing.addresses import parse_address
 from tests.support import ROOT
 

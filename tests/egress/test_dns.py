@@ -36,7 +36,7 @@ def test_an_unlisted_name_reaches_no_resolver_and_is_named(gateway, world, profi
 def test_a_malformed_name_reaches_no_resolver(gateway, world, label):
     bed = gateway('network = ["*"]')
     assert bed.ask(dns.name.Name([label, b"test", b""])) == "NXDOMAIN"
-    assert list(bed.denials().values()) == ["it is not a host name"]
+    assert list(bed.denials().values()) == ["it is not a hostname"]
     assert not world.asked
 
 

@@ -153,7 +153,7 @@ def test_a_parked_instance_is_used_only_while_all_that_it_read_is_unchanged(
     client = daemon.client()
     value(client, "1")
     wait_until(lambda: parked(daemon) == 1)
-    (tmp_path / "unrelated").write_text("is no reason to start anew")
+    (tmp_path / "unrelated").write_text("is no reason to start afresh")
     asked = time.time()
     assert value(client, "BORN") < asked
     wait_until(lambda: parked(daemon) == 1)

@@ -1,4 +1,4 @@
-"""Offers imported servers through their own entries, and through no other."""
+"""Sets up `[clients]` so that an imported server is offered only through its own entry."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,9 +18,9 @@ _ASK = "@destructive"
 def allow(
     file: HostConfig, editor: ConfigEditor, servers: list[str], *, ask: bool
 ) -> tuple[str, Tables]:
-    """Returns the client that may now call these servers, and the tables that were added."""
+    """Lets a client call these servers. Returns the client's name and the tables added."""
     clients = editor.config.settings.clients
-    # A client that the user defined, or that a plain entry names, has other callers too.
+    # Don't reuse a client that the user defined or that another entry names.
     in_use = set(_clients_of_plain_entries(file, Path(editor.home)))
     records = Journal(editor.dirs).records().values()
     imported = {name for r in records for tables in r.tables for name in tables.get("clients", ())}
@@ -58,7 +58,7 @@ def hide(editor: ConfigEditor, server: str, own_client: str) -> list[str]:
 
 
 def _may_offer(settings: ClientSettings, server: str) -> bool:
-    """The server's tools are not known yet, so any name or pattern of a tool could match one."""
+    """Whether the client could see the server. Its tools are unknown, so any name may match."""
     named = [rule.tool for rule in settings.ask if not rule.tool.startswith(("@", "server:"))]
     return any(
         not pattern.startswith("server:") or fnmatchcase(f"server:{server}", pattern)

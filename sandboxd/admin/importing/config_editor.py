@@ -1,4 +1,4 @@
-"""The config as it would be with more servers in it. Nothing is written until it is saved."""
+"""Edits sandboxd.toml in memory, validating each step. Only `save` writes the file."""
 
 import os
 import re
@@ -51,7 +51,7 @@ class ConfigEditor:
         profile: Mapping[str, Any] = {},
         server: Mapping[str, Any] = {},
     ) -> Addition:
-        """Under the first name that is free. `profile` and `server` go over what is proposed."""
+        """Adds a server under the first free name. `profile` and `server` override the proposal."""
         for name in names:
             proposal = propose(launch, self.home, self.dirs.config_dir / "secrets" / name)
             if self._has(name, proposal):
@@ -67,9 +67,9 @@ class ConfigEditor:
         return addition
 
     def add_client(self, name: str, table: Mapping[str, Any]) -> Tables:
-        """Returns the new tables."""
+        """Adds a client, and returns the new tables."""
         tables: Tables = {"clients": {name: dict(table)}}
-        # The first client would otherwise take everything from the callers that give no name.
+        # Once a client is defined, unnamed callers get only what `default` allows.
         if not self.config.settings.clients:
             tables["clients"][DEFAULT] = {"allow": ["*"]}
         self._append(tables)
@@ -77,7 +77,7 @@ class ConfigEditor:
         return tables
 
     def list_server(self, client: str, key: str, server: str, *, listed: bool) -> bool:
-        """Puts a server in a client's `allow` or `deny`, or takes it out. False if it was so."""
+        """Adds a server to a client's `allow` or `deny`, or removes it. True if that changed it."""
         pattern, table = (
             f"server:{server}",
             self.config.document.data.get("clients", {}).get(client),
@@ -100,7 +100,7 @@ class ConfigEditor:
         return True
 
     def remove(self, section: str, name: str, expected: Mapping[str, Any]) -> bool:
-        """Only a table that is still as expected, and that nothing else needs."""
+        """Removes a table if it equals `expected` and the config is valid without it."""
         if self.config.document.data.get(section, {}).get(name) == expected:
             with suppress(ConfigError):
                 self._edit(lambda document: document[section].pop(name))
@@ -118,7 +118,7 @@ class ConfigEditor:
                 undo.callback(path.unlink)
 
     def try_start(self, name: str, project: str, progress: Callable[[str], None]) -> int:
-        """How many tools the server offers. Raises SandboxdError."""
+        """Starts the server once and returns its number of tools. Raises SandboxdError."""
         from sandboxd.call.request import Caller
         from sandboxd.servers.trial import try_start
 
@@ -153,7 +153,7 @@ class ConfigEditor:
         return image == proposal.profile.get("image") and self._can_keep(proposal.files)
 
     def _can_keep(self, files: Mapping[Path, str | Prompted]) -> bool:
-        """Whether no other token is in their place."""
+        """Whether these secret files can be written without replacing a different token."""
         for path, value in files.items():
             held = read_text(path).strip() if path.exists() else self._files.get(path, value)
             if isinstance(value, str) and held not in (value, value.strip()):
@@ -164,7 +164,7 @@ class ConfigEditor:
         self, name: str, proposal: Proposal, profile: Mapping[str, Any], server: Mapping[str, Any]
     ) -> Addition:
         own = next(n for n in numbered(name) if n not in self.config.profile_names)
-        # A profile that the user names stands in for all that would be proposed, but the image.
+        # A profile that the user names replaces the whole proposal, except for the image.
         kept = ("backend", "image") if "extends" in profile else proposal.profile
         grants = merge([{k: v for k, v in proposal.profile.items() if k in kept}, profile])
         tables: Tables = {"profiles": {own: grants}}
@@ -194,7 +194,7 @@ class ConfigEditor:
 
 
 def _identity(table: Mapping[str, Any]) -> list[object]:
-    """What makes two tables the same server. Its profile, lifetime and home may be changed."""
+    """The keys that make two tables the same server. Profile, lifetime and HOME may differ."""
     env = {name: value for name, value in table.get("env", {}).items() if name != "HOME"}
     return [env, *map(table.get, ("command", "args", "secrets", "projects", "package_directory"))]
 
@@ -205,11 +205,11 @@ def numbered(name: str) -> Iterator[str]:
 
 
 def masked(tables: Tables) -> Tables:
-    """With the credentials in commands blotted out, to be shown."""
+    """A copy for display, with the credentials in commands masked."""
     hidden = sorted(_credentials(tables), key=len, reverse=True)
 
     def mask(word: str) -> str:
-        for one in hidden:  # not the user's name, where the password is the same
+        for one in hidden:  # leave a user name that equals the password
             around = ":{}@" if f":{one}@" in word else "{}"
             word = word.replace(around.format(one), around.format("***"))
         return word

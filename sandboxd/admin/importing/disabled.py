@@ -1,4 +1,4 @@
-"""Finds the servers that a host has switched off somewhere other than in their entries."""
+"""Finds the servers that an MCP host has disabled outside their own entries."""
 
 import json
 import os
@@ -18,14 +18,14 @@ _Findings = Iterator[tuple[Path, bool]]  # a file, and whether it disables the s
 
 
 class DisabledServers:
-    """One host's settings. A server for all projects is judged in the current directory."""
+    """Reads one MCP host's settings. A global server is checked for the current directory."""
 
     def __init__(self, file: HostConfig, home: Path) -> None:
         self._file, self._home = file, home
         self._files = {file.path: file.data}
 
     def skip_reason(self, entry: Entry) -> str | None:
-        """Why the host runs nothing unsandboxed for this entry. Raises ConfigError."""
+        """Why this entry needs no import, or None if it does. Raises ConfigError."""
         if entry.skip_reason:
             return entry.skip_reason
         checks: dict[str, list[Callable[[Entry, Path], _Findings]]] = {
@@ -70,7 +70,7 @@ class DisabledServers:
         yield from ((path, not any(allowed.values())) for path in allowed)
 
     def _codex(self, entry: Entry, project: Path) -> _Findings:
-        """Its files are merged key by key, and the nearest one wins."""
+        """Codex merges its files key by key, and the nearest file wins."""
         user = Path(os.environ.get("CODEX_HOME") or self._home / ".codex")
         folders = [one / ".codex" for one in (project, *project.parents) if one != self._home]
         for path in (folder / "config.toml" for folder in (*folders, user, Path("/etc/codex"))):
@@ -136,7 +136,7 @@ def _is_project(root: str, project: Path, home: Path) -> bool:
 
 
 def _databases(user: Path, project: Path) -> Iterator[Path]:
-    """Where VS Code and its forks keep their toggles: for this workspace, then for all."""
+    """The SQLite files with an editor's toggles: the workspace's, then the global one."""
     for path in user.glob("workspaceStorage/*/workspace.json"):
         if f'"file://{project}"' in unquote(path.read_text("utf-8", "replace")):
             yield path.with_name("state.vscdb")

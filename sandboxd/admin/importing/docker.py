@@ -15,7 +15,7 @@ from sandboxd.config.sections.servers import STATE_DIRECTORY
 _SHORT = {"e": "env", "v": "volume", "w": "workdir", "m": "memory", "u": "user", "l": "label"}
 _SHORT |= {"i": "interactive", "t": "tty", "q": "quiet"}
 _SWITCHES = {"interactive", "tty", "quiet", "rm", "init", "read-only"}
-# A sandbox settles these by itself, and none of them is a way in or out that a profile lacks.
+# Options that can be ignored: the sandbox decides these itself, and none grants access.
 _IGNORED = {"name", "label", "pull", "platform", "user", "cap-drop", "security-opt", "tmpfs"}
 _IGNORED |= {"network", "net", "cpus", "shm-size", "log-driver", "hostname", "pids-limit"}
 _TRANSLATED = {"env", "env-file", "volume", "mount", "entrypoint", "workdir", "memory", "add-host"}
@@ -28,7 +28,7 @@ _BOOLEANS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "
 
 
 def as_container(outer: Launch, home: str) -> Launch:
-    """Any other command is returned as it is. Raises RequestError."""
+    """Turns `docker run` into a container launch, and leaves the rest. Raises RequestError."""
     if os.path.basename(outer.command[0]) not in ("docker", "podman"):
         return outer
     words = outer.command[2:] if outer.command[1:2] == ["container"] else outer.command[1:]
@@ -37,7 +37,7 @@ def as_container(outer: Launch, home: str) -> Launch:
     del words[0]
     launch = replace(outer, env={}, enter_directory=False, profile={"backend": "container"})
     program, workdir = "", None
-    mounts: dict[str, str] = {}  # where each mount was, and where it is now
+    mounts: dict[str, str] = {}  # each mount's path in the container -> its path in the sandbox
     grants: dict[str, list[str]] = {}
     from_files: dict[str, str | None] = {}
     from_options: dict[str, str | None] = {}
@@ -85,7 +85,7 @@ def as_container(outer: Launch, home: str) -> Launch:
 
 
 def _options(words: list[str]) -> Iterator[tuple[str, str]]:
-    """Takes them off the front of `words`."""
+    """Removes the leading options from `words`, and yields those that have a value."""
     while words and words[0].startswith("-"):
         word = words.pop(0)
         if word.startswith("--"):
@@ -100,7 +100,7 @@ def _options(words: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _mount(option: str, value: str) -> tuple[str, str, str]:
-    """Its source, target and access. An unknown option is refused, since it may restrict it."""
+    """Parses source, target and access. Refuses an unknown option, which may restrict the mount."""
     source = target = ""
     if option == "volume":
         source, target, flags = [*value.split(":", 2), "", ""][:3]
@@ -139,7 +139,7 @@ def _new_location(launch: Launch, source: str, home: str) -> str:
 
 
 def _moved(word: str, mounts: dict[str, str]) -> list[str]:
-    """A grant appears at its host path. A directory that only held mounts becomes all of them."""
+    """Rewrites a container path to where the grant is. A parent of mounts becomes all of them."""
     for old in sorted(mounts, key=len, reverse=True):
         if found := re.search(rf"(?:^|(?<==)|(?<=:///)|(?<=://)){re.escape(old)}(?=/|$)", word):
             return [word[: found.start()] + mounts[old] + word[found.end() :]]

@@ -15,7 +15,7 @@ _BASE64_END = re.compile(r"[^\W_]+==|(?=.*[a-z])(?=.*[A-Z])(?:[^\W_]{4})*[^\W_]{
 
 
 def read_dotenv(path: str) -> dict[str, str]:
-    """A host's `envFile`. As in the hosts, `${NAME}` in a value is not expanded."""
+    """Reads an `envFile`. Like MCP hosts, it does not expand `${NAME}` in a value."""
     variables, line = {}, 1
     for binding in parse_stream(io.StringIO(_read(path))):
         name, value, text = binding.key, binding.value, binding.original.string

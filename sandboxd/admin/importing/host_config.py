@@ -1,4 +1,4 @@
-"""One host's config: the servers in it, and its text with some of them changed."""
+"""Reads the server entries in an MCP host's config file, and rewrites them in place."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ class Entry:
 
     @property
     def shim_client(self) -> str | None:
-        """The client as which this entry gets every tool from sandboxd that the client may call."""
+        """The `--client` of this entry, if it runs `sandboxd mcp` without `--only`."""
         line = self._command_line
         found = re.search(r" --client[ =](\S+)", line)
         return found[1] if found and self.is_sandboxed and " --only" not in line else None
@@ -49,7 +49,7 @@ class Entry:
 
     @property
     def skip_reason(self) -> str | None:
-        """Why the host runs nothing unsandboxed for this entry."""
+        """Why this entry needs no import, or None if it does."""
         if "command" not in self.table:
             remote = {"url", "httpUrl", "serverUrl"} & self.table.keys()
             return "it is remote" if remote else "it has no command"
@@ -73,7 +73,7 @@ class HostConfig:
             raise ConfigError(f"{path}: has more than the limit of {MAX_SERVERS} servers")
 
     def changed(self, changes: Mapping[Location, Mapping[str, Any]]) -> str:
-        """The text with these keys set in these entries. Comments and other settings stay."""
+        """Returns the file's text with these keys set. Comments and other settings stay."""
         text, expected = self.text, self._parse(self.text)
         for location, values in changes.items():
             update = _update_toml if self.host is hosts.CODEX else jsonc.update
@@ -100,7 +100,7 @@ class HostConfig:
 
 
 def read_settings(path: Path) -> Any:
-    """Another of a host's files. Raises ConfigError."""
+    """Parses one of an MCP host's other settings files. Raises ConfigError."""
     text = read_text(path, MAX_CHARACTERS)
     return _parse(text, path) if text.strip() else {}
 
@@ -118,7 +118,7 @@ def _parse(text: str, path: Path) -> Any:
 
 
 def table_at(data: Any, location: Location) -> dict[str, Any]:
-    """The table there, or an empty one."""
+    """The table at a nested key, or an empty one."""
     for step in location:
         data = data.get(step) if isinstance(data, dict) else None
     return data if isinstance(data, dict) else {}

@@ -14,7 +14,7 @@ class Host:
     client: str  # its name under [clients]
     user_files: tuple[str, ...]  # beneath the home directory
     project_files: tuple[str, ...] = ()
-    variable: str | None = None  # how it spells one, if it expands any
+    variable: str | None = None  # a regular expression for its variables, if it expands any
     project_variable: str | None = None  # for `--project`, where the shim cannot tell by itself
 
 
@@ -53,7 +53,7 @@ HOSTS = (
         _BRACED + r"|\$(?P<bare>[A-Za-z_]\w*)",
     ),
 )
-# For a file that its place does not give away. It takes either spelling of a variable.
+# For a file at an unknown location. It accepts both syntaxes for a variable.
 OTHER = Host("MCP host", "host", (), (), r"\$\{(?P<name>[^}]+?)(?::-(?P<default>[^}]*))?\}")
 
 

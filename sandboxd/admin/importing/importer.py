@@ -1,4 +1,4 @@
-"""Points a host's entries at sandboxd, and back."""
+"""Rewrites an MCP host's server entries to go through sandboxd, and undoes that."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from sandboxd.admin.importing.packages import resolve_package
 from sandboxd.base.errors import HostError, RequestError, SandboxdError
 from sandboxd.config.files import write_text
 
-# A shim must find the same daemon as this command, although a host passes on few variables.
+# MCP hosts pass on few variables, and the shim needs these to find the same daemon.
 _DIRECTORY_VARIABLES = ("SANDBOXD_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
 
 
@@ -30,7 +30,7 @@ class ImportPlan:
     file: HostConfig
     additions: dict[Location, Addition] = field(default_factory=dict)
     changes: dict[Location, dict[str, Any]] = field(default_factory=dict)
-    skipped: dict[Location, str] = field(default_factory=dict)  # and why
+    skipped: dict[Location, str] = field(default_factory=dict)  # with the reason
     failed: dict[Location, str] = field(default_factory=dict)
     client: str | None = None
     client_tables: Tables = field(default_factory=dict)
@@ -40,7 +40,7 @@ class ImportPlan:
 def make_plan(
     file: HostConfig, editor: ConfigEditor, skip: Collection[str], *, ask: bool
 ) -> ImportPlan:
-    """Adds the file's servers to the draft."""
+    """Adds the file's servers to the editor, and works out their new entries."""
     plan, disabled = ImportPlan(file), DisabledServers(file, Path(editor.home))
     for location, entry in file.entries.items():
         try:
@@ -53,7 +53,7 @@ def make_plan(
             )
         except SandboxdError as error:
             plan.failed[location] = str(error)
-        except ValueError:  # from the system, of a NUL or a lone surrogate in a path
+        except ValueError:  # a NUL or a lone surrogate in a path
             plan.failed[location] = "it holds a character that no command line can"
     if servers := [addition.name for addition in plan.additions.values()]:
         plan.client, plan.client_tables = clients.allow(file, editor, servers, ask=ask)
@@ -61,12 +61,12 @@ def make_plan(
         plan.hidden = {name: clients.hide(editor, name, plan.client) for name in new}
     for location, addition in plan.additions.items():
         plan.changes[location] = _rewritten(plan, file.entries[location], addition, editor)
-    file.changed(plan.changes)  # to fail now, if at all
+    file.changed(plan.changes)  # raises now if the file cannot be rewritten
     return plan
 
 
 def shim(server: str, *options: str) -> dict[str, Any]:
-    """The host's entry for one server."""
+    """The MCP host's entry that runs `sandboxd mcp` for one server."""
     script = Path(sys.executable).with_name("sandboxd")
     program = [str(script)] if script.exists() else [sys.executable, "-m", "sandboxd"]
     entry = {"command": program[0], "args": [*program[1:], "mcp", "--only", server, *options]}
@@ -79,7 +79,7 @@ def shim(server: str, *options: str) -> dict[str, Any]:
 
 
 def apply(plan: ImportPlan, editor: ConfigEditor, undo: ExitStack) -> Path:
-    """Writes the backup, which it returns, then the config, and the host's file last."""
+    """Writes a backup, the config and the MCP host's file, in that order. Returns the backup."""
     # Hosts write to their files while they run, and starting the servers took a while.
     file = HostConfig(plan.file.path, Path(editor.home))
     if any(file.entries.get(at) != plan.file.entries[at] for at in plan.changes):
@@ -131,7 +131,7 @@ def undo_import(path: Path, editor: ConfigEditor, say: Callable[[str], None]) ->
 def _remove_tables(
     backup: Path, record: Record, journal: Journal, editor: ConfigEditor, say: Callable[[str], None]
 ) -> None:
-    """Takes an import's tables out of the config. What another still needs passes to that one."""
+    """Removes an import's tables from the config, or hands them to an import that needs them."""
     others = {b: r for b, r in journal.records().items() if b != backup}
     for _, server in record.entries:
         needed = any(r.client == record.client and server in r.servers for r in others.values())
@@ -156,7 +156,7 @@ def _remove_tables(
             for name in servers.keys() - editor.config.settings.servers.keys():
                 for client in record.hidden.get(name, ()):
                     editor.list_server(client, "deny", name, listed=False)
-        for name, table in client_tables.items():  # `default` is last, and goes only with the last
+        for name, table in client_tables.items():  # `default` is removed only when no other is left
             if name != "default":
                 editor.remove("clients", name, table | {"allow": []})
             elif len(editor.config.settings.clients) == 1:
@@ -179,7 +179,7 @@ def _remove_tables(
 
 
 def _names(file: HostConfig, entry: Entry) -> Iterator[str]:
-    """The host goes on calling it by its old name, whichever of these it gets."""
+    """Candidate names for the server in our config. The MCP host keeps the old name."""
     plain, longer = (
         re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip(".-")[:64] or "server"
         for name in (

@@ -1,4 +1,4 @@
-"""The paths and hosts that a server's command line and variables name."""
+"""Infers path and network grants from a server's command line and variables."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _PACKAGE_FILES = ("package.json", "pyproject.toml")
 
 
 class PathGrants:
-    """The host paths that a launch names. They are real ones, or start with {project}."""
+    """Collects grants for the paths in a launch. Each is absolute or starts with {project}."""
 
     def __init__(self, launch: Launch, home: str, notes: list[str]) -> None:
         self._launch, self._home, self._notes = launch, home, notes
@@ -36,7 +36,7 @@ class PathGrants:
         return [*self.paths["read"], *self.paths["write"]]
 
     def of_command(self, command: list[str], position: int, recipe: Recipe) -> list[str]:
-        """The command with its paths made absolute, since a sandbox starts elsewhere."""
+        """Grants the command's paths, and returns it with them made absolute."""
         words = []
         for index, word in enumerate(command):
             option, text = word.split("=", 1) if re.match(r"-[\w-]+=", word) else ("", word)
@@ -63,7 +63,7 @@ class PathGrants:
         return path
 
     def rewritten_file(self, text: str) -> str:
-        """It may be replaced, or not exist yet, so its directory is granted where that is fair."""
+        """Grants a file that may be replaced or created: by its directory, unless that is home."""
         path = self._launch.absolute(text, self._home)
         directory = os.path.dirname(path)
         self._add("write", path if is_within(self._home, directory) else directory)
@@ -94,7 +94,7 @@ class PathGrants:
         return str(next(marked, near[0] if near and len(near[0].parts) > 2 else path))
 
     def _add(self, access: str, path: str, as_named: bool = False) -> None:
-        """`as_named` is for a server whose arguments are the very directories that it is for."""
+        """Grants a path unless it is too broad. `as_named`: it is what the server serves."""
         real = path if path.startswith(PROJECT) else os.path.realpath(path)
         if credential_store(real, self._home):
             self._notes.append(f"{path} holds credentials, so it is not granted")
@@ -105,7 +105,7 @@ class PathGrants:
 
 
 def network_grants(texts: list[str]) -> dict[str, Any]:
-    """The network keys for the addresses in some arguments and variables."""
+    """The profile's network keys for the URLs in some arguments and variables."""
     return merge(_keys(*found) for text in texts for found in _endpoints(text))
 
 

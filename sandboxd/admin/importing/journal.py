@@ -30,7 +30,7 @@ class Record(BaseModel):
 
 
 class Journal:
-    """A record goes by the path of its backup."""
+    """The records of all imports, each identified by the path of its backup."""
 
     def __init__(self, dirs: Dirs) -> None:
         self._dirs = dirs
@@ -53,7 +53,7 @@ class Journal:
             shutil.rmtree(backup.parent)
 
     def records(self) -> dict[Path, Record]:
-        """The oldest first."""
+        """All records, oldest first."""
         records = {}
         for path in sorted(self._directory.glob("*/record.json")):
             try:

@@ -13,7 +13,7 @@ _decode = json.JSONDecoder().raw_decode
 
 
 def loads(text: str) -> Any:
-    """Raises ValueError or RecursionError. Nothing but comments is an empty object."""
+    """Parses the text. Only comments means an empty object. Raises ValueError or RecursionError."""
     strict = _strict(text)
     return json.loads(strict) if strict.strip() else {}
 
@@ -51,7 +51,7 @@ def _strict(text: str) -> str:
 
 
 def _members(strict: str, start: int) -> dict[str, tuple[int, int]]:
-    """Where each value of the object at `start` begins and ends. Of two alike, the last counts."""
+    """The span of each value of the object at `start`. For a repeated key, the last counts."""
     members = {}
     position = _skip(strict, start + 1)
     while strict[position] != "}":

@@ -1,4 +1,4 @@
-"""How a host starts a server, with the host's variables filled in."""
+"""Reads how an MCP host starts a server, with the host's variables filled in."""
 
 import os
 import re
@@ -40,7 +40,7 @@ class Launch:
     directory: str = PROJECT  # what a relative path starts from
     enter_directory: bool = False  # the entry asks to be started there
     project: str | None = None  # set if the server belongs to one project
-    profile: dict[str, Any] = field(default_factory=dict)  # what the launch itself spells out
+    profile: dict[str, Any] = field(default_factory=dict)  # keys that the command itself sets
     state: bool = False
     package_directory: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Launch:
 
 
 def read_launch(file: HostConfig, entry: Entry, home: str) -> Launch:
-    """Raises RequestError, saying why the entry cannot be imported."""
+    """Reads an entry's command and variables. Raises RequestError if it cannot be imported."""
     table = entry.table
     project = os.path.realpath(entry.project) if entry.project else None
     launch = Launch([], directory=project or PROJECT, project=project)
@@ -79,7 +79,7 @@ def read_launch(file: HostConfig, entry: Entry, home: str) -> Launch:
     for name in _typed(table, "env_vars", list):
         inherit(launch, _scalar(name, "env_vars"))
     for name, value in _typed(table, "env", dict).items():
-        if value is not None and name != "PATH":  # that one stays with the shim, which passes it on
+        if value is not None and name != "PATH":  # the shim passes its own PATH on
             launch.env[name] = variables.value(name, _scalar(value, f"env.{name}"))
     return launch
 
@@ -119,7 +119,7 @@ class _Variables:
         }
 
     def value(self, name: str, text: str) -> Value:
-        """A token that the host does not store is not looked up now."""
+        """Fills in a variable's value, except for a token that the host prompts for or inherits."""
         if found := self._pattern.fullmatch(text):
             variable = _name(found)
             described = self._inputs.get(variable, {})

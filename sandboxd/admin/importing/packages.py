@@ -12,7 +12,7 @@ from sandboxd.servers.packages.runners import Npx, recognise
 
 
 def resolve_package(launch: Launch, home: str) -> Launch:
-    """Any other command is returned as it is. Raises RequestError."""
+    """Resolves an `npx` or `uvx` package, and leaves other commands. Raises RequestError."""
     if "image" in launch.profile or not (runner := recognise(launch.command)):
         return launch
     here = os.getcwd()

@@ -1,4 +1,4 @@
-"""The profile and the server table that are proposed for one launch."""
+"""Proposes a profile and a `[servers]` table for one launch."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,9 +8,8 @@ from typing import Any
 from sandboxd.admin.importing import tokens
 from sandboxd.admin.importing.inferred_grants import PathGrants, network_grants
 from sandboxd.admin.importing.launch import PROJECT, Inherited, Launch, Prompted, Value
-from sandboxd.base.pathnames import is_within
+from sandboxd.base.pathnames import is_within, literal
 from sandboxd.config.layers import merge
-from sandboxd.config.paths import literal
 from sandboxd.config.sections.servers import STATE_DIRECTORY
 from sandboxd.config.toml_writer import config_path
 from sandboxd.servers.recipes import Recipe, locate
@@ -23,12 +22,12 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 class Proposal:
     profile: dict[str, Any]
     server: dict[str, Any]
-    files: dict[Path, str | Prompted] = field(default_factory=dict)  # of its secrets
+    files: dict[Path, str | Prompted] = field(default_factory=dict)  # secret files to write
     notes: list[str] = field(default_factory=list)
 
 
 def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
-    """`secrets` is the directory for this server's tokens."""
+    """Builds the proposal. `secrets` is the directory for this server's tokens."""
     image = launch.profile.get("image")
     found, position = locate(tuple(launch.command), image)
     recipe = found or _UNKNOWN
@@ -110,7 +109,7 @@ def _secret(proposal: Proposal, value: Value, file: Path, home: str) -> dict[str
 
 
 def _as_config(profile: dict[str, Any], home: str) -> dict[str, Any]:
-    """In the config's own words, without repeats and empty lists."""
+    """Writes paths with `~` and `{project}`, and drops duplicates and empty lists."""
 
     def spell(path: str) -> str:
         if path.startswith(PROJECT):

@@ -1,4 +1,4 @@
-"""Tells, by their looks, which values in a host's config are credentials."""
+"""Guesses from names and shapes which values in an MCP host's config are credentials."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ def names_a_token(name: str) -> bool:
 
 
 def is_token(name: str, value: str) -> bool:
-    """A secret is redacted from all output, so a setting such as `AUTH=true` must not be one."""
+    """Whether to store it as a secret. Those are redacted from output, so `AUTH=true` is none."""
     is_setting = re.fullmatch(r"true|false|yes|no|on|off|none|\d{0,3}", value, re.I)
     is_key = "PRIVATE KEY" in value  # PEM, whatever the variable is called
     return (names_a_token(name) and not is_setting) or is_key or any(within([value]))

@@ -1,4 +1,4 @@
-"""A team's cases: a call, and the outcome and the denials that it should have."""
+"""The test cases of `profile test`: a call, with its expected outcome and denials."""
 
 import json
 import os
@@ -82,7 +82,7 @@ class _Cases(Settings):
 
 @dataclass(frozen=True)
 class Run:
-    """What came of a case."""
+    """The result of running a case."""
 
     case: Case
     report: Report
@@ -114,7 +114,7 @@ def read_cases(path: Path) -> list[Case]:
 
 
 def draft(calls: Iterable[Mapping[str, Any]], project: str) -> Iterator[str]:
-    """A table for each different call in the audit record, or a comment on why there is none."""
+    """Turns audited calls into TOML cases, with a comment for each that cannot be repeated."""
     seen = set()
     for call in calls:
         if problem := _why_not_repeatable(call):

@@ -1,4 +1,4 @@
-"""What got wider or narrower from one profile, or one config, to another."""
+"""Compares two profiles or two configs, for `profile diff`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from sandboxd.config.toml_writer import toml_value
 from sandboxd.policy.compare import excess
 from sandboxd.policy.profile import Profile
 
-# Stand-ins, so that a review gives the same answer on every machine.
+# Placeholders, so that the diff is the same on every machine.
 HOME, PROJECT = "/<home>", "/<project>"
 
 
@@ -50,14 +50,14 @@ def between_profiles(subject: str, old: Profile, new: Profile, home: str = HOME)
 
 
 def between_configs(old: Config, new: Config) -> Iterator[Change]:
-    """What is new is held against the old `default`, which is what anything got unasked."""
+    """Yields the changes. Anything new is compared with the old `default` profile."""
     before, after = _subjects(old), _subjects(new)
     said: set[tuple[str, str, str]] = set()
     for subject, profile in after.items():
         server = subject.partition(".tools.")[0]
         was = before.get(subject) or before.get(server) or before["profiles.default"]
         changes = between_profiles(subject, was, profile)
-        # What holds for a profile is said once, and not again for all that uses it.
+        # Report a profile's change once, not again for each tool that uses it.
         known = [one for one in changes if (profile.name, one.key, one.what) in said]
         yield from (one for one in changes if one not in known)
         if known and was.name != profile.name:

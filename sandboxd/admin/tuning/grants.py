@@ -1,4 +1,4 @@
-"""From what a run was refused to the grants that might let it pass."""
+"""Turns a run's denials into grants that might let it pass."""
 
 import math
 import os
@@ -56,7 +56,7 @@ class Grant:
         return self == other
 
     def risk(self, home: str) -> str | None:
-        """Why only a person may accept it."""
+        """Why the grant is dangerous, if it is. `--yes` never accepts such a grant."""
         if self.key in PATH_KEYS:
             path = os.path.realpath(self.value)
             if credential_store(path, home):
@@ -64,7 +64,7 @@ class Grant:
             if is_within(home, path):
                 return "it covers the whole home directory"
             if self.key == "write" and is_auto_executed(path):
-                return "the host runs what it says"
+                return "programs outside the sandbox run it"
             entries = (private_entry(str(entry), home) for entry in Path(home).glob("*"))
             targets = map(os.path.realpath, filter(None, entries))
             private = any(is_within(path, t) and not is_within(home, t) for t in targets)
@@ -105,7 +105,7 @@ def _from_denial(denial: Denial) -> Iterator[Grant]:
 def common_directories(
     new: Collection[Grant], accepted: Collection[Grant], home: str
 ) -> list[Grant]:
-    """The directories that could stand for several of these paths."""
+    """Grants of directories that could each replace several of these paths."""
     directories = set()
     for one in new:
         if one.key not in PATH_KEYS:
@@ -122,7 +122,7 @@ def common_directories(
 
 
 def with_headroom(reports: Sequence[Report], limits: Limits) -> list[Grant]:
-    """Limits well above what was used, for a slower day or a larger input, and never higher."""
+    """Limits well above the measured use, but never above the current ones."""
 
     def peak(figure: str) -> float | None:
         values = [getattr(report.usage, figure) for report in reports]

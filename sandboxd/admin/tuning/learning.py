@@ -1,4 +1,4 @@
-"""Finds the least profile under which some work passes. The work is confined in every run."""
+"""Finds the smallest profile under which a workload passes. Every run is sandboxed."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +16,12 @@ from sandboxd.base.report import Outcome, Report
 from sandboxd.config.config import Config
 from sandboxd.config.layers import merge
 from sandboxd.config.toml_writer import config_path
-from sandboxd.policy.compare import excess, with_real_paths
+from sandboxd.policy.compare import SWITCHES, excess, with_real_paths
 from sandboxd.policy.profile import Profile
 
 _MAX_ROUNDS, _MAX_RAISES = 40, 3
 _NOT_RUN = (Outcome.DENIED, Outcome.APPROVAL_REQUIRED, Outcome.SANDBOX_ERROR)
 _LISTS = (*PATH_KEYS, "network", "internal_hosts")
-_SWITCHES = ("toolchains", "git_identity", "cache")
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,12 @@ class LearnedProfile:
     table: dict[str, Any]
     before: Profile
     after: Profile
-    runs: list[Run]  # the replay
+    runs: list[Run]  # under the final profile
     still_denied: list[str]  # what was still refused when it first passed
 
 
 class Learner:
-    """With `narrow`, it starts from none of the base's grants, and takes only what the base has."""
+    """Adds grants until the cases pass, then drops needless ones. `narrow` keeps to the base."""
 
     def __init__(
         self,
@@ -57,21 +56,21 @@ class Learner:
         if self._before.workdir == "/scratch":
             self._workdir = workload.directory
         self._asked: set[Grant] = set()
-        self._passed: list[Report] = []  # of the last run that did
+        self._passed: list[Report] = []  # the reports of the last passing run
 
     def learn(self) -> LearnedProfile:
-        """Raises RequestError if no widening that is accepted makes the work pass."""
+        """Runs the search. Raises RequestError if no accepted grant makes the cases pass."""
         accepted = self._widen()
         refused = sorted({f"{d.kind} {d.target}" for one in self._passed for d in one.denials})
         for one in sorted(accepted, key=lambda one: str(one.value), reverse=True):
             accepted = self._without(one, accepted)
-        for switch in [name for name in _SWITCHES if self._start.get(name)]:
+        for switch in [name for name in SWITCHES if self._start.get(name)]:
             self._start[switch] = False
             self._start[switch] = not self._passes(accepted, f"without {switch}")
         self._say("replaying under the result")
         limits = grants.with_headroom(self._passed, self._profile(accepted).limits)
         keys = {one.key for one in limits}
-        # A server's start-up can need more than its calls, which is all that a report counts.
+        # Reports leave out a server's start-up, so the tighter limits may fail.
         for result in ([*(one for one in accepted if one.key not in keys), *limits], accepted):
             runs = self._run(result, explain=False, cases=self._workload.cases)
             if all(run.works for run in runs if run.case.outcome == Outcome.OK):
@@ -98,10 +97,10 @@ class Learner:
                 raise _give_up(
                     failed, "the work fails, and no refusal is left that could be lifted"
                 )
-        raise _give_up(failed, f"the work still fails after {_MAX_ROUNDS} widenings")
+        raise _give_up(failed, f"the work still fails after {_MAX_ROUNDS} rounds of grants")
 
     def _candidates(self, failed: list[Run], accepted: list[Grant]) -> Iterator[list[Grant]]:
-        """In groups, of which the later are tried only if the earlier offer nothing."""
+        """Yields groups of grants to offer. One is tried only if those before gave nothing."""
         limits = self._profile(accepted).limits
         found = {one for run in failed for one in grants.suggested_by(run.report, limits)}
         named = [Grant("read", path) for path in self._workload.named_paths()]
@@ -116,7 +115,7 @@ class Learner:
         yield [*grants.common_directories(direct, accepted, self._workload.home), *direct]
         yield named
         yield from ([one] for one in sorted(on_the_way, reverse=True))
-        # No refusal tells of a directory that was never entered, nor of any in a container.
+        # No denial names a directory that was never entered, nor any in a container.
         if self._workdir and not is_within(self._workload.home, self._workdir):
             yield [Grant("read", self._workdir)]
         for key in ("read", "write") if self._narrow else ():
@@ -135,7 +134,7 @@ class Learner:
         return granted
 
     def _without(self, one: Grant, accepted: list[Grant]) -> list[Grant]:
-        """Programs try much that they can do without."""
+        """Drops a grant, or makes it read-only, if the cases still pass."""
         if one.is_limit:
             return accepted
         rest = [other for other in accepted if other != one]
@@ -165,7 +164,7 @@ class Learner:
     def _table(self, accepted: Sequence[Grant]) -> dict[str, Any]:
         home, project = self._workload.home, self._workload.usable_project
         table = merge([self._start, grants.as_table(accepted, home, project)])
-        # The directory is in the sandbox once something in it is, and not before.
+        # The directory exists in the sandbox only once something in it is granted.
         directory, paths = self._workdir, [one.value for one in accepted if one.key in PATH_KEYS]
         if directory and any(is_within(p, directory) or is_within(directory, p) for p in paths):
             table["workdir"] = config_path(directory, home, project)
@@ -179,7 +178,7 @@ class Learner:
         )
 
     def _stripped(self) -> dict[str, Any]:
-        """The base as one table, without the grants that a refusal would bring back."""
+        """The base profile as one table, without the grants that denials can reveal again."""
         layers = [
             layer
             for layer in self._config.layers(self._workload.base)
@@ -193,7 +192,7 @@ class Learner:
         }
 
     def _overlay_grants(self) -> list[Grant]:
-        """An overlay is never refused anything, so it can only be tried without."""
+        """The base's overlays. They cause no denials, so they are kept and then tried without."""
         return [Grant("overlay", path) for path in self._before.overlay if self._narrow]
 
     def _is_within_base(self, one: Grant) -> bool:
@@ -208,7 +207,7 @@ def _lies_beneath(inner: Grant, outer: Grant) -> bool:
 
 
 def _replaced(old: Grant, granted: list[Grant]) -> bool:
-    """A read grant beneath a write grant would make that part read-only."""
+    """Whether a new grant supersedes it. A read grant under a write grant would block writes."""
     return any(new.key == old.key if old.is_limit else new.covers(old) for new in granted)
 
 

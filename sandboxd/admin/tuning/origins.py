@@ -1,4 +1,4 @@
-"""Each setting of an effective profile, with the line that it came from."""
+"""Finds the config line that each setting of an effective profile came from."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,9 +12,9 @@ from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.fields import Key
 from sandboxd.config.sections.profiles import ProfileSettings
 from sandboxd.parsing.hostnames import HostnameRule
-from sandboxd.policy.compare import ACCESS
+from sandboxd.policy.profile import PATH_LISTS
 
-_UNSET = ("backend", "workdir")  # what is in force although no table need say it
+_UNSET = ("backend", "workdir")  # shown with their defaults if no table sets them
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Origin:
 
 
 def origins(config: Config, name: str, variables: PathVariables) -> list[Origin]:
-    """Raises RequestError. `{project}` stays as it is where the caller has none."""
+    """Lists a profile's settings. `{project}` stays if there is none. Raises RequestError."""
     config.require_profile(name)
     found: dict[Key, Origin] = {}
     for key in _UNSET:
         found[key,] = Origin((key,), ProfileSettings.model_fields[key].default, "default", BUILT_IN)
     for layer in config.layers(name):
         for path, value, adds in _leaves(layer.values):
-            if path[0] in (*ACCESS, "inputs", "workdir"):
+            if path[0] in (*PATH_LISTS, "workdir"):
                 with suppress(RequestError):
                     value = variables.path(value)
             origin = Origin(path, value, layer.profile, _source(layer, path))

@@ -15,6 +15,7 @@ from typing import Any
 
 from sandboxd.admin.tuning.cases import Case, Run
 from sandboxd.base.errors import DeniedError, HostError, UnknownToolError
+from sandboxd.base.pathnames import literal
 from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Outcome, Report
 from sandboxd.client.blocking import Client
@@ -24,7 +25,6 @@ from sandboxd.client.starter import listener
 from sandboxd.config import loading
 from sandboxd.config.files import write_text
 from sandboxd.config.layers import merge
-from sandboxd.config.paths import literal
 from sandboxd.config.toml_writer import toml_table
 from sandboxd.rpc.v1.sandboxd_pb2 import ConnectRequest
 
@@ -33,7 +33,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class TemporaryDaemon:
-    """A daemon under the same ceiling as any. Only the downloaded packages are shared with it."""
+    """A throwaway daemon for trying a config. It shares only the ceiling and the packages."""
 
     def __init__(self, real: Dirs, dirs: Dirs) -> None:
         self._real, self.dirs = real, dirs
@@ -51,11 +51,11 @@ class TemporaryDaemon:
                 yield cls(real, dirs)
 
     def configure(self, data: Mapping[str, Any]) -> None:
-        """Raises ConfigError."""
+        """Replaces its config. Raises ConfigError."""
         own = (self._real.config, self._real.state, self._real.runtime)
         hidden = {"profiles": {"default": {"deny_paths": [literal(str(path)) for path in own]}}}
         text = toml_table("", merge([data, hidden]))
-        loading.load(self.dirs.config, text)  # the daemon would keep its old one
+        loading.load(self.dirs.config, text)  # the daemon would ignore an invalid one
         write_text(self.dirs.config, text)
 
 
@@ -113,7 +113,7 @@ class _McpHost(Client):
 def run_cases(
     cases: Iterable[Case], project: str, trial: TemporaryDaemon | None, *, explain: bool = False
 ) -> Iterator[Run]:
-    """In order, and those of one client over one connection."""
+    """Runs the cases in order, with one connection for each client and server."""
     home = trial.dirs.config_dir if trial else None
     hosts: dict[tuple[str | None, str | None], _McpHost] = {}
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Whether a profile allows one path, host or syscall. The code that enforces it is asked."""
+"""Answers `profile why` for a path, hostname or syscall, by asking the code that enforces it."""
 
 import os
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ _WORDS = {"read": "read-only", "write": "writable", "device": "writable", "overl
 
 @dataclass(frozen=True)
 class Answer:
-    kind: str  # as of a denial
+    kind: str  # as in a Denial
     target: str
     allowed: bool
     access: str  # in a word or two
@@ -46,7 +46,7 @@ def of_path(profile: Profile, path: str, config: Config, dirs: Dirs) -> Answer:
     entry = mount_plan.table.at(real)
     own = real in mount_plan.files or any(is_within(real, one) for one in RESERVED)
     if entry is None and (own or real in SCRATCH_SPACES):
-        return Answer("file", real, False, "not the host's", "the sandbox has its own")
+        return Answer("file", real, False, "not the machine's", "the sandbox has its own")
     line = toml_value([config_path(real, protected.home)])
     if entry is None:
         reason = f"nothing grants it; to allow it, set read = {line} in the profile"
@@ -67,7 +67,7 @@ def of_path(profile: Profile, path: str, config: Config, dirs: Dirs) -> Answer:
 
 
 def of_hostname(policy: NetworkPolicy, text: str, method: str) -> Answer:
-    """`text` is a host, with or without a port, or a URL. No name is looked up."""
+    """Answers for a hostname, `hostname:port` or URL, without a DNS lookup."""
     try:
         url = urlsplit(text) if "://" in text else None
         name, port = (url.hostname or "", url.port) if url else split_port(text)

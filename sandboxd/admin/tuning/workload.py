@@ -1,4 +1,4 @@
-"""What a profile is learnt for: commands, or calls to one tool or one server."""
+"""The cases that `profile learn` runs, and the tools and servers that they call."""
 
 import copy
 import os
@@ -23,7 +23,7 @@ class Workload:
     def __init__(
         self, config: Config, cases: Sequence[Case], base: str | None, home: str, project: str
     ) -> None:
-        """`base` is the profile to start from, if not the one that the work has now."""
+        """`base` is the profile to start from. By default it is the one that the cases use."""
         self.config, self.cases, self.home, self.project = config, cases, home, project
         if not any(case.outcome == "ok" for case in cases):
             raise RequestError("there is nothing to learn from: no case is meant to pass")
@@ -37,7 +37,7 @@ class Workload:
 
     @cached_property
     def usable_project(self) -> str | None:
-        """None for a tool that is tied to its paths: the next caller's project may be another."""
+        """The directory to write as `{project}`, or None if the tool uses fixed paths."""
         tables = [self.config.document.data.get(s, {}).get(name) for s, name in self._owners]
         tables += [layer.values for layer in self.config.layers(self.base)]
         tables += [case.model_dump() for case in self.cases]
@@ -52,7 +52,7 @@ class Workload:
         return os.getcwd() if any(case.command for case in self.cases) else None
 
     def named_paths(self) -> list[str]:
-        """The host's files that the commands and the arguments name."""
+        """The existing files that the commands and the arguments name."""
         texts = [t for c in self.cases for t in strings_in(c.within(self.project).arguments)]
         for section, name in self._owners:
             table = getattr(self.config.settings, section)[name]
@@ -69,7 +69,7 @@ class Workload:
         return sorted(p for p in real if p.count("/") > 1 and not any(is_within(p, o) for o in own))
 
     def with_profile(self, table: Mapping[str, Any]) -> dict[str, Any]:
-        """The config, with the work under this profile and nothing else in its way."""
+        """A config that runs the cases under this profile, with no clients or other servers."""
         data = copy.deepcopy(self.config.document.data)
         data.pop("clients", None)
         data.setdefault("profiles", {})[CANDIDATE] = table

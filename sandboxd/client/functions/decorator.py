@@ -1,4 +1,4 @@
-"""The decorator itself, and the call to the daemon."""
+"""The `@sandboxed` decorator, and its call to the daemon."""
 
 import inspect
 import sys
@@ -16,7 +16,7 @@ from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Outcome, Report
 from sandboxd.base.text import printable
 from sandboxd.client import requests
-from sandboxd.client.connector import Connector, converted_errors
+from sandboxd.client.connector import Connector, cancelled_on_exit
 from sandboxd.client.functions import runner
 from sandboxd.client.functions.source_bundle import SourceBundle
 from sandboxd.client.functions.values import Values
@@ -113,28 +113,22 @@ class _Remote:
 
     def run(self, *args: Any, **kwargs: Any) -> FunctionResult:
         try:
-            call = self._start(args, kwargs)
-            try:
-                return self._finish(call)
-            finally:
-                call.cancel()
+            return self._finish(self._start(args, kwargs))
         except SandboxdError as error:
             raise _for_the_model(error) from None
 
     async def run_async(self, *args: Any, **kwargs: Any) -> FunctionResult:
         try:
             call = await anyio.to_thread.run_sync(self._start, args, kwargs)
-            try:
+            with cancelled_on_exit(call):
                 await anyio.to_thread.run_sync(call.code, abandon_on_cancel=True)
-                return self._finish(call)
-            finally:
-                call.cancel()
+            return self._finish(call)
         except SandboxdError as error:
             raise _for_the_model(error) from None
 
     @cached_property
     def _prepared(self) -> tuple[Values, CallFunctionRequest]:
-        """On the first call, when the module has defined everything that the hints name."""
+        """The request's fixed parts. Built on the first call, when type hints can resolve."""
         name, profile = self._inner.__name__, self._options.profile
         try:
             values = Values(self._function)
@@ -177,7 +171,7 @@ class _Remote:
         return stub.CallFunction.future(request)
 
     def _finish(self, call: Any) -> FunctionResult:
-        with converted_errors():
+        with cancelled_on_exit(call):
             response = call.result()
         report = report_from_wire(response.report)
         # Not on stdout, which a stdio server needs for the protocol.
@@ -204,7 +198,7 @@ def _daemon(dirs: Dirs) -> tuple[Connector, FunctionServiceStub]:
 
 
 def _for_the_model(error: SandboxdError) -> SandboxdError:
-    """The same error, as a ToolError too of each MCP SDK that this server uses."""
+    """Makes the error also a ToolError of each loaded MCP SDK, so that the model sees its text."""
     theirs = (getattr(sys.modules.get(name), "ToolError", None) for name in _SDK_ERRORS)
     bases: Any = dict.fromkeys([type(error), *filter(None, theirs)])
     both: SandboxdError = _with_bases(*bases)(str(error))

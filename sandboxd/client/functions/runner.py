@@ -53,7 +53,7 @@ class BundleImporter:
 
 
 def _sandboxd_attribute(name: str) -> object:
-    """For what a function may use of sandboxd, which need not be installed in here."""
+    """`__getattr__` of the stub `sandboxd` module, as the real one need not be installed here."""
     from pathlib import Path
 
     if name != "InputFile":

@@ -1,4 +1,4 @@
-"""The code that a function needs: parts of the author's own modules, and no other file."""
+"""Collects the source that a function needs from its author's own modules."""
 
 import ast
 import sys
@@ -13,13 +13,13 @@ from types import FunctionType
 
 from sandboxd.client.functions.statements import EVERYTHING, Import, Module
 
-# The main script goes by another name, so that nothing takes itself for the program.
+# Renamed, so that `if __name__ == "__main__"` does not run in the sandbox.
 _MAIN = "__sandboxed_main__"
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
 class SourceBundle:
-    """`is_ours` recognises the decorator, and what calling it gives."""
+    """The source to send for one function. `is_ours` recognises the `@sandboxed` decorator."""
 
     def __init__(self, function: FunctionType, is_ours: Callable[[object], bool]) -> None:
         self._is_ours = is_ours
@@ -61,7 +61,7 @@ class SourceBundle:
                     self._want(submodule, EVERYTHING)
 
     def _load(self, name: str) -> Module | None:
-        """None for a module that the sandbox's interpreter has to find by itself."""
+        """Parses one of the author's modules. None for an installed one, which is not sent."""
         if name in self._modules or name.partition(".")[0] == "sandboxd":
             return self._modules.get(name)
         self._modules[name] = None
@@ -106,7 +106,7 @@ def _imports(node: ast.AST) -> Iterator[Import]:
 
 
 def _locate(name: str) -> ModuleSpec | None:
-    """Imports nothing: code that is meant for the sandbox must not run here."""
+    """Finds a module without importing it: code meant for the sandbox must not run here."""
     if module := sys.modules.get(name):
         return getattr(module, "__spec__", None)
     parent = name.rpartition(".")[0]

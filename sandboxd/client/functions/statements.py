@@ -22,7 +22,7 @@ class Statement:
 
 
 class Module:
-    """`is_sandboxed` says whether a decorator is ours. It and those above it stay on the host."""
+    """A parsed module, without `@sandboxed` (see `is_sandboxed`) and the decorators above it."""
 
     def __init__(self, source: str, path: str, is_sandboxed: Callable[[ast.expr], bool]) -> None:
         self.path = path
@@ -56,7 +56,7 @@ class Module:
                     yield statement.node
 
     def source(self) -> str:
-        """What is kept, on its own lines, so that a traceback matches the file."""
+        """The kept statements at their original line numbers, so that tracebacks match the file."""
         lines = [""] * len(self._lines)
         for node in (s.node for s in self._statements if s in self._kept):
             first = node.lineno - 1
@@ -77,7 +77,7 @@ class Module:
         return Statement(node, frozenset(binds), frozenset([*_globals(table), *_hinted(node)]))
 
     def _changed_by(self, node: ast.AST, followed: set[str]) -> Iterator[str]:
-        """As in `x[k] = v`, `x.update()`, `@x.register`, or a call of a function that does so."""
+        """The names that a node mutates: `x[k] = v`, `x.update()`, `@x.register`, or by a call."""
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 for decorator in node.decorator_list:

@@ -30,7 +30,7 @@ class Values:
         parameters = self._signature.parameters.values()
         if any(one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in parameters):
             raise TypeError("*args and **kwargs cannot be sent; name each parameter")
-        # Without their metadata: a validator has had its turn, and may not bear another.
+        # Without Annotated metadata: validators have run already, and may not be idempotent.
         hints = get_type_hints(function)
         marked = get_type_hints(function, include_extras=True)
         result = hints.pop("return", Any)
@@ -64,7 +64,7 @@ class Values:
         return b"{%s}" % b",".join(fields), list(dict.fromkeys(files))
 
     def decode(self, data: bytes) -> Any:
-        """Raises ValueError. The data comes from the sandbox, and may be anything."""
+        """Validates the untrusted result against the return type. Raises ValueError."""
         try:
             (value,) = self._result.validate_json(data, strict=True)
         except ValidationError as error:
@@ -78,7 +78,7 @@ class Values:
 
 def _adapter(name: str, hint: Any) -> TypeAdapter[Any]:
     try:
-        # In a tuple, because a model by itself takes no settings.
+        # Wrapped in a tuple, because TypeAdapter takes no config for a model.
         return TypeAdapter(tuple[hint], config=JSON_SETTINGS)
     except PydanticUserError:
         raise TypeError(f"{name} cannot cross as JSON, since it is a {hint}") from None
@@ -107,7 +107,7 @@ def _has_input(hint: Any) -> bool:
 
 
 def _resolved(value: Any, files: list[str]) -> Any:
-    """The value with each path made real, which is where the sandbox will have the file."""
+    """Resolves each path in the value, since the sandbox has the file at its real path."""
     if isinstance(value, Path):
         files.append(os.path.realpath(os.path.expanduser(value)))
         return Path(files[-1])

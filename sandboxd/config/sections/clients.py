@@ -11,7 +11,7 @@ from sandboxd.config.sections.fields import Settings, Text, matching, name_of
 from sandboxd.config.sections.rules import Pattern, Rule
 from sandboxd.parsing.units import Duration, format_duration, parse_duration
 
-# The client that a caller without a name is.
+# The client of callers that give no name.
 DEFAULT = "default"
 _MAX_RATE = 1_000_000
 
@@ -100,7 +100,7 @@ class TrustSettings(Settings):
     combination: Literal["ask_per_host", "flag", "ask", "deny", "off"] = Field(
         default="ask_per_host",
         description="What happens to a call that can send data out, once its MCP host has had "
-        "private data. `ask_per_host` asks once for each host name that only a wildcard allows.",
+        "private data. `ask_per_host` asks once for each hostname that only a wildcard allows.",
     )
     approval_expires: Duration = Field(
         default=600.0, description="How long a request waits for its answer, and an answer for use."

@@ -31,7 +31,7 @@ class DaemonSettings(Settings):
     engine: Annotated[str, Field(pattern=r"^(unix://)?/[^\x00]+$")] | None = Field(
         default=None,
         description="The path of the Docker or Podman socket for the container back end. "
-        "By default `DOCKER_HOST`, or else the first of the usual places that exists.",
+        "By default `DOCKER_HOST`, or else the first of the usual paths that exists.",
     )
     cgroups: Literal["auto", "required", "off"] = Field(
         default="auto",

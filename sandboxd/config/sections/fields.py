@@ -1,4 +1,4 @@
-"""What the models of all config sections share."""
+"""The base model and the validators that all config sections share."""
 
 import re
 from collections.abc import Collection
@@ -18,7 +18,7 @@ class Settings(BaseModel):
 
 
 class SettingError(ValueError):
-    """Lets a validator of a whole table blame one key beneath it."""
+    """An error at a key. A table's validator raises it to point at one key beneath it."""
 
     def __init__(self, key: Key, cause: str) -> None:
         super().__init__(cause)
@@ -38,7 +38,7 @@ def _not_one_string(words: object) -> object:
 
 
 def matching(pattern: str, message: str) -> AfterValidator:
-    """Require a full match of a regular expression. `{!r}` in the message is the value."""
+    """Requires a full match of a regular expression. `{!r}` in the message is the value."""
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
@@ -49,7 +49,7 @@ def matching(pattern: str, message: str) -> AfterValidator:
 
 
 def one_of(noun: str, choices: Collection[str]) -> AfterValidator:
-    """Require one of the choices, and suggest the nearest for anything else."""
+    """Requires one of the choices, and suggests the nearest for anything else."""
 
     def check(text: str) -> str:
         if text not in choices:

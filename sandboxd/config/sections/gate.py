@@ -1,4 +1,4 @@
-"""The keys that say how calls of a tool, or of a server's tools, are governed."""
+"""The keys of a tool or a server that the gate reads: labels, masking and idempotency."""
 
 from pydantic import Field
 

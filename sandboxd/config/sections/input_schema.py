@@ -1,4 +1,4 @@
-"""Finds mistakes in a JSON Schema that the config's author wrote."""
+"""Checks a JSON Schema in the config for errors and misspelt keywords."""
 
 import json
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def verify(schema: Mapping[str, Any]) -> None:
 
 
 def _is_plain(schema: Mapping[str, Any]) -> bool:
-    """Most schemas are just a type, and those need not wait for jsonschema to be imported."""
+    """Whether it is only a type, as most are. Those are checked without importing jsonschema."""
     return (
         schema.get("type") in _TYPES
         and schema.keys() <= {"type", "description"}

@@ -57,11 +57,11 @@ class NetworkSettings(Settings):
 
     network: Annotated[list[HostnamePattern], AfterValidator(_few_ports)] = Field(
         [],
-        description="Hosts that may be reached: a name, `*.suffix`, an address, a range, "
-        "`localhost`, or `*` for any public host. Each takes `:port`; without one, 80 and 443.",
+        description="What may be reached: a hostname, `*.suffix`, an address, a range, "
+        "`localhost`, or `*` for any public one. Each takes `:port`; without one, 80 and 443.",
     )
     deny_network: list[HostnamePattern] = Field(
-        [], description="Hosts refused whatever `network` says. Without `:port`, on every port."
+        [], description="What is refused despite `network`. Without `:port`, on every port."
     )
     resolve: dict[_Name, Annotated[str, AfterValidator(_address)]] = Field(
         {}, description="Fixed addresses for names. `network` must still allow the name."
@@ -70,7 +70,7 @@ class NetworkSettings(Settings):
         [], description="Allowed names that may resolve to a private or loopback address."
     )
     requests: dict[_Hosts, list[RequestPattern]] = Field(
-        {}, description="Limits a host to some requests, such as `GET /repos/acme/**`."
+        {}, description="Limits a hostname to some requests, such as `GET /repos/acme/**`."
     )
     secrets: dict[VariableName, SecretSettings] = Field(
         {}, description="Credentials that the tool uses through a placeholder in a variable."

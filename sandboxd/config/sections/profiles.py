@@ -11,7 +11,7 @@ from sandboxd.config.sections.environment import Environment
 from sandboxd.config.sections.fields import SettingError, Settings, Text, matching, one_of
 from sandboxd.config.sections.limits import LimitSettings
 from sandboxd.config.sections.network import NetworkSettings
-from sandboxd.policy.profile import Limits, Profile
+from sandboxd.policy.profile import PATH_LISTS, Limits, Profile
 from sandboxd.policy.syscalls import ESSENTIAL, SYSCALL_NAMES
 
 
@@ -48,14 +48,14 @@ class ProfileSettings(NetworkSettings):
         default=None, description="The image, which the container back end needs."
     )
     read: list[ConfigPath] = Field(
-        default=[], description="Host files and directories that can be read."
+        default=[], description="Files and directories that can be read."
     )
     write: list[ConfigPath] = Field(
-        default=[], description="Host files and directories that can be read and changed."
+        default=[], description="Files and directories that can be read and changed."
     )
     overlay: list[ConfigPath] = Field(
         default=[],
-        description="Host directories that look writable. Writes are held back as a change set.",
+        description="Directories that look writable. Writes are held back as a change set.",
     )
     inputs: list[ConfigPath] = Field(
         default=[],
@@ -89,26 +89,22 @@ class ProfileSettings(NetworkSettings):
     )
 
     def check_backend(self, last: Mapping[str, Any]) -> None:
-        """For merged layers, of which `last` is the top. It may leave an inherited image behind."""
+        """Checks `backend` against `image`. An image below the top layer, `last`, is ignored."""
         if self.backend == "container" and not self.image:
             raise SettingError(("backend",), 'a container needs an image; add image = "NAME:TAG"')
         if self.backend != "container" and "image" in last:
             raise SettingError(("image",), 'has no effect without backend = "container"')
 
     def effective(self, name: str, variables: PathVariables) -> Profile:
-        def paths(texts: list[str]) -> tuple[str, ...]:
-            return tuple(dict.fromkeys(map(variables.path, texts)))
-
+        paths: dict[str, Any] = {
+            key: tuple(dict.fromkeys(map(variables.path, getattr(self, key)))) for key in PATH_LISTS
+        }
         return Profile(
             name=name,
             limits=Limits(**dict(self.limits)),
             backend=self.backend,
             image=self.image if self.backend == "container" else None,
-            read=paths(self.read),
-            write=paths(self.write),
-            overlay=paths(self.overlay),
-            inputs=paths(self.inputs),
-            deny_paths=paths(self.deny_paths),
+            **paths,
             workdir=variables.path(self.workdir),
             env=environment.fill(self.env, variables),
             network=self.network_policy(self.limits.net_sent),

@@ -23,5 +23,5 @@ class ProxySettings(Settings):
         'By default the daemon\'s `https_proxy` and `http_proxy`; `""` for none.',
     )
     bypass: list[HostnamePattern] = Field(
-        default=[], description="Hosts that are reached directly, besides those in `no_proxy`."
+        default=[], description="Hostnames reached directly, besides those in `no_proxy`."
     )

@@ -27,7 +27,7 @@ Pattern = Annotated[str, AfterValidator(_check_pattern)]
 
 
 class RuleSettings(Settings):
-    """A pattern with a condition. It holds unless the argument is plainly on the safe side."""
+    """A pattern with a condition on an argument. In any doubt, the condition holds."""
 
     tool: Pattern = Field(description="A name or a pattern, as in `allow`.")
     argument: str | None = Field(
@@ -52,7 +52,7 @@ class RuleSettings(Settings):
         return f"{{ {', '.join(pairs)} }}"
 
     def holds(self, subject: Subject, arguments: Mapping[str, Any] | None) -> bool:
-        """With `arguments` of None: whether it holds for every call."""
+        """Whether the rule applies to a call, or with `arguments` of None, to every call."""
         if not covers(self.tool, subject, in_doubt=True):
             return False
         if not self.argument:
@@ -99,7 +99,7 @@ def first_match(
 
 
 def _values(value: Any, path: list[str]) -> Iterator[Any]:
-    """What lies at the end of a path. A list on the way stands for each of its items."""
+    """The values at a dotted path, going through each item of any list on the way."""
     if isinstance(value, list):
         for item in value or [_ABSENT]:
             yield from _values(item, path)
@@ -108,5 +108,5 @@ def _values(value: Any, path: list[str]) -> Iterator[Any]:
     elif isinstance(value, Mapping):
         yield from _values(value.get(path[0], _ABSENT), path[1:])
     else:
-        # Some servers decode a string where they expected an object, so this is a doubt.
+        # Some servers decode a string where they expect an object, so let the rule hold.
         yield {}

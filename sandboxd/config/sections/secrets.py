@@ -40,9 +40,9 @@ class SecretSettings(Settings):
         None, pattern=r"^[\w@][\w.@-]*$", description="A systemd credential that holds it."
     )
     hosts: list[HostnamePattern] = Field(
-        [], description="The hosts that it is sent to. With none, the tool gets the value itself."
+        [], description="Hostnames that it is sent to. With none, the tool gets the value itself."
     )
-    plain_http: bool = Field(False, description="Send it to those hosts without TLS too.")
+    plain_http: bool = Field(False, description="Send it to those hostnames without TLS too.")
     prefix: str = Field(
         "",
         pattern="^[A-Za-z0-9_.-]{0,64}$",

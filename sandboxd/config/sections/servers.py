@@ -88,7 +88,7 @@ class ServerSettings(GateSettings):
     )
     rereads_files: bool | None = Field(
         default=None,
-        description="The server reads its files anew in each call, so an instance that was started "
+        description="The server rereads its files in each call, so an instance that was started "
         "ahead is never out of date. By default as the server's recipe says, or else false.",
     )
     preload: bool = Field(
@@ -125,7 +125,7 @@ class ServerSettings(GateSettings):
         "default the profile's `workdir`, the one entry of `projects`, or the home directory.",
     )
     download_network: list[HostnamePattern] = Field(
-        default=["*"], description="Hosts that a download may reach besides `registry`."
+        default=["*"], description="Hostnames a download may reach besides `registry`."
     )
     enabled: bool = Field(default=True, description="Whether the server is offered.")
 
@@ -147,7 +147,7 @@ class ServerSettings(GateSettings):
                 yield ("tools", pattern, "profile"), tool.profile
 
     def for_tool(self, name: str) -> ServerToolSettings | None:
-        """`name` is the server's own name for it."""
+        """The settings for a tool, by the server's own name for it or by a pattern."""
         matching = (tool for pattern, tool in self.tools.items() if fnmatchcase(name, pattern))
         return self.tools.get(name) or next(matching, None)
 
@@ -162,7 +162,7 @@ class ServerSettings(GateSettings):
         return self.model_dump(include={"env", "secrets"}, exclude_unset=True)
 
     def argv(self, variables: PathVariables) -> list[str]:
-        """Its first word is "" for an image's entry point."""
+        """The command with paths filled in. Its first word is "" for an image's entry point."""
         named = self.command and not self.command[0].startswith("-")
         return [
             _fill(word, variables) for word in ([] if named else [""]) + self.command + self.args

@@ -20,7 +20,7 @@ from sandboxd.parsing.placeholders import NAME, Template
 from sandboxd.parsing.scripts import STDIN, scripts
 from sandboxd.parsing.suggestions import suggest
 
-# Hosts put their own prefix before a name, and some drop the tool if the whole is over 60.
+# MCP hosts add their own prefix to a name, and some drop the tool if the whole is over 60.
 MAX_NAME = 45
 
 
@@ -130,7 +130,7 @@ class ToolSettings(GateSettings):
 
     @cached_property
     def fixed_words(self) -> int:
-        """How many words the command starts with that hold nothing of a call's."""
+        """How many leading words of the command contain no argument."""
         varying = (set(Template(word).names) - {"project"} for word in self.command)
         return next((index for index, names in enumerate(varying) if names), len(self.command))
 
@@ -171,5 +171,5 @@ class ToolSettings(GateSettings):
 
 
 def _embedded(name: str, schema: dict[str, Any]) -> dict[str, Any]:
-    """An `$id` keeps `#` in an argument's references meaning that argument's own schema."""
+    """Adds an `$id` if needed, so that `#` in a `$ref` still means the argument's own schema."""
     return {"$id": f"urn:argument:{name}", **schema} if '"$ref"' in json.dumps(schema) else schema

@@ -1,4 +1,4 @@
-"""Who a caller is. That comes from the transport, and never from a call's arguments."""
+"""Identifies a caller from the transport, never from a call's arguments."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,14 +21,14 @@ class Identities:
         self._issuer: Issuer | None = None
 
     async def identify(self, caller: Caller, config: Config) -> Caller:
-        """The token goes no further than this. Its holder stands for the host process."""
+        """Replaces a caller's token with its client. The token's holder counts as the MCP host."""
         if caller.token is not None:
             client, principal = await self.authenticate(caller.token, config)
             caller = replace(caller, client=client, host_process=principal, token="")
         return replace(caller, client="") if caller.client == DEFAULT else caller
 
     async def authenticate(self, token: str, config: Config) -> tuple[str, str]:
-        """The client, and who holds the token."""
+        """Checks a bearer token. Returns the client and an id of the token's holder."""
         if token.startswith(PREFIX) and (found := await run_sync(self.tokens.find, token)):
             return found.client, f"token:{found.id}"
         oauth = config.settings.trust.oauth

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import anyio
+from cachetools import TTLCache
 
 from sandboxd.base.errors import DeniedError, HostError, UnauthenticatedError
 from sandboxd.config.sections.clients import OAuthSettings
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from jwt import PyJWK
 
 _FRESH_SECONDS = 300
-# Anyone can name a key that we lack, and must not have us fetch at will.
+# Anyone can send an unknown key id, so limit how often that causes a fetch.
 _RETRY_SECONDS = 10
 _FETCH_SECONDS = 10
 _MAX_KEYS_BYTES = 1 << 20
@@ -24,7 +25,7 @@ _CLOCK_SKEW_SECONDS = 30
 
 
 def metadata(settings: OAuthSettings) -> tuple[str, dict[str, Any]]:
-    """The address and the content of RFC 9728's document."""
+    """The URL and the content of the protected resource metadata (RFC 9728)."""
     url = urlsplit(settings.audience)
     path = "/.well-known/oauth-protected-resource" + url.path.removesuffix("/")
     return url._replace(path=path).geturl(), {
@@ -38,13 +39,13 @@ def metadata(settings: OAuthSettings) -> tuple[str, dict[str, Any]]:
 class Issuer:
     def __init__(self, settings: OAuthSettings) -> None:
         self.settings = settings
-        self._keys: list[PyJWK] = []
-        self._fetched = self._tried = -math.inf
+        self._keys: TTLCache[str, list[PyJWK]] = TTLCache(1, _FRESH_SECONDS)
+        self._tried = -math.inf
         self._failure = ""
         self._lock = anyio.Lock()
 
     async def verify(self, token: str) -> tuple[str, str]:
-        """The value of the configured claim, and a name for the holder that outlasts the token."""
+        """Checks a JWT. Returns the configured claim, and a lasting id of its holder."""
         import jwt
 
         settings = self.settings
@@ -72,8 +73,7 @@ class Issuer:
 
     async def _key(self, key_id: object) -> "PyJWK":
         def fitting() -> "list[PyJWK]":
-            fresh = time.monotonic() < self._fetched + _FRESH_SECONDS
-            return [key for key in self._keys if fresh and key_id in (key.key_id, None)]
+            return [k for k in self._keys.get(self.settings.keys, ()) if key_id in (k.key_id, None)]
 
         if not fitting():
             async with self._lock:
@@ -87,19 +87,20 @@ class Issuer:
 
     async def _refresh(self) -> None:
         try:
-            self._keys = await anyio.to_thread.run_sync(_read_keys, self.settings.keys)
-            self._fetched, self._failure = time.monotonic(), ""
+            source = self.settings.keys
+            self._keys[source] = await anyio.to_thread.run_sync(_read_keys, source)
+            self._failure = ""
         except Exception as error:  # urllib, json and jwt raise many kinds
             self._failure = str(error) or type(error).__name__
         self._tried = time.monotonic()
 
 
-def _read_keys(place: str) -> "list[PyJWK]":
+def _read_keys(source: str) -> "list[PyJWK]":
     from urllib.request import urlopen
 
     import jwt
 
-    address = Path(place).expanduser().as_uri() if place[0] in "/~" else place
+    address = Path(source).expanduser().as_uri() if source[0] in "/~" else source
     with urlopen(address, timeout=_FETCH_SECONDS) as response:
         if urlsplit(response.url).scheme not in ("https", urlsplit(address).scheme):
             raise ValueError("it redirects to an address without TLS")

@@ -1,4 +1,4 @@
-"""Bearer tokens. Each is 256 random bits, so a plain hash is enough to keep it by."""
+"""Stores bearer tokens by hash. Each is 256 random bits, so plain SHA-256 is enough."""
 
 import hashlib
 import secrets
@@ -40,7 +40,7 @@ class TokenStore(LazyStore):
         return token, secret
 
     def find(self, secret: str) -> Token | None:
-        """None also once it has expired."""
+        """Looks a token up by its value. None if it is unknown or has expired."""
         rows = self._rows(
             "SELECT id, client, created, expires FROM tokens"
             " WHERE hash = ? AND (expires IS NULL OR expires > ?)",

@@ -4,9 +4,8 @@ import os
 import re
 import struct
 
-from sandboxd.base.pathnames import is_within
+from sandboxd.base.pathnames import is_within, literal
 from sandboxd.base.report import DenialKind, Denials
-from sandboxd.config.paths import literal
 from sandboxd.launcher import linux
 from sandboxd.policy.advice import set_list
 from sandboxd.sandbox.mounts.grants import RESERVED

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Self
 
 from sandboxd.base.report import Denial, DenialKind, Denials, Outcome, Usage
-from sandboxd.egress.gateway import Traffic
+from sandboxd.egress.traffic import Traffic
 from sandboxd.parsing.units import format_duration, format_size
 from sandboxd.sandbox.scratch import Scratch
 from sandboxd.sandbox.usage.limit_monitor import LimitMonitor, stopped_at
