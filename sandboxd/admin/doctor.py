@@ -15,7 +15,7 @@ import anyio
 
 from sandboxd.admin.importing.unsandboxed import unsandboxed
 from sandboxd.base import systemctl
-from sandboxd.base.errors import ConfigError, DeniedError, FixableError, HostError, SandboxdError
+from sandboxd.base.errors import ConfigError, DeniedError, HostError, SandboxdError
 from sandboxd.base.paths import Dirs
 from sandboxd.client import control
 from sandboxd.client.blocking import Client
@@ -28,6 +28,7 @@ from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.container import images
 from sandboxd.sandbox.container.engine import Engine
 from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.native.diagnosis import FixableError
 from sandboxd.sandbox.spec import Spec
 
 _SOCKETS_ABI = 9

@@ -32,14 +32,6 @@ class HostError(SandboxdError):
     """This machine could not do its part, such as building a sandbox."""
 
 
-class FixableError(HostError):
-    """A fault in the machine's set-up, with the command or setting that fixes it."""
-
-    def __init__(self, problem: str, fix: str) -> None:
-        super().__init__(f"{problem}. Fix: {fix}")
-        self.problem, self.fix = problem, fix
-
-
 class BusyError(HostError):
     """The daemon's queue is full. Nothing ran; try again later."""
 

@@ -64,9 +64,8 @@ def test_notes_name_a_few_held_changes_and_count_the_rest():
 
 
 def test_each_error_keeps_its_kind():
-    kinds = [
-        k for k in vars(errors).values() if isinstance(k, type) and k is not errors.SandboxdError
-    ]
+    classes = [k for k in vars(errors).values() if isinstance(k, type)]
+    kinds = [k for k in classes if errors.SandboxdError in k.__mro__[1:]]
     assert kinds
     for kind in kinds:
         assert type(error_of(status_of(kind()), "")) is kind

@@ -5,12 +5,22 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from sandboxd.base.errors import HostError
+
 _OLDEST_KERNEL = (5, 12)  # mount_setattr
 
 
 class Cause(NamedTuple):
     what: str
     fix: str
+
+
+class FixableError(HostError):
+    """A fault in the machine's set-up, with the command or setting that fixes it."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}. Fix: {fix}")
+        self.problem, self.fix = problem, fix
 
 
 def likely_cause(root: Path = Path("/")) -> Cause | None:

@@ -11,10 +11,10 @@ from contextlib import ExitStack
 
 import anyio
 
-from sandboxd.base.errors import FixableError, HostError
+from sandboxd.base.errors import HostError
 from sandboxd.launcher import PACKAGE, protocol
 from sandboxd.sandbox.backend import Interrupted
-from sandboxd.sandbox.native.diagnosis import likely_cause
+from sandboxd.sandbox.native.diagnosis import FixableError, likely_cause
 
 _START = "import sys; sys.path.append(sys.argv[1]); from launcher.main import main; main()"
 _REFUSALS = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.ENOSYS, errno.EINVAL)
