@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sandboxd.audit.format import RUN as RUN
+from sandboxd.base.caller_environment import Variables
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Connection, Json, NoAnswerError
 from sandboxd.egress.consent import Consent
@@ -29,6 +30,7 @@ class Caller:
     host_process: str = ""
     capabilities: Mapping[str, Any] = field(default_factory=dict, compare=False)
     connection: Connection | None = None
+    environment: Variables = field(default=(), repr=False)
 
 
 def new_id() -> str:

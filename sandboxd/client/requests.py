@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
+from sandboxd.base import caller_environment
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import literal
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES
@@ -47,6 +48,7 @@ def caller(name: str | None = None, project: StrPath | None = None) -> Caller:
     with suppress(OSError, ValueError):
         who.project = who.project or os.getcwd()
     who.search_path = os.fsencode(os.environ.get("PATH", "")).decode(errors="replace")
+    who.environment.update(caller_environment.to_send(os.environ))
     return who
 
 

@@ -65,6 +65,13 @@ class GrantSettings(Settings):
     )
     git_identity: bool = Field(default=True, description="Whether profiles may set it.")
     cache: bool = Field(default=True, description="Whether profiles may set it.")
+    repository: bool = Field(
+        default=True, description="Whether profiles may set it. It adds no grant beyond these."
+    )
+    ssh_agent: bool = Field(
+        default=False, description="Whether profiles may set it. Left out, only if `read` is too."
+    )
+    gpg_agent: bool = Field(default=False, description="The same.")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -179,6 +186,8 @@ def _rule(found: ExtraAccess, written: set[str]) -> tuple[str, ...] | None:
     bounds = {
         "overlay": ["read"],
         "inputs": ["read"],
+        "ssh_agent": ["ssh_agent", "read"],
+        "gpg_agent": ["gpg_agent", "read"],
         "write": ["write", "read"],
         "resolve": ["network"],
         "internal_hosts": ["internal_hosts", "network"],

@@ -191,6 +191,7 @@ def _described(daemon: Daemon, caller: caller_pb2.Caller) -> Caller:
         only_server=caller.only_server,
         host_process=caller.host_process,
         capabilities=parse_object(caller.capabilities_json, "the capabilities"),
+        environment=tuple(sorted(caller.environment.items())),
     )
 
 

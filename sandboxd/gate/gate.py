@@ -39,6 +39,7 @@ from sandboxd.gate.record import AuditEntry
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.subjects import Subject
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.sandbox.repository import with_repository
 from sandboxd.servers.listing import LIST_RESOURCES, LIST_TOOLS
 from sandboxd.tools.catalog import Catalog
 
@@ -135,7 +136,7 @@ class Gate:
                 return authz.denied(refusal)
         profile, rule = None, "pins"
         try:
-            profile = tool.profile(caller)
+            profile = with_repository(tool.profile(caller), snapshot)
             if subject.kind in ("tool", "prompt"):
                 await self._check_pin(snapshot, caller, tool, is_tool=subject.kind == "tool")
             rule = "ceiling"

@@ -21,7 +21,7 @@ from sandboxd.policy.sensitive_paths import credential_store, is_auto_executed, 
 
 # From least to most. A path is hidden unless one of them says otherwise.
 ACCESS = ("deny_paths", "read", "overlay", "write")
-SWITCHES = ("toolchains", "git_identity", "cache")
+SWITCHES = ("toolchains", "git_identity", "cache", "repository", "ssh_agent", "gpg_agent")
 # Where a name might resolve to, besides what the profiles spell out: one public, one internal.
 _ANY_ADDRESSES = ("1.0.0.0", "10.0.0.0")
 

@@ -43,8 +43,11 @@ class Profile:
     allow_syscalls: frozenset[str] = frozenset()
     deny_syscalls: frozenset[str] = frozenset()
     toolchains: bool = False  # what the caller's PATH leads to is readable
-    git_identity: bool = False  # the user's git name and address are passed in
+    git_identity: bool = False  # the user's git settings apply, without credentials
     cache: bool = False  # a private cache directory lasts between calls
+    repository: bool = False  # a grant of the project covers the git repository around it
+    ssh_agent: bool = False  # the caller's SSH agent signs for the tool
+    gpg_agent: bool = False  # and so does the user's GnuPG agent
 
 
 def format_limit(name: str, value: float | None) -> str:

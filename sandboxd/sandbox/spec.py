@@ -1,7 +1,9 @@
 """What a caller asks a sandbox to be."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
+from sandboxd.base.caller_environment import Variables, to_send
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 
@@ -36,3 +38,15 @@ class Spec:
     observed: frozenset[str] = frozenset()  # allowed syscalls that the daemon wants to see
     explain: bool = False  # name refused files; needs the file syscalls to be `observed`
     preload: Preload | None = None
+    environment: Variables = ()  # the caller's, as far as the profile has a use for them
+
+
+def variables_for(profile: Profile, sent: Variables) -> Variables:
+    """Callers that differ only in the rest share plans and parked sandboxes."""
+    has_use = profile.toolchains or profile.git_identity or profile.ssh_agent or profile.gpg_agent
+    return _understood(sent) if has_use else ()
+
+
+@lru_cache(maxsize=64)
+def _understood(sent: Variables) -> Variables:
+    return tuple(to_send(dict(sent)).items())

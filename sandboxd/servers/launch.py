@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from sandboxd.base.caller_environment import Variables
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import is_within
 from sandboxd.base.paths import Dirs
@@ -22,6 +23,8 @@ from sandboxd.config.sections.servers import ServerSettings
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.mounts.runtimes import SYSTEM_PATH
+from sandboxd.sandbox.repository import with_repository
+from sandboxd.sandbox.spec import variables_for
 from sandboxd.servers.packages.runners import Runner, recognise
 from sandboxd.servers.recipes import Recipe, recipe_for
 
@@ -37,6 +40,7 @@ class Launch:
     argv: tuple[str, ...]
     client: str
     search_path: str
+    caller_variables: Variables = field(repr=False)
     declared: str  # the client capabilities that the server is told of, as JSON
     state: Path | None
     explain: bool
@@ -51,7 +55,7 @@ class Launch:
         """Under the server's own profile. Raises RequestError."""
         dirs, config = snapshot.dirs, snapshot.config
         settings = config.settings.servers[name]
-        profile = profile_of(config, settings, settings.profile, caller)
+        profile = profile_of(snapshot, settings, settings.profile, caller)
         anchors = PathVariables(caller.home, caller.project)
         argv = tuple(settings.argv(anchors))
         if not argv[0] and not profile.image:
@@ -72,6 +76,7 @@ class Launch:
             argv=argv,
             client=caller.client,
             search_path=caller.search_path,
+            caller_variables=variables_for(profile, caller.environment),
             declared=json.dumps(declared, sort_keys=True),
             state=state if settings.state else None,
             explain=False,
@@ -205,8 +210,13 @@ def overlap(paths: Iterable[str], others: Iterable[str]) -> bool:
     return any(is_within(a, b) or is_within(b, a) for a in real for b in real_others)
 
 
-def profile_of(config: Config, settings: ServerSettings, name: str, caller: Caller) -> Profile:
-    return config.profile(name, home=caller.home, project=caller.project, extra=settings.layer)
+def profile_of(
+    snapshot: ConfigSnapshot, settings: ServerSettings, name: str, caller: Caller
+) -> Profile:
+    profile = snapshot.config.profile(
+        name, home=caller.home, project=caller.project, extra=settings.layer
+    )
+    return with_repository(profile, snapshot)
 
 
 def is_offered(settings: ServerSettings, caller: Caller) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from sandboxd.base.errors import HostError
 from sandboxd.config.sections.servers import STATE_DIRECTORY
 from sandboxd.sandbox.manager import Sandboxes
-from sandboxd.sandbox.spec import Mount, Preload, Spec
+from sandboxd.sandbox.spec import Mount, Preload, Spec, variables_for
 from sandboxd.sandbox.syscalls import file_syscalls
 from sandboxd.sandbox.syscalls.startup_watch import syscalls_to_observe
 from sandboxd.servers.launch import Launch
@@ -46,6 +46,7 @@ class Program:
             observed=file_syscalls.NAMES if launch.explain else frozenset(),
             explain=launch.explain,
             preload=Preload(launch.name, argv) if launch.settings.preload else None,
+            environment=variables_for(launch.profile, launch.caller.environment),
         )
         return cls(launch, package, spec, argv)
 

@@ -56,7 +56,7 @@ class _OfServer(Tool):
     def profile(self, caller: Caller) -> Profile:
         launch = self._launch
         if self._entry and self._entry.profile:
-            return profile_of(launch.config, launch.settings, self._entry.profile, caller)
+            return profile_of(launch.snapshot, launch.settings, self._entry.profile, caller)
         return launch.profile
 
     def check(self, call: Call) -> None:

@@ -17,7 +17,7 @@ from sandboxd.call.result import Result
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.sandbox.sandbox import Sandbox
-from sandboxd.sandbox.spec import Preload, Spec
+from sandboxd.sandbox.spec import Preload, Spec, variables_for
 from sandboxd.sandbox.syscalls import file_syscalls
 from sandboxd.sandbox.usage.call_meter import CallMeter
 
@@ -58,6 +58,7 @@ async def execute(
         observed=file_syscalls.NAMES if call.explain else frozenset(),
         explain=call.explain,
         preload=command.preload,
+        environment=variables_for(permit.profile, call.caller.environment),
     )
     with call.cancellation.interrupts():
         # The next call is unlikely to name the same input files.

@@ -19,7 +19,8 @@ from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.mounts.base_system import SCRATCH_SPACES
 from sandboxd.sandbox.mounts.grants import RESERVED
 from sandboxd.sandbox.mounts.plan import plan_mounts
-from sandboxd.sandbox.spec import Spec
+from sandboxd.sandbox.repository import with_repository
+from sandboxd.sandbox.spec import Spec, variables_for
 from sandboxd.sandbox.syscalls.seccomp import policy_of
 
 _GRANTS = ["overlay", "write", "read"]  # on the same path, the first wins
@@ -38,7 +39,9 @@ class Answer:
 
 def of_path(profile: Profile, path: str, config: Config, dirs: Dirs) -> Answer:
     protected = (snapshot := ConfigSnapshot.of(dirs, config)).protected
-    spec = Spec(snapshot, profile, "sh", os.environ.get("PATH", ""))
+    profile = with_repository(profile, snapshot)
+    variables = variables_for(profile, tuple(os.environ.items()))
+    spec = Spec(snapshot, profile, "sh", os.environ.get("PATH", ""), environment=variables)
     mount_plan = plan_mounts(
         spec, dirs, protected, {}, host_programs=profile.backend == "process", dry_run=True
     )

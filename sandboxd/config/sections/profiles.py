@@ -73,13 +73,26 @@ class ProfileSettings(NetworkSettings):
     )
     toolchains: bool = Field(
         default=False,
-        description="Make the programs on the caller's `PATH` and their runtimes readable.",
+        description="Give the tool the caller's programs, their settings and caches, and a private "
+        "home directory at the real path.",
     )
     git_identity: bool = Field(
-        default=False, description="Pass in the user's git name and email address."
+        default=False, description="Apply the user's git settings, without their credentials."
     )
     cache: bool = Field(
         default=False, description="Provide a private cache directory that lasts between calls."
+    )
+    repository: bool = Field(
+        default=False,
+        description="Extend a grant of `{project}` to the git repository that it is part of.",
+    )
+    ssh_agent: bool = Field(
+        default=False,
+        description="Let the tool log in and sign with the keys in the caller's SSH agent.",
+    )
+    gpg_agent: bool = Field(
+        default=False,
+        description="Let the tool sign and decrypt with the keys of the user's GnuPG agent.",
     )
     syscalls: SyscallSettings = Field(
         default_factory=SyscallSettings, description="Changes to the syscall filter."
@@ -113,6 +126,9 @@ class ProfileSettings(NetworkSettings):
             toolchains=self.toolchains,
             git_identity=self.git_identity,
             cache=self.cache,
+            repository=self.repository,
+            ssh_agent=self.ssh_agent,
+            gpg_agent=self.gpg_agent,
             # Last, because only now is it known whether anything above asked for the project.
             project=variables.use_project() if variables.used_project else None,
         )

@@ -26,6 +26,7 @@ def reach(profile: Profile) -> list[str]:
         "proposes changes to": profile.overlay,
         "connects to": [str(rule) for rule in network.allow],
         "uses the secrets": [secret.name for secret in network.secrets],
+        "uses the keys of": [key for key in ("ssh_agent", "gpg_agent") if getattr(profile, key)],
     }
     lines = [f"{verb} {', '.join(what)}" for verb, what in grants.items() if what]
     return lines or ["no host files and no network"]
