@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -65,6 +65,7 @@ class SandboxHandles:
     disks: list[Disk] = field(default_factory=list)  # the machine's, that it can write to
     draft: UpperLayers | None = None  # where writes under `overlay` go
     lost: str = "the sandbox was lost"  # said if its PID 1 goes away
+    released: Callable[[], None] = lambda: None  # told as soon as its user is done with it
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,4 @@ class Plan:
     environment: Mapping[str, str] = field(default_factory=dict)  # beneath the profile's own
     workdir: str = "/scratch"
     command: Callable[[Sequence[bytes]], Sequence[bytes]] = lambda argv: argv
+    settle: Callable[[], Awaitable[None]] | None = None  # awaited before each use

@@ -25,6 +25,7 @@ from sandboxd.sandbox.native.preload.templates import Templates
 from sandboxd.sandbox.pool import Lease, Pool, Spares
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.spec import Spec
+from sandboxd.sandbox.ssh_agent import SshAgents
 
 if TYPE_CHECKING:
     from sandboxd.sandbox.container.backend import ContainerBackend
@@ -41,6 +42,7 @@ class Sandboxes:
         self._plans: LRUCache[Spec, Plan] = LRUCache(_MAX_PLANS)
         self._process = ProcessBackend(snapshot.config.daemon)
         self._templates = Templates(self._process, tasks)
+        self._ssh_agents = SshAgents()
         self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy
         self._newest: ConfigSnapshot | None = snapshot  # the only one that gets spares
         if any(snapshot.dirs.state.glob("containers/*")):
@@ -107,7 +109,8 @@ class Sandboxes:
             backend, egress = self._backend(spec), spec.snapshot.egress
             capabilities.check(spec, backend)
             plan = await backend.plan(
-                self._watching_disks(spec), egress.trust_files(spec.profile.network)
+                await self._ssh_agents.added_to(self._watching_disks(spec)),
+                egress.trust_files(spec.profile.network),
             )
             if spec.preload and not spec.explain:  # which must see the imports too
                 plan = await self._templates.plan(plan, spec.preload)
@@ -118,9 +121,11 @@ class Sandboxes:
 
     async def _take(self, spec: Spec, refill: bool) -> Sandbox:
         plan = await self.plan(spec)
+        if plan.settle:
+            await plan.settle()
         lease = await self._pool.take(plan.key, partial(Sandbox.build, plan), Sandbox.is_alive)
-        sandbox, later = lease.item, asyncio.get_running_loop().call_later
-        sandbox.release = partial(later, _AFTER_THE_REPLY, self._replace, lease, plan, refill)
+        sandbox = lease.item
+        sandbox.release = partial(self._release, lease, plan, refill)
         try:
             if sandbox.handles.syscalls is None and plan.spec.observed:
                 self._process.has_listener = False
@@ -136,9 +141,13 @@ class Sandboxes:
         """One `fallocate` can fill a disk between two samples, so the daemon sees it first."""
         profile = spec.profile
         writes = profile.write or profile.overlay or any(one.writable for one in spec.mounts)
-        if (writes or profile.cache) and self.can_observe(spec):
+        if (writes or profile.cache or profile.toolchains) and self.can_observe(spec):
             return replace(spec, observed=spec.observed | {"fallocate"})
         return spec
+
+    def _release(self, used: Lease[Sandbox], plan: Plan, refill: bool) -> None:
+        used.item.handles.released()
+        asyncio.get_running_loop().call_later(_AFTER_THE_REPLY, self._replace, used, plan, refill)
 
     def _replace(self, used: Lease[Sandbox], plan: Plan, refill: bool) -> None:
         snapshot = plan.spec.snapshot
@@ -158,6 +167,7 @@ class Sandboxes:
 
     def _close_backends(self) -> None:
         self._process.close()
+        self._ssh_agents.close()
         if self._container:
             self._container.close()
 

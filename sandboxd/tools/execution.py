@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
-from sandboxd.base.report import Outcome
+from sandboxd.base.report import Denial, DenialKind, Outcome
 from sandboxd.base.tasks import background_tasks
 from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result
@@ -75,6 +75,9 @@ async def execute(
         else:
             outcome = meter.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
             result = Result(outcome, exit_code=exit_code, reason=meter.reason)
+            withheld = sandbox.plan.mount_plan.withheld if exit_code else ()
+            denials = tuple(Denial(DenialKind.FILE, path, 1, hint) for path, hint in withheld)
+            result = replace(result, denials=denials) if denials else result
         if sandbox.monitor.started:
             result = replace(result, draft=sandbox.claim_draft()).measured(sandbox, meter)
         return result, files

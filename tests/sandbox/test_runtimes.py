@@ -86,9 +86,10 @@ def test_toolchains_are_what_the_callers_path_leads_to(process, venv):
     assert not (venv / "bin/a").exists()
 
 
-def test_only_the_git_identity_is_passed_in(own_daemon):
+def test_the_git_identity_is_passed_in_and_no_credential(own_daemon):
     (own_daemon.home / ".gitconfig").write_text(
         '[user]\nname = "A \\"B\\" C"\nemail = a@example.org\n[http]\nextraHeader = canary\n'
     )
     seen = own_daemon.start().run(["git", "config", "--list"], profile="project").stdout
-    assert seen == b'user.name=A "B" C\nuser.email=a@example.org\n'
+    assert b'user.name=A "B" C\nuser.email=a@example.org\n' in seen
+    assert b"canary" not in seen

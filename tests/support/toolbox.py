@@ -23,14 +23,16 @@ USER_CACHE = Path.home() / ".cache/sandboxd-tests"
 PYTHON = "/usr/bin/python3" if os.geteuid() == 0 else sys.executable
 
 # For each kit: where its programs end up, and the commands that install it from its list.
+_CONDA = ("env/bin", ["micromamba create -qy -p ./env -c conda-forge --file packages.txt"])
 KITS = {
-    "conda": ("env/bin", ["micromamba create -qy -p ./env -c conda-forge --file packages.txt"]),
+    "conda": _CONDA,
+    "compilers": _CONDA,
     "npm": ("node_modules/.bin", ["npm ci --ignore-scripts --no-audit --no-fund --loglevel=error"]),
     "pypi": ("venv/bin", [f"{PYTHON} -m venv venv", "venv/bin/pip install -qr requirements.txt"]),
     "pythons": ("bin", ["micromamba --version", "bash install"]),
 }
 # These share micromamba's package cache, so they are installed one after the other.
-FROM_CONDA = ("pythons", "conda")
+FROM_CONDA = ("pythons", "conda", "compilers")
 
 # False during a test of `make test`, which installs no kit.
 allowed = True

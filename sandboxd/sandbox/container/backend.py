@@ -62,9 +62,7 @@ class ContainerBackend:
         owner, program, image = await run_sync(self._prepare, name, settings, limiter=self._threads)
         config, user = image.get("Config") or {}, _user(owner.engine)
         mount_plan = plan_mounts(spec, self._dirs, protected, extra_files, host_programs=False)
-        accounts = base_system.files(
-            profile, user["uid"], user["gid"], protected.home, mount_plan.host_fs
-        )
+        accounts = base_system.files(profile, user["uid"], user["gid"])
         mount_plan = replace(mount_plan, files={**mount_plan.files, **accounts})
         binds, abi = mounts.plan(mount_plan), landlock.kernel_abi()
         abi = min(abi, settings.max_landlock_abi or abi)

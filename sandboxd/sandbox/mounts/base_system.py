@@ -2,17 +2,13 @@
 
 import os
 import pwd
-import shutil
 from contextlib import suppress
 from fnmatch import fnmatch
-from functools import lru_cache
-from subprocess import DEVNULL, SubprocessError, check_output
 
 from sandboxd.launcher.network import DNS_ADDRESS, HOSTNAME
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.mounts import grants
 from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
-from sandboxd.sandbox.mounts.runtimes import SYSTEM_PATH
 from sandboxd.sandbox.mounts.table import Entry, MountTable
 
 SCRATCH, CACHE = "/scratch", "/cache"
@@ -57,54 +53,34 @@ def user_name() -> str:
     return "sandbox"
 
 
-def files(
-    profile: Profile, uid: int, gid: int, home: str, host_fs: HostSnapshot
-) -> dict[str, bytes]:
+def _full_name(profile: Profile) -> str:
+    """git takes it from passwd when `user.name` is not set."""
+    with suppress(KeyError):
+        if profile.git_identity:
+            return pwd.getpwuid(os.geteuid()).pw_gecos.partition(",")[0]
+    return ""
+
+
+def files(profile: Profile, uid: int, gid: int, home: str = SCRATCH) -> dict[str, bytes]:
     """In place of the machine's, which tell of its users and its network."""
-    name, own_home = user_name(), dict(profile.env).get("HOME", SCRATCH)
+    name, own_home = user_name(), dict(profile.env).get("HOME", home)
     if not own_home.startswith("/") or {":", "\n"} & set(own_home):  # passwd cannot spell it
         own_home = SCRATCH
     texts = {
         "/etc/passwd": f"root:x:0:0::{'/' if uid else own_home}:/bin/sh\n"
-        f"{name}:x:{uid}:{gid}::{own_home}:/bin/sh\n"
+        f"{name}:x:{uid}:{gid}:{_full_name(profile)}:{own_home}:/bin/sh\n"
         "nobody:x:65534:65534::/:/bin/false\n",
         "/etc/group": f"root:x:0:\n{name}:x:{gid}:\nnogroup:x:65534:\n",
         "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
         "/etc/resolv.conf": f"nameserver {DNS_ADDRESS}\n",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     }
-    if profile.git_identity:
-        sources = (
-            host_fs.resolve(f"{home}/{n}").path for n in (".gitconfig", ".config/git/config")
-        )
-        texts["/etc/gitconfig"] = _git_identity(profile.project, tuple(map(host_fs.stamp, sources)))
     return {path: os.fsencode(text) for path, text in texts.items()}
 
 
-def environment(profile: Profile) -> dict[str, str]:
+def environment() -> dict[str, str]:
     """Without the profile's own variables, which go on top of everything."""
     variables = {"HOME": SCRATCH, "LANG": "C.UTF-8", "USER": user_name(), "LOGNAME": user_name()}
     # npm would look for a newer npm on every run, and the refusal would invite a needless grant.
     variables["npm_config_update_notifier"] = "false"
-    if profile.git_identity:
-        variables["GIT_CONFIG_SYSTEM"] = "/etc/gitconfig"
-    if profile.cache:
-        variables["XDG_CACHE_HOME"] = CACHE
-        variables["npm_config_cache"] = f"{CACHE}/npm"
-        variables["CARGO_HOME"] = f"{CACHE}/cargo"
-        variables["GOMODCACHE"] = f"{CACHE}/go-modules"
     return variables
-
-
-@lru_cache(maxsize=64)
-def _git_identity(project: str | None, _stamps: tuple[int | None, ...]) -> str:
-    """Asks git, which knows `includeIf`. The rest of the user's settings may hold credentials."""
-    git = shutil.which("git", path=":".join(SYSTEM_PATH))
-    text = "[user]\n"
-    for key in ("name", "email") if git else ():
-        command = [str(git), "config", "--global", "--includes", f"user.{key}"]
-        with suppress(OSError, SubprocessError):
-            value = check_output(command, cwd=project, stderr=DEVNULL, timeout=2)
-            quoted = os.fsdecode(value).strip().replace("\\", "\\\\").replace('"', '\\"')
-            text += f'\t{key} = "{quoted}"\n'
-    return text

@@ -1,6 +1,5 @@
 """Everything about a sandbox's files and environment, worked out before it is built."""
 
-import hashlib
 import os
 import stat
 from collections.abc import Mapping, Sequence
@@ -12,11 +11,14 @@ from sandboxd.base.paths import Dirs
 from sandboxd.launcher.spec import User
 from sandboxd.sandbox.mounts import base_system, forbidden, grants, guards
 from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
+from sandboxd.sandbox.mounts.private_home import PrivateTrees
 from sandboxd.sandbox.mounts.protected import Protected
 from sandboxd.sandbox.mounts.runtimes import Runtimes
 from sandboxd.sandbox.mounts.table import MountTable
+from sandboxd.sandbox.mounts.user_files import UserFiles
+from sandboxd.sandbox.mounts.user_setup import LayeredCache, UserSetup, own_paths
 from sandboxd.sandbox.mounts.writable import Writable
-from sandboxd.sandbox.spec import Mount, Spec
+from sandboxd.sandbox.spec import Spec
 
 _NOBODY, _ORDINARY = 65534, 1000
 
@@ -28,6 +30,9 @@ class MountPlan:
     environment: Mapping[str, str]  # beneath the profile's own
     host_fs: HostSnapshot  # tells whether the machine still looks as it did
     forbidden: Sequence[str]  # absent names, which no mount can guard: removed if they appear
+    private: PrivateTrees  # the private home and its like, which the table leaves out
+    caches: Sequence[LayeredCache]
+    withheld: Sequence[tuple[str, str]]  # paths, and what to say of each if the call fails
 
 
 def tool_user() -> User:
@@ -54,26 +59,31 @@ def plan_mounts(
     A `dry_run` is only looked at, so it prepares nothing on the machine.
     """
     profile, host_fs, table, user = spec.profile, HostSnapshot(), MountTable(), tool_user()
-    files = base_system.files(profile, user["uid"], user["gid"], protected.home, host_fs)
+    files = base_system.files(profile, user["uid"], user["gid"])
     files |= extra_files
-    environment = base_system.environment(profile)
-    mounts = [*spec.mounts, *([_cache(spec, dirs)] if profile.cache else [])]
+    environment = base_system.environment()
 
     for path in spec.inputs:
         found = host_fs.resolve(path)
         if found.links or not (found.info and stat.S_ISREG(found.info.st_mode)):
             raise RequestError(f"the input file {path} is no longer a plain file")
     writable = Writable(profile, protected, host_fs)
-    grants.grant(table, profile, host_fs, writable, taken=[*files, *(one.target for one in mounts)])
+    taken = [*files, *own_paths(profile), *(one.target for one in spec.mounts)]
+    grants.grant(table, profile, host_fs, writable, taken)
     guards.hide_private_entries(table, profile, protected.home, host_fs)
+    setup = UserSetup(spec, dirs.state, UserFiles(table, host_fs, profile, protected, writable))
     if host_programs:
         base_system.add_system(table, host_fs)
         runtimes = Runtimes(table, host_fs, protected.home, spec.search_path, writable)
         runtimes.add_program(spec.program, profile.workdir)
         if profile.toolchains:
             runtimes.add_toolchains(profile.project)
+        setup.add(runtimes)
         environment |= runtimes.environment | {"PATH": runtimes.search_path()}
-        guards.hide_runtime_settings(table, runtimes.roots, profile, protected.home, host_fs)
+        roots = runtimes.roots | runtimes.versions
+        guards.hide_runtime_settings(table, roots, profile, protected.home, host_fs)
+    else:
+        setup.add(None)
     guards.guard(table, profile, protected, host_fs)
     if profile.write and not dry_run:
         if missing := guards.missing_directories(table, protected, host_fs):
@@ -84,11 +94,24 @@ def plan_mounts(
         writable.record()
     files |= {e.target: e.content for e in table.entries.values() if e.content is not None}
     # After the guards, which would hide them as part of sandboxd's state.
-    for mount in mounts:
+    for mount in spec.mounts:
         grants.mount(table, mount, host_fs)
     if host_programs:
         _check_workdir(profile.workdir, table, host_fs)
-    return MountPlan(table, files, environment, host_fs, forbidden.find(table, host_fs))
+    setup.finish(dry_run)
+    files |= setup.files
+    if setup.home:
+        files |= base_system.files(profile, user["uid"], user["gid"], setup.home)
+    return MountPlan(
+        table,
+        files,
+        environment | setup.environment,
+        host_fs,
+        forbidden.find(table, host_fs),
+        setup.private,
+        setup.caches,
+        setup.withheld,
+    )
 
 
 def _make_directories(paths: set[str]) -> None:
@@ -100,13 +123,6 @@ def _make_directories(paths: set[str]) -> None:
                 f"sandboxd trusts what is in {path}, and cannot make that directory to guard it "
                 f"({error.strerror}); make it, or grant `write` on less"
             ) from None
-
-
-def _cache(spec: Spec, dirs: Dirs) -> Mount:
-    owner = repr((spec.client, spec.profile.name, spec.profile.project)).encode()
-    directory = dirs.state / "caches" / hashlib.sha256(owner).hexdigest()[:32]
-    directory.mkdir(0o700, parents=True, exist_ok=True)
-    return Mount(str(directory), base_system.CACHE, writable=True)
 
 
 def _check_workdir(workdir: str, table: MountTable, host_fs: HostSnapshot) -> None:

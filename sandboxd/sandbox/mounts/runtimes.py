@@ -4,6 +4,7 @@ import os
 import re
 import stat
 import sys
+from contextlib import suppress
 from itertools import islice
 
 from sandboxd.base.pathnames import ancestors, is_within
@@ -17,7 +18,7 @@ SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sb
 # A directory that holds one of these is an installation, and holds nothing else.
 _MARKERS = (
     *("conda-meta", "include/node/node.h", "lib/jrt-fs.jar", "lib/rustlib", "src/runtime/proc.go"),
-    *("libexec/pyenv", "libexec/rbenv", "bin/ruby", "Cellar"),
+    *("libexec/pyenv", "libexec/rbenv", "bin/ruby", "Cellar", "bin/m2.conf", "bin/kotlinc"),
 )
 # A virtual environment may share its directory with a project, so only these are taken from it.
 _VENV_PARTS = ("pyvenv.cfg", "bin", "lib", "lib64", "include", "share", "etc")
@@ -27,6 +28,7 @@ _COMPANIONS = {
     ".local/bin": (".local/lib", "PYTHONUSERBASE", ".local"),
 }
 _MAX_NAMES = 500  # that are looked at in one directory
+_MAX_LOOSE = 64  # programs that are mounted one by one from a directory
 _WHY = "part of the program's runtime"
 
 
@@ -42,9 +44,11 @@ class Runtimes:
         self._table, self._host_fs, self._home, self._writable = (table, host_fs, home, writable)
         wanted = (*search_path.split(":"), *SYSTEM_PATH, os.path.dirname(sys.executable))
         self._path = list(dict.fromkeys(os.path.normpath(d) for d in wanted if d.startswith("/")))
+        self._wanted, self._keeps_relative = wanted, False
         self._done: set[str] = set()
         self.environment: dict[str, str] = {}
         self.roots = {"/usr", "/usr/local"}  # of the installations that are shown
+        self.versions: set[str] = set()  # and of those that a version manager holds
 
     def add_program(self, name: str, directory: str = "/", trusted: bool = True) -> None:
         """A name that a tool could have chosen is not `trusted`, and gets only an installation."""
@@ -62,32 +66,96 @@ class Runtimes:
         self._add_companion(os.path.dirname(found.path))
 
     def add_toolchains(self, project: str | None) -> None:
+        self._keeps_relative = True
         for directory in self._path:
             found = self._host_fs.resolve(directory)
             if found.info is None or self._writable.leaves_by_planted_link(found):
                 continue
             if self._add_installation(f"{found.path}/program"):
                 self._table.links |= found.links
+                if found.path.endswith("/shims"):
+                    self._add_what_programs_need(found.path)
             elif found.path != "/usr/bin" and found.path != "/usr/sbin":
                 self._add_plain_directory(found)
-        for venv in (".venv", "venv") if project else ():
-            self.add_program(f"{project}/{venv}/bin/python", trusted=False)
+        above = (d for d in ancestors(project or "") if self._table.shows(d))
+        for directory in (project, *above) if project else ():
+            for venv in (".venv", "venv"):
+                self.add_program(f"{directory}/{venv}/bin/python", trusted=False)
+
+    def add_installation(self, root: str) -> None:
+        """If that is what it is."""
+        found = self._host_fs.resolve(root)
+        is_usable = found.info and not self._writable.leaves_by_planted_link(found)
+        if is_usable and (
+            is_within(found.path, "/usr") or self._add_installation(f"{found.path}/bin/a")
+        ):
+            self._table.links |= found.links
+
+    def shadowing(self) -> dict[str, str]:
+        """The programs on PATH that have another of the same name behind them, by that name."""
+        first: dict[str, str] = {}
+        shadows: dict[str, str] = {}
+        seen = set()
+        for directory in self._path:
+            if (real := self._host_fs.resolve(directory).path) in seen:
+                continue
+            seen.add(real)
+            for name in first.keys() - shadows.keys():
+                if os.access(f"{real}/{name}", os.X_OK):
+                    shadows[name] = first[name]
+            for name in self._at_risk(real):
+                if _is_program(f"{real}/{name}") and not self._is_found_before(name, directory):
+                    first[name] = f"{directory}/{name}"
+        return shadows
+
+    def _at_risk(self, directory: str) -> list[str]:
+        """The names that may lead nowhere inside."""
+        if directory in ("/usr/bin", "/usr/sbin", "/bin", "/sbin"):
+            return []
+        names = self._host_fs.listing(directory, 10 * _MAX_NAMES)
+        if not self._table.shows(directory):
+            return list(names)
+        paths = {name: f"{directory}/{name}" for name in names}
+        return [
+            n for n, path in paths.items() if path in self._table.entries or os.path.islink(path)
+        ]
+
+    def _is_found_before(self, name: str, directory: str) -> bool:
+        return any(_is_program(f"{d}/{name}") for d in self._path[: self._path.index(directory)])
 
     def search_path(self) -> str:
         """The directories in which something can be found inside."""
         holding = {os.path.dirname(path) for path in (*self._table.entries, *self._table.links)}
         dirs = {directory: self._host_fs.resolve(directory).path for directory in self._path}
-        return ":".join(d for d, real in dirs.items() if real in holding or self._table.shows(real))
+        kept = {d for d, real in dirs.items() if real in holding or self._table.shows(real)}
+        if self._keeps_relative:
+            kept |= {d for d in map(os.path.normpath, filter(None, self._wanted)) if d[0] != "/"}
+        wanted = dict.fromkeys(map(os.path.normpath, filter(None, self._wanted)))
+        return ":".join(directory for directory in wanted if directory in kept)
 
     def _add_plain_directory(self, found: Resolved) -> None:
         """Such as ~/.local/bin, which holds programs and links to installed ones."""
-        if not os.path.basename(found.path).endswith("bin") or self._is_broad(found.path):
+        if found.path.endswith(("bin", "/shims")) and not self._is_broad(found.path):
+            self._show(found)
+            self._add_companion(found.path)
+        if self._table.shows(found.path):
+            self._table.links |= found.links
+            self._add_what_programs_need(found.path)
             return
-        self._show(found)
-        self._add_companion(found.path)
-        for name in self._host_fs.listing(found.path, _MAX_NAMES):
-            if os.path.islink(program := f"{found.path}/{name}"):
+        # It may hold anything, so its programs are taken one by one.
+        names = self._host_fs.listing(found.path, _MAX_NAMES)
+        programs = [path for name in names if _is_program(path := f"{found.path}/{name}")]
+        for program in programs if len(programs) <= _MAX_LOOSE else ():
+            if _start_of(program).startswith(("#!", "\x7fELF")):
+                self._table.links |= found.links
                 self.add_program(program, trusted=not self._writable.trees(program))
+
+    def _add_what_programs_need(self, directory: str) -> None:
+        for name in self._host_fs.listing(directory, _MAX_NAMES):
+            if os.path.islink(program := f"{directory}/{name}"):
+                self.add_program(program, trusted=not self._writable.trees(program))
+            elif (interpreter := interpreter_of(_start_of(program))) and self._first(interpreter):
+                self.add_program(interpreter, trusted=not self._writable.trees(program))
 
     def _add_installation(self, program: str) -> bool:
         before, modules, _ = program.partition("/node_modules/")
@@ -154,6 +222,17 @@ class Runtimes:
         first = key not in self._done
         self._done.add(key)
         return first
+
+
+def _is_program(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)
+
+
+def _start_of(program: str) -> str:
+    """Not watched for changes, unlike its directory: each file would cost every call."""
+    with suppress(OSError), open(os.open(program, os.O_NONBLOCK), "rb") as file:
+        return os.fsdecode(file.read(512) or b"")
+    return ""
 
 
 def interpreter_of(script: str) -> str | None:

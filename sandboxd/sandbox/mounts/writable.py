@@ -39,6 +39,14 @@ class Writable:
             if tree in self._now or self._changed_since_granted(path, tree)
         ]
 
+    def may_have_written(self, path: str) -> bool:
+        """Whether a file has changed or moved since a tool could first do that."""
+        return any(
+            (since := self._since(tree)) is not None
+            and (self._ctime(path) >= since or self._changed_since_granted(path, tree))
+            for tree in (path, *ancestors(path), "/")
+        )
+
     def has_planted_link(self, found: Resolved) -> bool:
         return any(map(self.trees, found.links))
 
@@ -48,15 +56,19 @@ class Writable:
 
     def _changed_since_granted(self, path: str, tree: str) -> bool:
         """Making or moving a name sets its ctime and its directory's, and no tool can undo that."""
-        try:
-            since = int(os.readlink(self._note(tree)))
-        except (FileNotFoundError, NotADirectoryError):
+        if (since := self._since(tree)) is None:
             return False
         home = self._protected.home
         names = [name for name in (path, *ancestors(path)) if is_within(name, tree)][:-1]
         if is_within(home, tree) and private_entry(path, home):
             names = names[:1]  # the directories on the way were hidden, so none was moved
         return any(min(self._ctime(n), self._ctime(os.path.dirname(n))) >= since for n in names)
+
+    def _since(self, tree: str) -> int | None:
+        try:
+            return int(os.readlink(self._note(tree)))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def _ctime(self, path: str) -> int:
         info = self._host_fs.lstat(path)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +21,7 @@ from sandboxd.sandbox.native import launch_spec
 from sandboxd.sandbox.native.builder import Builder
 from sandboxd.sandbox.native.cgroups import Cgroups, Unavailable
 from sandboxd.sandbox.native.launcher_client import Launcher
+from sandboxd.sandbox.native.layered_caches import Build, LayeredCaches
 from sandboxd.sandbox.native.overlay import Overlays
 from sandboxd.sandbox.native.proc_meter import ProcMeter
 from sandboxd.sandbox.spec import Spec
@@ -33,6 +34,7 @@ class ProcessBackend:
     def __init__(self, settings: DaemonSettings) -> None:
         self.has_listener = True  # until a sandbox turns out to lack one, as under WSL2
         self._launcher = Launcher()
+        self._caches = LayeredCaches()
         self._kernel_abi = landlock.kernel_abi()
         layers = ("namespaces", "seccomp", *(["landlock"] if self._kernel_abi else []))
         self.builder = Builder(self._launcher.ask, layers)
@@ -66,9 +68,14 @@ class ProcessBackend:
         launch = self.make_launch_spec(spec, mount_plan)
         payload = encode(launch)
         build = partial(self.builder.build, payload, profile.limits, cgroups)
+        store = ChangeStore(snapshot.dirs.state)
+        build_from: Build = partial(self._build, profile.limits, cgroups)
+        if caches := mount_plan.caches:
+            build_from = partial(self._caches.build, build_from, caches=caches, store=store)
+            build = partial(build_from, launch)
         if profile.overlay:
-            overlays = Overlays(mount_plan, profile, ChangeStore(snapshot.dirs.state))
-            build = partial(self._build_overlaid, launch, overlays, profile.limits, cgroups)
+            overlays = Overlays(mount_plan, profile, store)
+            build = partial(self._build_overlaid, launch, overlays, build_from)
         return Plan(
             spec,
             mount_plan,
@@ -77,6 +84,7 @@ class ProcessBackend:
             is_current=mount_plan.host_fs.is_current,
             environment=mount_plan.environment,
             workdir=profile.workdir,
+            settle=partial(self._caches.settle, caches) if caches else None,
         )
 
     def make_launch_spec(self, spec: Spec, mount_plan: MountPlan) -> LaunchSpec:
@@ -94,14 +102,18 @@ class ProcessBackend:
         self._branch = self._branch or self._make_branch()
         return self._branch if isinstance(self._branch, Cgroups) else None
 
+    def _build(
+        self, limits: Limits, cgroups: Cgroups | None, launch: LaunchSpec
+    ) -> AbstractAsyncContextManager[SandboxHandles]:
+        return self.builder.build(encode(launch), limits, cgroups)
+
     @asynccontextmanager
     async def _build_overlaid(
-        self, launch: LaunchSpec, overlays: Overlays, limits: Limits, cgroups: Cgroups | None
+        self, launch: LaunchSpec, overlays: Overlays, build: Build
     ) -> AsyncIterator[SandboxHandles]:
         draft = overlays.draft()
         try:
-            payload = encode(overlays.added_to(launch, draft))
-            async with self.builder.build(payload, limits, cgroups) as handles:
+            async with build(overlays.added_to(launch, draft)) as handles:
                 yield replace(handles, draft=draft)
         finally:
             draft.finished.set()

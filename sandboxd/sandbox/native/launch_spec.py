@@ -5,6 +5,7 @@ import resource
 import stat
 from collections.abc import Hashable
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 
 from sandboxd.base.errors import HostError
@@ -28,22 +29,25 @@ def make_launch_spec(
     has_cgroup: bool,
 ) -> LaunchSpec:
     _require_core_limit()
-    user, entries = tool_user(), mount_plan.table.outermost_first()
+    user, private = tool_user(), mount_plan.private
+    entries = [*mount_plan.table.entries.values(), *private.entries]
+    passing = [target for target, source in private.sources.items() if not source]
+    binds = [*map(_scratch_space, passing), *(bind(entry, user) for entry in entries)]
     taken = {*mount_plan.files, *(e.target for e in entries if e.source or e.access == "hidden")}
     links = {
         path: destination
         for path, destination in sorted(mount_plan.table.links.items())
         if path not in taken and not any(is_within(path, own) for own in ("/proc", SCRATCH))
     }
-    directories = {*RESERVED, *SCRATCH_SPACES, f"{SCRATCH}/out", "/dev/pts"}
+    directories = {*RESERVED, *SCRATCH_SPACES, *passing, f"{SCRATCH}/out", "/dev/pts"}
     directories |= {entry.target for entry in entries if entry.is_directory} & taken
-    directories |= {parent for path in (*taken, *links) for parent in ancestors(path)}
+    directories |= {parent for path in (*taken, *links, *passing) for parent in ancestors(path)}
     return LaunchSpec(
         user=user,
         directories=sorted(directories),
         links={path: to for path, to in links.items() if path not in directories},
         files=dict(mount_plan.files),
-        binds=[*map(_scratch_space, SCRATCH_SPACES), *(bind(entry, user) for entry in entries)],
+        binds=[*map(_scratch_space, SCRATCH_SPACES), *sorted(binds, key=itemgetter("target"))],
         scratch_bytes=profile.limits.scratch,
         ports=list(profile.network.ports),
         rlimits=rlimits(profile.limits, has_cgroup),
@@ -63,6 +67,7 @@ def fingerprint(mount_plan: MountPlan) -> Hashable:
     return (
         tuple(host_fs.stamp(entry.target) for entry in covered),
         tuple(mount for tree in trees for mount in host_fs.submounts(tree)),
+        tuple(mount_plan.private.stamps),
     )
 
 
