@@ -29,8 +29,8 @@ def main():
     with bench.daemon(CONFIG) as daemon:
         with Wire(daemon) as wire:
             wire.run("true")
-        baseline, open_at_first = census(daemon), _open_files(daemon.pid)
         process, load = psutil.Process(daemon.pid), Load(daemon, options.seed)
+        baseline, open_at_first = census(daemon), _open_files(process.pid)
         memory = []
         start = time.monotonic()
         for _ in range(10):
@@ -45,7 +45,7 @@ def main():
         bench.target("lost replies", len(load.lost), at_most=0)
         for what, held in census(daemon).items():
             bench.target(f"{what} above the baseline", held - baseline[what], at_most=0)
-        for name, count in (_open_files(daemon.pid) - open_at_first).items():
+        for name, count in (_open_files(process.pid) - open_at_first).items():
             print(f"    opened since the baseline: {count} of {name}")
         unrecorded = load.replies.items() - outcomes(daemon).items()
         bench.target("replies that differ from the audit record", len(unrecorded), at_most=0)

@@ -129,9 +129,9 @@ def cgroups_of(pid):
     return [*branches, *(path for branch in branches for path in branch.iterdir() if path.is_dir())]
 
 
-def _descriptors(daemon):
+def _descriptors(daemon, pid):
     """From its first checkpoint on, SQLite keeps a second one for the audit record."""
-    process, database = psutil.Process(daemon.pid), os.path.realpath(daemon.dirs.database)
+    process, database = psutil.Process(pid), os.path.realpath(daemon.dirs.database)
     return process.num_fds() - min(2, sum(file.path == database for file in process.open_files()))
 
 
@@ -140,11 +140,11 @@ def census(daemon):
     daemon.configure(CONFIG)
     with Wire(daemon) as wire:
         wire.until_idle()
-    pid = daemon.pid
+    pid = daemon.pid  # once, since asking opens a connection that would be counted
     last = None
     while True:
         now = {
-            "descriptors": _descriptors(daemon),
+            "descriptors": _descriptors(daemon, pid),
             "processes": len(descendants(pid)),
             "cgroups": len(cgroups_of(pid)),
         }
