@@ -23,6 +23,7 @@ EVERY_JOB = """
 """
 JOBS = {
     "containers": """
+        sandboxd/supervisor
         images sandboxd/sandbox sandboxd/launcher sandboxd/policy/syscalls.py sandboxd/cli/image.py
         sandboxd/admin/doctor.py sandboxd/admin/importing/docker.py tests/sandbox
     """,

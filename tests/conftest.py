@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 
 import hypothesis
@@ -121,6 +122,8 @@ def daemon(_shared_daemon, monkeypatch):
     monkeypatch.setenv("SANDBOXD_HOME", _shared_daemon.env["SANDBOXD_HOME"])
     yield _shared_daemon
     _shared_daemon.close_clients()
+    for marker in list(_shared_daemon.dirs.state.glob("changes/*/held")):
+        shutil.rmtree(marker.parent, ignore_errors=True)
     _shared_daemon.check_log()
 
 

@@ -35,7 +35,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { LANDLOCK_RESTRICT_SELF = 446 };
+enum { LANDLOCK_RESTRICT_SELF = 446, WAIT_KILLABLE_RECV = 32 };
 enum { START, STDIN, STDOUT, STDERR, FILTER, RULESET, MAX_FDS }; /* what comes with "park" */
 
 struct packet {
@@ -132,8 +132,11 @@ static void shield_init(unsigned tool) {
 static int load_filter(int fd) {
     size_t size = must(lseek(fd, 0, SEEK_END), "lseek");
     struct sock_fprog program = {size / 8, map(fd, size)};
-    int listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER,
-                           SECCOMP_FILTER_FLAG_NEW_LISTENER, &program);
+    int flags = SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    /* A signal must not restart a syscall that the supervisor has begun. Linux 5.19 has this. */
+    int listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags | WAIT_KILLABLE_RECV, &program);
+    if (listener < 0 && errno == EINVAL)
+        listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program);
     if (listener >= 0 || errno != EBUSY) return must(listener, "seccomp");
     must(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program), "seccomp");
     return -1;

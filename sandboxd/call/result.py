@@ -19,6 +19,7 @@ from sandboxd.call.cancellation import CallCancelledError
 from sandboxd.call.connection import Json
 from sandboxd.changes.store import UpperLayers
 from sandboxd.sandbox.sandbox import Sandbox
+from sandboxd.sandbox.supervisor_client import HeldWrites
 from sandboxd.sandbox.usage.call_meter import CallMeter
 
 log = logging.getLogger(__name__)
@@ -74,6 +75,12 @@ class Result:
             hosts=meter.traffic.hosts,
             received=bool(meter.usage.net_received_bytes),
         )
+
+    def with_held(self, held: HeldWrites) -> "Result":
+        if held == HeldWrites():
+            return self
+        denials, reason = self.denials + held.denials, self.reason or held.reminder
+        return replace(self, denials=denials, reason=reason, annotate=True)
 
     def redacted(self, clean: Callable[[str], str]) -> "Result":
         """With `clean` applied to all text that a tool can choose and the record keeps."""

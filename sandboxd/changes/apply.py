@@ -10,7 +10,7 @@ from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.text import printable
 from sandboxd.changes.model import Change, ChangeSet, State, matches
 from sandboxd.changes.store import ChangeStore
-from sandboxd.policy.sensitive_paths import GIT_EXECUTES, is_auto_executed, leads_to_executed
+from sandboxd.policy.auto_run import GIT_FILES, is_auto_run, leads_to_auto_run
 
 _TEMPORARY = ".sandboxd-applying"
 _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -41,13 +41,14 @@ def auto_executed_paths(changes: Sequence[Change]) -> list[str]:
     def in_repository(change: Change) -> bool:
         """A directory of any name is a repository to git if it holds a HEAD."""
         parts = change.absolute.split("/")
-        heads = ("/".join([*parts[:n], "HEAD"]) for n, p in enumerate(parts) if p in GIT_EXECUTES)
+        heads = ("/".join([*parts[:n], "HEAD"]) for n, p in enumerate(parts) if p in GIT_FILES)
         return any(head in made or os.path.isfile(head) for head in heads)
 
     def flagged(change: Change) -> bool:
         path = change.absolute
-        redirects = not _is_directory(change.after) and leads_to_executed(os.path.basename(path))
-        return is_auto_executed(path) or redirects or in_repository(change)
+        is_on_the_way = leads_to_auto_run(path) or path.endswith("/.git")
+        redirects = is_on_the_way and not _is_directory(change.after)
+        return is_auto_run(path) or redirects or in_repository(change)
 
     return [c.absolute for c in changes if c.action and c.after and flagged(c)]
 
@@ -86,7 +87,7 @@ def _conflicts(changes: Sequence[Change], resuming: bool) -> Iterator[str]:
             yield tree
             return
     for change in changes:
-        if not change.action and not _is_directory(change.before):
+        if change.is_existing_directory or not (change.action or _is_directory(change.before)):
             continue
         with _parent(change) as (parent, name):
             if not (matches(change.before, name, parent) or (resuming and _begun(change, parent))):

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from sandboxd.base.errors import RequestError
-from sandboxd.changes.model import Change, State
+from sandboxd.changes.model import RACING, Change, State
 
 MAX_DEPTH = 64
 _BLOCK = 4096
-_RACING = "changed during the call"  # a stamp that no real file will ever match
 
 
 def size_of(directory: str, limit: int) -> int:
@@ -73,7 +72,7 @@ class Capture:
             inside = on_disk and _is_directory(real := f"{self._tree}/{path}")
             # Files moved in during the call look old, and the tool never chose to delete them.
             if before and inside and hides and os.lstat(real).st_ctime_ns > self._began_ns:
-                before = before._replace(stamp=_RACING)
+                before = before._replace(stamp=RACING)
             if before or after:
                 yield path, before, after
             if was or is_now:
@@ -92,7 +91,7 @@ class Capture:
             return None
         state = State.stamped(info)
         racing = state.stamp and info.st_ctime_ns > self._began_ns
-        return state._replace(stamp=_RACING) if racing else state
+        return state._replace(stamp=RACING) if racing else state
 
     def _after(self, path: str) -> State | None:
         """The state of a file in the layer. None for a whiteout, a socket or a pipe."""

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 Kind = Literal["file", "directory", "link", "other"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
+RACING = "changed during the call"  # a stamp that no file will ever match
 
 
 class State(NamedTuple):
@@ -48,6 +49,12 @@ class Change(NamedTuple):
     @property
     def absolute(self) -> str:
         return os.path.join(self.tree, self.path)
+
+    @property
+    def is_existing_directory(self) -> bool:
+        """Whether it adds a directory that is there already, which is no conflict."""
+        is_new = self.before is None and self.after and self.after.kind == "directory"
+        return bool(is_new and os.path.isdir(self.absolute) and not os.path.islink(self.absolute))
 
     @property
     def action(self) -> Literal["created", "changed", "deleted"] | None:

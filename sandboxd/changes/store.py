@@ -15,6 +15,7 @@ from pathlib import Path
 
 from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.text import printable
+from sandboxd.changes import git_flags
 from sandboxd.changes.capture import Capture, make_readable, size_of
 from sandboxd.changes.model import Change, ChangeSet, State
 from sandboxd.parsing.units import format_size
@@ -124,6 +125,9 @@ class ChangeStore:
         for call_id in call_ids:
             (self.directory / _DRAFTS).mkdir(exist_ok=True)
             remove((self.directory / call_id).rename(self.directory / _DRAFTS / call_id))
+        if git_flags.flagged(self.directory):
+            still_held = {change.absolute for one in self.all() for change in one.changes}
+            git_flags.release(self.directory, still_held)
 
     def expire(self, max_age: float) -> None:
         for call_id in self.ids():

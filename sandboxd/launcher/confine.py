@@ -21,6 +21,8 @@ def confine(spec: LaunchSpec, channels: Channels, trees: dict[int, int] | None) 
     filesystem.build_root(spec, trees)
     ipc = [] if channels.cgroups else [_open_ipc_table(kind) for kind in ("shm", "msg", "sem")]
     handles = [linux.pidfd_open(1), *ipc, linux.open_path("/scratch"), linux.open_path("/proc")]
+    if supervised := any(bind["access"] == "supervised" for bind in spec["binds"]):
+        handles += linux.open_path("/"), os.open("/proc/self/ns/mnt", os.O_RDONLY)
     if spec["template"]:
         os.dup2(channels.start.fileno(), TEMPLATE_FD)
     else:
@@ -29,7 +31,7 @@ def confine(spec: LaunchSpec, channels: Channels, trees: dict[int, int] | None) 
     landlock.restrict(spec["landlock_abi"], spec["binds"])
     # Late, so that the tool is not billed for the building.
     _apply_limits(spec, channels)
-    notifications = seccomp.load(spec["filter"], listen=not spec["template"])
+    notifications = seccomp.load(spec["filter"], listen=not spec["template"], supervised=supervised)
     return [*handles, *listeners, *notifications]
 
 

@@ -16,6 +16,7 @@ _INERT = linux.MS_NOSUID | linux.MS_NODEV
 _ATTRIBUTES = {
     "read": linux.MOUNT_ATTR_NOSUID | linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_RDONLY,
     "write": linux.MOUNT_ATTR_NOSUID | linux.MOUNT_ATTR_NODEV,
+    "supervised": linux.MOUNT_ATTR_NOSUID | linux.MOUNT_ATTR_NODEV,
     # A device can be written through a read-only mount, but its mode and times cannot.
     "device": linux.MOUNT_ATTR_NOSUID | linux.MOUNT_ATTR_RDONLY,
 }
@@ -101,7 +102,7 @@ def _map_owner(tree: int, bind: Bind, user: User) -> None:
         linux.mount_setattr(tree, linux.MOUNT_ATTR_IDMAP, idmap=idmap)
     except OSError as error:
         # Unmapped, the tool reads what anyone may. Its writes would belong to the wrong user.
-        if bind["access"] == "write":
+        if bind["access"] != "read":
             cause = "a root daemon needs idmapped mounts to grant writes, and these files have none"
             raise OSError(errno.EOPNOTSUPP, cause, bind["source"]) from error
 

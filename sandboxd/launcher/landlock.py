@@ -11,7 +11,7 @@ from . import linux
 from .spec import Bind
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
-_MAKE_CHAR, _MAKE_BLOCK = 1 << 6, 1 << 11
+_MAKE_CHAR, _MAKE_SOCK, _MAKE_BLOCK = 1 << 6, 1 << 9, 1 << 11
 _REFER, _TRUNCATE, _IOCTL_DEV, _RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 15, 1 << 16
 _ADDED_BY_ABI = {1: _REFER - 1, 2: _REFER, 3: _TRUNCATE, 5: _IOCTL_DEV, 9: _RESOLVE_UNIX}
 _SCOPES_ABI, _ABSTRACT_SOCKETS_AND_SIGNALS = 6, 3
@@ -52,6 +52,8 @@ def make_ruleset(
     for bind in binds:
         if bind["origin"] == "host" and stat.S_ISSOCK(bind["mode"]):  # granted by its own name
             rules[bind["target"]] = _RESOLVE_UNIX
+        elif bind["access"] == "supervised" and stat.S_ISDIR(bind["mode"]):
+            rules[bind["target"]] = _MAKE_SOCK  # only its owner can bind a socket, and none is run
         elif bind["access"] == "write" and bind["origin"] != "same":
             rules[bind["target"]] = _CHANGE_TREE if stat.S_ISDIR(bind["mode"]) else _CHANGE_FILE
     for path, rights in rules.items():

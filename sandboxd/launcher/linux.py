@@ -20,19 +20,31 @@ CLONE_NEWNET = 0x40000000
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REC, MS_PRIVATE = 2, 4, 8, 0x4000, 0x40000
 MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV, MOUNT_ATTR_IDMAP = 1, 2, 4, 0x100000
 MNT_DETACH = 2
-AT_FDCWD, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x1000, 0x8000
+AT_FDCWD, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x400, 0x1000, 0x8000
 OPEN_TREE_CLONE = 1
 MOVE_MOUNT_F_EMPTY_PATH, MOVE_MOUNT_T_EMPTY_PATH = 4, 0x40
 RESOLVE_NO_SYMLINKS = 4
 MFD_CLOEXEC = 1
 
-PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 24, 38
+PR_SET_DUMPABLE, PR_SET_KEEPCAPS, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 4, 8, 24, 38
 SIGKILL, SIGCHLD = 9, 17
 
 # Syscalls added since Linux 5.1 have one number everywhere.
 SYSCALLS = {
-    "x86_64": {"clone": 56, "memfd_create": 319, "pivot_root": 155, "seccomp": 317},
-    "aarch64": {"clone": 220, "memfd_create": 279, "pivot_root": 41, "seccomp": 277},
+    "x86_64": {
+        "clone": 56,
+        "memfd_create": 319,
+        "pivot_root": 155,
+        "renameat2": 316,
+        "seccomp": 317,
+    },
+    "aarch64": {
+        "clone": 220,
+        "memfd_create": 279,
+        "pivot_root": 41,
+        "renameat2": 276,
+        "seccomp": 277,
+    },
 }
 _NUMBERS = {
     **SYSCALLS[os.uname().machine],
@@ -54,6 +66,7 @@ _syscall, _prctl, _mount = _libc.syscall, _libc.prctl, _libc.mount
 _umount2, _capset, _sigwaitinfo = _libc.umount2, _libc.capset, _libc.sigwaitinfo
 _sigprocmask, _signal, _kill = _libc.sigprocmask, _libc.signal, _libc.kill
 _posix_spawnp, _waitpid, _recv = _libc.posix_spawnp, _libc.waitpid, _libc.recv
+process_vm_readv = _libc.process_vm_readv
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 _PATH_WITHOUT_LINKS = struct.pack(
     "3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS
@@ -131,8 +144,28 @@ def prctl(option: int, value: int) -> None:
     _checked(_prctl(option, value, 0, 0, 0), "prctl")
 
 
-def capset_none() -> None:
-    _checked(_capset(struct.pack("Ii", 0x20080522, 0), bytes(24)), "capset")
+def capset(mask: int) -> None:
+    """Keeps only these of the first 32 capabilities."""
+    sets = struct.pack("6I", mask, mask, 0, 0, 0, 0)
+    _checked(_capset(struct.pack("Ii", 0x20080522, 0), sets), "capset")
+
+
+def setns(fd: int, kind: int) -> None:
+    _checked(_libc.setns(fd, kind), "setns")
+
+
+def openat2(directory: int, path: bytes, how: bytes) -> int:
+    return _checked(_syscall(_NUMBERS["openat2"], directory, path, how, 24), "openat2")
+
+
+def linkat(source: str, directory: int, name: str) -> None:
+    """Follows a link under /proc, which `os.link` does not."""
+    paths = os.fsencode(source), directory, os.fsencode(name)
+    _checked(_libc.linkat(AT_FDCWD, *paths, AT_SYMLINK_FOLLOW), "linkat")
+
+
+def renameat2(old_directory: int, old: str, directory: int, name: str, flags: int) -> None:
+    syscall("renameat2", old_directory, os.fsencode(old), directory, os.fsencode(name), flags)
 
 
 def mask_signals(blocked: bool) -> None:

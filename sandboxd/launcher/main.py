@@ -11,9 +11,9 @@ from functools import lru_cache
 
 from . import filesystem, identity, linux, protocol
 from .confine import confine
+from .init import Start, prefault, run_init
 from .protocol import Channels, Command
 from .spec import LaunchSpec, decode
-from .supervisor import Start, prefault, supervise
 
 _NAMESPACES = (
     linux.CLONE_NEWUSER
@@ -90,7 +90,7 @@ def _in_sandbox(
             prefault()
         if os.read(wait, 1):
             handed_over = confine(spec, channels, trees)
-            return supervise(channels, handed_over, len(spec["ports"]), start)
+            return run_init(channels, handed_over, len(spec["ports"]), start)
     except BaseException as error:
         protocol.send_error(fds[0], error)
     os._exit(1)

@@ -5,8 +5,9 @@ On `start`:         a payload (directory, argc, argv and environment, each ended
 On `control`, in:   a signal's number. SIGKILL is for every process, others for the tool's group.
                     "0": from now on, wait for every process, and send each signal to all of them
 On `control`, out:  "ready PORTS RSS_KIB", with a pidfd of PID 1; without a cgroup, the three
-                        files of /proc/sysvipc; /scratch, /proc, the DNS socket, the refusals
-                        socket, PORTS listeners, and the seccomp listener if any
+                        files of /proc/sysvipc; /scratch and /proc; if a bind is supervised, / and
+                        the mount namespace; the DNS socket, the refusals socket, PORTS listeners,
+                        and the seccomp listener if any
                     "exit CODE CPU_MICROSECONDS RSS_KIB LEFT_BEHIND BLOCKS_WRITTEN", once every
                         process is dead
                     "error ERRNO TEXT", if the sandbox could not be set up

@@ -18,7 +18,8 @@ import os
 from collections.abc import Iterator
 from typing import Literal, TypedDict, cast
 
-Access = Literal["read", "write", "device"]
+# "supervised" is writable too, but Landlock leaves all changes there to the supervisor.
+Access = Literal["read", "write", "supervised", "device"]
 # "host": the machine's `source`. "blank": the target as it was in the empty root, which makes a
 # mask or scratch space. "same": what earlier binds put at the target, with other rights.
 Origin = Literal["host", "blank", "same"]

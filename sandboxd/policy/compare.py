@@ -14,14 +14,23 @@ from typing import Any
 
 from sandboxd.parsing.addresses import Address, parse_address
 from sandboxd.parsing.hostnames import WEB_PORTS, HostnameRule, endpoint
+from sandboxd.policy.auto_run import is_auto_run
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import PATH_LISTS, Profile, format_limit
 from sandboxd.policy.secrets import Secret
-from sandboxd.policy.sensitive_paths import credential_store, is_auto_executed, private_entry
+from sandboxd.policy.sensitive_paths import credential_store, private_entry
 
 # From least to most. A path is hidden unless one of them says otherwise.
 ACCESS = ("deny_paths", "read", "overlay", "write")
-SWITCHES = ("toolchains", "git_identity", "cache", "repository", "ssh_agent", "gpg_agent")
+SWITCHES = (
+    "toolchains",
+    "git_identity",
+    "cache",
+    "repository",
+    "ssh_agent",
+    "gpg_agent",
+    "write_auto_run",
+)
 # Where a name might resolve to, besides what the profiles spell out: one public, one internal.
 _ANY_ADDRESSES = ("1.0.0.0", "10.0.0.0")
 
@@ -75,8 +84,8 @@ def access(profile: Profile, path: str, home: str, ceiling: bool = False) -> str
                 return None
             if not ceiling and private_entry(path, home) != private_entry(step, home):
                 return None
-            guarded = key == "write" and is_auto_executed(path) and not is_auto_executed(step)
-            return "read" if guarded else key
+            guarded = key == "write" and is_auto_run(path) and not is_auto_run(step)
+            return "read" if guarded and not profile.write_auto_run else key
     return None
 
 

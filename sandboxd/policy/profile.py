@@ -44,6 +44,7 @@ class Profile:
     deny_syscalls: frozenset[str] = frozenset()
     toolchains: bool = False  # what the caller's PATH leads to is readable
     git_identity: bool = False  # the user's git settings apply, without credentials
+    write_auto_run: bool = False  # no supervisor holds back changes to auto-run files
     cache: bool = False  # a private cache directory lasts between calls
     repository: bool = False  # a grant of the project covers the git repository around it
     ssh_agent: bool = False  # the caller's SSH agent signs for the tool

@@ -1,6 +1,4 @@
-"""Paths that a broad grant hides or keeps read-only. Granting one by name lifts that."""
-
-from pathlib import PurePosixPath
+"""Paths that a broad grant hides. Granting one by name lifts that."""
 
 from sandboxd.base.pathnames import is_within
 
@@ -30,20 +28,6 @@ RUNTIME_SETTINGS = {
     "conda-meta/state": b"{}",
 }
 
-# Read-only, because programs outside the sandbox run them. Each may lie in any directory.
-AUTO_EXECUTED = (
-    *(".git/hooks", ".git/config", ".gitconfig", ".config/git", ".githooks", ".husky"),
-    *(".profile", ".bashrc", ".bash_profile", ".bash_login", ".bash_logout", ".bash_aliases"),
-    *(".zshenv", ".zprofile", ".zshrc", ".zlogin", ".zlogout", ".config/fish", ".envrc"),
-    *(".xprofile", ".xinitrc", ".xsessionrc", ".pam_environment", ".config/environment.d"),
-    *(".config/autostart", ".config/systemd", ".local/share/systemd", ".local/bin"),
-    *(".config/sandboxd", ".local/state/sandboxd"),
-    *(".mcp.json", ".claude", ".cursor", ".codex", ".gemini", ".config/Claude"),
-    *(".vscode", ".idea", ".config/Code", ".vimrc", ".config/nvim", ".emacs", ".emacs.d"),
-)
-# The same, in whatever directory git keeps a repository: a bare one, a submodule's, a worktree's.
-GIT_EXECUTES = ("hooks", "config", "config.worktree", "commondir")
-
 
 def credential_stores(home: str) -> list[str]:
     return [*(f"{home.rstrip('/')}/{name}" for name in CREDENTIAL_STORES), *SYSTEM_CREDENTIALS]
@@ -60,18 +44,3 @@ def private_entry(path: str, home: str) -> str | None:
     name = path.removeprefix(prefix).partition("/")[0]
     is_private = path.startswith(prefix) and (name.startswith(".") or name == "snap")
     return prefix + name if is_private else None
-
-
-def is_auto_executed(path: str) -> bool:
-    """Whether programs outside the sandbox run such a file, going by its path alone."""
-    parts = PurePosixPath(path).parts
-    in_git = parts[parts.index(".git") + 1 :] if ".git" in parts else ()
-    if in_git[:1] in (("modules",), ("worktrees",)):
-        return any(part in GIT_EXECUTES for part in in_git)
-    named = any(f"/{name}/" in f"/{path}/" for name in AUTO_EXECUTED)
-    return named or (bool(in_git) and in_git[0] in GIT_EXECUTES)
-
-
-def leads_to_executed(name: str) -> bool:
-    """Whether a symlink or file of this name could redirect one of the AUTO_EXECUTED paths."""
-    return any(name in entry.split("/")[:-1] for entry in AUTO_EXECUTED if name.startswith("."))

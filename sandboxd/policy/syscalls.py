@@ -155,6 +155,15 @@ _SETS_MODE: Mapping[str, tuple[int, int | None]] = {
     "open": (2, 1),
     "openat": (3, 2),
 }
+# Where there is a supervisor, it gets these. It carries out those that change files.
+_SUPERVISED = frozenset(
+    """chmod creat fchmod fchmodat fchmodat2 fsetxattr link linkat lsetxattr mkdir mkdirat mknod
+    mknodat open openat rename renameat renameat2 rmdir setxattr symlink symlinkat truncate unlink
+    unlinkat execve execveat umask""".split()  # noqa: SIM905
+)
+# An open with none of these flags only reads, and need not go there.
+WRITE_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+OPEN_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
 _HIDES_ITS_MODE = frozenset({"openat2", "io_uring_setup"})
 
 
@@ -177,6 +186,7 @@ class SyscallPolicy(NamedTuple):
     allow: frozenset[str] = frozenset()
     deny: frozenset[str] = frozenset()  # wins over `allow`
     refuse_set_id: bool = False  # wins over `allow` too
+    has_supervisor: bool = False
 
     def rules(self) -> Iterator[Rule]:
         """What is allowed. Everything else is refused."""
@@ -190,6 +200,10 @@ class SyscallPolicy(NamedTuple):
                 yield from (Rule(name, matches) for matches in _NARROWED[name][1])
             else:
                 yield Rule(name)
+
+    def supervised(self) -> frozenset[str]:
+        """Of what `rules` allows, what goes to the supervisor."""
+        return _SUPERVISED - self.deny if self.has_supervisor else frozenset()
 
     def set_id_calls(self, name: str) -> Iterator[Rule]:
         """The calls of `name` that `rules` leaves out because of their mode."""
@@ -206,6 +220,7 @@ class SyscallPolicy(NamedTuple):
     def absent(self) -> frozenset[str]:
         """What is quietly answered with ENOSYS."""
         hiding = _HIDES_ITS_MODE if self.refuse_set_id else frozenset()
+        hiding |= {"openat2"} if self.has_supervisor else set()  # its flags are in memory too
         return frozenset(_ABSENT) - (self.allow - self.deny) | hiding - self.deny
 
     def advice(self, name: str) -> str:

@@ -47,6 +47,15 @@ class Streams(NamedTuple):
         return cls(*ours), theirs  # type: ignore[arg-type]
 
 
+class Entrance(NamedTuple):
+    """How a supervisor gets at a sandbox's files."""
+
+    root: int
+    mount_namespace: int | None  # if it may enter that, and mount there
+    uid: int  # the tool's: in that namespace, or else on the machine
+    gid: int
+
+
 @dataclass(frozen=True)
 class SandboxHandles:
     """A sandbox that is built and parked. `launcher/protocol.py` has its sockets' packets."""
@@ -62,6 +71,7 @@ class SandboxHandles:
     parked_rss_bytes: int = 0  # PID 1's size, which the kernel's figure for the tool starts from
     pidfd: int | None = None  # of PID 1, where the daemon may signal it
     proc: int | None = None  # its /proc
+    entrance: Entrance | None = None
     disks: list[Disk] = field(default_factory=list)  # the machine's, that it can write to
     draft: UpperLayers | None = None  # where writes under `overlay` go
     lost: str = "the sandbox was lost"  # said if its PID 1 goes away

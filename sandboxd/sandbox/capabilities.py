@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping
 from enum import Enum, auto
+from pathlib import Path
 from typing import Protocol
 
-from sandboxd.base.errors import SandboxdError
+from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.config.sections.daemon import DaemonSettings
+from sandboxd.launcher import landlock
 from sandboxd.sandbox.backend import Plan
+from sandboxd.sandbox.mounts import supervision
+from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
 from sandboxd.sandbox.spec import Spec
 
 
 class Capability(Enum):
     OBSERVE = auto()  # show the daemon the syscalls that a tool is allowed
     CLONE3 = auto()  # allow clone3, and still forbid user namespaces
+    SUPERVISE = auto()  # have a supervisor make the changes under `write` grants
     CGROUP = auto()  # have the kernel hold the limits
 
 
@@ -29,8 +34,29 @@ def check(spec: Spec, backend: Backend) -> None:
     needed = {
         Capability.OBSERVE: bool(spec.observed),
         Capability.CLONE3: "clone3" in profile.allow_syscalls - profile.deny_syscalls,
+        Capability.SUPERVISE: supervision.is_needed(profile, HostSnapshot()),
         Capability.CGROUP: settings.cgroups == "required",
     }
     for capability, error in backend.lacks(settings).items():
         if needed[capability]:
             raise error
+
+
+def obstacle_to_supervising(*, has_listener: bool, has_capabilities: bool) -> HostError | None:
+    """`has_capabilities`: the daemon is root, or owns the sandbox's user namespace."""
+    yama = Path("/proc/sys/kernel/yama/ptrace_scope")
+    scope, fix = int(yama.read_text()) if yama.exists() else 0, ""
+    if not landlock.kernel_abi():
+        cause = "Landlock, from Linux 5.19 on, which this machine lacks"
+    elif not has_listener:
+        cause = "a seccomp listener, and another program has this machine's"
+    elif scope >= (3 if has_capabilities else 1):
+        cause = f"the right to read the tool's memory, which Yama's ptrace_scope = {scope} denies"
+        fix = "" if scope == 3 else 'set backend = "process", use a rootless engine, or '
+    else:
+        return None
+    return HostError(
+        f"guarding auto-run files under a `write` grant needs {cause}; {fix}grant `read` or "
+        "single files in its place. Or set write_auto_run = true in the profile, which lets a "
+        "tool leave code for git, your shell or your editor to run"
+    )

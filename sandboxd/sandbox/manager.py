@@ -16,11 +16,12 @@ from cachetools import LRUCache
 from sandboxd.base.errors import HostError
 from sandboxd.base.paths import Dirs
 from sandboxd.base.tasks import background_tasks
-from sandboxd.sandbox import capabilities
+from sandboxd.sandbox import capabilities, supervisor_client
 from sandboxd.sandbox.backend import Interrupted, Plan
 from sandboxd.sandbox.capabilities import Backend, Capability
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.native.backend import ProcessBackend
+from sandboxd.sandbox.native.launcher_client import Launcher
 from sandboxd.sandbox.native.preload.templates import Templates
 from sandboxd.sandbox.pool import Lease, Pool, Spares
 from sandboxd.sandbox.sandbox import Sandbox
@@ -41,6 +42,7 @@ class Sandboxes:
         self._pool: Pool[Sandbox] = Pool(tasks)
         self._plans: LRUCache[Spec, Plan] = LRUCache(_MAX_PLANS)
         self._process = ProcessBackend(snapshot.config.daemon)
+        self._supervisors = Launcher(supervisor_client.START)
         self._templates = Templates(self._process, tasks)
         self._ssh_agents = SshAgents()
         self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy
@@ -123,7 +125,9 @@ class Sandboxes:
         plan = await self.plan(spec)
         if plan.settle:
             await plan.settle()
-        lease = await self._pool.take(plan.key, partial(Sandbox.build, plan), Sandbox.is_alive)
+        lease = await self._pool.take(
+            plan.key, partial(Sandbox.build, plan, self._supervisors), Sandbox.is_alive
+        )
         sandbox = lease.item
         sandbox.release = partial(self._release, lease, plan, refill)
         try:
@@ -152,7 +156,9 @@ class Sandboxes:
     def _replace(self, used: Lease[Sandbox], plan: Plan, refill: bool) -> None:
         snapshot = plan.spec.snapshot
         if refill and snapshot is self._newest:
-            spares = Spares(snapshot.config.daemon.parked, partial(Sandbox.build, plan))
+            spares = Spares(
+                snapshot.config.daemon.parked, partial(Sandbox.build, plan, self._supervisors)
+            )
             self._pool.fill(plan.key, spares)
         used.release()
 
@@ -168,6 +174,7 @@ class Sandboxes:
     def _close_backends(self) -> None:
         self._process.close()
         self._ssh_agents.close()
+        self._supervisors.close()
         if self._container:
             self._container.close()
 

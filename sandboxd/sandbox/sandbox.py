@@ -4,14 +4,14 @@ import asyncio
 import os
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
 from sandboxd.base.errors import HostError, RequestError
-from sandboxd.base.report import DenialKind, Denials, Enforced
+from sandboxd.base.report import DenialKind, Denials, Enforced, Outcome
 from sandboxd.changes.store import UpperLayers
 from sandboxd.egress.consent import Consent
 from sandboxd.egress.gateway import Gateway
@@ -19,9 +19,9 @@ from sandboxd.egress.traffic import Traffic
 from sandboxd.launcher import linux, protocol
 from sandboxd.parsing.units import format_size
 from sandboxd.sandbox.backend import Plan, SandboxHandles
-from sandboxd.sandbox.mounts.forbidden import Forbidden
-from sandboxd.sandbox.native.launcher_client import failure
+from sandboxd.sandbox.native.launcher_client import Launcher, failure
 from sandboxd.sandbox.scratch import MAX_FILES
+from sandboxd.sandbox.supervisor_client import LOST, HeldWrites, SupervisorClient
 from sandboxd.sandbox.syscalls import explain, seccomp
 from sandboxd.sandbox.syscalls.seccomp import Attempt
 from sandboxd.sandbox.usage import idle
@@ -37,13 +37,19 @@ class Sandbox:
     setup_ms = 0.0  # how long its user waited for it
     release: Callable[[], object]  # hands it back to be destroyed
 
-    def __init__(self, plan: Plan, handles: SandboxHandles, tasks: TaskGroup) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        handles: SandboxHandles,
+        supervisor: SupervisorClient | None,
+        tasks: TaskGroup,
+    ) -> None:
         profile = plan.spec.profile
         self.plan, self.handles, self._tasks = plan, handles, tasks
         self.stdin, self.stdout, self.stderr = handles.streams
         self.enforced = Enforced(profile.backend, profile.name, handles.layers)
         self._denials = Denials()
-        self._forbidden = Forbidden(plan.mount_plan.forbidden)
+        self._supervisor = supervisor
         self.gateway = Gateway(profile.network, self._denials, plan.spec.snapshot.egress)
         self.monitor = LimitMonitor(handles, profile.limits, self.kill)
         self._environment: Mapping[str, str] = {}
@@ -66,25 +72,28 @@ class Sandbox:
 
     @classmethod
     @asynccontextmanager
-    async def build(cls, plan: Plan) -> AsyncIterator["Sandbox"]:
-        sandbox = None
-        try:
-            async with plan.build() as handles, anyio.create_task_group() as tasks:
-                sandbox = cls(plan, handles, tasks)
-                try:
-                    yield sandbox
-                finally:
-                    sandbox._end(None)
-                    sandbox._unwatch(*sandbox._watched)
-                    if sandbox._listener:
-                        sandbox._listener.close()
-                    if sandbox._has_tasks:  # cancelling is slow, and most sandboxes have none
-                        tasks.cancel_scope.cancel()
-        finally:
-            if sandbox and sandbox.monitor.started:  # only now is every process surely dead
-                sandbox._forbidden.remove(sandbox._denials)
-            if sandbox:
-                sandbox._forbidden.close()
+    async def build(cls, plan: Plan, supervisors: Launcher | None) -> AsyncIterator["Sandbox"]:
+        # The supervisor ends last, so that it is not the daemon that waits for the unmounting.
+        with ExitStack() as last:
+            async with plan.build() as handles:
+                supervisor = None
+                if plan.mount_plan.supervision.grants:
+                    assert supervisors
+                    await (supervisor := SupervisorClient(plan, last)).start(supervisors, handles)
+                async with anyio.create_task_group() as tasks:
+                    sandbox = cls(plan, handles, supervisor, tasks)
+                    try:
+                        yield sandbox
+                    finally:
+                        sandbox._close()
+
+    def _close(self) -> None:
+        self._end(None)
+        self._unwatch(*self._watched)
+        if self._listener:
+            self._listener.close()
+        if self._has_tasks:  # cancelling is slow, and most sandboxes have none
+            self._tasks.cancel_scope.cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -104,6 +113,20 @@ class Sandbox:
         self._environment = {**plan.environment, **gateway, **dict(profile.env), **secrets}
         self.stdout.redactor = self.gateway.redactor()
         self.stderr.redactor = self.gateway.redactor()
+        await self.show_held()
+
+    async def show_held(self) -> None:
+        """Shows the tool the changes to auto-run files that wait for review."""
+        if self._supervisor:
+            await self._supervisor.show_pending()
+
+    async def collect_held(self, call_id: str, tool: str) -> HeldWrites:
+        """Keeps the tool's changes to auto-run files as a change set, and says what was held."""
+        if not self._supervisor:
+            return HeldWrites()
+        spec = self.plan.spec
+        name = f"{call_id}_held" if spec.profile.overlay else call_id  # that has a change set too
+        return await self._supervisor.collect(name, tool, spec.client, is_last=not self.is_alive())
 
     async def has_current_secrets(self) -> bool:
         """Whether a new sandbox would get the same values. Raises HostError."""
@@ -114,7 +137,8 @@ class Sandbox:
 
     def is_current(self) -> bool:
         """Whether it still shows the machine's files as a new sandbox would."""
-        return self.is_alive() and self.plan.is_current()
+        shows_held = not self._supervisor or self._supervisor.is_current()
+        return self.is_alive() and self.plan.is_current() and shows_held
 
     def put_file(self, path: str, content: bytes) -> None:
         """Into /scratch, before `start`."""
@@ -264,7 +288,18 @@ class Sandbox:
             return None
         spec = self.plan.spec
         policy, observed = seccomp.policy_of(spec.profile), seccomp.observed_by(spec)
-        return seccomp.Listener(fd, policy, self._denials, observed, self._observe)
+        source = self._supervisor.notices if self._supervisor else fd
+        return seccomp.Listener(
+            source, policy, self._denials, observed, self._observe, self._is_observed, self._hung_up
+        )
+
+    def _hung_up(self) -> None:
+        """Without its supervisor, a tool would wait in its next write until the time limit."""
+        if self._supervisor and self.is_alive():
+            self.monitor.end(Outcome.SANDBOX_ERROR, LOST)
+
+    def _is_observed(self, name: str) -> bool:
+        return name == "fallocate" or self.plan.spec.explain or self.observer is not None
 
     def _observe(self, attempt: Attempt) -> bool:
         if attempt.name == "fallocate":
@@ -281,7 +316,6 @@ class Sandbox:
 
     def _finish_call(self) -> Traffic:
         """At the end of each call."""
-        self._forbidden.remove(self._denials)
         self.gateway.settle(self.handles.listeners)
         return self.gateway.drain()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from anyio.abc import TaskGroup
 
-from sandboxd.base.report import Outcome
+from sandboxd.base.report import Denial, Outcome
 from sandboxd.call.result import Result
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.usage.call_meter import CallMeter
@@ -32,7 +32,7 @@ class BetweenCalls:
             self._meter = self._sandbox.meter(math.inf).__enter__()
             self._look_later()
 
-    def end(self, failure: str | None = None) -> Result:
+    def end(self, failure: str | None = None, held: tuple[Denial, ...] = ()) -> Result:
         """Records the time since `begin`, if anything happened in it."""
         meter, self._meter = self._meter, None
         if self._timer:
@@ -41,7 +41,8 @@ class BetweenCalls:
             return Result(Outcome.OK)
         meter.__exit__()
         outcome = meter.outcome or (Outcome.FAILED if failure else Outcome.OK)
-        result = Result(outcome, reason=meter.reason or failure).measured(self._sandbox, meter)
+        result = Result(outcome, reason=meter.reason or failure, denials=held)
+        result = result.measured(self._sandbox, meter)
         if result.reason or result.hosts or result.denials or result.usage.written_bytes:
             self._tasks.start_soon(self._activity.add, self._launch, result, self.redact)
         return result

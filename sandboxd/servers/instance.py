@@ -13,13 +13,13 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from sandboxd.audit.format import START
+from sandboxd.audit.format import BETWEEN_CALLS, START
 from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.base.report import Denial, Outcome
 from sandboxd.base.tasks import background_tasks
 from sandboxd.base.text import printable
 from sandboxd.call.connection import Connection, Json, NoAnswerError
-from sandboxd.call.request import Call, Permit
+from sandboxd.call.request import Call, Permit, new_id
 from sandboxd.call.result import Result, explained
 from sandboxd.sandbox.mounts.masks import Masks
 from sandboxd.sandbox.sandbox import Sandbox
@@ -169,6 +169,7 @@ class Instance:
             self.listing = listing
 
     async def serve(self, call: Call, permit: Permit, params: Json) -> Result:
+        await self.sandbox.show_held()
         self._absorb(self._between.end())
         self._between.redact = permit.redact
         self._calls += 1
@@ -189,6 +190,7 @@ class Instance:
         result = replace(result, denials=self.denials, draft=self.sandbox.claim_draft())
         result = result.measured(self.sandbox, meter).with_usage(startup_ms=self._startup_ms)
         self.denials, self._startup_ms = (), None
+        result = result.with_held(await self.sandbox.collect_held(call.id, call.name))
         if not result.reason and (lost := self._lost_files(began_ns)):
             result = replace(result, reason=lost, annotate=True)
         return replace(result, received=result.received or self._received)
@@ -293,7 +295,8 @@ class Instance:
             await shutdown.kill(self.sandbox)
         elif not await shutdown.shut_down(self.sandbox, self._last_reply):
             log.warning("%s", failure := f"server {self.launch.name!r} {_KILLED}")
-        self._between.end(failure)
+        held = await self.sandbox.collect_held(new_id(), f"{BETWEEN_CALLS} {self.launch.name}")
+        self._between.end(failure, held.denials)
 
     async def _kill_and_explain(self, error: Exception, when: str = "") -> ServerError:
         """Kills what is left of a server that failed, and says what happened."""

@@ -80,6 +80,7 @@ async def execute(
             result = replace(result, denials=denials) if denials else result
         if sandbox.monitor.started:
             result = replace(result, draft=sandbox.claim_draft()).measured(sandbox, meter)
+            result = result.with_held(await sandbox.collect_held(call.id, call.name))
         return result, files
 
 

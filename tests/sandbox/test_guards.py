@@ -10,7 +10,7 @@ import pytest
 import sandboxd
 from sandboxd.base.errors import RequestError
 from sandboxd.launcher import landlock
-from sandboxd.policy.sensitive_paths import is_auto_executed
+from sandboxd.policy.auto_run import is_auto_run
 from tests.support import need
 
 pytestmark = pytest.mark.also_root
@@ -123,44 +123,54 @@ def test_sandboxds_own_code_is_read_only(process):
     assert process.probe(f"say([os.access(p, os.W_OK) for p in {dirs}])") == [False] * 3 + [True]
 
 
-def test_files_that_the_host_runs_are_read_only_unless_named(box):
+def changed(root, paths):
+    return [(root / path).read_text() == "changed" for path in paths]
+
+
+def test_auto_run_files_are_held_unless_named(box):
     repository = box.host / "code/repository"
     subprocess.run([need("git"), "init", "-q", repository], check=True)
     guarded = [".bashrc", ".vscode/tasks.json", "code/repository/.mcp.json"]
     guarded += [f"code/repository/.git/{n}" for n in ("hooks/pre-commit", "modules/lib/config")]
+    guarded.append("code/repository/.git/config")
     others = [f"code/repository/.git/modules/lib/{name}" for name in ("HEAD", "objects/a")]
     box.files(dict.fromkeys([*guarded, *others], ""))
-    guarded.append("code/repository/.git/config")
     code = f"""
         os.chdir("{box.host}")
-        moved = [attempt(os.rename, d, d + "2") for d in ("code", "code/repository/.git")]
-        say([[attempt(write, p) for p in paths] for paths in ({guarded}, {others})] + [moved])
+        for path in {guarded + others}:
+            open(path, "w").write("changed" if "config" not in path else "[core]pager=changed")
+        say(attempt(os.rename, "code/repository/.git", "code/repository/other.git"))
     """
     before = sorted(box.host.rglob("*"))
     box.configure(write=[box.host])
-    assert box.probe(code) == [["EROFS"] * len(guarded), ["ok"] * 2, ["EBUSY"] * 2]
+    assert box.probe(code) == "EPERM"
+    assert [(box.host / path).read_text() for path in guarded] == [""] * len(guarded)
+    assert changed(box.host, others) == [True, True]
     assert sorted(box.host.rglob("*")) == before
     box.configure(write=[box.host, repository / ".git/config"])
-    assert box.probe(code)[0] == ["EROFS"] * (len(guarded) - 1) + ["ok"]
+    box.probe(code)
+    written = [bool((box.host / path).read_text()) for path in guarded]
+    assert written == [False] * (len(guarded) - 1) + [True]
 
 
-def test_a_guard_survives_the_host_making_its_directory_anew(process):
+def test_a_guard_survives_the_user_making_its_directory_anew(process):
     process.configure(write=[process.files({".husky/a": ""})])
     process.sh(f"touch {process.host}/control").check()
     process.wait_until_parked()
     shutil.rmtree(process.host / ".husky")
     (process.host / ".husky").mkdir()
-    assert b"Read-only" in process.sh(f"touch {process.host}/.husky/hook").stderr
+    assert process.sh(f"touch {process.host}/.husky/hook").report.denials
+    assert list((process.host / ".husky").iterdir()) == []
 
 
 def test_decoys_and_crowds_do_not_unguard_a_repository(process):
     configs = [".git/config", ".git/modules/a/b/config", "sub/.git/config"]
-    process.configure(write=[process.files(dict.fromkeys(configs, ""))])
-    attempts = f'os.chdir("{process.host}"); say([attempt(write, path) for path in {configs}])'
-    process.sh(f"cd {process.host}; touch HEAD objects refs").check()
-    assert process.probe(attempts) == ["EROFS"] * 3
-    process.sh(f"cd {process.host}; mkdir $(seq 2100)").check()
-    assert process.probe(attempts)[:2] == ["EROFS"] * 2
+    process.configure(write=[process.files(dict.fromkeys([*configs, ".git/modules/a/b/HEAD"], ""))])
+    attempts = f"cd {process.host}; echo [core]pager=x | tee -a {' '.join(configs)}"
+    for decoys in ("touch HEAD objects refs", "mkdir $(seq 2100)"):
+        process.sh(f"cd {process.host}; {decoys}").check()
+        assert len(process.sh(attempts).report.denials) == 3
+        assert [(process.host / path).read_text() for path in configs] == [""] * 3
 
 
 def test_git_is_not_left_pointing_at_another_config(box):
@@ -182,10 +192,15 @@ def test_a_link_names_no_guarded_path_and_moves_no_other_profiles_grant(process)
 def test_a_guarded_link_can_be_neither_turned_nor_written_through(process):
     (process.files({"dotfiles/rc": ""}) / ".bashrc").symlink_to("dotfiles/rc")
     process.configure(write=[process.host])
-    assert process.probe(f"""
+    assert (
+        process.probe(f"""
         os.chdir("{process.host}")
-        say([attempt(os.unlink, ".bashrc"), attempt(write, ".bashrc"), attempt(write, "other")])
-    """) == ["EBUSY", "EROFS", "ok"]
+        say([attempt(write, ".bashrc"), attempt(os.unlink, ".bashrc"), attempt(write, "other")])
+    """)
+        == ["ok"] * 3
+    )
+    assert (process.host / ".bashrc").is_symlink()
+    assert changed(process.host, [".bashrc", "other"]) == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -200,7 +215,7 @@ def test_a_guarded_link_can_be_neither_turned_nor_written_through(process):
     ],
 )
 def test_a_path_is_known_as_one_that_the_host_runs(path, runs):
-    assert is_auto_executed(path) == runs
+    assert is_auto_run(path) == runs
 
 
 @pytest.mark.parametrize("key", ["read", "write"])

@@ -91,16 +91,18 @@ def test_refusals_hold_where_the_host_has_taken_the_listener(own_daemon):
     starter = (
         "import os, sys; from sandboxd.launcher import linux, seccomp\n"
         "linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)\n"
-        f"(listener,) = seccomp.load({program!r}, listen=True)\n"
+        f"(listener,) = seccomp.load({program!r}, listen=True, supervised=False)\n"
         "import subprocess\n"
         "run = ['sandboxd', 'run', '--', 'sh', '-c', 'echo ran; unshare --user true']\n"
         "code = subprocess.run(run).returncode\n"
+        "subprocess.run(['sandboxd', 'run', '--write', '/var/tmp', 'echo', 'wrote'])\n"
         "subprocess.run(['sandboxd', 'stop'], stdout=2)\n"
         "sys.exit(code)"
     )
     done = subprocess.run(["python", "-c", starter], env=own_daemon.env, capture_output=True)
     assert (done.stdout, done.returncode) == (b"ran\n", 1), done.stderr
     assert b"Function not implemented" in done.stderr
+    assert b"needs a seccomp listener" in done.stderr
 
 
 @given(st.integers(0, 2**64 - 1) | st.sampled_from([0x5412, 0x541C, 0x5413, 1 << 40 | 0x5412]))

@@ -165,8 +165,7 @@ def test_what_cannot_be_forked_starts_the_ordinary_way(preloading, daemon, sourc
 
 def test_guarded_files_under_a_write_grant_rule_out_a_template(preloading, process):
     work = process.files({"work/a": ""}) / "work"
-    run = preloading("", f'write = ["{work}"]')
+    run = preloading("", f'write = ["{work}"]\nwrite_auto_run = true')
     assert is_forked(run(f"open('{work}/b', 'w')").check())
-    process.files({"work/.mcp.json": "{}"})
-    assert not is_forked(run("pass"))
-    assert ".mcp.json" in status(process.daemon)
+    assert not is_forked(preloading("", f'write = ["{work}"]')("pass"))
+    assert "auto-run files" in status(process.daemon)

@@ -17,8 +17,9 @@ from sandboxd.config.toml_writer import config_path
 from sandboxd.parsing.addresses import is_link_local, parse_address
 from sandboxd.parsing.hostnames import HostnameRule
 from sandboxd.policy import advice
+from sandboxd.policy.auto_run import is_auto_run
 from sandboxd.policy.profile import Limits, format_limit
-from sandboxd.policy.sensitive_paths import credential_store, is_auto_executed, private_entry
+from sandboxd.policy.sensitive_paths import credential_store, private_entry
 from sandboxd.policy.syscalls import SYSCALL_NAMES
 
 PATH_KEYS = ("read", "write", "overlay")
@@ -63,7 +64,7 @@ class Grant:
                 return "it holds credentials"
             if is_within(home, path):
                 return "it covers the whole home directory"
-            if self.key == "write" and is_auto_executed(path):
+            if self.key == "write" and is_auto_run(path):
                 return "programs outside the sandbox run it"
             entries = (private_entry(str(entry), home) for entry in Path(home).glob("*"))
             targets = map(os.path.realpath, filter(None, entries))

@@ -12,6 +12,7 @@ from sandboxd.config.toml_writer import config_path, toml_value
 from sandboxd.parsing.hostnames import canonical_hostname, endpoint, split_port
 from sandboxd.parsing.request_rules import normalise_path
 from sandboxd.parsing.suggestions import suggest
+from sandboxd.policy.auto_run import is_auto_run
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.syscalls import REASONS, SYSCALL_NAMES, SyscallPolicy
@@ -66,6 +67,9 @@ def of_path(profile: Profile, path: str, config: Config, dirs: Dirs) -> Answer:
         if is_within(real, os.path.realpath(one))
     ]
     setting = max(covering, key=lambda found: len(os.path.realpath(found[1])), default=None)
+    grant = max((one for one in mount_plan.supervision.grants if is_within(real, one)), default="")
+    if grant and access == "writable" and is_auto_run(real) and not is_auto_run(grant):
+        access, reason = "held for review", f"{reason}, but programs outside the sandbox run it"
     return Answer("file", real, access != "hidden", access, reason, setting)
 
 

@@ -94,6 +94,11 @@ class ProfileSettings(NetworkSettings):
         default=False,
         description="Let the tool sign and decrypt with the keys of the user's GnuPG agent.",
     )
+    write_auto_run: bool = Field(
+        default=False,
+        description="Under `write`, let tools change files that git, shells, editors and MCP "
+        "hosts run on their own. A tool can then run code outside the sandbox.",
+    )
     syscalls: SyscallSettings = Field(
         default_factory=SyscallSettings, description="Changes to the syscall filter."
     )
@@ -129,6 +134,7 @@ class ProfileSettings(NetworkSettings):
             repository=self.repository,
             ssh_agent=self.ssh_agent,
             gpg_agent=self.gpg_agent,
+            write_auto_run=self.write_auto_run,
             # Last, because only now is it known whether anything above asked for the project.
             project=variables.use_project() if variables.used_project else None,
         )

@@ -18,7 +18,7 @@ from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.launcher import landlock
 from sandboxd.launcher.spec import User
 from sandboxd.sandbox.backend import Plan, SandboxHandles, Streams
-from sandboxd.sandbox.capabilities import Capability
+from sandboxd.sandbox.capabilities import Capability, check, obstacle_to_supervising
 from sandboxd.sandbox.container import images, init, mounts
 from sandboxd.sandbox.container.build import ContainerSpec, build
 from sandboxd.sandbox.container.engine import Engine, find_socket
@@ -47,10 +47,14 @@ class ContainerBackend:
 
     def lacks(self, settings: DaemonSettings) -> Mapping[Capability, SandboxdError]:
         fix = 'do without, or set backend = "process"'
-        return {
+        lacking: dict[Capability, SandboxdError] = {
             capability: RequestError(f"a container cannot {what}; {fix}")
             for capability, what in _CANNOT.items()
         }
+        is_privileged = not os.geteuid() or all(o.engine.is_rootless for o in self._owners.values())
+        if obstacle := obstacle_to_supervising(has_listener=True, has_capabilities=is_privileged):
+            lacking[Capability.SUPERVISE] = obstacle
+        return lacking
 
     def close(self) -> None:
         for owner in self._owners.values():
@@ -60,13 +64,17 @@ class ContainerBackend:
         profile, name = spec.profile, spec.profile.image or ""
         settings, protected = spec.snapshot.config.daemon, spec.snapshot.protected
         owner, program, image = await run_sync(self._prepare, name, settings, limiter=self._threads)
+        check(spec, self)  # again, now that the engine is known
         config, user = image.get("Config") or {}, _user(owner.engine)
         mount_plan = plan_mounts(spec, self._dirs, protected, extra_files, host_programs=False)
         accounts = base_system.files(profile, user["uid"], user["gid"])
         mount_plan = replace(mount_plan, files={**mount_plan.files, **accounts})
         binds, abi = mounts.plan(mount_plan), landlock.kernel_abi()
         abi = min(abi, settings.max_landlock_abi or abi)
-        syscalls = seccomp.compile_filter(seccomp.policy_of(profile))
+        supervision = mounts.supervision(mount_plan, binds, config.get("Volumes") or ())
+        mount_plan = replace(mount_plan, supervision=supervision)
+        policy = seccomp.policy_of(profile, has_supervisor=bool(supervision.grants))
+        syscalls = seccomp.compile_filter(policy)
         request = ContainerSpec(
             owner, program, image["Id"], config, profile, mount_plan, binds, user, syscalls, abi
         )

@@ -18,7 +18,7 @@ from sandboxd.base.errors import HostError, RequestError
 from sandboxd.egress.gateway import Listeners
 from sandboxd.launcher import landlock, linux, network, spec
 from sandboxd.policy.profile import Profile
-from sandboxd.sandbox.backend import Interrupted, SandboxHandles, Streams
+from sandboxd.sandbox.backend import Entrance, Interrupted, SandboxHandles, Streams
 from sandboxd.sandbox.container import checks, mounts, settings
 from sandboxd.sandbox.container.container import Container, ContainerFactory
 from sandboxd.sandbox.container.meter import ContainerMeter, ContainerScratch, open_cgroup
@@ -26,7 +26,6 @@ from sandboxd.sandbox.container.mounts import Bind
 from sandboxd.sandbox.container.owner import Owner
 from sandboxd.sandbox.mounts.base_system import SCRATCH
 from sandboxd.sandbox.mounts.plan import MountPlan
-from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.native.launcher_client import packet_pair
 from sandboxd.sandbox.usage.disks import open_disks
 
@@ -96,6 +95,7 @@ def build(
     return SandboxHandles(
         *(tool.control, start, streams, scratch, listeners, syscalls, meter, layers),
         proc=proc,
+        entrance=Entrance(tool.root, None, user["host_uid"], user["host_gid"]),
         disks=open_disks(proc, tool.open, stack),
         lost=lost,
     )
@@ -179,7 +179,7 @@ def _park(
         fds = [their_start.fileno(), *stdio, program.fileno()]
         if request.landlock_abi:
             binds = [*request.binds, *(Bind(path, stat.S_IFDIR, writable=True) for path in spaces)]
-            rules = [_for_landlock(bind, request.mount_plan.table) for bind in binds]
+            rules = [_for_landlock(bind, request.mount_plan) for bind in binds]
             fds.append(landlock.make_ruleset(request.landlock_abi, rules, tool.open))
             given.callback(os.close, fds[-1])
         listener = tool.ask(b"park %d" % settings.INIT_THREADS, fds)
@@ -189,14 +189,15 @@ def _park(
     return start, next(iter(listener), None)
 
 
-def _for_landlock(bind: Bind, table: MountTable) -> spec.Bind:
+def _for_landlock(bind: Bind, mount_plan: MountPlan) -> spec.Bind:
     """An engine takes guards and submounts from the machine too, but no grant names those."""
-    entry = table.entries.get(bind.target)
+    entry = mount_plan.table.entries.get(bind.target)
+    write: spec.Access = "supervised" if mount_plan.supervision.covers(bind.target) else "write"
     return spec.Bind(
         target=bind.target,
         origin="host" if entry and entry.source else "blank",
         source=bind.source,
-        access="write" if bind.writable else "read",
+        access=write if bind.writable else "read",
         mode=bind.kind,
         identity=bind.identity,
         owner=bind.owner,

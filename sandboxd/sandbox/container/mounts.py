@@ -1,15 +1,18 @@
 """Converts a mount table to the bind mounts that an engine can make."""
 
 import os
+import posixpath
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import ancestors, is_within
+from sandboxd.sandbox.mounts.base_system import SCRATCH_SPACES
 from sandboxd.sandbox.mounts.plan import MountPlan
+from sandboxd.sandbox.mounts.supervision import Supervision
 from sandboxd.sandbox.mounts.table import Entry, MountTable
 
 # An image may keep these closed to the tool, and with them every grant beneath.
@@ -46,6 +49,21 @@ def plan(mount_plan: MountPlan) -> tuple[Bind, ...]:
             binds[home] = Bind(home, stat.S_IFDIR)
     binds |= {path: Bind(path, stat.S_IFREG) for path in mount_plan.files}
     return tuple(binds[target] for target in sorted(binds))
+
+
+def supervision(
+    mount_plan: MountPlan, binds: Sequence[Bind], volumes: Iterable[str]
+) -> Supervision:
+    """A grant that is also mounted in the place of a link is supervised there too."""
+    if not (named := mount_plan.supervision.grants):
+        return mount_plan.supervision
+    own = {entry.target for entry in mount_plan.table.entries.values() if not entry.granted}
+    granted = [b for b in binds if b.writable and b.target not in own]
+    aliases = (b.target for b in granted if b.target != b.source and b.source.startswith(named))
+    rest = [bind for bind in binds if bind not in granted]
+    writable = [*SCRATCH_SPACES, *(posixpath.normpath(f"/./{path}") for path in volumes)]
+    writable += (bind.target for bind in rest if bind.writable)
+    return Supervision.of({*named, *aliases}, writable, (bind.target for bind in rest))
 
 
 def create_sources(binds: Sequence[Bind], files: Mapping[str, bytes], blank: Path) -> list[Bind]:

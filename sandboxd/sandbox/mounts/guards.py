@@ -3,20 +3,14 @@
 import os
 import pwd
 import stat
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.sensitive_paths import (
-    AUTO_EXECUTED,
-    GIT_EXECUTES,
-    RUNTIME_SETTINGS,
-    credential_stores,
-    private_entry,
-)
+from sandboxd.policy.sensitive_paths import RUNTIME_SETTINGS, credential_stores, private_entry
+from sandboxd.sandbox.mounts import supervision
 from sandboxd.sandbox.mounts.grants import SYSTEM
 from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot, Resolved
 from sandboxd.sandbox.mounts.protected import Protected as Protected
@@ -24,10 +18,6 @@ from sandboxd.sandbox.mounts.runtimes import interpreter_of
 from sandboxd.sandbox.mounts.table import Entry, MountTable
 
 MAX_PRIVATE_ENTRIES = 900  # each takes a mount, and a descriptor while the sandbox is built
-# How much of a write grant is searched for files that the machine executes.
-MAX_DEPTH, MAX_DIRECTORIES, MAX_NAMES = 3, 200, 2000
-_NOT_SEARCHED = frozenset({"node_modules", "__pycache__", "venv", "build", "dist", "target"})
-_OF_INTEREST = {name.partition("/")[0] for name in AUTO_EXECUTED} | {*GIT_EXECUTES, "HEAD"}
 
 _PRIVATE, _TRUSTED = "private, and so hidden unless named", "what sandboxd runs or trusts"
 
@@ -80,20 +70,13 @@ def hide_runtime_settings(
 
 
 def guard(table: MountTable, profile: Profile, protected: Protected, host_fs: HostSnapshot) -> None:
-    granted = [entry for entry in table.entries.values() if entry.granted]
     named = _named(profile, host_fs)
     if profile.write:
         for path in host_fs.everywhere([*protected.read_only, *_programs(protected, host_fs)]):
-            _make_read_only(table, host_fs, path, _TRUSTED, final=True, wholly=True)
+            _make_read_only(table, host_fs, path, wholly=True)
         # A mask on the config alone would come off when an editor replaces the file.
         for path in host_fs.everywhere(protected.config_directories):
-            _make_read_only(table, host_fs, path, _TRUSTED, final=True)
-    for tree in [entry.target for entry in granted if entry.access == "write"]:
-        for path in _executed_by_host(tree, host_fs):
-            if host_fs.resolve(path).path not in named:
-                _make_read_only(
-                    table, host_fs, path, "run by the host, and so read-only unless named"
-                )
+            _make_read_only(table, host_fs, path)
     if named or any(is_within(path, protected.home) for path in table.entries):
         private = (*protected.hidden_unless_named, *_credentials(protected.home, table))
         for path in host_fs.everywhere(private):
@@ -109,7 +92,8 @@ def guard(table: MountTable, profile: Profile, protected: Protected, host_fs: Ho
             _hide(table, host_fs, found, why, wholly=True)
     for directory in sorted(_unguardable(table, host_fs)):
         _hide(table, host_fs, host_fs.resolve(directory), "closed by its mode", wholly=True)
-    _pin_ancestors(table, host_fs)
+    if not supervision.is_needed(profile, host_fs):  # a supervisor refuses such renames
+        _pin_ancestors(table, host_fs)
 
 
 def missing_directories(table: MountTable, protected: Protected, host_fs: HostSnapshot) -> set[str]:
@@ -195,17 +179,15 @@ def _make_read_only(
     table: MountTable,
     host_fs: HostSnapshot,
     path: str,
-    why: str,
-    final: bool = False,
     wholly: bool = False,
 ) -> None:
     found = host_fs.resolve(path)
-    _pin_links(table, host_fs, found, why)
+    _pin_links(table, host_fs, found, _TRUSTED)
     for target in (found.path, *(table.beneath(found.path) if wholly else ())):
         entry, info = table.at(target), host_fs.lstat(target)
         if entry and info and entry.access == "write":
             source = entry.source if entry.target == target else None
-            table.add(Entry(target, "read", why, info, source, entry.as_owner, final=final))
+            table.add(Entry(target, "read", _TRUSTED, info, source, entry.as_owner, final=True))
 
 
 def _pin_links(table: MountTable, host_fs: HostSnapshot, found: Resolved, why: str) -> None:
@@ -235,44 +217,3 @@ def _homes(home: str, table: MountTable) -> set[str]:
 
 def _credentials(home: str, table: MountTable) -> list[str]:
     return sorted({store for one in _homes(home, table) for store in credential_stores(one)})
-
-
-def _executed_by_host(tree: str, host_fs: HostSnapshot) -> Iterator[str]:
-    for outer in ancestors(tree):  # the grant may be ~/.config, or a repository's .git
-        yield from (p for name in AUTO_EXECUTED if is_within(p := f"{outer}/{name}", tree))
-    pending = deque([(tree, 0)])
-    for _ in range(MAX_DIRECTORIES):
-        if not pending:
-            return
-        directory, depth = pending.popleft()
-        names = _names(directory, host_fs)
-        yield from (f"{directory}/{n}" for n in AUTO_EXECUTED if n.partition("/")[0] in names)
-        if ".git" in names:
-            git = f"{directory}/.git"
-            yield from _executed_by_git(git, host_fs) if names[".git"] else [git]
-        if directory.endswith("/.git") or {"HEAD", "objects", "refs"} <= names.keys():
-            yield from _executed_by_git(directory, host_fs)
-        if depth < MAX_DEPTH:
-            wanted = (n for n, is_dir in names.items() if is_dir and n not in _NOT_SEARCHED)
-            pending += [(f"{directory}/{n}", depth + 1) for n in wanted if not n.startswith(".")]
-
-
-def _executed_by_git(repository: str, host_fs: HostSnapshot) -> Iterator[str]:
-    """In a repository's own directory, and in those of its submodules and worktrees."""
-    pending = deque([repository])
-    for _ in range(MAX_DIRECTORIES):
-        if not pending:
-            return
-        names = _names(directory := pending.popleft(), host_fs)
-        found = [name for name in GIT_EXECUTES if name in names]
-        yield from (f"{directory}/{name}" for name in found)
-        inner = ("modules", "worktrees") if found or directory == repository else names
-        pending += [f"{directory}/{name}" for name in inner if names.get(name)]
-
-
-def _names(directory: str, host_fs: HostSnapshot) -> dict[str, bool]:
-    names = host_fs.listing(directory, MAX_NAMES)
-    if len(names) < MAX_NAMES:
-        return names
-    found = {name: host_fs.lstat(f"{directory}/{name}") for name in sorted(_OF_INTEREST)}
-    return {name: stat.S_ISDIR(info.st_mode) for name, info in found.items() if info}

@@ -115,6 +115,10 @@ class HostSnapshot:
                 real = here
         return Resolved(real or "/", links, self.lstat(real or "/"))
 
+    def is_directory(self, path: str) -> bool:
+        info = self.resolve(path).info
+        return bool(info and stat.S_ISDIR(info.st_mode))
+
     def listing(self, directory: str, limit: int | None = None) -> dict[str, bool]:
         """The names in a directory, sorted, and whether each is itself a directory."""
         if (directory, limit) not in self._listings:

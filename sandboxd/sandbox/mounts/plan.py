@@ -9,11 +9,12 @@ from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import is_within
 from sandboxd.base.paths import Dirs
 from sandboxd.launcher.spec import User
-from sandboxd.sandbox.mounts import base_system, forbidden, grants, guards
+from sandboxd.sandbox.mounts import base_system, grants, guards, supervision
 from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
 from sandboxd.sandbox.mounts.private_home import PrivateTrees
 from sandboxd.sandbox.mounts.protected import Protected
 from sandboxd.sandbox.mounts.runtimes import Runtimes
+from sandboxd.sandbox.mounts.supervision import Supervision
 from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.mounts.user_files import UserFiles
 from sandboxd.sandbox.mounts.user_setup import LayeredCache, UserSetup, own_paths
@@ -29,7 +30,7 @@ class MountPlan:
     files: Mapping[str, bytes]  # made for the sandbox
     environment: Mapping[str, str]  # beneath the profile's own
     host_fs: HostSnapshot  # tells whether the machine still looks as it did
-    forbidden: Sequence[str]  # absent names, which no mount can guard: removed if they appear
+    supervision: Supervision
     private: PrivateTrees  # the private home and its like, which the table leaves out
     caches: Sequence[LayeredCache]
     withheld: Sequence[tuple[str, str]]  # paths, and what to say of each if the call fails
@@ -102,12 +103,13 @@ def plan_mounts(
     files |= setup.files
     if setup.home:
         files |= base_system.files(profile, user["uid"], user["gid"], setup.home)
+    own = [*setup.private.sources, *(cache.target for cache in setup.caches)]
     return MountPlan(
         table,
         files,
         environment | setup.environment,
         host_fs,
-        forbidden.find(table, host_fs),
+        supervision.plan(table, profile, host_fs, own),
         setup.private,
         setup.caches,
         setup.withheld,

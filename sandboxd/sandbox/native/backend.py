@@ -14,13 +14,15 @@ from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.launcher import landlock
 from sandboxd.launcher.spec import LaunchSpec, encode
 from sandboxd.policy.profile import Limits
+from sandboxd.sandbox import capabilities
 from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.capabilities import Capability
 from sandboxd.sandbox.mounts.plan import MountPlan, plan_mounts
+from sandboxd.sandbox.mounts.supervision import Supervision
 from sandboxd.sandbox.native import launch_spec
 from sandboxd.sandbox.native.builder import Builder
 from sandboxd.sandbox.native.cgroups import Cgroups, Unavailable
-from sandboxd.sandbox.native.launcher_client import Launcher
+from sandboxd.sandbox.native.launcher_client import LAUNCHER, Launcher
 from sandboxd.sandbox.native.layered_caches import Build, LayeredCaches
 from sandboxd.sandbox.native.overlay import Overlays
 from sandboxd.sandbox.native.proc_meter import ProcMeter
@@ -33,7 +35,7 @@ _log = logging.getLogger(__name__)
 class ProcessBackend:
     def __init__(self, settings: DaemonSettings) -> None:
         self.has_listener = True  # until a sandbox turns out to lack one, as under WSL2
-        self._launcher = Launcher()
+        self._launcher = Launcher(LAUNCHER)
         self._caches = LayeredCaches()
         self._kernel_abi = landlock.kernel_abi()
         layers = ("namespaces", "seccomp", *(["landlock"] if self._kernel_abi else []))
@@ -49,6 +51,10 @@ class ProcessBackend:
         if not self.has_listener:
             cause = "--explain needs a seccomp listener, and this machine gives none"
             lacking[Capability.OBSERVE] = HostError(cause)
+        if obstacle := capabilities.obstacle_to_supervising(
+            has_listener=self.has_listener, has_capabilities=True
+        ):
+            lacking[Capability.SUPERVISE] = obstacle
         if not self.cgroups(settings):
             cause = f'daemon.cgroups is "required", and none can be made: {self._branch}'
             lacking[Capability.CGROUP] = HostError(cause)
@@ -66,10 +72,11 @@ class ProcessBackend:
             raise RequestError("there is no program to run; set `command`")
         mount_plan = plan_mounts(spec, snapshot.dirs, snapshot.protected, extra_files)
         launch = self.make_launch_spec(spec, mount_plan)
-        payload = encode(launch)
-        build = partial(self.builder.build, payload, profile.limits, cgroups)
+        supervised = bool((supervision := mount_plan.supervision).grants)
+        payload = encode(launch_spec.supervised(launch, supervision))
+        build = partial(self.builder.build, payload, profile.limits, cgroups, supervised)
         store = ChangeStore(snapshot.dirs.state)
-        build_from: Build = partial(self._build, profile.limits, cgroups)
+        build_from: Build = partial(self._build, profile.limits, cgroups, supervision)
         if caches := mount_plan.caches:
             build_from = partial(self._caches.build, build_from, caches=caches, store=store)
             build = partial(build_from, launch)
@@ -79,7 +86,7 @@ class ProcessBackend:
         return Plan(
             spec,
             mount_plan,
-            key=(profile, payload, launch_spec.fingerprint(mount_plan)),
+            key=(profile, payload, mount_plan.supervision, launch_spec.fingerprint(mount_plan)),
             build=build,
             is_current=mount_plan.host_fs.is_current,
             environment=mount_plan.environment,
@@ -88,7 +95,8 @@ class ProcessBackend:
         )
 
     def make_launch_spec(self, spec: Spec, mount_plan: MountPlan) -> LaunchSpec:
-        settings, policy = spec.snapshot.config.daemon, seccomp.policy_of(spec.profile)
+        settings = spec.snapshot.config.daemon
+        policy = seccomp.policy_of(spec.profile, has_supervisor=bool(mount_plan.supervision.grants))
         abi = min(self._kernel_abi, settings.max_landlock_abi or self._kernel_abi)
         has_cgroup = self.cgroups(settings) is not None
         syscall_filter = seccomp.compile_filter(policy, seccomp.observed_by(spec))
@@ -103,9 +111,10 @@ class ProcessBackend:
         return self._branch if isinstance(self._branch, Cgroups) else None
 
     def _build(
-        self, limits: Limits, cgroups: Cgroups | None, launch: LaunchSpec
+        self, limits: Limits, cgroups: Cgroups | None, supervision: Supervision, launch: LaunchSpec
     ) -> AbstractAsyncContextManager[SandboxHandles]:
-        return self.builder.build(encode(launch), limits, cgroups)
+        payload = encode(launch_spec.supervised(launch, supervision))
+        return self.builder.build(payload, limits, cgroups, bool(supervision.grants))
 
     @asynccontextmanager
     async def _build_overlaid(

@@ -13,7 +13,7 @@ from sandboxd.base.errors import HostError
 from sandboxd.egress.gateway import Listeners
 from sandboxd.launcher import linux
 from sandboxd.policy.profile import Limits
-from sandboxd.sandbox.backend import SandboxHandles, Streams
+from sandboxd.sandbox.backend import Entrance, SandboxHandles, Streams
 from sandboxd.sandbox.mounts.plan import tool_user
 from sandboxd.sandbox.native.cgroups import Cgroups
 from sandboxd.sandbox.native.launcher_client import expect, packet_pair
@@ -29,12 +29,12 @@ class Builder:
     def __init__(self, ask: Callable[[bytes, Sequence[int]], None], layers: tuple[str, ...]):
         self._ask, self.layers = ask, layers
         self._building = anyio.Semaphore(_BUILDS_AT_ONCE, fast_acquire=True)
-        user = tool_user()
+        user = self._user = tool_user()
         self._owner = user["host_uid"], user["host_gid"]
 
     @asynccontextmanager
     async def build(
-        self, launch: bytes, limits: Limits, cgroups: Cgroups | None
+        self, launch: bytes, limits: Limits, cgroups: Cgroups | None, supervised: bool = False
     ) -> AsyncIterator[SandboxHandles]:
         """On leaving, every process of the sandbox is dead and its cgroup is gone."""
         pidfd = None
@@ -49,6 +49,11 @@ class Builder:
                     with anyio.fail_after(BUILD_SECONDS, shield=True):
                         (ports, rss_kib), (pidfd, *fds) = await expect(control, b"ready", ours)
                 ipc, fds = ([], fds) if meter else (fds[:3], fds[3:])
+                entrance = None
+                if supervised:
+                    entrance = Entrance(
+                        fds.pop(2), fds.pop(2), self._user["uid"], self._user["gid"]
+                    )
                 scratch_fd, proc, *network = fds[: 4 + ports]
                 dns, refusals, *tcp = (_borrowed_socket(fd, ours) for fd in network)
                 scratch = Scratch(scratch_fd, self._owner)
@@ -70,6 +75,7 @@ class Builder:
                     parked_rss_bytes=rss_kib * 1024,
                     pidfd=pidfd,
                     proc=proc,
+                    entrance=entrance,
                     disks=open_disks(proc, partial(_open_inside, scratch_fd), ours),
                 )
             finally:

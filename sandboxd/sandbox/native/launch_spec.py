@@ -11,14 +11,16 @@ from pathlib import Path
 from sandboxd.base.errors import HostError
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.launcher.identity import is_foreign
-from sandboxd.launcher.spec import Bind, LaunchSpec, User
+from sandboxd.launcher.spec import Access, Bind, LaunchSpec, User
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.sandbox.mounts.base_system import SCRATCH, SCRATCH_SPACES
 from sandboxd.sandbox.mounts.grants import RESERVED
 from sandboxd.sandbox.mounts.plan import MountPlan, tool_user
+from sandboxd.sandbox.mounts.supervision import Supervision
 from sandboxd.sandbox.mounts.table import Entry
 
 _OPEN_FILES = 4096
+_ACCESS: dict[str, Access] = {"write": "write", "overlay": "write", "device": "device"}
 
 
 def make_launch_spec(
@@ -57,6 +59,17 @@ def make_launch_spec(
     )
 
 
+def supervised(launch: LaunchSpec, supervision: Supervision) -> LaunchSpec:
+    """The last step before it is sent, once it is known which binds are writable."""
+    binds = [
+        one | {"access": "supervised"}
+        if one["access"] == "write" and supervision.covers(one["target"])
+        else one
+        for one in launch["binds"]
+    ]
+    return launch | {"binds": binds}
+
+
 def fingerprint(mount_plan: MountPlan) -> Hashable:
     """What a LaunchSpec leaves out, but whose change also makes a parked sandbox stale."""
     entries, host_fs = mount_plan.table.outermost_first(), mount_plan.host_fs
@@ -77,7 +90,7 @@ def bind(entry: Entry, user: User) -> Bind:
         target=entry.target,
         origin="blank" if entry.access == "hidden" else "host" if entry.source else "same",
         source=entry.source or "",
-        access=entry.access if entry.access in ("write", "device") else "read",
+        access=_ACCESS.get(entry.access, "read"),
         mode=stat.S_IFMT(info.st_mode),
         identity=(info.st_dev, info.st_ino),
         owner=(info.st_uid, info.st_gid) if entry.as_owner and is_foreign(user) else None,

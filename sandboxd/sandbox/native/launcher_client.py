@@ -16,23 +16,24 @@ from sandboxd.launcher import PACKAGE, protocol
 from sandboxd.sandbox.backend import Interrupted
 from sandboxd.sandbox.native.diagnosis import FixableError, likely_cause
 
-_START = "import sys; sys.path.append(sys.argv[1]); from launcher.main import main; main()"
+LAUNCHER = "import sys; sys.path.append(sys.argv[1]); from launcher.main import main; main()"
 _REFUSALS = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.ENOSYS, errno.EINVAL)
 
 _log = logging.getLogger(__name__)
 
 
 class Launcher:
-    """Started on first use, and again whenever it is found dead."""
+    """A Python process that runs `code`. Started on first use, and again if found dead."""
 
-    def __init__(self) -> None:
+    def __init__(self, code: str) -> None:
+        self._code = code
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def ask(self, launch: bytes, fds: Sequence[int]) -> None:
         if self._running is None:
             ours, theirs = packet_pair()
             with theirs:
-                command = [sys.executable, "-ISXutf8", "-c", _START, PACKAGE]
+                command = [sys.executable, "-ISXutf8", "-c", self._code, PACKAGE]
                 fd = theirs.fileno()
                 process = subprocess.Popen(
                     command, stdin=fd, stdout=2, env={}, cwd="/", start_new_session=True

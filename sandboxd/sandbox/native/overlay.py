@@ -45,7 +45,7 @@ class Overlays:
         binds = [launch_spec.bind(store, launch["user"])]
         for bind in launch["binds"]:
             if bind["target"] in self._layers:
-                bind = bind | {"access": "write", "overlay": self._options(bind["target"], draft)}
+                bind = bind | {"overlay": self._options(bind["target"], draft)}
             elif bind["origin"] == "blank" and any(
                 is_within(bind["target"], t) for t in self._layers
             ):

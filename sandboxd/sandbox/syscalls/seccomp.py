@@ -5,8 +5,8 @@ import errno
 import fcntl
 import os
 import select
-import struct
-from collections.abc import Callable, Collection
+import socket
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
 from types import ModuleType
@@ -16,14 +16,27 @@ from sandboxd.base.errors import HostError
 from sandboxd.base.report import DenialKind, Denials
 from sandboxd.launcher import linux
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.syscalls import SYSCALL_NAMES, Rule, SyscallPolicy
+from sandboxd.policy.syscalls import (
+    OPEN_FLAGS_ARGUMENT,
+    SYSCALL_NAMES,
+    WRITE_FLAGS,
+    Match,
+    Rule,
+    SyscallPolicy,
+)
 from sandboxd.sandbox.spec import Spec
+from sandboxd.supervisor.notifications import (
+    CONTINUE,
+    NOTICE,
+    RECEIVE,
+    RESPONSE,
+    SEND,
+    SET_FLAGS,
+    SYNC_WAKE_UP,
+)
 
 MAX_REFUSALS_PER_SECOND = 1000
 
-_RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
-_SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
-_NOTICE, _RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
 _BINARY_TREE = 2
 
 
@@ -33,8 +46,16 @@ class Attempt(NamedTuple):
     arguments: tuple[int, ...]
 
 
-def policy_of(profile: Profile) -> SyscallPolicy:
-    return SyscallPolicy(profile.allow_syscalls, profile.deny_syscalls, os.geteuid() == 0)
+def policy_of(profile: Profile, *, has_supervisor: bool = False) -> SyscallPolicy:
+    allow, deny = profile.allow_syscalls, profile.deny_syscalls
+    return SyscallPolicy(allow, deny, os.geteuid() == 0, has_supervisor)
+
+
+def numbers(names: Iterable[str]) -> dict[int, str]:
+    """Of those syscalls that this architecture has."""
+    seccomp = _libseccomp()
+    found = {seccomp.resolve_syscall(seccomp.Arch.NATIVE, name): name for name in names}
+    return {number: name for number, name in found.items() if number >= 0}
 
 
 def observed_by(spec: Spec) -> frozenset[str]:
@@ -67,13 +88,17 @@ def compile_filter(policy: SyscallPolicy, observed: frozenset[str] = frozenset()
             tests = (seccomp.Arg(n, seccomp.MASKED_EQ, mask, to) for n, mask, to in rule.matches)
             program.add_rule(action, rule.name, *tests)
 
+    notified = (observed | policy.supervised()) - policy.absent()
     for rule in policy.rules():
-        if rule.name not in observed:
+        if rule.name not in notified:
             add(seccomp.ALLOW, rule)
+    for name, flags in OPEN_FLAGS_ARGUMENT.items():
+        if name in notified - observed:
+            add(seccomp.ALLOW, Rule(name, (Match(flags, WRITE_FLAGS, 0),)))
     for name in sorted(policy.absent()):
         add(seccomp.ERRNO(errno.ENOSYS), Rule(name))
     # The listener lets an observed call go on unjudged, so it must see no forbidden one.
-    for rule in (rule for name in sorted(observed) for rule in policy.set_id_calls(name)):
+    for rule in (rule for name in sorted(notified) for rule in policy.set_id_calls(name)):
         add(seccomp.ERRNO(errno.EPERM), rule)
     with open(linux.memfd_create("filter"), "w+b") as file:
         program.export_bpf(file)
@@ -93,19 +118,25 @@ class Listener:
     """Answers from the event loop, until `close`.
 
     `observe` sees each syscall that is `observed`. If it returns true, that syscall waits for
-    `resume`, and so does every later one that comes here.
+    `resume`, and so does every later one that comes here. `source` is the seccomp listener, or
+    the socket on which a supervisor forwards its notifications. That stops forwarding a syscall
+    once it `is_wanted` no more.
     """
 
     def __init__(
         self,
-        fd: int,
+        source: int | socket.socket,
         policy: SyscallPolicy,
         denials: Denials,
         observed: Collection[str],
         observe: Callable[[Attempt], bool | None],
+        is_wanted: Callable[[str], bool],
+        hung_up: Callable[[], None],
     ) -> None:
+        self._supervisor = None if isinstance(source, int) else source
+        fd, self._is_wanted = source if isinstance(source, int) else source.fileno(), is_wanted
         self._fd, self._policy, self._denials = fd, policy, denials
-        self._observed, self._observe = observed, observe
+        self._observed, self._observe, self._hung_up = observed, observe, hung_up
         self._queue = select.poll()
         self._queue.register(fd, select.POLLIN)
         self._held: int | None = None
@@ -113,19 +144,21 @@ class Listener:
         self._pause: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._listen()
-        if observed:
+        if observed and not self._supervisor:
             with suppress(OSError):  # before Linux 6.6
-                fcntl.ioctl(fd, _SET_FLAGS, _SYNC_WAKE_UP)
+                fcntl.ioctl(fd, SET_FLAGS, SYNC_WAKE_UP)
 
     def resume(self) -> None:
         if self._held is not None:
-            self._reply(self._held, 0, _CONTINUE)
+            self._reply(self._held, 0, CONTINUE)
             self._held = None
             self._listen()
 
     def close(self) -> None:
         self._held = None
         self._loop.remove_reader(self._fd)
+        if self._supervisor:  # it may be waiting for an answer
+            self._supervisor.shutdown(socket.SHUT_RDWR)
         if self._pause:
             self._pause.cancel()
 
@@ -134,12 +167,16 @@ class Listener:
 
     def _answer(self) -> None:
         for _, events in self._queue.poll(0):
-            if not events & select.POLLIN:  # no process is left
+            if events & select.POLLHUP or not events & select.POLLIN:
                 self.close()
+                self._hung_up()
                 return
             with suppress(FileNotFoundError, InterruptedError):  # the caller was interrupted
-                notice = fcntl.ioctl(self._fd, _RECEIVE, bytes(_NOTICE.size))
-                cookie, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice)
+                if self._supervisor:
+                    notice = self._supervisor.recv(NOTICE.size)
+                else:
+                    notice = fcntl.ioctl(self._fd, RECEIVE, bytes(NOTICE.size))
+                cookie, pid, _, number, _, _, *arguments = NOTICE.unpack(notice)
                 name = syscall_name(number)
                 if name not in self._observed:
                     self._refuse(cookie, name)
@@ -147,7 +184,7 @@ class Listener:
                     self._held = cookie
                     self._loop.remove_reader(self._fd)
                 else:
-                    self._reply(cookie, 0, _CONTINUE)
+                    self._reply(cookie, 0, CONTINUE, self._is_wanted(name))
 
     def _refuse(self, cookie: int, name: str) -> None:
         self._denials.add(DenialKind.SYSCALL, name, self._policy.advice(name))
@@ -163,6 +200,10 @@ class Listener:
             self._loop.remove_reader(self._fd)
             self._pause = self._loop.call_later(0.1, self._listen)
 
-    def _reply(self, cookie: int, error: int, flags: int) -> None:
-        with suppress(FileNotFoundError, InterruptedError):
-            fcntl.ioctl(self._fd, _SEND, _RESPONSE.pack(cookie, 0, -error, flags))
+    def _reply(self, cookie: int, error: int, flags: int, is_wanted: bool = True) -> None:
+        response = RESPONSE.pack(cookie, 0, -error, flags)
+        with suppress(FileNotFoundError, InterruptedError, ConnectionError):
+            if self._supervisor:
+                self._supervisor.send(response + bytes([is_wanted]), socket.MSG_NOSIGNAL)
+            else:
+                fcntl.ioctl(self._fd, SEND, response)

@@ -48,7 +48,7 @@ def test_why_agrees_with_a_real_sandbox_about_paths(own_daemon, monkeypatch):
         daemon.home / ".ssh/id": "hidden",
         daemon.project / "code": "writable",
         daemon.project / ".env": "hidden",
-        daemon.project / ".git/hooks/pre-commit": "read-only",
+        daemon.project / ".git/hooks/pre-commit": "held for review",
         daemon.home.parent / "elsewhere": "hidden",
     }
     for path in expected:
@@ -62,6 +62,8 @@ def test_why_agrees_with_a_real_sandbox_about_paths(own_daemon, monkeypatch):
     """
     for path, access in expected.items():
         tried = daemon.run(["sh", "-c", probe, "sh", path], profile="p").stdout.decode().strip()
+        if tried == "writable" and path.read_text() == "text":
+            tried = "held for review"
         assert why.of_path(profile, str(path), config, Dirs.find()).access == tried == access
     said = daemon.cli("profile", "why", "p", "./.env").stdout
     assert "hidden by `deny_paths` (sandboxd.toml:7)" in said

@@ -26,6 +26,8 @@ def check(plan: Plan) -> None:
     profile, table = plan.spec.profile, plan.mount_plan.table
     if profile.backend != "process" or profile.overlay:
         raise Ineligible("a template needs the process back end, and no `overlay` grant")
+    if plan.mount_plan.supervision.grants:
+        raise Ineligible("a template could not be kept from writing auto-run files under `write`")
     # A template may make mount namespaces, from which it could rename what mounts guard here.
     for entry in table.entries.values():
         guards = entry.access != "write"

@@ -62,7 +62,7 @@ class Template:
         """Until it is retired or idle, and has no fork left. If it fails, that is kept as long."""
         try:
             plan = await self._own_plan()
-            async with Sandbox.build(plan) as sandbox, anyio.create_task_group() as tasks:
+            async with Sandbox.build(plan, None) as sandbox, anyio.create_task_group() as tasks:
                 tasks.start_soon(self._drain, sandbox.stdout)
                 tasks.start_soon(self._drain, sandbox.stderr)
                 self.problem = await self._import(sandbox, plan, modules)

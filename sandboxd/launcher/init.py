@@ -28,7 +28,7 @@ def prefault() -> None:
         linux.recv_if_any(receiver.fileno())
 
 
-def supervise(channels: Channels, handed_over: list[int], ports: int, start: Start) -> Command:
+def run_init(channels: Channels, handed_over: list[int], ports: int, start: Start) -> Command:
     """Returns only where `start` returns 0."""
     linux.mask_signals(blocked=True)
     fcntl.fcntl(channels.control, fcntl.F_SETOWN, 1)  # a packet, or its end, raises SIGIO

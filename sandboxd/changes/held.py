@@ -1,0 +1,150 @@
+"""Change sets of auto-run files, which the supervisor held back under a `write` grant.
+
+Each file or directory is in at most one of them, as its whole difference from the machine's.
+"""
+
+import json
+import os
+import stat
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import is_within
+from sandboxd.changes import git_flags
+from sandboxd.changes.model import RACING, Change, ChangeSet, State, matches
+from sandboxd.changes.store import FORMAT, ChangeStore
+from sandboxd.launcher.linux import AT_FDCWD
+
+# By path beneath the top: the mode and the content, or None for a deletion.
+Delta = dict[str, tuple[int, bytes] | None]
+_MARKER = "held"
+
+
+class HeldStore:
+    def __init__(self, state: Path) -> None:
+        self._store = ChangeStore(state)
+
+    def version(self) -> tuple[tuple[str, int], ...]:
+        """Changes whenever one of these change sets does. It is empty if there is none."""
+        found = []
+        with suppress(FileNotFoundError):
+            for name in sorted(os.listdir(self._store.directory)):
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    found.append((name, os.stat(self._store.directory / name / _MARKER).st_ino))
+        return tuple(found)
+
+    def pending(self, grants: Sequence[str]) -> tuple[list[str], dict[str, Delta]]:
+        """What can still be applied under these grants, and the ids that it is kept under."""
+        ids: dict[str, None] = {}
+        deltas = {}
+        with self._store.locked():
+            for change_set in self._all():
+                for top, changes in _by_top(change_set).items():
+                    if any(is_within(top, one) for one in grants) and all(map(_applies, changes)):
+                        ids[change_set.call_id] = None
+                        deltas[top] = {c.absolute[len(top) :]: self._content(c) for c in changes}
+        return list(ids), deltas
+
+    def keep(
+        self, about: ChangeSet, held: Mapping[str, tuple[int, Delta]], flagged: Sequence[str]
+    ) -> list[str]:
+        """Each delta takes the place of an earlier one. Returns the paths that are now held."""
+        with self._store.locked():
+            draft = self._store.create_layers([], 0).directory
+            draft.mkdir(parents=True)
+            for top, (since_ns, delta) in held.items():
+                for name, entry in sorted(delta.items()):
+                    kept = draft / str(len(about.changes))
+                    content = f"{about.call_id}/{kept.name}"
+                    before, after = _before(top + name, since_ns, entry), _save(kept, entry)
+                    tree, path = os.path.dirname(top), os.path.basename(top) + name
+                    about.changes.append(Change(tree, path, before, after, content))
+            older = self._all()
+            if about.changes:
+                _write(draft, about)
+            draft.rename(self._store.directory / about.call_id) if about.changes else draft.rmdir()
+            git_flags.remember(self._store.directory, flagged)
+            emptied = []
+            for change_set in older:
+                rest = [change for change in change_set.changes if _top(change) not in held]
+                if not rest:
+                    emptied.append(change_set.call_id)
+                elif rest != change_set.changes:
+                    directory = self._store.directory / change_set.call_id
+                    _write(directory, change_set._replace(changes=rest))
+            self._store.forget(emptied)
+        return list(_by_top(about))
+
+    def _all(self) -> list[ChangeSet]:
+        found = []
+        for call_id, _ in self.version():
+            with suppress(RequestError):  # it has just been applied
+                found.append(self._store.load(call_id))
+        return found
+
+    def _content(self, change: Change) -> tuple[int, bytes] | None:
+        if not (after := change.after):
+            return None
+        path = self._store.directory / change.content
+        if after.kind == "link":
+            return stat.S_IFLNK | after.mode, os.fsencode(os.readlink(path))
+        is_file = after.kind == "file"
+        kind, content = (stat.S_IFREG, path.read_bytes()) if is_file else (stat.S_IFDIR, b"")
+        return kind | after.mode, content
+
+
+def new_change_set(call_id: str, tool: str, client: str) -> ChangeSet:
+    return ChangeSet(call_id, time.time(), tool, client, [], [], [])
+
+
+def _top(change: Change) -> str:
+    return os.path.join(change.tree, change.path.partition("/")[0])
+
+
+def _by_top(change_set: ChangeSet) -> dict[str, list[Change]]:
+    grouped: dict[str, list[Change]] = {}
+    for change in change_set.changes:
+        grouped.setdefault(_top(change), []).append(change)
+    return grouped
+
+
+def _applies(change: Change) -> bool:
+    try:
+        return change.is_existing_directory or matches(change.before, change.absolute, AT_FDCWD)
+    except OSError:
+        return change.before is None
+
+
+def _before(path: str, since_ns: int, entry: tuple[int, bytes] | None) -> State | None:
+    try:
+        info = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    state = State.stamped(info)
+    if entry and stat.S_ISDIR(entry[0]) and state.kind == "directory" and not os.listdir(path):
+        return None  # only the mount point of the copy
+    return state._replace(stamp=RACING) if state.stamp and info.st_ctime_ns > since_ns else state
+
+
+def _save(path: Path, entry: tuple[int, bytes] | None) -> State | None:
+    if entry is None:
+        return None
+    mode, content = entry
+    if stat.S_ISDIR(mode):
+        return State("directory", mode & 0o777)
+    if stat.S_ISLNK(mode):
+        path.symlink_to(os.fsdecode(content))
+    else:
+        path.write_bytes(content)
+    return State.digested(path.lstat(), str(path))._replace(mode=mode & 0o777)
+
+
+def _write(directory: Path, change_set: ChangeSet) -> None:
+    trees = sorted({change.tree for change in change_set.changes})
+    manifest = {"format": FORMAT, **change_set._replace(trees=trees)._asdict()}
+    for name, text in (("manifest.json", json.dumps(manifest)), (_MARKER, "")):
+        (directory / "new").write_text(text)
+        (directory / "new").replace(directory / name)

@@ -1,0 +1,99 @@
+"""Reads a git config file, and tells the settings that can make git run something."""
+
+import re
+from typing import NamedTuple
+
+# The syntax is that of git-config(1). Whatever git might read differently is an error here.
+_TOKEN = re.compile(
+    r"""[ \t\n]+ | [#;][^\n]*
+    | \[ (?P<section>[A-Za-z0-9.-]+) (?: [ \t]+ " (?P<subsection>(?:[^"\\\n]|\\[^\n])*) " )? \]
+    | (?P<key>[A-Za-z][A-Za-z0-9-]*) [ \t]*
+      (?: = (?P<value>(?: [^"\\\n#;] | \\. | "(?:[^"\\\n]|\\.)*+" )*+) (?=[\n#;]) | (?=\n) )""",
+    re.VERBOSE | re.DOTALL,
+)
+_ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
+
+# In these sections, only the listed keys are known to run nothing and to send nothing elsewhere.
+_HARMLESS_KEYS = {
+    "core": """abbrev autocrlf bare bigfilethreshold checkstat commentchar commentstring commitgraph
+        compression eol excludesfile filemode fscache fsync fsyncmethod fsyncobjectfiles ignorecase
+        logallrefupdates longpaths loosecompression multipackindex precomposeunicode preloadindex
+        quotepath repositoryformatversion safecrlf sharedrepository sparsecheckout
+        sparsecheckoutcone splitindex symlinks trustctime untrackedcache warnambiguousrefs
+        whitespace""",
+    "remote": """fetch followremotehead gh-resolved mirror partialclonefilter promisor prune
+        prunetags push pushdefault pushurl skipdefaultupdate skipfetchall tagopt url""",
+    "gpg": "format mintrustlevel",
+    "http": "lowspeedlimit lowspeedtime postbuffer version",
+    "lfs": "access concurrenttransfers fetchexclude fetchinclude locksverify "
+    "repositoryformatversion",
+    "protocol": "version",
+    "filter": "required",
+    **dict.fromkeys(("browser", "credential", "difftool", "guitool", "help", "hook", "hooks"), ""),
+    **dict.fromkeys(("imap", "include", "includeif", "instaweb", "man", "mergetool", "pager"), ""),
+    **dict.fromkeys(("safe", "sendemail", "ssh", "svn-remote", "tar", "trace2", "url", "web"), ""),
+}
+# In any other section, a key whose name suggests a program or a file.
+_RUNS = re.compile(
+    r"command|cmd|program|helper|exec|external|hook|pager|editor|tool|driver|textconv|script"
+    r"|filter|proxy|askpass|options|strategy|twohead|octopus|storage|path$|file$|dir$|template"
+)
+# These commands take no option that names a program. `--output` would overwrite a file.
+_PLAIN_ALIAS = re.compile(
+    r"(add|blame|branch|checkout|commit|diff|log|reset|restore|show|stash|status|switch|tag)"
+    r"(?!.*--ou)( .*)?"
+)
+
+
+class Setting(NamedTuple):
+    section: str  # in lower case, like `key`
+    subsection: str
+    key: str
+    value: str
+
+    @property
+    def name(self) -> str:
+        return ".".join(filter(None, self[:3]))
+
+    @property
+    def is_harmless(self) -> bool:
+        section, _, key, value = self
+        if key in ("url", "pushurl", "remote", "pushremote", "pushdefault"):
+            # `ext::` and the like name a helper program.
+            return section not in ("lfs", "svn-remote") and not re.match(r"[\w+.-]+::|-", value)
+        if (section, key) == ("core", "fsmonitor"):
+            return value in ("true", "false")
+        if section in _HARMLESS_KEYS:
+            return key in _HARMLESS_KEYS[section].split()
+        if section == "alias":
+            return bool(_PLAIN_ALIAS.fullmatch(re.sub(r"['\"\\]", "", value)))
+        return not (_RUNS.search(key) or value.startswith("!"))
+
+
+def parse(text: str, *, strict: bool = True) -> list[Setting]:
+    """Raises ValueError. Unless `strict`, a line that cannot be read is skipped."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n") + "\n"
+    if strict and ("\0" in text or "\r" in text):
+        raise ValueError("a control character")
+    settings, position, section, subsection = [], 0, "", ""
+    while position < len(text):
+        if not (token := _TOKEN.match(text, position)):
+            if strict:
+                raise ValueError("bad syntax")
+            position = text.index("\n", position) + 1
+            continue
+        position = token.end()
+        if token["section"]:
+            section, _, old_style = token["section"].lower().partition(".")
+            subsection = ".".join(filter(None, [old_style, token["subsection"]]))
+        elif token["key"]:
+            value = "true" if token["value"] is None else _unquote(token["value"])
+            settings.append(Setting(section, subsection, token["key"].lower(), value))
+    return settings
+
+
+def _unquote(value: str) -> str:
+    def plain(found: re.Match[str]) -> str:
+        return _ESCAPES.get(found[1], found[1]) if found[1] else ""
+
+    return re.sub(r'\\(.)|"', plain, value, flags=re.DOTALL).strip()

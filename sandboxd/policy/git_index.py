@@ -1,0 +1,42 @@
+"""Sets and clears the assume-unchanged flag in a git index (see gitformat-index(5))."""
+
+import hashlib
+import re
+import struct
+from collections.abc import Collection
+
+MAX_BYTES = 256 << 20
+_ASSUME_UNCHANGED, _EXTENDED = 0x80, 0x40  # in the first byte of an entry's flags
+_STAT_BYTES = 40
+_VARINT = re.compile(rb"[\x80-\xff]{0,4}[\x00-\x7f]")
+
+
+def assume_unchanged(index: bytes, names: Collection[bytes], on: bool) -> tuple[bytes, set[bytes]]:
+    """The new index, and the names whose flag this changed. Raises ValueError."""
+    is_sha256 = index[-32:] in (hashlib.sha256(index[:-32]).digest(), bytes(32))
+    digest, size = (hashlib.sha256, 32) if is_sha256 else (hashlib.sha1, 20)
+    if len(index) < 12 + size or not index.startswith(b"DIRC"):
+        raise ValueError("not a git index")
+    version, count = struct.unpack_from(">II", index, 4)
+    body, changed = bytearray(index[:-size]), set()
+    start, name = 12, b""
+    for _ in range(count):
+        flags = start + _STAT_BYTES + size
+        if flags + 2 >= len(body):
+            raise ValueError("a truncated index")
+        position = flags + (4 if body[flags] & _EXTENDED else 2)
+        if version < 4:
+            name = index[position : (end := index.index(0, position))]
+            start += (end - start + 8) // 8 * 8
+        elif varint := _VARINT.match(index, position):  # how much of the last name to drop
+            drop = -1
+            for byte in varint[0]:
+                drop = (drop + 1) << 7 | byte & 0x7F
+            start = index.index(0, varint.end()) + 1
+            name = name[: len(name) - drop][:4096] + index[varint.end() : start - 1]
+        else:
+            raise ValueError("a damaged index")
+        if name in names and bool(body[flags] & _ASSUME_UNCHANGED) != on:
+            body[flags] ^= _ASSUME_UNCHANGED
+            changed.add(name)
+    return bytes(body) + digest(body).digest(), changed

@@ -1,0 +1,222 @@
+"""Decides which paths under a write grant are auto-run, and which git files are harmless."""
+
+import errno
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Sequence
+
+from sandboxd.base.pathnames import ancestors, is_within
+from sandboxd.policy import auto_run, git_config
+from sandboxd.supervisor.files import Files
+from sandboxd.supervisor.references import MAX_CONFIG_BYTES, References
+
+_GIT_NAMES = frozenset({*auto_run.GIT_FILES, "head"})
+_NAMES = auto_run.NAMES | _GIT_NAMES
+_CHECKED_BY_CONTENT = (*auto_run.GIT_CONFIGS, "commondir", ".git")
+_IN_GIT = re.compile(
+    r"/\.git/|\.git(/[^/]+)?$|\.git/(info|logs|modules|objects|refs|worktrees)/", re.IGNORECASE
+)
+_GITFILE = re.compile(r"gitdir: ((?:\.\./)*[^\n\r\0]*\.git(?:/worktrees/[^/\n]+|/modules/.+)?)\n?")
+
+
+class Refused(OSError):
+    """Fails a syscall, and goes in the call's report."""
+
+    def __init__(self, path: str, why: str, number: int = errno.EPERM) -> None:
+        super().__init__(number, why, path)
+
+
+class Guard:
+    def __init__(self, files: Files, grants: Sequence[str], home: str, references: References):
+        self._files, self._home, self.references = files, home, references
+        self.grants = sorted(grants, key=len, reverse=True)
+
+    def grant_of(self, path: str) -> str | None:
+        """The innermost. What the user named there is theirs to give away."""
+        return next((grant for grant in self.grants if is_within(path, grant)), None)
+
+    def is_ordinary(self, directory: str) -> bool:
+        """Whether only `is_ordinary_name` needs to be asked about the files in it."""
+        if (grant := self.grant_of(directory)) is None:
+            return not any(os.path.dirname(one) == directory for one in self.grants)
+        self._inspect(f"{directory}/", grant)
+        return not (
+            directory == self._home
+            or directory in self.references.parents
+            or self._is_in_git(directory)
+            or any(name in _GIT_NAMES for name in directory[len(grant) :].lower().split("/"))
+            or self.auto_run_prefix(directory)
+        )
+
+    @staticmethod
+    def is_ordinary_name(name: str) -> bool:
+        name = name.lower()
+        return not (name in _NAMES or name.endswith((".git", auto_run.SUFFIX)))
+
+    def auto_run_prefix(
+        self, path: str, kind: int = 0, locate: Callable[[str], str] = str
+    ) -> str | None:
+        """The auto-run file or directory that `path` is or lies in.
+
+        `kind` is the type of file that is about to be put there. `locate` says where the
+        directories on the way are now, if they are about to be moved.
+        """
+        if (grant := self.grant_of(path)) is None or path == grant:
+            return None
+        self._inspect(locate(path), grant)
+        by_name = auto_run.auto_run_prefix(path, grant, self._home)
+        steps = [step for step in (path, *ancestors(path)) if len(step) > len(grant)]
+        for step in reversed(steps):
+            directory, _, name = step.rpartition("/")
+            if step == by_name or step in self.references.paths:
+                return step
+            if name.lower() in auto_run.GIT_FILES and self._is_git_directory(directory, locate):
+                is_sample = path.endswith(".sample") and os.path.dirname(path) == step
+                return None if is_sample else step
+        name = os.path.basename(path).lower()
+        if name == ".git" and (kind or self._files.kind(locate(path))) != stat.S_IFDIR:
+            return path
+        # Git on the machine would write its logs and messages through a link, wherever it leads.
+        return (
+            path if kind == stat.S_IFLNK and (self._is_in_git(path) or self._leads(path)) else None
+        )
+
+    def is_checked_by_content(self, path: str) -> bool:
+        """Of an auto-run path: whether it is one of git's own files, which may be harmless."""
+        grant = self.grant_of(path) or "/"
+        by_name = auto_run.auto_run_prefix(path, grant, self._home)
+        is_referenced = not self.references.paths.isdisjoint([path, *ancestors(path)])
+        return os.path.basename(path) in _CHECKED_BY_CONTENT and not (by_name or is_referenced)
+
+    def is_harmless(self, path: str, new: bytes, old: bytes = b"") -> bool:
+        """Whether a file that `is_checked_by_content` gives git nothing new to run."""
+        directory, name = os.path.split(path)
+        text = os.fsdecode(new)
+        if name == "commondir":
+            return text == "../..\n" and bool(re.search(r"\.git/worktrees/[^/]+$", directory))
+        if name == ".git":
+            found = _GITFILE.fullmatch(text)
+            return bool(found) and self._is_guarded(directory, found[1] if found else "")
+        try:
+            return self._risky(directory, text) == self._risky(directory, os.fsdecode(old))
+        except ValueError:
+            return False
+
+    def note_written(self, path: str, content: bytes) -> None:
+        """No link may later take the place of a directory that a `.git` file names."""
+        if found := path.endswith("/.git") and _GITFILE.fullmatch(os.fsdecode(content)):
+            target = os.path.join(os.path.dirname(path), found[1])
+            self.references.add_git_directory(os.path.normpath(target))
+
+    def check_new_head(self, path: str) -> None:
+        """A HEAD makes a git directory of its parent, whose other files then start to count."""
+        directory, name = os.path.split(path)
+        if name.lower() != "head" or not self.grant_of(path):
+            return
+        if self._is_git_directory(directory) or _is_in_refs(directory):
+            return
+        for other in auto_run.GIT_FILES:
+            # Unless the name is HEAD itself, only where the file system ignores case.
+            if kind := self._files.kind(
+                f"{directory}/{other if name == 'HEAD' else other.upper()}"
+            ):
+                self._admit(f"{directory}/{other}", f"{directory}/{other}", kind)
+
+    def check_move(self, old: str, new: str) -> None:
+        """A directory that was prepared elsewhere must not bring auto-run files into place."""
+        grant = self.grant_of(new) or "/"
+        leaves_packages = _is_in_packages(old) and not _is_in_packages(new)
+        is_git = self._is_in_git(old) or self._is_in_git(new) or _is_in_refs(old)
+        in_hooks = "hooks" in f"{old}/{new}".lower().split("/")
+        changes_grant = self.grant_of(old) != grant
+        if not (leaves_packages or is_git or in_hooks or changes_grant or self._leads(new)):
+            return
+
+        def locate(path: str) -> str:
+            return old + path.removeprefix(new) if is_within(path, new) else path
+
+        for name, kind in self._files.walk(old):
+            if kind == stat.S_IFDIR or not self.auto_run_prefix(new + name, kind, locate):
+                continue
+            if not (is_git or self.is_checked_by_content(new + name)):
+                raise OSError(errno.EXDEV, "mv then copies it, and the copy is held")
+            self._admit(old + name, new + name, kind)
+
+    def _admit(self, path: str, seen_as: str, kind: int) -> None:
+        """Lets an existing file become one of git's own, or raises Refused."""
+        if kind == stat.S_IFDIR:
+            names = self._files.listing(path) if path.endswith("/hooks") else ()
+            if all(name.endswith(".sample") for name in names):
+                return
+        elif kind == stat.S_IFREG and self.is_checked_by_content(seen_as):
+            content, info = self._files.read(path, MAX_CONFIG_BYTES), self._files.lstat(path)
+            if info and self.is_harmless(seen_as, content):
+                self._files.replace(path, info.st_mode, content)  # the tool may hold it open
+                self.note_written(seen_as, content)
+                return
+        raise Refused(
+            seen_as,
+            "git would run what this says once the repository is in place; make the repository "
+            "without it and add it afterwards, or do this outside the sandbox",
+        )
+
+    def _risky(self, directory: str, config: str) -> list[git_config.Setting]:
+        """A submodule's config names its working tree, which git on the machine writes to."""
+        return [
+            setting
+            for setting in git_config.parse(config)
+            if not setting.is_harmless
+            and not (
+                setting.name == "core.worktree" and self._is_worktree(directory, setting.value)
+            )
+        ]
+
+    def _is_worktree(self, git: str, relative: str) -> bool:
+        is_submodule = "/.git/" in git
+        path = os.path.normpath(os.path.join(git, relative))
+        if not (is_submodule and self._is_guarded(git, relative)) or self._is_in_git(path):
+            return False
+        self.references.add_git_directory(path)
+        return (
+            path != self._home and not self.auto_run_prefix(path) and not self._leads_by_name(path)
+        )
+
+    def _is_guarded(self, directory: str, relative: str) -> bool:
+        """Whether it leads, through no link, to a place where this guard applies too."""
+        spelt = os.path.join(directory, relative)
+        path = os.path.normpath(spelt)
+        is_plain = os.path.normpath(relative) == relative and not self._files.resolve(path)[1]
+        return is_plain and bool(self.grant_of(path)) and not _is_in_refs(path)
+
+    def _is_git_directory(self, path: str, locate: Callable[[str], str] = str) -> bool:
+        if path.lower().endswith(".git"):
+            return True
+        return not _is_in_refs(path) and bool(self._files.kind(locate(f"{path}/HEAD")))
+
+    def _is_in_git(self, path: str) -> bool:
+        """By name. A bare repository may also hold working trees, and anything may hold a grant."""
+        above = os.path.dirname(self.grant_of(path) or "/").rstrip("/")
+        return bool(_IN_GIT.search(path[len(above) :]))
+
+    def _leads(self, path: str) -> bool:
+        return path in self.references.parents or self._leads_by_name(path)
+
+    def _leads_by_name(self, path: str) -> bool:
+        is_listed = auto_run.leads_to_auto_run(path) and not _is_in_packages(path)
+        return is_listed or is_within(self._home, path)
+
+    def _inspect(self, path: str, grant: str) -> None:
+        if time.monotonic() > self.references.expires:
+            self.references.search(self.grants)
+        self.references.inspect_parents(path, grant)
+
+
+def _is_in_refs(path: str) -> bool:
+    """There, HEAD and `config` are the names of branches."""
+    return bool(re.search(r"\.git/(?:(?:modules|worktrees)/.+/)?(?:logs/)?refs/remotes/", path))
+
+
+def _is_in_packages(path: str) -> bool:
+    return not auto_run.PACKAGE_DIRECTORIES.isdisjoint(path.lower().split("/"))

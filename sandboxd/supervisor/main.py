@@ -1,0 +1,258 @@
+"""Forks a supervisor for each sandbox, and runs its loop.
+
+The daemon sends a payload (launcher/protocol.py) of marshalled Settings with these descriptors:
+`control`, `notices`, the seccomp listener, the sandbox's root, a lock file, and perhaps the
+sandbox's mount namespace. Both sockets are SOCK_SEQPACKET.
+
+On `control`, out:  "ready" or "error ERRNO TEXT"; later "news", once there is something to collect
+On `control`, in:   payloads {"show": ...} and {"collect": IS_LAST}, each answered by a payload
+On `notices`, out:  a seccomp_notif that is the daemon's to judge. The answer is a
+                    seccomp_notif_resp, and a byte that says whether to send more of that syscall
+
+A supervisor ends when `control` closes.
+"""
+
+import errno
+import fcntl
+import gc
+import marshal
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from typing import Any, TypedDict
+
+from sandboxd.launcher import linux, protocol
+from sandboxd.policy.syscalls import OPEN_FLAGS_ARGUMENT, WRITE_FLAGS
+from sandboxd.supervisor import notifications
+from sandboxd.supervisor.files import Files
+from sandboxd.supervisor.guard import Guard, Refused
+from sandboxd.supervisor.held import Held
+from sandboxd.supervisor.notifications import CONTINUE, RESPONSE, Syscall
+from sandboxd.supervisor.operations import HANDLERS, Operations, WouldBlock
+from sandboxd.supervisor.references import References
+from sandboxd.supervisor.resolver import NeedsExclusiveLock, NotSupervised, Resolver
+
+_NS_GET_USERNS = 0xB701
+_CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 1 << 19, 1 << 21
+_RETRY_MILLISECONDS = 5
+_MAX_REFUSALS, _MAX_WAITING = 64, 1024
+
+
+class Settings(TypedDict):
+    uid: int  # of the tool, in the namespace that the supervisor ends up in
+    gid: int
+    home: str
+    grants: list[str]
+    enclosing: list[str]
+    mounts: list[str]
+    supervised: dict[int, str]  # syscalls by number
+    observed: list[int]  # the daemon sees these first
+
+
+def main() -> None:
+    sys.path.clear()  # inside a sandbox, these paths may hold what a tool wrote
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGIO, signal.SIG_IGN)  # sent when a lease is broken
+    os.chdir("/proc")
+    daemon = socket.socket(fileno=0)
+    gc.freeze()
+    while True:
+        try:
+            payload, fds = protocol.receive_payload(daemon)
+        except (EOFError, ConnectionError):
+            return
+        try:
+            if os.fork() == 0:
+                daemon.close()
+                _run(marshal.loads(payload), fds)
+        except OSError as error:
+            protocol.send_error(fds[0], error)
+        for fd in fds:
+            os.close(fd)
+
+
+def _run(settings: Settings, fds: list[int]) -> None:
+    try:
+        Supervisor(settings, *fds).serve()
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException as error:
+        traceback.print_exc()
+        protocol.send_error(fds[0], error)
+    os._exit(0)
+
+
+def _become_the_tools_user(settings: Settings, namespace: int | None) -> None:
+    """It keeps the right to read the tool's memory and, in the sandbox, to mount."""
+    is_root = os.geteuid() == 0
+    if is_root:
+        with suppress(PermissionError):  # the root of a user namespace has no groups to lose
+            os.setgroups([])
+    if namespace is not None:
+        linux.setns(fcntl.ioctl(namespace, _NS_GET_USERNS), linux.CLONE_NEWUSER)
+        proc = os.open(".", os.O_PATH)
+        linux.setns(namespace, linux.CLONE_NEWNS)
+        os.fchdir(proc)
+    linux.prctl(linux.PR_SET_KEEPCAPS, 1)
+    os.setresgid(*[settings["gid"]] * 3)
+    os.setresuid(*[settings["uid"]] * 3)
+    outside = _CAP_SYS_PTRACE if is_root else 0
+    linux.capset(outside if namespace is None else _CAP_SYS_PTRACE | _CAP_SYS_ADMIN)
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        control: int,
+        notices: int,
+        listener: int,
+        root: int,
+        lock: int,
+        namespace: int | None = None,
+    ) -> None:
+        self._control, self._notices = socket.socket(fileno=control), socket.socket(fileno=notices)
+        self._listener, self._names = listener, settings["supervised"]
+        self._observed = set(settings["observed"])
+        home, grants, mounts = settings["home"], settings["grants"], settings["mounts"]
+        references = References(Files(machine := os.open("/", os.O_PATH)), home)
+        references.inspect_machine(grants)
+        os.close(machine)
+        _become_the_tools_user(settings, namespace)
+        files = references.files = Files(root)
+        guard = Guard(files, grants, home, references)
+        self._held = Held(files, guard, [*mounts, *grants], can_mount=namespace is not None)
+        self._resolver = Resolver(files, guard, self._held, settings["enclosing"], mounts, lock)
+        self._operations = Operations(files, guard, self._held, self._resolver, mounts)
+        self._waiting: list[Syscall] = []
+        self._refusals: dict[str, str] = {}
+        self._has_told = False
+
+    def serve(self) -> None:
+        with suppress(OSError):  # before Linux 6.6
+            fcntl.ioctl(self._listener, notifications.SET_FLAGS, notifications.SYNC_WAKE_UP)
+        events = select.poll()
+        events.register(self._listener, select.POLLIN)
+        events.register(self._control, select.POLLIN)
+        protocol.send(self._control, b"ready")
+        try:
+            while True:
+                for fd, happened in events.poll(_RETRY_MILLISECONDS if self._waiting else None):
+                    if fd != self._listener:
+                        self._answer_daemon()
+                    elif happened & select.POLLIN:
+                        self._receive()
+                    else:  # no process is left
+                        events.unregister(fd)
+                if self._waiting:
+                    waiting, self._waiting = self._waiting, []
+                    for call in waiting:
+                        self._carry_out(call)
+        finally:
+            self._held.clear()
+
+    def _receive(self) -> None:
+        try:
+            call = Syscall(self._listener)
+        except (FileNotFoundError, InterruptedError):
+            return
+        name = self._names.get(call.number)
+        if (name is None or call.number in self._observed) and not self._daemon_allows(call):
+            return
+        if self._held.touched:
+            self._update_held()
+        if (
+            name in OPEN_FLAGS_ARGUMENT
+            and not call.arguments[OPEN_FLAGS_ARGUMENT[name]] & WRITE_FLAGS
+        ):
+            call.reply(flags=CONTINUE)
+        elif name in HANDLERS:
+            self._carry_out(call)
+        else:
+            if name:  # umask or exec
+                notifications.forget_umasks()
+            call.reply(flags=CONTINUE)
+
+    def _daemon_allows(self, call: Syscall) -> bool:
+        """If not, the syscall has been refused."""
+        answer = b""
+        with suppress(ConnectionError):
+            self._notices.send(call.notice, socket.MSG_NOSIGNAL)
+            answer = self._notices.recv(RESPONSE.size + 1)
+        _, _, error, flags = RESPONSE.unpack(answer[:-1]) if answer else (0, 0, -errno.ENOSYS, 0)
+        if flags != CONTINUE:
+            call.reply(-error)
+        elif not answer[-1]:
+            self._observed.discard(call.number)
+            self._names.setdefault(call.number, "")
+        return bool(flags == CONTINUE)
+
+    def _carry_out(self, call: Syscall, exclusive: bool = False) -> None:
+        self._resolver.begin(exclusive)
+        try:
+            opened = HANDLERS[self._names[call.number]](self._operations, call, call.arguments)
+            if self._held.touched:
+                self._held.update()
+                self._tell()
+            if opened:
+                call.reply_with(*opened)
+            else:
+                call.reply()
+        except NotSupervised:
+            call.reply(flags=CONTINUE)
+        except WouldBlock:
+            if len(self._waiting) < _MAX_WAITING:
+                self._waiting.append(call)
+            else:
+                call.reply(errno.EAGAIN)
+        except NeedsExclusiveLock:
+            self._resolver.end()
+            self._carry_out(call, exclusive=True)
+        except OverflowError:
+            call.reply(errno.EINVAL)
+        except OSError as error:
+            if isinstance(error, Refused) and len(self._refusals) < _MAX_REFUSALS:
+                self._refusals[error.filename] = error.strerror or ""
+                self._tell()
+            if isinstance(error, Refused) or error.errno == errno.EBUSY:
+                self._operations.refused_thread = call.thread
+            call.reply(error.errno or errno.EIO)
+        finally:
+            self._resolver.end()
+
+    def _update_held(self) -> None:
+        self._resolver.begin(exclusive=True)
+        try:
+            self._held.update()
+        finally:
+            self._resolver.end()
+
+    def _tell(self) -> None:
+        if not self._has_told:
+            self._has_told = True
+            protocol.send(self._control, b"news")
+
+    def _answer_daemon(self) -> None:
+        request = marshal.loads(protocol.receive_payload(self._control)[0])
+        answer: dict[str, Any] = {}
+        self._resolver.begin(exclusive=True)
+        try:
+            if "show" in request:
+                self._held.show(request["show"])
+            else:
+                self._held.update()
+                answer["held"], answer["too_large"] = self._held.collect()
+                answer["flagged"], self._held.flagged = sorted(self._held.flagged), set()
+                answer["refused"], self._refusals = self._refusals, {}
+                if request["collect"]:
+                    self._held.clear()
+        finally:
+            self._resolver.end()
+        # A copy can be written through an open descriptor, which nothing here would hear of.
+        answer["has_copies"] = self._has_told = bool(self._held.copies)
+        protocol.send_payload(self._control, marshal.dumps(answer))

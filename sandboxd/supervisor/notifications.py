@@ -1,0 +1,106 @@
+"""The seccomp listener, and the thread that waits in a syscall. See seccomp_unotify(2)."""
+
+import ctypes
+import errno
+import os
+import struct
+import time
+from contextlib import suppress
+from fcntl import ioctl
+
+from sandboxd.launcher import linux
+from sandboxd.supervisor.files import error
+
+NOTICE, RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
+RECEIVE, SEND, CONTINUE = 0xC0502100, 0xC0182101, 1
+SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1
+_ID_VALID, _ADD_FD, _AND_SEND = 0x40082102, 0x40182103, 2
+_NEW_FD = struct.Struct("=QIIII")
+_AT_FDCWD = linux.AT_FDCWD & 0xFFFFFFFF
+_PAGE, _MAX_BYTES = 4096, 65536
+_UMASK_SECONDS = 0.02
+
+_buffer = ctypes.create_string_buffer(_MAX_BYTES)
+_memory = memoryview(_buffer).cast("B")
+_local = struct.pack("PN", ctypes.addressof(_buffer), _MAX_BYTES)
+_range = struct.Struct("PN").pack
+_umasks: dict[int, tuple[int, float]] = {}
+
+
+def forget_umasks() -> None:
+    _umasks.clear()
+
+
+class Syscall:
+    """Paths under /proc are relative, as the machine's /proc is the working directory."""
+
+    __slots__ = ("_listener", "arguments", "cookie", "notice", "number", "thread")
+
+    def __init__(self, listener: int) -> None:
+        """Raises FileNotFoundError if the thread was interrupted meanwhile."""
+        self._listener = listener
+        self.notice = ioctl(listener, RECEIVE, bytes(NOTICE.size))
+        fields = NOTICE.unpack(self.notice)
+        self.cookie, self.thread, self.number = fields[0], fields[1], fields[3]
+        self.arguments: tuple[int, ...] = fields[6:]
+
+    def read(self, address: int, size: int) -> bytes:
+        if size > _MAX_BYTES:
+            raise error(errno.E2BIG)
+        if size and linux.process_vm_readv(self.thread, _local, 1, _range(address, size), 1, 0) < 0:
+            raise error(ctypes.get_errno())
+        return _memory[:size].tobytes()
+
+    def text(self, address: int) -> str:
+        # A page at a time, since the next may not be mapped.
+        found, end, _ = self.read(address, _PAGE - address % _PAGE).partition(b"\0")
+        if not end:
+            found, end, _ = (found + self.read(address + len(found), _PAGE)).partition(b"\0")
+        if not end or len(found) >= _PAGE:
+            raise error(errno.ENAMETOOLONG)
+        return os.fsdecode(found)
+
+    def descriptor(self, fd: int) -> str:
+        """The link under /proc for a descriptor, or for AT_FDCWD."""
+        fd &= 0xFFFFFFFF
+        return f"{self.thread}/cwd" if fd == _AT_FDCWD else f"{self.thread}/fd/{fd}"
+
+    def path(self, directory: int, address: int) -> str:
+        """Absolute, but otherwise as the tool spelt it."""
+        name = self.text(address)
+        if name.startswith("/"):
+            return name
+        if not name:
+            raise error(errno.ENOENT)
+        try:
+            base = os.readlink(self.descriptor(directory))
+        except FileNotFoundError:
+            raise error(errno.EBADF) from None
+        if not base.startswith("/"):
+            raise error(errno.ENOTDIR)
+        return f"{base}/{name}"
+
+    def umask(self) -> int:
+        """Reading it is slow. Another thread's change is seen a moment late, as if it raced."""
+        mask, expires = _umasks.get(self.thread, (0, 0))
+        if (now := time.monotonic()) > expires:
+            fd = os.open(f"{self.thread}/status", os.O_RDONLY)
+            try:
+                mask = int(os.read(fd, 256).partition(b"\nUmask:")[2][:5] or b"22", 8)
+            finally:
+                os.close(fd)
+            if len(_umasks) > 1024:
+                _umasks.clear()
+            _umasks[self.thread] = mask, now + _UMASK_SECONDS
+        return mask
+
+    def check(self) -> None:
+        """Raises unless the thread still waits, so that what was read was not another's."""
+        ioctl(self._listener, _ID_VALID, self.notice[:8])
+
+    def reply(self, error_number: int = 0, flags: int = 0) -> None:
+        with suppress(FileNotFoundError):  # it was killed
+            ioctl(self._listener, SEND, RESPONSE.pack(self.cookie, 0, -error_number, flags))
+
+    def reply_with(self, fd: int, flags: int) -> None:
+        ioctl(self._listener, _ADD_FD, _NEW_FD.pack(self.cookie, _AND_SEND, fd, 0, flags))

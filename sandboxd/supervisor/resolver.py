@@ -1,0 +1,145 @@
+"""Resolves the paths of one syscall, and says where a change to each must be made."""
+
+import errno
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sandboxd.base.pathnames import ancestors, is_within
+from sandboxd.supervisor.files import Files, error
+from sandboxd.supervisor.guard import Guard
+from sandboxd.supervisor.held import Held
+from sandboxd.supervisor.notifications import Syscall
+
+_OWN_LINK = re.compile(r"/proc/(?:thread-)?self/(fd/\d+|cwd)(/.*)?", re.DOTALL)
+_MAX_DIRECTORIES = 50_000
+
+
+class NotSupervised(Exception):
+    """The kernel does the syscall, under Landlock."""
+
+
+class NeedsExclusiveLock(Exception):
+    """The syscall starts over, with every other supervisor kept waiting."""
+
+
+class Location(NamedTuple):
+    path: str  # as the tool sees it, without links; or a link under /proc, if not absolute
+    directory: int
+    name: str  # with the tool's trailing slash, if any
+    is_ordinary: bool  # nothing there can be auto-run
+
+
+class Resolver:
+    def __init__(
+        self,
+        files: Files,
+        guard: Guard,
+        held: Held,
+        enclosing: Sequence[str],
+        mounts: Sequence[str],
+        lock: int,
+    ) -> None:
+        """`enclosing` are the sandbox's own writable directories that have a grant beneath."""
+        self._files, self._guard, self._held, self._lock = files, guard, held, lock
+        self._in_grants = tuple(f"{one.rstrip('/')}/" for one in guard.grants)
+        self._enclosing, self._mounts = set(enclosing), {*enclosing, *mounts}
+        self._is_ordinary: dict[str, bool] = {}
+        self._fds: list[int] = []
+        self._is_exclusive = False
+
+    def begin(self, exclusive: bool) -> None:
+        """Another sandbox must not rename things between a check here and its change."""
+        self._is_exclusive = exclusive
+        fcntl.flock(self._lock, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+
+    def end(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def require_exclusive(self) -> None:
+        if not self._is_exclusive:
+            raise NeedsExclusiveLock
+
+    def forget_directories(self) -> None:
+        self._is_ordinary.clear()
+        self._guard.references.inspected.clear()
+
+    def closing(self, fd: int) -> int:
+        self._fds.append(fd)
+        return fd
+
+    def is_supervised(self, path: str) -> bool:
+        return f"{path}/".startswith(self._in_grants) or self._mount_of(path) in self._enclosing
+
+    def _mount_of(self, path: str) -> str | None:
+        steps = (path, *ancestors(path)) if self._enclosing else ()
+        return next((step for step in steps if step in self._mounts), None)
+
+    def find(self, syscall: Syscall, spelt: str, follow: bool) -> Location:
+        path = spelt.replace("/./", "/").rstrip("/")
+        slash = "/" if spelt.endswith(("/", "/.")) else ""
+        if path and not ("/." in path and re.search(r"/\.\.?(/|$)", path)) and "//" not in path:
+            try:
+                found = self._locate(path, slash)
+                if not (follow and _is_link(found)):
+                    return found
+            except OSError as failure:
+                if failure.errno != errno.ELOOP and not path.startswith("/proc/"):
+                    raise
+        for _ in range(8):
+            path, _ = self._files.resolve(path, follow, self._held.locate)
+            if not (own := _OWN_LINK.fullmatch(path)) or not (follow or own[2]):
+                break
+            link = f"{syscall.thread}/{own[1]}"
+            if not own[2]:
+                return Location(link, -1, "", True)
+            path = os.readlink(link) + own[2]
+        if is_within(path, "/proc") or not path.startswith("/"):
+            return Location("/proc", -1, "", True)
+        return self._locate(path, slash)
+
+    def hold(self, location: Location, top: str) -> Location:
+        """The same place in the copy of `top`."""
+        self._held.hold(top)
+        return self._locate(location.path, "/" * location.name.endswith("/"))
+
+    def _locate(self, path: str, slash: str) -> Location:
+        parent, _, name = self._held.locate(path).rpartition("/")
+        directory = self.closing(self._files.open_directory(parent))
+        is_ordinary = not self.is_supervised(path) or self._check_ordinary(path)
+        if not is_ordinary:
+            self.require_exclusive()
+        return Location(path, directory, (name or ".") + slash, is_ordinary)
+
+    def _check_ordinary(self, path: str) -> bool:
+        parent, _, name = path.rpartition("/")
+        if time.monotonic() > self._guard.references.expires:
+            self._guard.references.search(self._guard.grants)
+            self._is_ordinary.clear()
+        if self._enclosing and not self._guard.grant_of(path):
+            self._check_mount(path)
+            return True
+        if (is_ordinary := self._is_ordinary.get(parent)) is None:
+            if len(self._is_ordinary) > _MAX_DIRECTORIES:
+                self.forget_directories()
+            is_ordinary = self._is_ordinary[parent] = self._guard.is_ordinary(parent)
+        return is_ordinary and self._guard.is_ordinary_name(name) and not self._held.top_of(path)
+
+    def _check_mount(self, path: str) -> None:
+        """A grant's mount would escape its guard if something moved it to another path."""
+        top = self._mount_of(path) or path
+        if path != top and not self._files.is_on_mount(os.path.dirname(path), top):
+            raise error(errno.EROFS)
+
+
+def _is_link(location: Location) -> bool:
+    try:
+        return stat.S_ISLNK(os.lstat(location.name.rstrip("/"), dir_fd=location.directory).st_mode)
+    except FileNotFoundError:
+        return False
