@@ -104,8 +104,8 @@ BUILDS = {
             "src/main/java/Shop.java": "class Shop { public static void main(String[] words) "
             '{ System.out.println("hello"); } }',
         },
-        "mvn -qB compile; rm -r target",
-        "mvn -qB --offline compile; java -cp target/classes Shop",
+        "mvn -q -B compile; rm -r target",
+        "mvn -q -B --offline compile; java -cp target/classes Shop",
     ),
 }
 
