@@ -26,7 +26,7 @@ class Build(NamedTuple):
 
 NPMRC = {".npmrc": "registry=URL/npm/\nfund=false\naudit=false\nupdate-notifier=false\n"}
 PACKAGE = {"package.json": '{"name": "shop", "scripts": {"start": "node -r greet -e 0"}}'}
-PLUGIN = "<plugin><artifactId>maven-{}-plugin</artifactId><version>{}</version></plugin>"
+PLUGIN = "<plugin><artifactId>{}</artifactId><version>{}</version></plugin>"
 BUILDS = {
     "make": Build(
         ("make", "cc"),
@@ -114,8 +114,8 @@ def prepare(user, build, registry):
     for program in build.programs:
         is_systems = program in ("make", "cc", "mvn")
         user.put_on_path(Path(need(program) if is_systems else tool(program)).parent)
-    plugins = registries.DEBIANS_MAVEN_REPOSITORY.glob("org/apache/maven/plugins/maven-*-plugin/*")
-    versions = "".join(PLUGIN.format(path.parent.name[6:-7], path.name) for path in plugins)
+    plugins = registries.DEBIANS_MAVEN_REPOSITORY.glob("org/apache/maven/plugins/*/*/*.jar")
+    versions = "".join(PLUGIN.format(*jar.parts[-3:-1]) for jar in plugins)
     user.write({name: text.replace("URL", registry.base) for name, text in build.home.items()})
     user.write(
         {n: text.replace("PLUGINS", versions) for n, text in build.project.items()}, user.project
