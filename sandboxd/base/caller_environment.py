@@ -15,7 +15,7 @@ CERTIFICATES = (
 TOOLCHAINS = (
     *("LANG", "LANGUAGE", "LC_*", "LOCPATH", "LOCALE_ARCHIVE", "TZ", "TZDIR", "XDG_*_HOME"),
     *CERTIFICATES,
-    *("CI", "NO_COLOR", "SOURCE_DATE_EPOCH"),
+    *("CI", "NO_COLOR", "SOURCE_DATE_EPOCH", "PRE_COMMIT_HOME", "PLAYWRIGHT_BROWSERS_PATH"),
     # Version managers.
     *("PYENV_*", "RBENV_*", "NODENV_*", "GOENV_*", "JENV_*", "NVM_*", "FNM_*", "ASDF_*", "MISE_*"),
     *("VOLTA_HOME", "RUSTUP_*", "SDKMAN_*", "COREPACK_*"),

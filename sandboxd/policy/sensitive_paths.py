@@ -26,6 +26,7 @@ RUNTIME_SETTINGS = {
     **dict.fromkeys(("pip.conf", "etc/pip.conf", "uv.toml", ".pypirc", ".netrc"), b""),
     **dict.fromkeys(("etc/npmrc", ".npmrc", "etc/yarnrc", "etc/gemrc", "etc/gitconfig"), b""),
     "conda-meta/state": b"{}",
+    "conf/settings.xml": b"<settings/>",
 }
 
 

@@ -141,3 +141,23 @@ def test_a_ceiling_that_a_user_owns_is_not_trusted(tmp_path):
     (tmp_path / "ceiling.toml").write_text("")
     with pytest.raises(DeniedError, match="must belong to root"):
         SystemConfig(tmp_path).ceiling()
+
+
+@pytest.mark.root
+def test_a_subdirectory_gets_its_repository_only_beneath_the_ceiling(machine, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path / "shop"], check=True)
+    (tmp_path / "shop/web").mkdir()
+    command = (
+        "run",
+        "--profile",
+        "project",
+        "--project",
+        tmp_path / "shop/web",
+        "--",
+        "ls",
+        "-A",
+        "..",
+    )
+    assert machine.cli(*command).stdout == ".git\nweb\n"
+    machine.put("ceiling.toml", 'grants.read = ["{project}"]')
+    assert machine.cli(*command).stdout == "web\n"

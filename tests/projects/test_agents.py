@@ -79,6 +79,14 @@ def test_git_over_ssh_needs_the_grant_and_the_users_known_hosts(committer, serve
     assert "Host key verification failed" in committer.attempt(*script).stderr
 
 
+def test_a_granted_key_and_known_hosts_are_found_in_the_home(committer, server):
+    url = f"ssh://{getpass.getuser()}@localhost:{server.port}{committer.project}"
+    grants = [f"--read={committer.home}/.ssh/{name}" for name in ("key", "known_hosts")]
+    script = f"GIT_SSH_COMMAND='ssh -i ~/.ssh/key' git ls-remote {url} main"
+    refs = committer.inside(script, "--network", f"localhost:{server.port}", *grants)
+    assert refs == committer.outside("git ls-remote . main")
+
+
 def test_a_tool_can_use_the_agent_and_cannot_change_it(committer, agent):
     grant(committer, "ssh_agent")
     keys = committer.same("ssh-add -L")

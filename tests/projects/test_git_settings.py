@@ -155,3 +155,28 @@ def test_git_lfs(committer):
     committer.outside("git lfs install --skip-repo; git lfs track '*.txt'")
     configure(committer, {})
     assert "oid sha256:" in commit_both_ways(committer)
+
+
+@pytest.mark.parametrize("key", ["core.excludesFile", "user.signingkey", "include.path"])
+@pytest.mark.parametrize("name", ["src/shop/hidden", "private"])
+def test_a_repositorys_setting_brings_no_hidden_file_in(committer, key, name):
+    committer.daemon.configure('[profiles.project]\ndeny_paths = ["{project}/hidden"]')
+    committer.write({name: "sk-canary\n", ".config/git/ignore": "shown\n"})
+    look = "env; grep -rsh -e canary -e shown /etc/git* /.sandboxd ~/.gitconfig || true"
+    assert "shown" in committer.inside(look)
+    committer.outside(f"git config {key} {committer.home / name}")
+    assert "canary" not in committer.attempt(look).stdout
+
+
+def test_the_ignore_file_applies_when_the_real_config_is_granted(committer):
+    configure(committer, CASES["named ignore file"][0])
+    granted = ("--read", committer.home / ".gitconfig")
+    assert committer.inside("git status --short", *granted) == "?? file.txt\n"
+
+
+def test_a_denied_ignore_file_stops_the_commit(committer):
+    configure(committer, CASES["default ignore file"][0])
+    committer.daemon.configure('[profiles.project]\ndeny_paths = ["~/.config"]')
+    assert "`deny_paths`" in committer.attempt(COMMIT).stderr
+    committer.daemon.configure("")
+    committer.inside(COMMIT)

@@ -1,6 +1,7 @@
 """With `toolchains`, the home directory has its real path and is the sandbox's own."""
 
 import hashlib
+import subprocess
 
 import pytest
 
@@ -135,3 +136,47 @@ def test_a_cache_from_before_the_private_home_is_still_used(user):
     assert (
         user.inside(f"cat {paths} ~/.cargo/registry/users /cache/npm/a /cache/pip/d") == "abcdead"
     )
+
+
+def test_the_cache_still_works_for_a_call_that_has_no_private_home(user):
+    script = "mkdir -p $CARGO_HOME/registry"
+    user.inside(script, "--read", user.home)
+    user.inside("test -d ~/.cargo/registry")
+    user.inside(script, "--read", user.home)
+
+
+def test_a_path_that_a_tool_put_in_a_settings_file_opens_nothing(user):
+    user.write({"mirror/index": "mirror", "private/key": "canary"})
+    line = '[source.own]\nregistry = "file://{}"\n'
+    user.write({"src/.cargo/config.toml": line.format(user.home / "mirror")})
+    assert user.inside("cat ~/mirror/index") == "mirror"
+    user.inside("true", cwd=user.home / "src")
+    user.write({"src/.cargo/config.toml": line.format(user.home / "private")})
+    assert user.attempt("cat ~/private/key").returncode
+
+
+def test_explain_takes_no_private_write_for_a_refusal(user):
+    user.write({".m2/repository/a": "", "notes": ""})
+    done = user.attempt("touch ~/made ~/.m2/repository/b; cat ~/notes", "--explain")
+    assert [
+        line.split()[3]
+        for line in done.stderr.splitlines()
+        if "refused" in line and str(user.home) in line
+    ] == [f"{user.home}/notes;"]
+
+
+@pytest.mark.root
+def test_where_no_overlay_can_be_made_the_private_cache_serves_alone(user):
+    user.write({".m2/repository/users": ""})
+    (changes := user.daemon.dirs.state / "changes").mkdir(exist_ok=True)
+    layers = {name: user.home.parent / name for name in ("lowerdir", "upperdir", "workdir")}
+    for directory in layers.values():
+        directory.mkdir()
+    options = ",".join(f"{name}={path}" for name, path in layers.items())
+    subprocess.run(["mount", "-t", "overlay", "-o", options, "none", changes], check=True)
+    try:  # an overlay cannot be another's top layer, as when sandboxd runs in a container
+        user.inside("touch ~/.m2/repository/own")
+        assert user.inside("ls ~/.m2/repository") == "own\n"
+    finally:
+        subprocess.run(["umount", "-l", changes], check=True)
+    assert "will do without the user's cache" in user.daemon.log()

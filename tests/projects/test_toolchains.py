@@ -15,7 +15,7 @@ SHIM = """#!/bin/sh
 directory=$PWD
 while [ -n "$directory" ] && [ ! -e "$directory/{file}" ]; do directory=${{directory%/*}}; done
 version=${{{variable}:-$(cat "$directory/{file}" 2>/dev/null)}}
-exec ~/{versions}/"$version"/bin/make
+exec {home}/{versions}/"$version"/bin/make
 """
 MANAGERS = {
     "pyenv": (".pyenv/shims", ".pyenv/versions", ".python-version", "PYENV_VERSION"),
@@ -37,10 +37,16 @@ def advised(done):
 def test_a_shim_picks_the_version_that_it_does_outside(user, manager):
     shims, versions, file, variable = MANAGERS[manager]
     user.write({f"{versions}/{n}/bin/make": saying(n) for n in "123"})
-    user.write({f"{shims}/make": SHIM.format(file=file, variable=variable, versions=versions)})
+    user.write(
+        {
+            f"{shims}/make": SHIM.format(
+                file=file, variable=variable, versions=versions, home=user.home
+            )
+        }
+    )
     user.put_on_path(shims)
     user.write({file: "1"})
-    assert user.same("make") == "1\n"
+    assert user.same("make") == user.inside("make", "--read", user.home) == "1\n"
     user.write({f"src/{file}": "2"})
     assert user.same("make") == "2\n"
     user.env[variable] = "3"
@@ -66,6 +72,7 @@ def test_mise(user):
     user.env["MISE_OFFLINE"] = "1"
     user.outside("mise reshim")
     assert user.same("node") == "20\n"
+    assert user.inside("node", "--read", user.home) == "20\n"
     user.write({"mise.toml": '[tools]\nnode = "22.0.0"\n'}, user.project)
     user.outside("mise trust")
     assert user.same("node") == "22\n"

@@ -189,3 +189,12 @@ def test_the_cache_lasts_and_is_private_to_a_profile(box):
     box.sh(f"echo kept >{name}").check()
     assert box.sh(f"cat {name}").stdout == b"kept\n"
     assert box.sh(f"cat {name}", profile="other").stdout == b""
+
+
+def test_the_users_ignore_patterns_come_with_git_identity(box):
+    box.configure("git_identity = true")
+    ignore = box.files({".config/git/ignore": "*.log\n"}, box.daemon.home) / ".config/git/ignore"
+    try:
+        assert box.sh("cat /etc/gitignore").stdout.startswith(b"*.log\n")
+    finally:
+        ignore.unlink()

@@ -50,6 +50,7 @@ _SHAPES_COMMITS = re.compile(r"(filter|merge|hook|gpg|commit|trailer|user|author
 _SIGNERS = {"ssh": ("ssh-keygen", "ssh_agent"), "openpgp": ("gpg", "gpg_agent")}
 _IDENTITY = caller_environment.pattern(caller_environment.GIT_IDENTITY)
 _LOCATING = caller_environment.pattern(caller_environment.GIT_SETTINGS)
+_PUBLIC_KEY = re.compile(r"(ssh|ecdsa|sk)-[\w@.-]+ AAAA[A-Za-z0-9+/=]+")
 _MAX_DEPTH = 10  # git's own limit on includes
 _WHY = "named by the user's git settings"
 
@@ -72,6 +73,8 @@ class GitSettings:
         self._stops: list[str] = []
         self._needed: list[tuple[str, str]] = []  # settings, and the paths that they rest on
         self._forced: list[Setting] = []  # over the repository's own settings
+        self._named_by_repository: dict[str, str] = {}
+        self._copied_files: list[Setting] = []
         self._system: list[Setting] = []
         self._global: list[Setting] = []
         self._settings_home = f"{sent.get('XDG_CONFIG_HOME') or f'{self._home}/.config'}/git"
@@ -85,9 +88,13 @@ class GitSettings:
 
     def finish(self, *, has_home: bool) -> dict[str, str]:
         """Call once the mount table is complete. Returns what goes in the private home."""
+        self._add_repositorys_files()
+        if self._files.table.shows(os.path.realpath(f"{self._home}/.gitconfig")):
+            self._forced += self._copied_files  # the real config names files that are not there
         for key, path in self._needed:
             if not self._files.is_reachable(path):
-                fix = to_allow(os.path.realpath(path))
+                is_denied = self._files.is_denied(real := os.path.realpath(path))
+                fix = "take it out of `deny_paths`, or move it" if is_denied else to_allow(real)
                 self._stops.append(f"{key} needs {path}, which is not in the sandbox; {fix}")
         if self._stops:  # git quotes a value that it does not know, before it commits or merges
             reasons = ". ".join(dict.fromkeys(self._stops))
@@ -118,19 +125,32 @@ class GitSettings:
             self._global += self._copied(path)
         if attributes := self._files.read_public(ATTRIBUTES):
             self.generated[ATTRIBUTES] = attributes
-        effective = self._in_effect()
+        self._effective = effective = self._in_effect()
         last = {one.key: one for one in effective}
         for one in effective:
             if one.scope == "command":
                 self._forced += self._passed_on(one)
-            elif _is_local(one) and not self._files.is_reachable(one.origin):
-                self._global += self._passed_on(one)  # from a file that the repository includes
+            elif _is_local(one) and self._is_included_from_outside(one):
+                self._add_included(one)
             if _SHAPES_COMMITS.match(one.key) and not _is_local(one) and not _harmless(one):
                 self._stops.append(f"{one.key} holds a credential; keep that in another place")
         self._add_ignore_and_attributes(last)
         self._require_filters(last)
         self._add_signing(last)
         self._check_hooks(last.get("core.hookspath"))
+
+    def _is_included_from_outside(self, one: Setting) -> bool:
+        is_own = self._repository and is_within(one.origin, self._repository.common or "/")
+        return not (is_own and "/../" not in one.origin) and not self._files.is_reachable(
+            one.origin
+        )
+
+    def _add_included(self, one: Setting) -> None:
+        """From a file that the repository's config names, which may be any file at all."""
+        if not self._files.find(one.origin):
+            self._needed.append(("include.path", one.origin))
+        elif one.key.partition(".")[0] in _SECTIONS and "." in one.key:
+            self._global += self._passed_on(one)
 
     def _parsed(self, path: str) -> tuple[Setting, ...]:
         found = self._files.host_fs.resolve(path)
@@ -211,6 +231,8 @@ class GitSettings:
             else:
                 path = None
             one = one._replace(value=path or one.value)
+        if one.key == "core.sshcommand":
+            one = one._replace(value=self._with_public_keys(one.value or ""))
         if _PROGRAMS.fullmatch(one.kind) and self._is_users_word(one):
             self._show_command(one.value or "")
         yield one
@@ -232,8 +254,16 @@ class GitSettings:
     def _public_key(self, path: str) -> str:
         """Given the public half, ssh-keygen asks the agent."""
         texts = (self._files.read_public(one) or "" for one in (path, f"{path}.pub"))
-        public = next((text for text in texts if re.match("(ssh|ecdsa|sk)-", text)), None)
-        return self._generate(public) if public and not self._is_granted(path) else path
+        public = next(filter(None, map(_PUBLIC_KEY.match, texts)), None)
+        return self._generate(f"{public[0]}\n") if public and not self._is_granted(path) else path
+
+    def _with_public_keys(self, command: str) -> str:
+        """Or else the agent would offer its first key, which may be another account's."""
+
+        def public(key: re.Match[str]) -> str:
+            return self._public_key(from_home(key[0], self._home))
+
+        return re.sub(r"(?<=-i )[~/][^\s'\"]+", public, command)
 
     def _is_granted(self, path: str) -> bool:
         return os.path.realpath(path) in map(os.path.realpath, self._files.profile.read)
@@ -285,17 +315,33 @@ class GitSettings:
                 path = os.path.join(self._repository.root, one.value)
             if not path or not self._files.host_fs.resolve(path).info or path == os.devnull:
                 continue
-            is_open = not one or self._is_users_word(one) or self._files.is_reachable(path)
-            text = self._files.read_public(path) if is_open else None
-            if text is None:
+            if one and not self._is_users_word(one) and not self._is_global(key, path):
                 self._needed.append((key, path))
-            elif name == "ignore":
-                self.generated[IGNORE] = text.removesuffix("\n") + "\n"
-                if one and (_is_local(one) or one.scope == "command"):
-                    self._forced.append(Setting(key, IGNORE))
-            elif not one:
-                self._global.insert(0, Setting(key, self._generate(text)))
-            elif _is_local(one):
+                self._named_by_repository[key] = path
+            elif (text := self._files.read_public(path)) is None:
+                self._needed.append((key, path))
+            else:
+                if name == "ignore":
+                    self.generated[IGNORE] = text.removesuffix("\n") + "\n"
+                copy = Setting(key, IGNORE if name == "ignore" else self._generate(text))
+                self._copied_files.append(copy)
+                if not one and name != "ignore":
+                    self._global.insert(0, copy)
+                elif one and one.scope not in ("system", "global"):
+                    self._forced.append(copy)
+
+    def _is_global(self, key: str, path: str) -> bool:
+        """Whether the user's own settings name this file too."""
+        named = (self._path(o) for o in self._effective if o.key == key and self._is_users_word(o))
+        return path in (*named, f"{self._settings_home}/{_ALWAYS_THERE[key]}")
+
+    def _add_repositorys_files(self) -> None:
+        """Only now is it known what the guards hide, and a copy must not get around them."""
+        for key, path in self._named_by_repository.items():
+            if self._files.is_reachable(path):
+                if key == "core.excludesfile":
+                    text = self._files.read_public(path) or ""
+                    self.generated[path := IGNORE] = text.removesuffix("\n") + "\n"
                 self._forced.append(Setting(key, path))
 
     def _require_filters(self, last: Mapping[str, Setting]) -> None:

@@ -24,6 +24,8 @@ _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 # A mount point outlasts its mount, and must not then pass for the user's file or take writes.
 _UNUSED_DIRECTORY, _UNUSED_FILE = 0o500, 0
 
+_Name = tuple[str, str]  # where a tree is kept, and a path within it
+
 
 @dataclass
 class PrivateTrees:
@@ -34,7 +36,7 @@ class PrivateTrees:
     entries: list[Entry] = field(default_factory=list)  # of those that are kept
     stamps: list[int | None] = field(default_factory=list)  # change if a mount may have come off
 
-    def kept_at(self, path: str, table: MountTable) -> tuple[str, str] | None:
+    def kept_at(self, path: str, table: MountTable) -> _Name | None:
         """The kept tree that `path` lies directly in, and its name there."""
         for parent in ancestors(path):
             if parent in self.sources:
@@ -60,7 +62,10 @@ class PrivateTrees:
                     with _directory(source, ""):
                         info = host_fs.lstat(source) or os.stat(source)
                     self.entries.append(Entry(target, "write", WHY, info, source, as_owner=True))
-            _forget_old_copies(record, [self.kept_at(path, table) for path in copies])
+            now, covered = (
+                {self.kept_at(p, table) for p in some} for some in (copies, table.entries)
+            )
+            _forget_old_copies(record, now, covered)
             wanted = self._make_names(table, copies, in_use)
         except OSError as error:
             cause = f"cannot prepare the private home: {error}"
@@ -75,7 +80,7 @@ class PrivateTrees:
 
     def _make_names(
         self, table: MountTable, copies: Mapping[str, bytes], in_use: set[str]
-    ) -> dict[str, tuple[str, str]]:
+    ) -> dict[str, _Name]:
         names = {*table.entries, *table.links, *self.sources, *copies}
         wanted = {path: at for path in sorted(names) if (at := self.kept_at(path, table))}
         parents = {parent for path in names for parent in ancestors(path)}
@@ -176,12 +181,13 @@ def _link(parent: int, name: str, destination: str) -> None:
         os.symlink(destination, name, dir_fd=parent)
 
 
-def _forget_old_copies(record: Path, copies: list[tuple[str, str] | None]) -> None:
+def _forget_old_copies(record: Path, copies: set[_Name | None], covered: set[_Name | None]) -> None:
     """A setting that the user has deleted must not live on in its copy."""
-    now = sorted(filter(None, copies))
     before = []
     with suppress(FileNotFoundError, ValueError):
         before = [(source, name) for source, name in json.loads(record.read_text())]
+    # One that a grant now covers stays, since a running sandbox may be using it.
+    now = sorted(filter(None, copies | (covered & set(before))))
     for source, name in set(before) - set(now):
         with suppress(OSError), _directory(source, os.path.dirname(name)) as parent:
             os.unlink(os.path.basename(name), dir_fd=parent)

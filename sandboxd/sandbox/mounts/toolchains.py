@@ -26,7 +26,9 @@ class Toolchains:
         passed = {name: harmless.value(name, text) for name, text in sent.items()}
         self.environment = {n: v for n, v in passed.items() if v is not None and _PASSED.match(n)}
         self.copies: dict[str, str] = {}  # what the tool finds in place of the user's files
+        self.signposts: dict[str, str] = {}  # variables that lead tools here from another home
         self._variables = dict(self.environment)  # with those that settings files define
+        self._trusted = list(self.environment.values())  # texts that only the user wrote
         self._add_managers()
         self._read_settings()
         self._add_named()
@@ -51,6 +53,7 @@ class Toolchains:
             root = self._locate(manager.root)
             if not root or not (found := self._files.find(root)):
                 continue
+            self._add_signpost(manager.root, root)
             if self._files.table.shows(found.path):
                 self._files.table.links |= found.links
             else:
@@ -60,6 +63,10 @@ class Toolchains:
                         self._files.show(part, "part of a version manager")
             if manager.versions:
                 self._add_versions(found.path, manager.versions)
+
+    def _add_signpost(self, place: list[str], path: str) -> None:
+        if re.fullmatch(r"\$\w+", place[0]):
+            self.signposts[place[0][1:]] = path
 
     def _add_versions(self, root: str, pattern: str) -> None:
         for version in sorted(glob.glob(pattern, root_dir=root))[:_MAX_NAMES]:
@@ -76,9 +83,17 @@ class Toolchains:
         for kind in facts().settings:
             paths = [f"{directory}/{name}" for directory in above for name in kind.above]
             for path in filter(None, [*paths, self._locate(kind.place)]):
-                if (text := self._files.read(path)) is not None:
-                    self.copies[path] = text = harmless.settings(text, kind.format, kind.keep)
+                if (text := self._files.read(path)) is None:
+                    continue
+                is_users = not self._files.writable.may_have_written(os.path.realpath(path))
+                if os.path.islink(path) and self._files.writable.may_have_written(path):
+                    continue
+                self.copies[path] = text = harmless.settings(text, kind.format, kind.keep)
+                if path not in paths:
+                    self._add_signpost(kind.place, path)
+                if is_users:  # a path that a tool may have written there opens nothing
                     defined |= dict(_definitions(kind, text))
+                    self._trusted.append(text)
         self._variables = defined | self._variables
 
     def _add_named(self) -> None:
@@ -97,7 +112,7 @@ class Toolchains:
             if all(name.endswith(_PACKAGES) for name in self._files.host_fs.listing(path)):
                 self._files.show(path, _WHY)
         # A registry or a mirror on the disk.
-        for text in (*self.environment.values(), *self.copies.values()):
+        for text in self._trusted:
             for path in re.findall(r"""\bfile://(/[^\s"',|<\0]+)""", text):
                 self._files.show(unquote(path).replace("%00", ""), _WHY)
         for path in self._paths(list(caller_environment.CERTIFICATES)):

@@ -37,7 +37,10 @@ class UserFiles:
         found = self.host_fs.resolve(path)
         if not found.info or self.writable.leaves_by_planted_link(found):
             return None
-        return None if any(is_within(found.path, one) for one in self._forbidden) else found
+        return None if self.is_denied(found.path) else found
+
+    def is_denied(self, path: str) -> bool:
+        return any(is_within(path, one) for one in self._forbidden)
 
     def read(self, path: str) -> str | None:
         found = self.find(path)

@@ -75,6 +75,8 @@ class UserSetup:
                 self._add_home(self._toolchains)
             else:
                 self._forget_places()
+                if "HOME" not in dict(profile.env):
+                    self.environment |= self._toolchains.signposts
             for path in self._toolchains.withheld:
                 hint = "it is the source of an editable install that a tool could have named"
                 self.withheld.append((path, f"{hint}; {to_allow(path)}"))
@@ -106,6 +108,7 @@ class UserSetup:
         for mount in self.mounts:
             grants.mount(self._table, mount, self._host_fs)
         shared = [p for p in self._shared if (e := self._table.at(p)) and e.why == _USERS_CACHE]
+        self._table.private |= {*self.private.sources, *shared}
         if any(self.private.sources.values()):
             self._kept.mkdir(0o700, parents=True, exist_ok=True)
             self._move_old_caches()
@@ -188,6 +191,10 @@ class UserSetup:
             self.environment["XDG_CACHE_HOME"] = CACHE
             for name, one in facts().in_cache.items():
                 self.environment[one["variable"]] = f"{CACHE}/{name}"
+                if self._toolchains:
+                    if (self._cache / name).is_symlink():
+                        (self._cache / name).unlink()  # it led into the private home
+                    self._host_fs.lstat(str(self._cache / name))
 
     def _move_old_caches(self) -> None:
         """What was downloaded before there was a private home goes where tools now look."""
@@ -235,7 +242,12 @@ class UserSetup:
         path = os.path.join(directory.path, os.path.basename(path))
         is_own = any(is_within(path, one) for one in (*grants.RESERVED, *own_paths(self._profile)))
         is_blocked = any(parent in self._copies for parent in ancestors(path))
-        if not (is_own or is_blocked or self._table.at(path) or self._table.beneath(path)):
+        outer = self._table.at(path)  # a grant of the home hides what is copied here
+        is_decided = outer and (
+            outer.access != "hidden" or outer.final or outer.content is not None
+        )
+        is_blocked |= any(target != path for target in self._table.beneath(path))
+        if not (is_own or is_blocked or is_decided):
             self._table.links |= directory.links
             self._copies[path] = content
 

@@ -41,8 +41,11 @@ class Writable:
 
     def may_have_written(self, path: str) -> bool:
         """Whether a file has changed or moved since a tool could first do that."""
+        home = self._protected.home
+        is_private = private_entry(path, home)  # so hidden under a grant of the home
         return any(
-            (since := self._since(tree)) is not None
+            not (is_private and is_within(home, tree))
+            and (since := self._since(tree)) is not None
             and (self._ctime(path) >= since or self._changed_since_granted(path, tree))
             for tree in (path, *ancestors(path), "/")
         )

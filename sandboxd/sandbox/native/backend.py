@@ -1,7 +1,7 @@
 """The process back end: namespaces, Landlock, seccomp and a cgroup, by way of the launcher."""
 
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,12 +13,10 @@ from sandboxd.changes.store import ChangeStore, remove
 from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.launcher import landlock
 from sandboxd.launcher.spec import LaunchSpec, encode
-from sandboxd.policy.profile import Limits
 from sandboxd.sandbox import capabilities
 from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.capabilities import Capability
 from sandboxd.sandbox.mounts.plan import MountPlan, plan_mounts
-from sandboxd.sandbox.mounts.supervision import Supervision
 from sandboxd.sandbox.native import launch_spec
 from sandboxd.sandbox.native.builder import Builder
 from sandboxd.sandbox.native.cgroups import Cgroups, Unavailable
@@ -30,6 +28,8 @@ from sandboxd.sandbox.spec import Spec
 from sandboxd.sandbox.syscalls import seccomp
 
 _log = logging.getLogger(__name__)
+
+_BuildFrom = Callable[[LaunchSpec], AbstractAsyncContextManager[SandboxHandles]]
 
 
 class ProcessBackend:
@@ -72,13 +72,18 @@ class ProcessBackend:
             raise RequestError("there is no program to run; set `command`")
         mount_plan = plan_mounts(spec, snapshot.dirs, snapshot.protected, extra_files)
         launch = self.make_launch_spec(spec, mount_plan)
-        supervised = bool((supervision := mount_plan.supervision).grants)
-        payload = encode(launch_spec.supervised(launch, supervision))
-        build = partial(self.builder.build, payload, profile.limits, cgroups, supervised)
-        store = ChangeStore(snapshot.dirs.state)
-        build_from: Build = partial(self._build, profile.limits, cgroups, supervision)
+        supervision, store = mount_plan.supervision, ChangeStore(snapshot.dirs.state)
+        builder = Build(
+            lambda final: encode(launch_spec.supervised(final, supervision)),
+            lambda sent: self.builder.build(
+                sent, profile.limits, cgroups, bool(supervision.grants)
+            ),
+        )
+        build_from: _BuildFrom = builder
+        payload = builder.encode(launch)
+        build = partial(builder.start, payload)
         if caches := mount_plan.caches:
-            build_from = partial(self._caches.build, build_from, caches=caches, store=store)
+            build_from = partial(self._caches.build, builder, caches=caches, store=store)
             build = partial(build_from, launch)
         if profile.overlay:
             overlays = Overlays(mount_plan, profile, store)
@@ -110,15 +115,9 @@ class ProcessBackend:
         self._branch = self._branch or self._make_branch()
         return self._branch if isinstance(self._branch, Cgroups) else None
 
-    def _build(
-        self, limits: Limits, cgroups: Cgroups | None, supervision: Supervision, launch: LaunchSpec
-    ) -> AbstractAsyncContextManager[SandboxHandles]:
-        payload = encode(launch_spec.supervised(launch, supervision))
-        return self.builder.build(payload, limits, cgroups, bool(supervision.grants))
-
     @asynccontextmanager
     async def _build_overlaid(
-        self, launch: LaunchSpec, overlays: Overlays, build: Build
+        self, launch: LaunchSpec, overlays: Overlays, build: _BuildFrom
     ) -> AsyncIterator[SandboxHandles]:
         draft = overlays.draft()
         try:

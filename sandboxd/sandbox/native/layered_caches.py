@@ -38,17 +38,29 @@ from sandboxd.sandbox.native import launch_spec
 
 _log = logging.getLogger(__name__)
 
-Build = Callable[[LaunchSpec], AbstractAsyncContextManager[SandboxHandles]]
-
 _OPAQUE = "user.overlay.opaque"
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_MAX_SPARE = 64
 _CHECK_SHARE = 100  # comparing with the user's files takes at most 1% of the time
+
+
+@dataclass(frozen=True)
+class Build:
+    """Builds a sandbox, in two steps so that the first need not be repeated."""
+
+    encode: Callable[[LaunchSpec], bytes]
+    start: Callable[[bytes], AbstractAsyncContextManager[SandboxHandles]]
+
+    def __call__(self, launch: LaunchSpec) -> AbstractAsyncContextManager[SandboxHandles]:
+        return self.start(self.encode(launch))
 
 
 @dataclass(eq=False)
 class _Draft:
     directory: Path
     caches: Sequence[LayeredCache]
+    launch: LaunchSpec | None = None  # what `payload` was made from
+    payload: bytes = b""
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
     def has_writes(self) -> bool:
@@ -60,6 +72,7 @@ class _Draft:
 class LayeredCaches:
     def __init__(self) -> None:
         self._ended: set[_Draft] = set()
+        self._spare: list[_Draft] = []
         self._next_check: LRUCache[tuple[str, ...], float] = LRUCache(256)
         self._unusable: set[str] = set()
         self._moving = anyio.CapacityLimiter(1)
@@ -82,12 +95,14 @@ class LayeredCaches:
     ) -> AsyncIterator[SandboxHandles]:
         """Where the machine cannot overlay one of them, the tool has only its private cache."""
         usable = [cache for cache in caches if cache.target not in self._unusable]
-        draft = _Draft(store.create_layers([c.target for c in usable], 0).directory, usable)
-        layered = _layered(_without(launch, [c for c in caches if c not in usable]), draft, store)
+        draft = self._draft(usable, store)
+        if draft.launch is not launch or len(usable) < len(caches):
+            bare = _without(launch, [cache for cache in caches if cache not in usable])
+            draft.launch, draft.payload = launch, build.encode(_layered(bare, draft, store))
         try:
             async with AsyncExitStack() as stack:
                 try:
-                    handles = await stack.enter_async_context(build(layered))
+                    handles = await stack.enter_async_context(build.start(draft.payload))
                 except HostError as error:
                     failed = {c.target for c in usable if c.target in str(error)}
                     if not failed or isinstance(error, Interrupted):
@@ -102,9 +117,24 @@ class LayeredCaches:
                     yield replace(handles, released=lambda: self._note_end(draft))
         finally:
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(_keep, draft, limiter=self._moving)
+                reuse = bool(_kept(usable)) and len(self._spare) < _MAX_SPARE
+                if await anyio.to_thread.run_sync(_keep, draft, reuse, limiter=self._moving):
+                    self._spare.append(draft)
             draft.done.set()
             self._ended.discard(draft)
+
+    def _draft(self, caches: Sequence[LayeredCache], store: ChangeStore) -> _Draft:
+        """Making and removing the directories would cost more than all else in a short call."""
+        for spare in self._spare:
+            if _kept(spare.caches) == _kept(caches):
+                self._spare.remove(spare)
+                if spare.directory.exists():
+                    return _Draft(spare.directory, caches, spare.launch, spare.payload)
+                break
+        directory = store.create_layers([cache.target for cache in caches], 0).directory
+        for number in range(len(caches)):
+            (directory / f"{number}.kept").mkdir()
+        return _Draft(directory, caches)
 
     def _note_end(self, draft: _Draft) -> None:
         if not draft.done.is_set():
@@ -136,7 +166,6 @@ def _layered(launch: LaunchSpec, draft: _Draft, store: ChangeStore) -> LaunchSpe
         lower = ""
         if cache.kept:
             # Mounted, and not named, since a tool can put a link where that directory is.
-            (draft.directory / f"{number}.kept").mkdir()
             binds.insert(1, launch_spec.bind(replace(cache.kept, target=f"{top}.kept"), user))
             lower = f".{top}.kept:"
         options = f"userxattr,volatile,upperdir=.{top},workdir=.{top}.work,lowerdir={lower}"
@@ -148,21 +177,32 @@ def _layered(launch: LaunchSpec, draft: _Draft, store: ChangeStore) -> LaunchSpe
     return launch | {"binds": binds, "directories": directories}
 
 
-def _keep(draft: _Draft) -> None:
+def _keep(draft: _Draft, reuse: bool) -> bool:
+    """Returns whether the draft is as new again. If not, it is gone."""
+    directory = draft.directory.resolve()
     for number, cache in enumerate(draft.caches):
-        top = f"{draft.directory.resolve()}/{number}"
+        top = f"{directory}/{number}"
         try:
-            os.chmod(top, stat.S_IRWXU)
+            os.chmod(top, 0o755)
             if cache.kept and os.listdir(top):
+                reuse = False
                 with _opened(top) as upper, _opened(str(cache.kept.source)) as kept:
                     _move_down(upper, kept, cache.target, draft.directory)
         except (OSError, RecursionError) as error:
             _log.warning("cannot keep what was written to %s: %s", cache.target, error)
-        with suppress(OSError):
+            reuse = False
+        try:  # the mark that a `volatile` overlay leaves, which would refuse the next mount
             os.chmod(f"{top}.work/work", stat.S_IRWXU)
-    with suppress(RecursionError):
-        shutil.rmtree(draft.directory, ignore_errors=True)
-    remove(draft.directory)
+            os.unlink(f"{top}.work/work/incompat/volatile/dirty")
+            os.rmdir(f"{top}.work/work/incompat/volatile")
+            os.rmdir(f"{top}.work/work/incompat")
+        except OSError:
+            reuse = False
+    if not reuse:
+        with suppress(RecursionError):
+            shutil.rmtree(directory, ignore_errors=True)
+        remove(directory)
+    return reuse
 
 
 def _move_down(upper: int, kept: int, users: str, trash: Path) -> None:

@@ -51,6 +51,7 @@ def _refusal(pid: int, path: str, intent: Intent, table: MountTable) -> str | No
         fine = there and access != "hidden"
     else:
         private = access is None and is_within(wanted, "/tmp")
+        private |= table.keeps_writes_private(wanted)
         fine = there and (private or access in ("write", "overlay", "device"))
     if fine or _NOISE.match(wanted) or any(is_within(wanted, own) for own in RESERVED):
         return None
