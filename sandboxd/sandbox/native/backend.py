@@ -29,7 +29,8 @@ from sandboxd.sandbox.syscalls import seccomp
 
 _log = logging.getLogger(__name__)
 
-_BuildFrom = Callable[[LaunchSpec], AbstractAsyncContextManager[SandboxHandles]]
+_Building = AbstractAsyncContextManager[SandboxHandles]
+_BuildFrom = Callable[[LaunchSpec], _Building]
 
 
 class ProcessBackend:
@@ -81,7 +82,7 @@ class ProcessBackend:
         )
         build_from: _BuildFrom = builder
         payload = builder.encode(launch)
-        build = partial(builder.start, payload)
+        build: Callable[[], _Building] = partial(builder.start, payload)
         if caches := mount_plan.caches:
             build_from = partial(self._caches.build, builder, caches=caches, store=store)
             build = partial(build_from, launch)
