@@ -137,7 +137,7 @@ def _layers(found: Findings, dirs: Dirs) -> Iterator[Check]:
     yield Check("layers", "ok", ", ".join(layers))
     if "landlock" not in layers:
         fix = "use Linux 5.19 or newer, with `landlock` in the kernel's lsm= parameter"
-        yield Check("landlock", "warning", "absent; only the mounts limit access to files", fix)
+        yield Check("landlock", "warning", "absent; directories cannot be granted for writing", fix)
     elif found.landlock_abi < _SOCKETS_ABI:
         detail = f"ABI {found.landlock_abi}; a socket inside a granted directory can be reached"
         yield Check("landlock", "note", detail, "list it in deny_paths, or use Linux 7.1 or newer")

@@ -71,6 +71,7 @@ _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 _PATH_WITHOUT_LINKS = struct.pack(
     "3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS
 )
+_HOW_SIZE = ctypes.c_size_t(24)
 _SIG_SETMASK, _ALL_SIGNALS, _NO_SIGNALS = 2, b"\xff" * 128, bytes(128)
 _PACKET, _MSG_DONTWAIT = ctypes.create_string_buffer(16), 0x40
 _SPAWN_AFRESH = ctypes.create_string_buffer(512)
@@ -155,7 +156,8 @@ def setns(fd: int, kind: int) -> None:
 
 
 def openat2(directory: int, path: bytes, how: bytes) -> int:
-    return _checked(_syscall(_NUMBERS["openat2"], directory, path, how, 24), "openat2")
+    fd: int = _syscall(_NUMBERS["openat2"], directory, path, how, _HOW_SIZE)
+    return fd if fd >= 0 else _checked(fd, "openat2")
 
 
 def linkat(source: str, directory: int, name: str) -> None:

@@ -11,8 +11,9 @@ from sandboxd.launcher import linux
 
 _RESOLVE_NO_XDEV, _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT = 1, 4, 16
 _RESOLVE = _RESOLVE_NO_SYMLINKS | _RESOLVE_IN_ROOT
-_DIRECTORY = struct.pack("3Q", os.O_PATH | os.O_DIRECTORY, 0, _RESOLVE)
-_MAX_LINKS = 40
+_how = struct.Struct("3Q").pack
+_DIRECTORY = _how(os.O_PATH | os.O_DIRECTORY, 0, _RESOLVE)
+_MAX_LINKS, _MAX_COPIED = 40, 256 << 20
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
@@ -25,15 +26,15 @@ class Files:
         self._root = root
 
     def open(self, path: str, flags: int, mode: int = 0) -> int:
-        how = struct.pack("3Q", flags | os.O_NOFOLLOW, mode, _RESOLVE)
-        return linux.openat2(self._root, os.fsencode(path or "/"), how)
+        how = _how(flags | os.O_NOFOLLOW, mode, _RESOLVE)
+        return linux.openat2(self._root, (path or "/").encode("utf-8", "surrogateescape"), how)
 
     def open_directory(self, path: str) -> int:
         """Fails with ELOOP if there is a link on the way."""
         return linux.openat2(self._root, os.fsencode(path or "/"), _DIRECTORY)
 
     def is_on_mount(self, directory: str, mount: str) -> bool:
-        how = struct.pack("3Q", os.O_PATH, 0, _RESOLVE | _RESOLVE_NO_XDEV)
+        how = _how(os.O_PATH, 0, _RESOLVE | _RESOLVE_NO_XDEV)
         top = self.open_directory(mount)
         try:
             os.close(linux.openat2(top, os.fsencode(directory[len(mount) :] or "."), how))
@@ -120,6 +121,14 @@ class Files:
                 os.rename(name, os.path.basename(path), src_dir_fd=directory, dst_dir_fd=directory)
         finally:
             self.remove(temporary)
+
+    def unshare(self, path: str) -> None:
+        """Gives a file an inode of its own."""
+        if info := self.lstat(path):
+            self.replace(path, info.st_mode, self.read(path, _MAX_COPIED))
+            with self.parent(path) as (directory, name):
+                times = info.st_atime_ns, info.st_mtime_ns
+                os.utime(name, ns=times, dir_fd=directory, follow_symlinks=False)
 
     def remove(self, path: str) -> None:
         """A file, a link or an empty directory, if it is there."""

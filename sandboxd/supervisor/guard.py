@@ -6,18 +6,22 @@ import re
 import stat
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.policy import auto_run, git_config
-from sandboxd.supervisor.files import Files
+from sandboxd.supervisor.files import ABSENT, Files
 from sandboxd.supervisor.references import MAX_CONFIG_BYTES, References
 
 _GIT_NAMES = frozenset({*auto_run.GIT_FILES, "head"})
-_NAMES = auto_run.NAMES | _GIT_NAMES
+_NAMES = auto_run.NAMES | _GIT_NAMES | {"", ".", ".."}
+_SUFFIXES = (".git", auto_run.SUFFIX)
 _CHECKED_BY_CONTENT = (*auto_run.GIT_CONFIGS, "commondir", ".git")
 _IN_GIT = re.compile(
     r"/\.git/|\.git(/[^/]+)?$|\.git/(info|logs|modules|objects|refs|worktrees)/", re.IGNORECASE
 )
+_IN_PACKAGES = re.compile(f"/({'|'.join(auto_run.PACKAGE_DIRECTORIES)})(/|$)", re.IGNORECASE)
+_WORKTREE_ENTRY = re.compile(r".*\.git/worktrees/[^/]+", re.DOTALL)
 _GITFILE = re.compile(r"gitdir: ((?:\.\./)*[^\n\r\0]*\.git(?:/worktrees/[^/\n]+|/modules/.+)?)\n?")
 
 
@@ -31,6 +35,7 @@ class Refused(OSError):
 class Guard:
     def __init__(self, files: Files, grants: Sequence[str], home: str, references: References):
         self._files, self._home, self.references = files, home, references
+        self._own_worktrees: set[str] = set()
         self.grants = sorted(grants, key=len, reverse=True)
 
     def grant_of(self, path: str) -> str | None:
@@ -53,7 +58,7 @@ class Guard:
     @staticmethod
     def is_ordinary_name(name: str) -> bool:
         name = name.lower()
-        return not (name in _NAMES or name.endswith((".git", auto_run.SUFFIX)))
+        return not (name in _NAMES or name.endswith(_SUFFIXES))
 
     def auto_run_prefix(
         self, path: str, kind: int = 0, locate: Callable[[str], str] = str
@@ -110,6 +115,22 @@ class Guard:
             target = os.path.join(os.path.dirname(path), found[1])
             self.references.add_git_directory(os.path.normpath(target))
 
+    def note_new_directory(self, path: str) -> None:
+        self.references.inspected.add(path)
+        if _WORKTREE_ENTRY.fullmatch(path):
+            self._own_worktrees.add(path)
+
+    def check_removal(self, path: str) -> None:
+        """A worktree that the sandbox cannot see looks deleted to `git worktree prune`."""
+        entry = _WORKTREE_ENTRY.match(path)
+        if not entry or entry[0] in self._own_worktrees or path.endswith(".lock"):
+            return
+        with suppress(*ABSENT):
+            named = os.fsdecode(self._files.read(f"{entry[0]}/gitdir", MAX_CONFIG_BYTES))
+            if not self.grant_of(os.path.normpath(os.path.join(entry[0], named.rstrip("\n")))):
+                why = "it belongs to a worktree that the sandbox cannot see"
+                raise Refused(entry[0], f"{why}; run `git worktree prune` outside the sandbox")
+
     def check_new_head(self, path: str) -> None:
         """A HEAD makes a git directory of its parent, whose other files then start to count."""
         directory, name = os.path.split(path)
@@ -127,7 +148,7 @@ class Guard:
     def check_move(self, old: str, new: str) -> None:
         """A directory that was prepared elsewhere must not bring auto-run files into place."""
         grant = self.grant_of(new) or "/"
-        leaves_packages = _is_in_packages(old) and not _is_in_packages(new)
+        leaves_packages = is_in_packages(old) and not is_in_packages(new)
         is_git = self._is_in_git(old) or self._is_in_git(new) or _is_in_refs(old)
         in_hooks = "hooks" in f"{old}/{new}".lower().split("/")
         changes_grant = self.grant_of(old) != grant
@@ -138,6 +159,9 @@ class Guard:
             return old + path.removeprefix(new) if is_within(path, new) else path
 
         for name, kind in self._files.walk(old):
+            info = self._files.lstat(old + name) if leaves_packages else None
+            if info and stat.S_ISREG(info.st_mode) and info.st_nlink > 1:
+                self._files.unshare(old + name)
             if kind == stat.S_IFDIR or not self.auto_run_prefix(new + name, kind, locate):
                 continue
             if not (is_git or self.is_checked_by_content(new + name)):
@@ -204,7 +228,7 @@ class Guard:
         return path in self.references.parents or self._leads_by_name(path)
 
     def _leads_by_name(self, path: str) -> bool:
-        is_listed = auto_run.leads_to_auto_run(path) and not _is_in_packages(path)
+        is_listed = auto_run.leads_to_auto_run(path) and not is_in_packages(path)
         return is_listed or is_within(self._home, path)
 
     def _inspect(self, path: str, grant: str) -> None:
@@ -218,5 +242,5 @@ def _is_in_refs(path: str) -> bool:
     return bool(re.search(r"\.git/(?:(?:modules|worktrees)/.+/)?(?:logs/)?refs/remotes/", path))
 
 
-def _is_in_packages(path: str) -> bool:
-    return not auto_run.PACKAGE_DIRECTORIES.isdisjoint(path.lower().split("/"))
+def is_in_packages(path: str) -> bool:
+    return bool(_IN_PACKAGES.search(path))

@@ -17,9 +17,10 @@ SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1
 _ID_VALID, _ADD_FD, _AND_SEND = 0x40082102, 0x40182103, 2
 _NEW_FD = struct.Struct("=QIIII")
 _AT_FDCWD = linux.AT_FDCWD & 0xFFFFFFFF
-_PAGE, _MAX_BYTES = 4096, 65536
+_PATH_MAX, _MAX_BYTES = 4096, 65536
 _UMASK_SECONDS = 0.02
 
+_EMPTY_NOTICE = bytes(NOTICE.size)
 _buffer = ctypes.create_string_buffer(_MAX_BYTES)
 _memory = memoryview(_buffer).cast("B")
 _local = struct.pack("PN", ctypes.addressof(_buffer), _MAX_BYTES)
@@ -39,26 +40,26 @@ class Syscall:
     def __init__(self, listener: int) -> None:
         """Raises FileNotFoundError if the thread was interrupted meanwhile."""
         self._listener = listener
-        self.notice = ioctl(listener, RECEIVE, bytes(NOTICE.size))
+        self.notice = ioctl(listener, RECEIVE, _EMPTY_NOTICE)
         fields = NOTICE.unpack(self.notice)
         self.cookie, self.thread, self.number = fields[0], fields[1], fields[3]
         self.arguments: tuple[int, ...] = fields[6:]
 
     def read(self, address: int, size: int) -> bytes:
+        """It stops short at a page that is not mapped."""
         if size > _MAX_BYTES:
             raise error(errno.E2BIG)
-        if size and linux.process_vm_readv(self.thread, _local, 1, _range(address, size), 1, 0) < 0:
+        size = linux.process_vm_readv(self.thread, _local, 1, _range(address, size), 1, 0)
+        if size < 0:
             raise error(ctypes.get_errno())
         return _memory[:size].tobytes()
 
     def text(self, address: int) -> str:
-        # A page at a time, since the next may not be mapped.
-        found, end, _ = self.read(address, _PAGE - address % _PAGE).partition(b"\0")
-        if not end:
-            found, end, _ = (found + self.read(address + len(found), _PAGE)).partition(b"\0")
-        if not end or len(found) >= _PAGE:
-            raise error(errno.ENAMETOOLONG)
-        return os.fsdecode(found)
+        for size in (256, _PATH_MAX):
+            found, end, _ = self.read(address, size).partition(b"\0")
+            if end:
+                return found.decode("utf-8", "surrogateescape")
+        raise error(errno.ENAMETOOLONG)
 
     def descriptor(self, fd: int) -> str:
         """The link under /proc for a descriptor, or for AT_FDCWD."""
@@ -78,7 +79,7 @@ class Syscall:
             raise error(errno.EBADF) from None
         if not base.startswith("/"):
             raise error(errno.ENOTDIR)
-        return f"{base}/{name}"
+        return f"{base}/{name.removeprefix('./')}"
 
     def umask(self) -> int:
         """Reading it is slow. Another thread's change is seen a moment late, as if it raced."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.launcher import linux
 from sandboxd.supervisor.files import Files, error
-from sandboxd.supervisor.guard import Guard, Refused
+from sandboxd.supervisor.guard import Guard, Refused, is_in_packages
 from sandboxd.supervisor.held import MAX_BYTES, Held
 from sandboxd.supervisor.notifications import Syscall
 from sandboxd.supervisor.resolver import Location, NotSupervised, Resolver
@@ -44,6 +44,14 @@ class Operations:
     def open(self, call: Syscall, at: int, address: int, flags: int, mode: int) -> tuple[int, int]:
         flags &= _INT
         spelt, is_new = call.path(at, address), flags & _EXCLUSIVE == _EXCLUSIVE
+        if is_new and self._resolver.is_known_ordinary(spelt):
+            self._adopt_umask(call)
+            call.check()
+            try:
+                fd = self._files.open(spelt, flags, mode & 0o7777)
+                return self._resolver.closing(fd), flags & os.O_CLOEXEC
+            except OSError:
+                pass  # the long way finds the same error, or the link that was in the way
         # Before Linux 6.2, Landlock lets a file be truncated that is opened only for reading.
         needs_us = flags & os.O_TRUNC and not flags & os.O_ACCMODE
         if flags & os.O_PATH or (spelt == "/dev/null" and not needs_us):
@@ -53,6 +61,8 @@ class Operations:
         if not found.is_ordinary:
             is_unnamed = flags & os.O_TMPFILE == os.O_TMPFILE
             found = found if is_unnamed else self._for_new(found, stat.S_IFREG, is_new)
+        if not is_new:
+            self._unshare(found)
         if flags & (os.O_CREAT | os.O_TMPFILE):
             self._adopt_umask(call)
         ours = flags | os.O_NOFOLLOW | os.O_NOCTTY | (0 if is_new else os.O_NONBLOCK)
@@ -70,6 +80,7 @@ class Operations:
 
     def truncate(self, call: Syscall, address: int, length: int) -> None:
         found = self._guarded(self._find(call, call.path(_CWD, address), True, always=True))
+        self._unshare(found)
         flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         os.ftruncate(
             self._resolver.closing(os.open(found.name, flags, dir_fd=found.directory)), length
@@ -88,7 +99,7 @@ class Operations:
         os.mkdir(found.name, mode & 0o7777, dir_fd=found.directory)
         if top == found.path:
             self._held.new_directories.add(top)
-        self._guard.references.inspected.add(found.path)
+        self._guard.note_new_directory(found.path)
 
     def mknod(self, call: Syscall, at: int, address: int, mode: int, _device: int) -> None:
         if stat.S_ISCHR(mode & 0xFFFF) or stat.S_ISBLK(mode & 0xFFFF):
@@ -110,12 +121,16 @@ class Operations:
         fd, source = self._open_existing(call, old_at, old, flags)
         if self._top(source) or self._top(target, stat.S_IFMT(os.fstat(fd).st_mode)):
             raise error(errno.EXDEV)  # programs then copy, and a copy can be held
+        if not is_in_packages(target.path) and self._unshare(source):
+            fd = self._open_path(source)
         if not target.is_ordinary:
             self._guard.check_new_head(target.path)
         linux.linkat(f"self/fd/{fd}", target.directory, target.name)
 
     def unlink(self, call: Syscall, at: int, address: int, flags: int) -> None:
         found, is_directory = self._find(call, call.path(at, address)), flags & _AT_REMOVEDIR
+        if not found.is_ordinary:
+            self._guard.check_removal(found.path)
         top = self._top(found)
         if top and not (is_directory and top == found.path and top not in self._held.copies):
             found = self._resolver.hold(found, top)
@@ -196,7 +211,18 @@ class Operations:
         fd, found = self._open_existing(call, at, address, flags)
         if (top := self._top(found)) and not (top == found.path and self._is_new(top)):
             fd = self._open_path(self._resolver.hold(found, top))
+        elif self._unshare(found):
+            fd = self._open_path(found)
         return f"self/fd/{fd}"
+
+    def _unshare(self, found: Location) -> bool:
+        """Copies a package's file that is hard-linked, as pnpm and uv link the user's cache."""
+        if not (is_in_packages(found.path) and self._guard.grant_of(found.path)):
+            return False
+        info = self._files.lstat(found.path)
+        if is_shared := bool(info and stat.S_ISREG(info.st_mode) and info.st_nlink > 1):
+            self._files.unshare(found.path)
+        return is_shared
 
     def _open_path(self, found: Location) -> int:
         flags = os.O_PATH | os.O_NOFOLLOW | (os.O_DIRECTORY if found.name.endswith("/") else 0)
@@ -237,6 +263,8 @@ class Operations:
         return found
 
     def _check_move(self, call: Syscall, source: Location, target: Location, kind: int) -> None:
+        if kind != stat.S_IFDIR and not is_in_packages(target.path):
+            self._unshare(source)
         if kind == stat.S_IFDIR:
             self._resolver.require_exclusive()
             if source.path in self._immovable:

@@ -81,6 +81,16 @@ class Resolver:
         steps = (path, *ancestors(path)) if self._enclosing else ()
         return next((step for step in steps if step in self._mounts), None)
 
+    def is_known_ordinary(self, spelt: str) -> bool:
+        """A shortcut for most paths. It holds only if the path turns out to have no link."""
+        parent, _, name = spelt.rpartition("/")
+        return (
+            self._is_ordinary.get(parent, False)
+            and self._guard.is_ordinary_name(name)
+            and time.monotonic() < self._guard.references.expires
+            and not (self._held.copies and self._held.top_of(spelt))
+        )
+
     def find(self, syscall: Syscall, spelt: str, follow: bool) -> Location:
         path = spelt.replace("/./", "/").rstrip("/")
         slash = "/" if spelt.endswith(("/", "/.")) else ""
@@ -122,7 +132,7 @@ class Resolver:
         if time.monotonic() > self._guard.references.expires:
             self._guard.references.search(self._guard.grants)
             self._is_ordinary.clear()
-        if self._enclosing and not self._guard.grant_of(path):
+        if self._enclosing and not f"{path}/".startswith(self._in_grants):
             self._check_mount(path)
             return True
         if (is_ordinary := self._is_ordinary.get(parent)) is None:

@@ -113,3 +113,11 @@ def test_git_fails_whole_where_a_change_cannot_be_held(project):
     project.daemon.configure('[profiles.project]\nwrite = ["{project}/.vscode"]')
     project.inside("git switch -q two").check()
     assert (project.path / ".vscode/settings.json").read_text() == "2\n"
+
+
+def test_prune_keeps_a_worktree_that_the_sandbox_cannot_see(project):
+    project.outside("""git init -q; git commit -q --allow-empty -m one; git worktree add -q ../away
+        git worktree add -q gone; rm -r gone""")
+    result = project.inside("git worktree prune; git gc -q")
+    assert project.refused(result) == [".git/worktrees/away"]
+    assert project.outside("ls .git/worktrees; git -C ../away status -s") == b"away\n"

@@ -273,3 +273,22 @@ def test_each_call_is_accepted_on_its_own(project):
     assert sorted(project.tree()) == [".mcp.json"]
     project.accept(first)
     assert subprocess.run(["test", "-f", project.path / ".envrc"]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo trap >>$f",
+        "chmod 777 $f; truncate -s 1 $f",
+        "mv $f x; echo trap >x",
+        "ln $f x; echo trap >x",
+        "mv node_modules x; echo trap >x/a/index.js",
+    ],
+)
+def test_a_package_that_is_linked_from_the_users_cache_changes_alone(project, script):
+    project.outside(
+        "mkdir -p node_modules/a; echo 1 >../cached; ln ../cached node_modules/a/index.js"
+    )
+    before = project.outside("stat -c %a ../cached; cat ../cached")
+    project.inside(f"set -e; f=node_modules/a/index.js; {script}").check()
+    assert project.outside("stat -c %a ../cached; cat ../cached") == before
