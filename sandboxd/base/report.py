@@ -54,6 +54,10 @@ class Denial:
     count: int
     hint: str
 
+    def note(self) -> str:
+        what = "limit reached:" if self.kind is DenialKind.LIMIT else f"refused {self.kind}"
+        return f"{what} {printable(self.target)}; {printable(self.hint)}"
+
 
 @dataclass(frozen=True)
 class Enforced:
@@ -114,9 +118,7 @@ class Report:
     def notes(self) -> list[str]:
         """The reason, denials and pending changes, as lines for the model or the user."""
         lines = [self.reason] if self.reason else []
-        for denial in self.denials:
-            what = "limit reached:" if denial.kind is DenialKind.LIMIT else f"refused {denial.kind}"
-            lines.append(f"{what} {printable(denial.target)}; {printable(denial.hint)}")
+        lines += [denial.note() for denial in self.denials]
         if self.changes:
             lines.append(
                 f"writes were held back for review: {self.changes.summary()}. The user can run "

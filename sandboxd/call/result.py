@@ -82,6 +82,12 @@ class Result:
         denials, reason = self.denials + held.denials, self.reason or held.reminder
         return replace(self, denials=denials, reason=reason, annotate=True)
 
+    def with_hints(self, hints: tuple[Denial, ...]) -> "Result":
+        """A path that has a denial already needs no second one."""
+        named = {denial.target for denial in self.denials}
+        new = tuple(hint for hint in hints if hint.target not in named)
+        return replace(self, denials=self.denials + new, annotate=True) if new else self
+
     def redacted(self, clean: Callable[[str], str]) -> "Result":
         """With `clean` applied to all text that a tool can choose and the record keeps."""
         if not (self.reason or self.denials or self.hosts or self.changes):

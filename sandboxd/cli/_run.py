@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from sandboxd.base.errors import SandboxdError
+from sandboxd.base.report import Report
 from sandboxd.cli._without_typer import print_json, print_notes, seconds, variable, warn
+from sandboxd.policy.advice import as_flag
 
 # As with env, timeout and docker run, so that it is not taken for the command's own status.
 OWN_FAILURE = 125
@@ -58,6 +60,13 @@ def run(options: Options) -> NoReturn:
     gc.freeze()
     gc.enable()
 
+    told: list[str] = []
+
+    def tell(note: str) -> None:
+        told.append(note)
+        with suppress(BrokenPipeError):
+            warn(note)
+
     try:
         wanted = requests.RunOptions(
             profile=options.profile,
@@ -72,7 +81,7 @@ def run(options: Options) -> NoReturn:
             requests.caller(options.client, options.project), options.command, wanted
         )
         attached = AttachedCommand(request)
-        result = attached.run(capture=options.json)
+        result = attached.run(capture=options.json, on_note=tell)
     except SandboxdError as error:
         warn(str(error))
         sys.exit(OWN_FAILURE)
@@ -83,12 +92,20 @@ def run(options: Options) -> NoReturn:
             print_json(texts | {"report": result.report.to_json()})
             sys.stdout.flush()
         else:
-            print_notes(result.report)
+            print_notes(_with_flags(result.report), "\n".join(told))
     status = OWN_FAILURE if result.exit_code is None else result.exit_code
     if status - 128 in attached.signals:
         die_of(status - 128)
     # Tearing down the interpreter and gRPC would take longer than the call did.
     os._exit(status)
+
+
+def _with_flags(report: Report) -> Report:
+    denials = (
+        replace(one, hint=f"{one.hint}, or pass {flag}") if (flag := as_flag(one.hint)) else one
+        for one in report.denials
+    )
+    return replace(report, denials=tuple(denials))
 
 
 def _fill_closed_streams() -> None:

@@ -6,7 +6,7 @@ import select
 import signal
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NoReturn
 
@@ -34,9 +34,10 @@ class AttachedCommand:
         # The signals that this process would have met if it were the command.
         self.signals: set[int] = set()
 
-    def run(self, *, capture: bool) -> RunResult:
+    def run(self, *, capture: bool, on_note: Callable[[str], None]) -> RunResult:
         writers = (None, None) if capture else (partial(self._write, 1), partial(self._write, 2))
         output = RunCollector(*writers)
+        output.on_note = on_note
         with daemon_channel() as channel:
             # In the background, reading the terminal would stop a command that wants no input.
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)

@@ -96,6 +96,7 @@ class RunCollector:
         self._stderr: list[bytes] = []
         self._on_stdout = on_stdout or self._stdout.append
         self._on_stderr = on_stderr or self._stderr.append
+        self.on_note: Callable[[str], None] = lambda note: None
         self._files: dict[str, bytes] = {}
         self._report: Report | None = None
 
@@ -110,6 +111,8 @@ class RunCollector:
                 return self._on_stdout(response.stdout)
             case "stderr":
                 return self._on_stderr(response.stderr)
+            case "note":
+                self.on_note(response.note)
             case "file":
                 self._files[response.file.path] = response.file.content
             case "report":

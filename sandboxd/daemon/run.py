@@ -9,6 +9,7 @@ import anyio
 from anyio.abc import ByteReceiveStream, ObjectReceiveStream, ObjectSendStream, TaskGroup
 
 from sandboxd.base.errors import RequestError
+from sandboxd.base.report import Denial, DenialKind
 from sandboxd.call.connection import Json
 from sandboxd.call.request import RUN, Call, Caller, Permit
 from sandboxd.call.result import Result
@@ -19,6 +20,7 @@ from sandboxd.daemon.requests import Exchange, understood
 from sandboxd.policy.profile import Profile
 from sandboxd.rpc.convert import wire_text
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.sandbox.hints.sockets import UNREACHABLE
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.sandbox.sandbox import Sandbox
@@ -26,6 +28,7 @@ from sandboxd.tools.execution import Command, execute
 from sandboxd.tools.output import MAX_OUTPUT
 
 STDIN_CHUNKS = 16
+_OWN_CLIENT_SECONDS = 2  # a test that starts a server has connected to it by then
 
 
 class AdHocCommand(Tool):
@@ -94,7 +97,19 @@ class AdHocCommand(Tool):
 
     async def _serve_requests(self, sandbox: Sandbox) -> None:
         async with anyio.create_task_group() as tasks:
-            await self._read_requests(sandbox, tasks)
+            sandbox.sockets.on_listen = lambda port: tasks.start_soon(
+                self._tell_of_port, sandbox, port
+            )
+            try:
+                await self._read_requests(sandbox, tasks)
+            finally:
+                sandbox.sockets.on_listen = None
+
+    async def _tell_of_port(self, sandbox: Sandbox, port: int) -> None:
+        """A server runs until it is stopped, so its report would come too late."""
+        if not (await sandbox.ends_within(_OWN_CLIENT_SECONDS) or sandbox.sockets.is_own(port)):
+            note = Denial(DenialKind.NETWORK, f"port {port}", 1, UNREACHABLE).note()
+            await self._exchange.send(wire.RunResponse(note=note))
 
     async def _read_requests(self, sandbox: Sandbox, tasks: TaskGroup) -> None:
         """Another task writes the input, so that a full pipe holds up no signal."""

@@ -5,6 +5,7 @@ A report carries the advice only as text, so both directions are kept together h
 
 import json
 import re
+import shlex
 
 _ADD = re.compile(r"add \"(?P<entry>[^\"]+)\" to the profile's `(?P<key>\w+)`")
 _SET = re.compile(r'set (?P<key>[\w.]+) = \[(?P<entry>"(?:[^"\\]|\\.)*")\] in the profile\Z')
@@ -16,6 +17,15 @@ def add_hostname(key: str, entry: str) -> str:
 
 def set_list(key: str, entry: str) -> str:
     return f"set {key} = [{json.dumps(entry, ensure_ascii=False)}] in the profile"
+
+
+def as_flag(hint: str) -> str | None:
+    """The option of `sandboxd run` that does what a hint advises."""
+    key, entry = parse(hint) or ("", "")
+    if key not in ("read", "write", "network"):
+        return None
+    plain = re.sub(r"\{([{$*])(?:(?<=\{\{)|\})|\}(\})", r"\1\2", entry)  # undoes `literal`
+    return f"--{key} {shlex.quote(plain)}"
 
 
 def parse(hint: str) -> tuple[str, str] | None:

@@ -20,6 +20,7 @@ from sandboxd.sandbox import capabilities, supervisor_client
 from sandboxd.sandbox.backend import Interrupted, Plan
 from sandboxd.sandbox.capabilities import Backend, Capability
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.sandbox.hints import sockets
 from sandboxd.sandbox.native.backend import ProcessBackend
 from sandboxd.sandbox.native.launcher_client import Launcher
 from sandboxd.sandbox.native.preload.templates import Templates
@@ -111,7 +112,7 @@ class Sandboxes:
             backend, egress = self._backend(spec), spec.snapshot.egress
             capabilities.check(spec, backend)
             plan = await backend.plan(
-                await self._ssh_agents.added_to(self._watching_disks(spec)),
+                await self._ssh_agents.added_to(self._observing(spec)),
                 egress.trust_files(spec.profile.network),
             )
             if spec.preload and not spec.explain:  # which must see the imports too
@@ -141,11 +142,14 @@ class Sandboxes:
             raise
         return sandbox
 
-    def _watching_disks(self, spec: Spec) -> Spec:
+    def _observing(self, spec: Spec) -> Spec:
         """One `fallocate` can fill a disk between two samples, so the daemon sees it first."""
+        if not self.can_observe(spec):
+            return spec
+        spec = replace(spec, observed=spec.observed | sockets.SYSCALLS)
         profile = spec.profile
         writes = profile.write or profile.overlay or any(one.writable for one in spec.mounts)
-        if (writes or profile.cache or profile.toolchains) and self.can_observe(spec):
+        if writes or profile.cache or profile.toolchains:
             return replace(spec, observed=spec.observed | {"fallocate"})
         return spec
 

@@ -10,6 +10,7 @@ from anyio.abc import ByteReceiveStream, ByteSendStream
 from sandboxd.egress.redact import Redactor
 
 PIPE_CLOSED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
+TAIL_BYTES = 8192
 
 
 class _End:
@@ -54,12 +55,14 @@ class _End:
 class Reader(_End, ByteReceiveStream):
     redactor: Redactor | None = None
     received_bytes = 0
+    tail = b""  # the end of what was received, which may say why the tool failed
     _flowing = False
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         while chunk := await self._read(max_bytes):
             self.received_bytes += len(chunk)
             if chunk := self.redactor.feed(chunk) if self.redactor else chunk:
+                self.tail = (self.tail + chunk[-TAIL_BYTES:])[-TAIL_BYTES:]
                 return chunk
         if self.redactor and (rest := self.redactor.flush()):
             return rest

@@ -11,7 +11,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from sandboxd.base.errors import HostError, RequestError
-from sandboxd.base.report import DenialKind, Denials, Enforced, Outcome
+from sandboxd.base.report import Denial, DenialKind, Denials, Enforced, Outcome
 from sandboxd.changes.store import UpperLayers
 from sandboxd.egress.consent import Consent
 from sandboxd.egress.gateway import Gateway
@@ -19,6 +19,9 @@ from sandboxd.egress.traffic import Traffic
 from sandboxd.launcher import linux, protocol
 from sandboxd.parsing.units import format_size
 from sandboxd.sandbox.backend import Plan, SandboxHandles
+from sandboxd.sandbox.hints import sockets
+from sandboxd.sandbox.hints.failure import Diagnosis, Failure
+from sandboxd.sandbox.hints.judge import Judge
 from sandboxd.sandbox.native.launcher_client import Launcher, failure
 from sandboxd.sandbox.scratch import MAX_FILES
 from sandboxd.sandbox.supervisor_client import LOST, HeldWrites, SupervisorClient
@@ -50,6 +53,7 @@ class Sandbox:
         self.enforced = Enforced(profile.backend, profile.name, handles.layers)
         self._denials = Denials()
         self._supervisor = supervisor
+        self.sockets = sockets.Sockets()
         self.gateway = Gateway(profile.network, self._denials, plan.spec.snapshot.egress)
         self.monitor = LimitMonitor(handles, profile.limits, self.kill)
         self._environment: Mapping[str, str] = {}
@@ -127,6 +131,12 @@ class Sandbox:
         spec = self.plan.spec
         name = f"{call_id}_held" if spec.profile.overlay else call_id  # that has a change set too
         return await self._supervisor.collect(name, tool, spec.client, is_last=not self.is_alive())
+
+    async def diagnose(self, failed: Failure) -> tuple[Denial, ...]:
+        """The refusals that explain a failure."""
+        writes = await self._supervisor.missed_writes() if self._supervisor else []
+        judge = Judge(self.plan, self.handles.scratch)
+        return Diagnosis(judge, self.plan.workdir, failed, self.sockets).denials(writes)
 
     async def has_current_secrets(self) -> bool:
         """Whether a new sandbox would get the same values. Raises HostError."""
@@ -299,14 +309,18 @@ class Sandbox:
             self.monitor.end(Outcome.SANDBOX_ERROR, LOST)
 
     def _is_observed(self, name: str) -> bool:
-        return name == "fallocate" or self.plan.spec.explain or self.observer is not None
+        always = name == "fallocate" or name in sockets.SYSCALLS
+        return always or self.plan.spec.explain or self.observer is not None
 
     def _observe(self, attempt: Attempt) -> bool:
         if attempt.name == "fallocate":
             return self.monitor.stops_at(attempt)
-        if self.plan.spec.explain:
-            with suppress(OSError):
-                explain.observe(attempt, self.plan.mount_plan.table, self._denials)
+        with suppress(OSError):
+            if attempt.name in sockets.SYSCALLS:
+                self.sockets.observe(attempt)
+            elif self.plan.spec.explain:
+                judge = Judge(self.plan, self.handles.scratch, exact=True)
+                explain.observe(attempt, judge, self._denials)
         return bool(self.observer and self.observer(attempt))
 
     def _open_gateway(self) -> None:

@@ -25,6 +25,10 @@ class Scratch:
     def device(self) -> int:
         return os.fstat(self._fd).st_dev
 
+    def open_root(self) -> int:
+        """The sandbox's `/`, which lasts until the sandbox is destroyed."""
+        return os.open("..", os.O_PATH, dir_fd=self._fd)
+
     def used_bytes(self) -> int:
         space = os.fstatvfs(self._fd)
         return max(0, self._free_at_first - space.f_bfree) * space.f_frsize

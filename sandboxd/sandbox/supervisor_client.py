@@ -113,6 +113,13 @@ class SupervisorClient:
         earlier = [one for one in self._shown if one != call_id]
         return HeldWrites(tuple(denials), _reminder(earlier) if earlier else None)
 
+    async def missed_writes(self) -> list[tuple[str, str]]:
+        """The latest paths, each with its syscall, where a change may have been refused."""
+        with suppress(HostError):
+            async with self._one_at_a_time:
+                return list((await self._ask({"missed": True}))["missed"])
+        return []
+
     async def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         with suppress(OSError, EOFError), anyio.move_on_after(_ANSWER_SECONDS, shield=True):
             protocol.send_payload(self._control, marshal.dumps(request))

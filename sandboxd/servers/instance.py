@@ -3,8 +3,9 @@
 import json
 import logging
 import math
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
@@ -15,13 +16,16 @@ from anyio.abc import TaskGroup
 
 from sandboxd.audit.format import BETWEEN_CALLS, START
 from sandboxd.base.errors import HostError, SandboxdError
+from sandboxd.base.json_values import strings_in
 from sandboxd.base.report import Denial, Outcome
 from sandboxd.base.tasks import background_tasks
 from sandboxd.base.text import printable
 from sandboxd.call.connection import Connection, Json, NoAnswerError
 from sandboxd.call.request import Call, Permit, new_id
 from sandboxd.call.result import Result, explained
+from sandboxd.sandbox.hints.failure import Failure
 from sandboxd.sandbox.mounts.masks import Masks
+from sandboxd.sandbox.pipes import TAIL_BYTES
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.syscalls.startup_watch import StartupWatch
 from sandboxd.sandbox.usage.call_meter import CallMeter
@@ -174,6 +178,8 @@ class Instance:
         self._between.redact = permit.redact
         self._calls += 1
         self.has_served = True
+        self.sandbox.stderr.tail = b""
+        self.sandbox.sockets.drain()
         began_ns = time.clock_gettime_ns(_FILE_CLOCK)
         try:
             with self.sandbox.meter() as meter, self.sandbox.asking(permit.consent, meter):
@@ -191,6 +197,9 @@ class Instance:
         result = result.measured(self.sandbox, meter).with_usage(startup_ms=self._startup_ms)
         self.denials, self._startup_ms = (), None
         result = result.with_held(await self.sandbox.collect_held(call.id, call.name))
+        if result.outcome is not Outcome.OK:
+            said = strings_in([(result.body or {}).get("content"), result.error])
+            result = result.with_hints(await self._diagnose(said, strings_in(params)))
         if not result.reason and (lost := self._lost_files(began_ns)):
             result = replace(result, reason=lost, annotate=True)
         return replace(result, received=result.received or self._received)
@@ -222,10 +231,12 @@ class Instance:
             reason = failed.reason
             if meter.outcome is Outcome.TIMEOUT:
                 reason = f"server {launch.name!r} did not start within its `startup_time`"
-            self.error = ServerError(
-                reason, failed.stderr, meter.denials, failed.outcome, failed.exit_code
-            )
             result = Result(failed.outcome, exit_code=failed.exit_code, reason=reason)
+            hints = await self._diagnose([], self.program.argv[1:])
+            denials = replace(result, denials=meter.denials).with_hints(hints).denials
+            self.error = ServerError(
+                reason, failed.stderr, denials, failed.outcome, failed.exit_code
+            )
         elif failed:
             result = Result.of_error(failed)
         self._absorb(result := result.measured(sandbox, meter))
@@ -316,6 +327,11 @@ class Instance:
             reason += "; the next call starts it anew, without what it held in memory"
         outcome = monitor.outcome or Outcome.FAILED
         return ServerError(reason, str(self._stderr), (), outcome, exit_code)
+
+    async def _diagnose(self, said: list[str], arguments: Sequence[str]) -> tuple[Denial, ...]:
+        text = "\n".join(one[-TAIL_BYTES:] for one in said[-16:])[-TAIL_BYTES:]
+        texts = [text, os.fsdecode(self.sandbox.stderr.tail)]
+        return await self.sandbox.diagnose(Failure(texts, arguments))
 
     def _absorb(self, outside_calls: Result) -> None:
         self.denials += outside_calls.denials

@@ -5,7 +5,7 @@ The daemon sends a payload (launcher/protocol.py) of marshalled Settings with th
 sandbox's mount namespace. Both sockets are SOCK_SEQPACKET.
 
 On `control`, out:  "ready" or "error ERRNO TEXT"; later "news", once there is something to collect
-On `control`, in:   payloads {"show": ...} and {"collect": IS_LAST}, each answered by a payload
+On `control`, in:   payloads {"show": ...}, {"missed": True} and {"collect": IS_LAST}, each answered
 On `notices`, out:  a seccomp_notif that is the daemon's to judge. The answer is a
                     seccomp_notif_resp, and a byte that says whether to send more of that syscall
 
@@ -22,6 +22,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections import deque
 from contextlib import suppress
 from typing import Any, TypedDict
 
@@ -40,6 +41,7 @@ _NS_GET_USERNS = 0xB701
 _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 1 << 19, 1 << 21
 _RETRY_MILLISECONDS = 5
 _MAX_REFUSALS, _MAX_WAITING = 64, 1024
+_SCRATCH = ("/tmp/", "/dev/", "/proc/", "/scratch/", "/cache/")
 
 
 class Settings(TypedDict):
@@ -131,6 +133,9 @@ class Supervisor:
         self._operations = Operations(files, guard, self._held, self._resolver, mounts)
         self._waiting: list[Syscall] = []
         self._refusals: dict[str, str] = {}
+        # Changes that the sandbox may have refused. The daemon judges them if the call fails.
+        self._missed: deque[tuple[str, str]] = deque(maxlen=256)
+        self._in_grants = tuple(f"{grant}/" for grant in grants)
         self._has_told = False
 
     def serve(self) -> None:
@@ -205,6 +210,7 @@ class Supervisor:
                 call.reply()
         except NotSupervised:
             call.reply(flags=CONTINUE)
+            self._note_missed(call, but=_SCRATCH)
         except WouldBlock:
             if len(self._waiting) < _MAX_WAITING:
                 self._waiting.append(call)
@@ -222,8 +228,15 @@ class Supervisor:
             if isinstance(error, Refused) or error.errno == errno.EBUSY:
                 self._operations.refused_thread = call.thread
             call.reply(error.errno or errno.EIO)
+            if error.errno in (errno.ENOENT, errno.EROFS, errno.EBUSY):
+                self._note_missed(call, but=self._in_grants if error.errno == errno.ENOENT else ())
         finally:
             self._resolver.end()
+
+    def _note_missed(self, call: Syscall, but: tuple[str, ...]) -> None:
+        for path in call.paths:
+            if not path.startswith(but) or "/../" in path:
+                self._missed.append((path, self._names[call.number]))
 
     def _update_held(self) -> None:
         self._resolver.begin(exclusive=True)
@@ -240,6 +253,11 @@ class Supervisor:
     def _answer_daemon(self) -> None:
         request = marshal.loads(protocol.receive_payload(self._control)[0])
         answer: dict[str, Any] = {}
+        if "missed" in request:
+            answer = {"missed": list(self._missed), "has_copies": self._has_told}
+            self._missed.clear()
+            protocol.send_payload(self._control, marshal.dumps(answer))
+            return
         self._resolver.begin(exclusive=True)
         try:
             if "show" in request:

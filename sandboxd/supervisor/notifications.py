@@ -35,7 +35,7 @@ def forget_umasks() -> None:
 class Syscall:
     """Paths under /proc are relative, as the machine's /proc is the working directory."""
 
-    __slots__ = ("_listener", "arguments", "cookie", "notice", "number", "thread")
+    __slots__ = ("_listener", "arguments", "cookie", "notice", "number", "paths", "thread")
 
     def __init__(self, listener: int) -> None:
         """Raises FileNotFoundError if the thread was interrupted meanwhile."""
@@ -44,6 +44,7 @@ class Syscall:
         fields = NOTICE.unpack(self.notice)
         self.cookie, self.thread, self.number = fields[0], fields[1], fields[3]
         self.arguments: tuple[int, ...] = fields[6:]
+        self.paths: tuple[str, ...] = ()  # those that were read
 
     def read(self, address: int, size: int) -> bytes:
         """It stops short at a page that is not mapped."""
@@ -70,6 +71,7 @@ class Syscall:
         """Absolute, but otherwise as the tool spelt it."""
         name = self.text(address)
         if name.startswith("/"):
+            self.paths += (name,)
             return name
         if not name:
             raise error(errno.ENOENT)
@@ -79,7 +81,8 @@ class Syscall:
             raise error(errno.EBADF) from None
         if not base.startswith("/"):
             raise error(errno.ENOTDIR)
-        return f"{base}/{name.removeprefix('./')}"
+        self.paths += (path := f"{base}/{name.removeprefix('./')}",)
+        return path
 
     def umask(self) -> int:
         """Reading it is slow. Another thread's change is seen a moment late, as if it raced."""

@@ -1,5 +1,6 @@
 """Runs one command to its end in a fresh sandbox."""
 
+import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -10,10 +11,13 @@ from typing import Any
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
+from sandboxd.base.json_values import strings_in
 from sandboxd.base.report import Denial, DenialKind, Outcome
 from sandboxd.base.tasks import background_tasks
 from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result
+from sandboxd.sandbox.hints.complaints import is_half_done
+from sandboxd.sandbox.hints.failure import Failure
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.sandbox.sandbox import Sandbox
@@ -81,7 +85,19 @@ async def execute(
         if sandbox.monitor.started:
             result = replace(result, draft=sandbox.claim_draft()).measured(sandbox, meter)
             result = result.with_held(await sandbox.collect_held(call.id, call.name))
+            if failure := _failure(sandbox, call, command, result.outcome):
+                result = result.with_hints(await sandbox.diagnose(failure))
         return result, files
+
+
+def _failure(sandbox: Sandbox, call: Call, command: Command, outcome: Outcome) -> Failure | None:
+    stderr, is_partial = os.fsdecode(sandbox.stderr.tail), outcome is Outcome.OK
+    if is_partial and not is_half_done(stderr):
+        return None
+    texts = [stderr] if is_partial else [stderr, os.fsdecode(sandbox.stdout.tail)]
+    stdin = command.stdin[:PIPE_BUF] if isinstance(command.stdin, bytes) else b""
+    arguments = [*map(os.fsdecode, command.argv[1:]), *strings_in(call.arguments.get("arguments"))]
+    return Failure(texts, [*arguments, os.fsdecode(stdin)], call.caller.project, is_partial)
 
 
 async def _run(sandbox: Sandbox, meter: CallMeter, command: Command) -> tuple[int, Files]:

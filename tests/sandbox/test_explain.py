@@ -20,7 +20,7 @@ def test_each_refused_file_comes_with_the_line_that_allows_it(process):
         f"{host}/notes/a": f'write = ["{host}/notes/a"] in the profile',
         f"{host}/notes/new": f'write = ["{host}/notes"] in the profile',
     }
-    assert refused(process.sh(script)) == {}
+    assert refused(process.sh(f"{script}; true")) == {}
 
 
 @pytest.mark.parametrize(

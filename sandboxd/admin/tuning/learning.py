@@ -103,6 +103,8 @@ class Learner:
         """Yields groups of grants to offer. One is tried only if those before gave nothing."""
         limits = self._profile(accepted).limits
         found = {one for run in failed for one in grants.suggested_by(run.report, limits)}
+        # A hint may name a path that has yet to be made, and no profile can grant that.
+        found = {one for one in found if one.key not in PATH_KEYS or os.path.exists(one.value)}
         named = [Grant("read", path) for path in self._workload.named_paths()]
         # A program that resolves a path looks at each directory on the way, and needs none of them.
         on_the_way = {

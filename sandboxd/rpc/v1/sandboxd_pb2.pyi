@@ -439,12 +439,15 @@ class RunResponse(_message.Message):
     FILE_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     STDIN_TAKEN_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
     stderr: _builtins.bytes
     stdin_taken: _builtins.int
     """So many more bytes of standard input were taken. A caller that keeps at most 16 chunks
     unanswered can always get a signal through.
     """
+    note: _builtins.str
+    """For the user, and too urgent to wait for the report."""
     @_builtins.property
     def file(self) -> Global___File: ...
     @_builtins.property
@@ -457,12 +460,13 @@ class RunResponse(_message.Message):
         file: Global___File | None = ...,
         report: _report_pb2.Report | None = ...,
         stdin_taken: _builtins.int = ...,
+        note: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "file", b"file", "report", b"report", "stderr", b"stderr", "stdin_taken", b"stdin_taken", "stdout", b"stdout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "file", b"file", "note", b"note", "report", b"report", "stderr", b"stderr", "stdin_taken", b"stdin_taken", "stdout", b"stdout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "file", b"file", "report", b"report", "stderr", b"stderr", "stdin_taken", b"stdin_taken", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "file", b"file", "note", b"note", "report", b"report", "stderr", b"stderr", "stdin_taken", b"stdin_taken", "stdout", b"stdout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["stdout", "stderr", "file", "report", "stdin_taken"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["stdout", "stderr", "file", "report", "stdin_taken", "note"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

@@ -50,7 +50,7 @@ def accesses(attempt: Attempt) -> Iterator[tuple[str, Intent]]:
         if not name:
             continue
         directory = attempt.arguments[argument - 1] & 0xFFFFFFFF if at else None
-        path = _absolute(attempt.pid, directory, name)
+        path = absolute(attempt.pid, directory, name)
         if intent != "open":
             yield path, intent
             continue
@@ -69,7 +69,7 @@ def peek(pid: int, address: int) -> bytes:
         os.close(fd)
 
 
-def _absolute(pid: int, directory: int | None, name: str) -> str:
+def absolute(pid: int, directory: int | None, name: str) -> str:
     if not name.startswith("/"):
         here = directory in (None, linux.AT_FDCWD & 0xFFFFFFFF)
         name = os.readlink(f"/proc/{pid}/{'cwd' if here else f'fd/{directory}'}") + "/" + name

@@ -50,6 +50,8 @@ class StartupWatch:
 
     def observe(self, attempt: Attempt) -> bool:
         """True if the syscall must wait."""
+        if attempt.name in ("bind", "listen"):
+            return False
         try:
             effect = self._connects(attempt) if attempt.name == "connect" else self._note(attempt)
         except OSError:

@@ -281,3 +281,13 @@ async def test_under_fastmcp_an_async_tool_keeps_its_schema_and_can_be_cancelled
     await asyncio.to_thread(wait_until, running)
     task.cancel()
     await asyncio.to_thread(wait_until, lambda: not running(), 20)
+
+
+def test_an_error_names_the_file_that_the_sandbox_lacks(evaluator, tmp_path):
+    (path := tmp_path / "data").write_text("text")
+    f = evaluator()
+    with pytest.raises(sandboxd.ToolError, match=rf'set read = \["{path}"\]'):
+        f(f"open('{path}').read()")
+    with pytest.raises(sandboxd.ToolError) as absent_outside_too:
+        f(f"open('{path}.typo').read()")
+    assert not absent_outside_too.value.report.denials

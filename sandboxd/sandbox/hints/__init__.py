@@ -1,0 +1,1 @@
+"""Works out what the sandbox had to do with a failure, and what would fix it."""
