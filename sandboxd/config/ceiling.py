@@ -72,6 +72,7 @@ class GrantSettings(Settings):
         default=False, description="Whether profiles may set it. Left out, only if `read` is too."
     )
     gpg_agent: bool = Field(default=False, description="The same.")
+    show_secrets: bool = Field(default=False, description="Whether profiles may set it.")
     write_auto_run: bool = Field(default=False, description="Whether profiles may set it.")
 
     @model_validator(mode="after")

@@ -11,7 +11,10 @@ from pydantic import AfterValidator
 from sandboxd.base.errors import RequestError
 from sandboxd.config.sections.fields import Text
 from sandboxd.parsing.placeholders import Template
+from sandboxd.policy import deny_patterns
+from sandboxd.policy.deny_patterns import Pattern
 
+_ABSOLUTE = re.compile(r"/|~(/|\Z)|\{project\}")
 _VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?|^%\w+%")
 
 
@@ -24,7 +27,7 @@ def refuse_variables(text: str) -> None:
 
 
 def _check(path: str) -> str:
-    # Taken literally, a variable or a wildcard in `deny_paths` would silently deny nothing.
+    # Taken literally, a variable or a wildcard would silently grant or deny nothing.
     refuse_variables(path)
     if "*" in path.replace("{*}", ""):
         raise ValueError(
@@ -32,12 +35,34 @@ def _check(path: str) -> str:
             "or write {*} for a literal *"
         )
     Template(path).check(["project"])
-    if not re.match(r"/|~(/|\Z)|\{project\}", path):
+    if not _ABSOLUTE.match(path):
         raise ValueError(f"{path!r} is not an absolute path; start it with /, ~/ or {{project}}/")
     return path
 
 
 ConfigPath = Annotated[Text, AfterValidator(_check)]
+
+
+def is_pattern(text: str) -> bool:
+    """In a path with no `*`, a `?` or `[` is only itself."""
+    return "*" in text.replace("{*}", "") or not _ABSOLUTE.match(text)
+
+
+def _check_denial(text: str) -> str:
+    if not is_pattern(text):
+        return _check(text)
+    refuse_variables(text)
+    Template(text).check(["project"])
+    if not text.strip("!/ ") or text.startswith("#") or re.match(r"!?~[^/]", text):
+        raise ValueError(f"{text!r} would match nothing; write a path or a gitignore pattern")
+    pattern = PathVariables("/home", "/project").pattern(text)
+    if "{project}" in text.removeprefix("!")[1:] or ".." in pattern.text.split("/"):
+        raise ValueError("a pattern cannot hold `..`, and {project} only at its start")
+    deny_patterns.matcher(deny_patterns.from_root([pattern], ["/"]))
+    return text
+
+
+PathOrPattern = Annotated[Text, AfterValidator(_check_denial)]
 
 
 @dataclass
@@ -74,6 +99,16 @@ class PathVariables:
 
     def path(self, text: str) -> str:
         return _normal(self.expand(text))
+
+    def pattern(self, text: str) -> Pattern:
+        negation, text, base = "!" * text.startswith("!"), text.removeprefix("!"), ""
+        if _ABSOLUTE.match(text):
+            plain = re.split(r"(?<!\{)\*|[?[]", text.rstrip("/"))[0]
+            base = plain.rpartition("/")[0] if "/" in plain else plain
+            base, text = self.path(base or "/"), text[len(base) :]
+        else:
+            text = re.sub(r"^\./", "/", text)
+        return Pattern(base, negation + Template(text.replace("{*}", r"\*")).fill(str))
 
 
 def _normal(path: str) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 from sandboxd.parsing.addresses import Address, parse_address
 from sandboxd.parsing.hostnames import WEB_PORTS, HostnameRule, endpoint
+from sandboxd.policy import deny_patterns, secret_files
 from sandboxd.policy.auto_run import is_auto_run
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import PATH_LISTS, Profile, format_limit
@@ -30,6 +31,7 @@ SWITCHES = (
     "ssh_agent",
     "gpg_agent",
     "write_auto_run",
+    "show_secrets",
 )
 # Where a name might resolve to, besides what the profiles spell out: one public, one internal.
 _ANY_ADDRESSES = ("1.0.0.0", "10.0.0.0")
@@ -97,6 +99,13 @@ def _paths(profile: Profile, bound: Profile, home: str, ceiling: bool) -> Iterat
             yield ExtraAccess(
                 (theirs if theirs == "deny_paths" else ours,), f"{verbs[ours]} {path}"
             )
+    for pattern in deny_patterns.lifted(profile.deny_patterns, bound.deny_patterns):
+        yield ExtraAccess(("deny_paths",), f"does not deny {str(pattern).removeprefix('!')}")
+    if not (ceiling or bound.show_secrets):  # naming a secret is what shows it
+        for key in verbs:
+            for path in set(getattr(profile, key)) - {*bound.read, *bound.write}:
+                if secret_files.kind_of(PurePosixPath(path).name):
+                    yield ExtraAccess((key,), f"{verbs[key]} {path}")
     within_reach = replace(bound, read=bound.read + bound.inputs)
     for path in profile.inputs:
         if access(within_reach, path, home, ceiling) in (None, "deny_paths"):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sandboxd.parsing.units import format_duration, format_size
+from sandboxd.policy.deny_patterns import Pattern
 from sandboxd.policy.network import NetworkPolicy
 
 PATH_LISTS = ("read", "write", "overlay", "inputs", "deny_paths")
@@ -37,6 +38,7 @@ class Profile:
     pending: tuple[str, ...] = ()  # the change sets that show through `overlay`, oldest first
     inputs: tuple[str, ...] = ()  # a sandboxed function may be handed single files from these
     deny_paths: tuple[str, ...] = ()
+    deny_patterns: tuple[Pattern, ...] = ()  # the entries of `deny_paths` that are no plain paths
     workdir: str = "/scratch"
     env: tuple[tuple[str, str], ...] = ()
     network: NetworkPolicy = field(default_factory=NetworkPolicy)
@@ -45,6 +47,7 @@ class Profile:
     toolchains: bool = False  # what the caller's PATH leads to is readable
     git_identity: bool = False  # the user's git settings apply, without credentials
     write_auto_run: bool = False  # no supervisor holds back changes to auto-run files
+    show_secrets: bool = False  # a project's `.env` and the like are not hidden
     cache: bool = False  # a private cache directory lasts between calls
     repository: bool = False  # a grant of the project covers the git repository around it
     ssh_agent: bool = False  # the caller's SSH agent signs for the tool

@@ -26,6 +26,7 @@ from sandboxd.sandbox.native.launcher_client import Launcher
 from sandboxd.sandbox.native.preload.templates import Templates
 from sandboxd.sandbox.pool import Lease, Pool, Spares
 from sandboxd.sandbox.sandbox import Sandbox
+from sandboxd.sandbox.secrets import trees
 from sandboxd.sandbox.spec import Spec
 from sandboxd.sandbox.ssh_agent import SshAgents
 
@@ -107,8 +108,13 @@ class Sandboxes:
 
     async def plan(self, spec: Spec) -> Plan:
         """Checked against the machine on every use, so a parked sandbox is never out of date."""
+        if known := self._plans.get(spec):
+            await trees.refresh(known.mount_plan.findings)
         plan = old = self._plans.get(spec)
-        if plan is None or not plan.is_current():
+        if not (plan and plan.is_current() and trees.are_unchanged(plan.mount_plan.findings)):
+            home, state = spec.snapshot.protected.home, spec.snapshot.dirs.state
+            await trees.refresh(trees.of_secrets(spec.profile, home, state))
+            await trees.refresh(trees.of_patterns(spec.profile))
             backend, egress = self._backend(spec), spec.snapshot.egress
             capabilities.check(spec, backend)
             plan = await backend.plan(

@@ -24,6 +24,7 @@ from sandboxd.sandbox.hints.failure import Diagnosis, Failure
 from sandboxd.sandbox.hints.judge import Judge
 from sandboxd.sandbox.native.launcher_client import Launcher, failure
 from sandboxd.sandbox.scratch import MAX_FILES
+from sandboxd.sandbox.secrets import telling, trees
 from sandboxd.sandbox.supervisor_client import LOST, HeldWrites, SupervisorClient
 from sandboxd.sandbox.syscalls import explain, seccomp
 from sandboxd.sandbox.syscalls.seccomp import Attempt
@@ -148,7 +149,17 @@ class Sandbox:
     def is_current(self) -> bool:
         """Whether it still shows the machine's files as a new sandbox would."""
         shows_held = not self._supervisor or self._supervisor.is_current()
-        return self.is_alive() and self.plan.is_current() and shows_held
+        hides_all = trees.are_current(self.plan.mount_plan.findings)
+        return self.is_alive() and self.plan.is_current() and shows_held and hides_all
+
+    def hidden_files(self, request: object, *, failed: bool) -> tuple[Denial, ...]:
+        """The project's secrets that a call was after or, if it failed, may have been."""
+
+        def words() -> str:
+            lines = os.fsdecode(self.stdout.tail + self.stderr.tail).splitlines()
+            return " ".join([str(request), *(line for line in lines if "denied" in line)])
+
+        return telling.denials(self.plan.mount_plan.table, failed, words)
 
     def put_file(self, path: str, content: bytes) -> None:
         """Into /scratch, before `start`."""

@@ -16,6 +16,8 @@ from sandboxd.launcher import protocol
 from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.capabilities import obstacle_to_supervising
 from sandboxd.sandbox.native.launcher_client import Launcher, expect, packet_pair
+from sandboxd.sandbox.secrets import git_tokens, notes
+from sandboxd.sandbox.secrets.hiding import GIT_CONFIG, REDACTED, SECRET, masked
 from sandboxd.sandbox.syscalls import seccomp
 from sandboxd.supervisor.held import MAX_BYTES, MAX_NAMES
 from sandboxd.supervisor.main import Settings
@@ -54,6 +56,7 @@ class SupervisorClient:
         if handles.syscalls is None:
             raise obstacle_to_supervising(has_listener=False, has_capabilities=True) or HostError()
         spec, supervision = self._plan.spec, self._plan.mount_plan.supervision
+        table = self._plan.mount_plan.table
         root, namespace, uid, gid = handles.entrance
         settings = Settings(
             uid=uid,
@@ -62,6 +65,8 @@ class SupervisorClient:
             grants=list(supervision.grants),
             enclosing=list(supervision.enclosing),
             mounts=list(supervision.mounts),
+            secrets=masked(table, SECRET, REDACTED),
+            git_configs=masked(table, GIT_CONFIG),
             supervised=seccomp.numbers(
                 seccomp.policy_of(spec.profile, has_supervisor=True).supervised()
             ),
@@ -101,6 +106,8 @@ class SupervisorClient:
                 answer, held = await self._ask({"collect": is_last}), []
             except HostError as error:
                 return HeldWrites(reminder=str(error))
+            if answer["made"] or answer["configs"]:
+                answer["refused"] |= await run_sync(self._keep_secrets, answer)
             if answer["held"] or answer["flagged"]:
                 was_current, about = self.is_current(), new_change_set(call_id, tool, client)
                 held = await run_sync(self._store.keep, about, answer["held"], answer["flagged"])
@@ -119,6 +126,26 @@ class SupervisorClient:
             async with self._one_at_a_time:
                 return list((await self._ask({"missed": True}))["missed"])
         return []
+
+    def _keep_secrets(self, answer: dict[str, Any]) -> dict[str, str]:
+        """Returns what to say of each git config whose change is lost."""
+        for digest in answer["made"]:
+            with suppress(OSError):  # the file is then hidden
+                notes.keep(notes.place(self._plan.spec.snapshot.dirs.state, "made", digest))
+        lost = {}
+        for path, (old, new, is_all) in answer["configs"].items():
+            why = "" if is_all else "git would run what it says"
+            try:
+                if old != new:
+                    git_tokens.write_back(path, old, new)
+            except (OSError, ValueError) as error:
+                why = str(error)
+            if why:
+                lost[path] = (
+                    f"it holds credentials, and a change to it was discarded ({why}); make the "
+                    "change outside the sandbox, or name the file under `write`"
+                )
+        return lost
 
     async def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         with suppress(OSError, EOFError), anyio.move_on_after(_ANSWER_SECONDS, shield=True):

@@ -200,6 +200,8 @@ class Instance:
         if result.outcome is not Outcome.OK:
             said = strings_in([(result.body or {}).get("content"), result.error])
             result = result.with_hints(await self._diagnose(said, strings_in(params)))
+        failed = result.outcome is not Outcome.OK
+        result = result.with_hints(self.sandbox.hidden_files(params, failed=failed))
         if not result.reason and (lost := self._lost_files(began_ns)):
             result = replace(result, reason=lost, annotate=True)
         return replace(result, received=result.received or self._received)

@@ -48,6 +48,9 @@ class Held:
         self.touched: set[str] = set()  # since the last `update`
         self.new_directories: set[str] = set()  # auto-run ones that the tool has made
         self.flagged: set[str] = set()  # files that git's index was told to assume unchanged
+        self.secrets: Collection[str] = ()  # masks, which must not get into git's index
+        self.git_configs: Collection[str] = ()  # masks whose changes the daemon writes back
+        self._configs: dict[str, tuple[bytes, bytes]] = {}  # as last collected, and as now
         self._dropped: set[str] = set()
         self._locations = (f"{_DIRECTORY}/{number}" for number in count())
         self._ignored: tuple[bytes, str] | None = None  # the user's patterns, and our copy of them
@@ -105,6 +108,7 @@ class Held:
 
     def flag_in_index(self, index: str, worktree: str) -> None:
         """Without this, git would take an invisible file as deleted, and commit that."""
+        self._refuse_secrets(index, worktree)
         names = {
             os.fsencode(os.path.relpath(path, worktree)): path
             for path in self._invisible()
@@ -123,6 +127,8 @@ class Held:
         self._dropped.clear()
         too_large, room = [], 4 * MAX_BYTES
         for top, copy in self.copies.items():
+            if top in self.git_configs:
+                continue
             try:
                 now = self._read(copy.location, min(room, MAX_BYTES))
             except OSError:
@@ -138,13 +144,28 @@ class Held:
                 found[top], copy.reported = (copy.since_ns, delta), delta
         return found, too_large
 
+    def collect_configs(self) -> dict[str, tuple[bytes, bytes, bool]]:
+        """Each changed one: as it was, as it last was harmless, and whether that is all."""
+        found = {}
+        for top in self.copies.keys() & self.git_configs:
+            copy = self.copies[top]
+            old, new = self._configs.get(top, (copy.original[""][1],) * 2)
+            try:
+                is_all = self._files.read(copy.location, MAX_BYTES) == new
+            except OSError:
+                is_all = False
+            if old != new or not is_all:
+                found[top], self._configs[top] = (old, new, is_all), (new, new)
+        return found
+
     def show(self, pending: Mapping[str, Delta]) -> None:
         """Starts over from the machine's files and what earlier calls have had held."""
         self.clear()
         for top, delta in pending.items():
             with suppress(OSError):
                 mode, _ = delta.get("") or (0, b"")
-                if self._guard.auto_run_prefix(top, stat.S_IFMT(mode)) != top:
+                is_auto_run = self._guard.auto_run_prefix(top, stat.S_IFMT(mode)) == top
+                if not is_auto_run or top in self.git_configs:
                     continue
                 if stat.S_ISDIR(mode) and not self._files.kind(top):
                     self._files.create(top, mode, b"")
@@ -210,6 +231,10 @@ class Held:
         is_pointer = os.path.basename(top) in (".git", "commondir")
         if not ((is_pointer and not mode) or self._guard.is_harmless(top, content, old)):
             return False
+        if top in self.git_configs:
+            if mode:
+                self._configs[top] = self._configs.get(top, (old,))[0], content
+            return False
         self._unmount(top)
         if (now := self._read(top, MAX_BYTES)) != copy.original:  # the user changed it meanwhile
             copy.original = now
@@ -221,6 +246,26 @@ class Held:
             self._files.remove(top)
         self._drop(top)
         return True
+
+    def _refuse_secrets(self, index: str, worktree: str) -> None:
+        """`git add` can read a mask that only leaves out credentials, and would commit that."""
+        inside = (path for path in self.secrets if is_within(path, worktree))
+        names = {os.fsencode(os.path.relpath(path, worktree)): path for path in inside}
+
+        def listed(path: str) -> set[bytes]:
+            with suppress(ValueError, FileNotFoundError):
+                content = self._files.read(path, git_index.MAX_BYTES)
+                is_compressed = content[4:8] == b"\0\0\0\4"
+                if is_compressed or any(name + b"\0" in content for name in names):
+                    return {one.name for one in git_index.entries(content)} & names.keys()
+            return set()
+
+        if names and (added := listed(index)) and (added := added - listed(index[: -len(".lock")])):
+            raise Refused(
+                names[min(added)],
+                "it holds secrets, and git would commit its mask; list it in .gitignore, or name "
+                "it under `read`",
+            )
 
     def _is_open_for_writing(self, path: str) -> bool:
         """The kernel then refuses a read lease."""
@@ -272,6 +317,7 @@ class Held:
     def _drop(self, top: str) -> None:
         self._unmount(top)
         copy = self.copies.pop(top)
+        self._configs.pop(top, None)
         if copy.reported:
             self._dropped.add(top)
         with suppress(OSError):

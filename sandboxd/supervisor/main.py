@@ -32,10 +32,11 @@ from sandboxd.supervisor import notifications
 from sandboxd.supervisor.files import Files
 from sandboxd.supervisor.guard import Guard, Refused
 from sandboxd.supervisor.held import Held
+from sandboxd.supervisor.made import NotingResolver
 from sandboxd.supervisor.notifications import CONTINUE, RESPONSE, Syscall
 from sandboxd.supervisor.operations import HANDLERS, Operations, WouldBlock
 from sandboxd.supervisor.references import References
-from sandboxd.supervisor.resolver import NeedsExclusiveLock, NotSupervised, Resolver
+from sandboxd.supervisor.resolver import NeedsExclusiveLock, NotSupervised
 
 _NS_GET_USERNS = 0xB701
 _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 1 << 19, 1 << 21
@@ -51,6 +52,8 @@ class Settings(TypedDict):
     grants: list[str]
     enclosing: list[str]
     mounts: list[str]
+    secrets: list[str]  # those of `mounts` that hide a project's secret
+    git_configs: list[str]  # and those that show a config without its credentials
     supervised: dict[int, str]  # syscalls by number
     observed: list[int]  # the daemon sees these first
 
@@ -128,9 +131,16 @@ class Supervisor:
         _become_the_tools_user(settings, namespace)
         files = references.files = Files(root)
         guard = Guard(files, grants, home, references)
-        self._held = Held(files, guard, [*mounts, *grants], can_mount=namespace is not None)
-        self._resolver = Resolver(files, guard, self._held, settings["enclosing"], mounts, lock)
-        self._operations = Operations(files, guard, self._held, self._resolver, mounts)
+        configs = settings["git_configs"] if namespace is not None else []
+        # Such a config can be held like any other, while its directory must stay in place.
+        fixed = [f"{mount}/-" if mount in configs else mount for mount in mounts]
+        others = [one for one in (*mounts, *grants) if one not in configs]
+        self._held = Held(files, guard, others, can_mount=namespace is not None)
+        self._held.secrets, self._held.git_configs = settings["secrets"], configs
+        self._resolver = NotingResolver(
+            files, guard, self._held, settings["enclosing"], mounts, lock
+        )
+        self._operations = Operations(files, guard, self._held, self._resolver, fixed)
         self._waiting: list[Syscall] = []
         self._refusals: dict[str, str] = {}
         # Changes that the sandbox may have refused. The daemon judges them if the call fails.
@@ -204,6 +214,8 @@ class Supervisor:
             if self._held.touched:
                 self._held.update()
                 self._tell()
+            if self._resolver.note_success():
+                self._tell()
             if opened:
                 call.reply_with(*opened)
             else:
@@ -265,6 +277,8 @@ class Supervisor:
             else:
                 self._held.update()
                 answer["held"], answer["too_large"] = self._held.collect()
+                answer["made"] = self._resolver.collect()
+                answer["configs"] = self._held.collect_configs()
                 answer["flagged"], self._held.flagged = sorted(self._held.flagged), set()
                 answer["refused"], self._refusals = self._refusals, {}
                 if request["collect"]:

@@ -87,6 +87,9 @@ async def execute(
             result = result.with_held(await sandbox.collect_held(call.id, call.name))
             if failure := _failure(sandbox, call, command, result.outcome):
                 result = result.with_hints(await sandbox.diagnose(failure))
+            asked = (command.argv, command.stdin if isinstance(command.stdin, bytes) else b"")
+            failed = result.outcome is Outcome.FAILED
+            result = result.with_hints(sandbox.hidden_files(asked, failed=failed))
         return result, files
 
 

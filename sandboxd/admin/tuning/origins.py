@@ -8,7 +8,7 @@ from typing import Any
 from sandboxd.base.errors import RequestError
 from sandboxd.config.config import BUILT_IN, Config
 from sandboxd.config.layers import Layer
-from sandboxd.config.paths import PathVariables
+from sandboxd.config.paths import PathVariables, is_pattern
 from sandboxd.config.sections.fields import Key
 from sandboxd.config.sections.profiles import ProfileSettings
 from sandboxd.parsing.hostnames import HostnameRule
@@ -33,7 +33,7 @@ def origins(config: Config, name: str, variables: PathVariables) -> list[Origin]
         found[key,] = Origin((key,), ProfileSettings.model_fields[key].default, "default", BUILT_IN)
     for layer in config.layers(name):
         for path, value, adds in _leaves(layer.values):
-            if path[0] in (*PATH_LISTS, "workdir"):
+            if path[0] in (*PATH_LISTS, "workdir") and not is_pattern(value):
                 with suppress(RequestError):
                     value = variables.path(value)
             origin = Origin(path, value, layer.profile, _source(layer, path))

@@ -1,11 +1,12 @@
 """The `[profiles.NAME]` section, and the effective profile that follows from it."""
 
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from sandboxd.config.paths import ConfigPath, PathVariables
+from sandboxd.config.paths import ConfigPath, PathOrPattern, PathVariables, is_pattern
 from sandboxd.config.sections import environment
 from sandboxd.config.sections.environment import Environment
 from sandboxd.config.sections.fields import SettingError, Settings, Text, matching, one_of
@@ -62,8 +63,9 @@ class ProfileSettings(NetworkSettings):
         description="Directories from which a sandboxed function may be handed single files, "
         "read-only. They are not themselves readable.",
     )
-    deny_paths: list[ConfigPath] = Field(
-        default=[], description="Paths that stay hidden, whatever is granted."
+    deny_paths: list[PathOrPattern] = Field(
+        default=[],
+        description="Paths and gitignore-style patterns that stay hidden, whatever is granted.",
     )
     workdir: ConfigPath = Field(
         default="/scratch", description="The working directory. Naming it does not grant it."
@@ -99,6 +101,11 @@ class ProfileSettings(NetworkSettings):
         description="Under `write`, let tools change files that git, shells, editors and MCP "
         "hosts run on their own. A tool can then run code outside the sandbox.",
     )
+    show_secrets: bool = Field(
+        default=False,
+        description="Do not hide `.env` files, private keys and the like in the project and in "
+        "granted repositories.",
+    )
     syscalls: SyscallSettings = Field(
         default_factory=SyscallSettings, description="Changes to the syscall filter."
     )
@@ -115,7 +122,10 @@ class ProfileSettings(NetworkSettings):
 
     def effective(self, name: str, variables: PathVariables) -> Profile:
         paths: dict[str, Any] = {
-            key: tuple(dict.fromkeys(map(variables.path, getattr(self, key)))) for key in PATH_LISTS
+            key: tuple(
+                dict.fromkeys(map(variables.path, filterfalse(is_pattern, getattr(self, key))))
+            )
+            for key in PATH_LISTS
         }
         return Profile(
             name=name,
@@ -123,6 +133,7 @@ class ProfileSettings(NetworkSettings):
             backend=self.backend,
             image=self.image if self.backend == "container" else None,
             **paths,
+            deny_patterns=tuple(map(variables.pattern, filter(is_pattern, self.deny_paths))),
             workdir=variables.path(self.workdir),
             env=environment.fill(self.env, variables),
             network=self.network_policy(self.limits.net_sent),
@@ -135,6 +146,7 @@ class ProfileSettings(NetworkSettings):
             ssh_agent=self.ssh_agent,
             gpg_agent=self.gpg_agent,
             write_auto_run=self.write_auto_run,
+            show_secrets=self.show_secrets,
             # Last, because only now is it known whether anything above asked for the project.
             project=variables.use_project() if variables.used_project else None,
         )

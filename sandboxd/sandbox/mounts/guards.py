@@ -26,7 +26,7 @@ def hide_private_entries(
     table: MountTable, profile: Profile, home: str, host_fs: HostSnapshot
 ) -> None:
     """Of each home directory that is granted. Runtimes come later, and show through."""
-    named = _named(profile, host_fs)
+    named = named_paths(profile, host_fs)
     homes = _homes(home, table) if named else set()
     if table.shows(everyone := os.path.realpath("/home")):
         homes |= {f"{everyone}/{name}" for name in host_fs.listing(everyone)}
@@ -46,13 +46,13 @@ def hide_private_entries(
             if is_within(one, found.path) or (in_system and not is_within(found.path, one)):
                 continue
             if found.info and around and all(is_within(one, grant) for grant in around):
-                _hide(table, host_fs, found, _PRIVATE)
+                hide(table, host_fs, found, _PRIVATE)
 
 
 def hide_runtime_settings(
     table: MountTable, roots: Iterable[str], profile: Profile, home: str, host_fs: HostSnapshot
 ) -> None:
-    named = _named(profile, host_fs)
+    named = named_paths(profile, host_fs)
     roots = sorted(roots)
     for root in roots[:]:  # conda, pyenv and rbenv keep further installations inside
         for group in ("envs", "versions"):
@@ -66,11 +66,11 @@ def hide_runtime_settings(
             if name.partition("/")[0] in host_fs.listing(root):
                 found = host_fs.resolve(f"{root}/{name}")
                 if found.path not in named and is_within(found.path, root):
-                    _hide(table, host_fs, found, _PRIVATE, content=content)
+                    hide(table, host_fs, found, _PRIVATE, content=content)
 
 
 def guard(table: MountTable, profile: Profile, protected: Protected, host_fs: HostSnapshot) -> None:
-    named = _named(profile, host_fs)
+    named = named_paths(profile, host_fs)
     if profile.write:
         for path in host_fs.everywhere([*protected.read_only, *_programs(protected, host_fs)]):
             _make_read_only(table, host_fs, path, wholly=True)
@@ -81,7 +81,7 @@ def guard(table: MountTable, profile: Profile, protected: Protected, host_fs: Ho
         private = (*protected.hidden_unless_named, *_credentials(protected.home, table))
         for path in host_fs.everywhere(private):
             if (found := host_fs.resolve(path)).path not in named:
-                _hide(table, host_fs, found, _PRIVATE)
+                hide(table, host_fs, found, _PRIVATE)
     # Each path that is looked at is checked again on every call, so skip those that can't show.
     hidden = [path for path in protected.hidden if named or _touches(table, os.path.realpath(path))]
     for paths, why in (
@@ -89,9 +89,13 @@ def guard(table: MountTable, profile: Profile, protected: Protected, host_fs: Ho
         (profile.deny_paths, "hidden by `deny_paths`"),
     ):
         for found in map(host_fs.resolve, host_fs.everywhere(paths)):
-            _hide(table, host_fs, found, why, wholly=True)
+            hide(table, host_fs, found, why, wholly=True)
+
+
+def seal(table: MountTable, profile: Profile, host_fs: HostSnapshot) -> None:
+    """Once all masks are in the table: leaves no way around them."""
     for directory in sorted(_unguardable(table, host_fs)):
-        _hide(table, host_fs, host_fs.resolve(directory), "closed by its mode", wholly=True)
+        hide(table, host_fs, host_fs.resolve(directory), "closed by its mode", wholly=True)
     if not supervision.is_needed(profile, host_fs):  # a supervisor refuses such renames
         _pin_ancestors(table, host_fs)
 
@@ -134,7 +138,7 @@ def _programs(protected: Protected, host_fs: HostSnapshot) -> Iterator[str]:
                     yield from (f"{venv}/{part}" for part in ("pyvenv.cfg", "bin", "lib"))
 
 
-def _named(profile: Profile, host_fs: HostSnapshot) -> set[str]:
+def named_paths(profile: Profile, host_fs: HostSnapshot) -> set[str]:
     return {host_fs.resolve(p).path for p in (*profile.read, *profile.write, *profile.overlay)}
 
 
@@ -158,7 +162,7 @@ def _unguardable(table: MountTable, host_fs: HostSnapshot) -> Iterator[str]:
             yield directory
 
 
-def _hide(
+def hide(
     table: MountTable,
     host_fs: HostSnapshot,
     found: Resolved,

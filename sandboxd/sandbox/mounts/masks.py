@@ -12,6 +12,7 @@ class Masks:
     def __init__(self, table: MountTable) -> None:
         # Held open, so that no new file can get the inode number of a masked one.
         self._files: dict[str, int] = {}
+        self._contents = {entry.target: entry.content for entry in table.entries.values()}
         for entry in table.entries.values():
             if entry.access == "hidden":
                 with suppress(OSError):
@@ -21,6 +22,7 @@ class Masks:
         return all(
             entry.target in self._files
             and os.path.samestat(os.fstat(self._files[entry.target]), entry.info)
+            and self._contents[entry.target] == entry.content
             for entry in table.entries.values()
             if entry.access == "hidden"
         )

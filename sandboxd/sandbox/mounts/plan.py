@@ -10,6 +10,7 @@ from sandboxd.base.pathnames import is_within
 from sandboxd.base.paths import Dirs
 from sandboxd.launcher.spec import User
 from sandboxd.sandbox.mounts import base_system, grants, guards, supervision
+from sandboxd.sandbox.mounts.git_settings import IGNORE
 from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
 from sandboxd.sandbox.mounts.private_home import PrivateTrees
 from sandboxd.sandbox.mounts.protected import Protected
@@ -19,6 +20,8 @@ from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.mounts.user_files import UserFiles
 from sandboxd.sandbox.mounts.user_setup import LayeredCache, UserSetup, own_paths
 from sandboxd.sandbox.mounts.writable import Writable
+from sandboxd.sandbox.secrets.hiding import Hiding, ignore_lines
+from sandboxd.sandbox.secrets.trees import Findings
 from sandboxd.sandbox.spec import Spec
 
 _NOBODY, _ORDINARY = 65534, 1000
@@ -34,6 +37,7 @@ class MountPlan:
     private: PrivateTrees  # the private home and its like, which the table leaves out
     caches: Sequence[LayeredCache]
     withheld: Sequence[tuple[str, str]]  # paths, and what to say of each if the call fails
+    findings: Findings  # of the search for files to hide
 
 
 def tool_user() -> User:
@@ -72,7 +76,8 @@ def plan_mounts(
     taken = [*files, *own_paths(profile), *(one.target for one in spec.mounts)]
     grants.grant(table, profile, host_fs, writable, taken)
     guards.hide_private_entries(table, profile, protected.home, host_fs)
-    setup = UserSetup(spec, dirs.state, UserFiles(table, host_fs, profile, protected, writable))
+    user_files = UserFiles(table, host_fs, profile, protected, writable)
+    setup = UserSetup(spec, dirs.state, user_files)
     if host_programs:
         base_system.add_system(table, host_fs)
         runtimes = Runtimes(table, host_fs, protected.home, spec.search_path, writable)
@@ -86,6 +91,8 @@ def plan_mounts(
     else:
         setup.add(None)
     guards.guard(table, profile, protected, host_fs)
+    findings = Hiding(user_files, dirs.state, dry_run).hide()
+    guards.seal(table, profile, host_fs)
     if profile.write and not dry_run:
         if missing := guards.missing_directories(table, protected, host_fs):
             _make_directories(missing)
@@ -101,6 +108,8 @@ def plan_mounts(
         _check_workdir(profile.workdir, table, host_fs)
     setup.finish(dry_run)
     files |= setup.files
+    if IGNORE in files and not supervision.is_needed(profile, host_fs):
+        files[IGNORE] += ignore_lines(table)
     if setup.home:
         files |= base_system.files(profile, user["uid"], user["gid"], setup.home)
     own = [*setup.private.sources, *(cache.target for cache in setup.caches)]
@@ -113,6 +122,7 @@ def plan_mounts(
         setup.private,
         setup.caches,
         setup.withheld,
+        findings,
     )
 
 

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from sandboxd.base.pathnames import ancestors, is_within, literal
-from sandboxd.policy import advice
+from sandboxd.policy import advice, deny_patterns
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.mounts import grants
 from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot, Resolved
 from sandboxd.sandbox.mounts.protected import Protected
 from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.mounts.writable import Writable
+from sandboxd.sandbox.secrets import trees
 
 _MAX_BYTES = 2 << 20
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
@@ -31,6 +32,7 @@ class UserFiles:
         self.table, self.host_fs, self.writable = table, host_fs, writable
         self.profile, self.home = profile, protected.home
         self._forbidden = [os.path.realpath(p) for p in (*profile.deny_paths, *protected.hidden)]
+        self._matches = deny_patterns.matcher(trees.pattern_lines(profile))
 
     def find(self, path: str) -> Resolved | None:
         """None if it is missing or denied, or if a tool may have chosen where it leads."""
@@ -40,7 +42,9 @@ class UserFiles:
         return None if self.is_denied(found.path) else found
 
     def is_denied(self, path: str) -> bool:
-        return any(is_within(path, one) for one in self._forbidden)
+        if any(is_within(path, one) for one in self._forbidden):
+            return True
+        return bool(self.profile.deny_patterns) and self._matches(path + "/" * os.path.isdir(path))
 
     def read(self, path: str) -> str | None:
         found = self.find(path)

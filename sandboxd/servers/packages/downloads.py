@@ -239,6 +239,7 @@ def _profile(launch: Launch, addresses: list[str]) -> Profile:
         replace(own.limits, time=600, cpu_time=1200, memory=2 << 30, processes=1024),
         network=network,
         deny_paths=own.deny_paths,
+        deny_patterns=own.deny_patterns,
         deny_syscalls=own.deny_syscalls,
     )
     ceiling = launch.snapshot.ceiling
