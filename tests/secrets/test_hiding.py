@@ -3,6 +3,8 @@
 import pytest
 
 from sandboxd.policy import advice
+from tests.servers.fixtures import server, value
+from tests.support.mcp_host import Host
 
 PROFILES = ["project", "project-read", "project-review"]
 KEY = "-----BEGIN PRIVATE KEY-----\nhunter2\n-----END PRIVATE KEY-----\n"
@@ -208,3 +210,26 @@ def test_a_link_marks_what_it_leads_to_and_cannot_be_removed(project):
     (project.path / ".env").symlink_to("settings/live")
     project.inside("rm .env")
     assert readable(project, ".env", "settings/*") == ["settings/plain"]
+
+
+def test_a_kept_server_does_not_see_a_new_secret(project):
+    project.outside("git init -q")
+    kept = server("s", keys='lifetime = "connection"', grants=f'write = ["{project.path}"]')
+    project.daemon.configure(f'[trust]\nunpinned = ["s"]\n{kept}')
+    with Host(project.daemon) as mcp_host:
+        for name, is_shown in (("plain", True), ("d/.env", False), ("other", True)):
+            write(project, {name: "hunter2"})
+            assert value(mcp_host, f"'hunter' in read('{project.path / name}')") is is_shown
+
+
+@pytest.mark.also_root
+def test_a_container_hides_them_too(project, engine):
+    config = f'[remote "origin"]\n\turl = {URL}\n'
+    write(project, {"a/.env": "hunter2", ".git/config": config, "plain": "shown"})
+    write(project, {".git/HEAD": "ref: refs/heads/main\n", ".npmrc": "_auth=hunter2\nfund=false"})
+    grant = f'write = ["{project.path}"]\nworkdir = "{project.path}"'
+    project.daemon.configure(f"{engine.config}{engine.profile()}{grant}")
+    result = project.daemon.sh("cat plain .npmrc .git/config a/.env; rm a/.env")
+    assert text(result) == "shownfund=false\n" + config.replace("me:hunter2@", "")
+    assert "a/.env" in project.refused(result)
+    assert (project.path / "a/.env").exists()

@@ -12,7 +12,9 @@ from sandboxd.sandbox.secrets.tree_index import TreeIndex
 def test_it_follows_random_changes(tmp_path, monkeypatch, watches):
     monkeypatch.setattr(inotify, "allowance", lambda: watches)
     index, chance = TreeIndex(str(tmp_path), ()), random.Random(watches)
-    for _ in range(150):
+    for step in range(150):
+        if step == 120:
+            index.stop_watching()
         for _ in range(chance.randrange(1, 6)):
             directories = [tmp_path, *sorted(p for p in tmp_path.rglob("*") if p.is_dir())]
             one, new = chance.choice(directories), chance.choice(directories) / chance.choice("abc")
@@ -39,3 +41,4 @@ def test_too_many_directories_are_refused_until_there_are_fewer(tmp_path, monkey
             index.refresh()
     (tmp_path / "a/b/c").rmdir()
     assert index.refresh() == set()
+    index.stop_watching()

@@ -4,7 +4,6 @@ import ctypes
 import os
 import select
 import struct
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -35,8 +34,12 @@ class Inotify:
     def __init__(self) -> None:
         self._fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._is_local: dict[int, bool] = {}
-        if self._fd >= 0:
-            weakref.finalize(self, os.close, self._fd)
+
+    def close(self) -> None:
+        """From now on it watches nothing."""
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
 
     def watch(self, directory: str, device: int) -> int | None:
         """None if changes there would go untold."""

@@ -72,6 +72,13 @@ class TreeIndex:
             self.paths = self.paths if paths == self.paths else paths
             return self.paths
 
+    def stop_watching(self) -> None:
+        """It stays usable, and checks each directory instead."""
+        with self._lock:
+            self._inotify.close()
+            self._watched.clear()
+            self._unwatched = set(self._directories)
+
     def _is_linked(self, path: str) -> bool:
         parent = self._directories.get(os.path.dirname(path))
         return bool(parent and path in parent.inner)

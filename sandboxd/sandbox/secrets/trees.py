@@ -91,6 +91,8 @@ def _indexes_of(roots: list[str], patterns: tuple[str, ...]) -> list[TreeIndex]:
     indexes = []
     for root in sorted(set(roots)):
         if (root, patterns) not in _indexes:
+            if len(_indexes) == _indexes.maxsize:  # a user has only so many inotify instances
+                _indexes.popitem()[1].stop_watching()
             _indexes[root, patterns] = TreeIndex(root, patterns)
         indexes.append(_indexes[root, patterns])
     return indexes
