@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from sandboxd.base.errors import SandboxdError
-from sandboxd.base.report import Report
+from sandboxd.base.report import Denial, Report
 from sandboxd.cli._without_typer import print_json, print_notes, seconds, variable, warn
 from sandboxd.policy.advice import as_flag
 
@@ -92,7 +92,7 @@ def run(options: Options) -> NoReturn:
             print_json(texts | {"report": result.report.to_json()})
             sys.stdout.flush()
         else:
-            print_notes(_with_flags(result.report), "\n".join(told))
+            print_notes(_with_flags(result.report, options.profile), "\n".join(told))
     status = OWN_FAILURE if result.exit_code is None else result.exit_code
     if status - 128 in attached.signals:
         die_of(status - 128)
@@ -100,12 +100,12 @@ def run(options: Options) -> NoReturn:
     os._exit(status)
 
 
-def _with_flags(report: Report) -> Report:
-    denials = (
-        replace(one, hint=f"{one.hint}, or pass {flag}") if (flag := as_flag(one.hint)) else one
-        for one in report.denials
-    )
-    return replace(report, denials=tuple(denials))
+def _with_flags(report: Report, profile: str) -> Report:
+    def with_flag(denial: Denial) -> Denial:
+        flag = as_flag(denial.hint, profile)
+        return replace(denial, hint=f"{denial.hint}, or pass {flag}") if flag else denial
+
+    return replace(report, denials=tuple(map(with_flag, report.denials)))
 
 
 def _fill_closed_streams() -> None:

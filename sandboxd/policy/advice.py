@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 
+TOOLCHAINS = "set toolchains = true in the profile"
 _ADD = re.compile(r"add \"(?P<entry>[^\"]+)\" to the profile's `(?P<key>\w+)`")
 _SET = re.compile(r'set (?P<key>[\w.]+) = \[(?P<entry>"(?:[^"\\]|\\.)*")\] in the profile\Z')
 
@@ -19,8 +20,10 @@ def set_list(key: str, entry: str) -> str:
     return f"set {key} = [{json.dumps(entry, ensure_ascii=False)}] in the profile"
 
 
-def as_flag(hint: str) -> str | None:
+def as_flag(hint: str, profile: str = "default") -> str | None:
     """The option of `sandboxd run` that does what a hint advises."""
+    if hint.endswith(TOOLCHAINS) and profile == "default":
+        return "--profile project-read"
     key, entry = parse(hint) or ("", "")
     if key not in ("read", "write", "network"):
         return None

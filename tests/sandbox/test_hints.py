@@ -169,6 +169,16 @@ def test_run_names_the_flag_for_a_program_on_the_callers_path(process, files):
     assert process.daemon.cli("run", *flag, "--", "sh", "-c", "greet", env=env).stdout == "hello\n"
 
 
+def test_a_program_of_an_installation_is_advised_with_all_of_it(process, files):
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", files / "env"], check=True)
+    process.files({"env/bin/greet": f"#!{files}/env/bin/python\nprint('hello')\n"})
+    (files / "env/bin/greet").chmod(0o755)
+    env, command = {"PATH": f"{files}/env/bin:/usr/bin:/bin"}, ("--", "sh", "-c", "greet")
+    said, _, flag = process.daemon.cli("run", *command, env=env).stderr.rpartition("or pass ")
+    assert advice.TOOLCHAINS in said
+    assert process.daemon.cli("run", *flag.split(), *command, env=env).stdout == "hello\n"
+
+
 def test_a_relative_path_is_looked_for_in_the_callers_project(process, files):
     failed = process.daemon.cli("run", "--", "cat", "b", cwd=files / "work")
     assert "the working directory is /scratch" in failed.stderr

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from sandboxd.base.errors import SandboxdError
 from sandboxd.base.pathnames import ancestors, is_within, literal
 from sandboxd.launcher import landlock, linux
-from sandboxd.policy.advice import set_list
+from sandboxd.policy.advice import TOOLCHAINS, set_list
 from sandboxd.policy.auto_run import is_auto_run
 from sandboxd.policy.sensitive_paths import credential_store, private_entry
 from sandboxd.sandbox.backend import Plan
@@ -90,7 +90,7 @@ class Judge:
         root = os.path.dirname(os.path.dirname(real := os.path.realpath(found)))
         is_installed = "/node_modules/" in real or os.path.isdir(f"{root}/lib")
         if not self._profile.toolchains and (is_installed or private_entry(real, self.home)):
-            hint = f"{_ABSENT}; to allow it, set toolchains = true in the profile"
+            hint = f"{_ABSENT}; to allow it, {TOOLCHAINS}"
         return found, hint
 
     def is_there(self, path: str) -> bool:
