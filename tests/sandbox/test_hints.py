@@ -136,6 +136,13 @@ def test_hints_do_not_tell_what_a_hidden_directory_holds(own_daemon, host, place
         assert str(real).replace("real", "fake") == str(fake)
 
 
+def test_no_grant_is_advised_that_a_pattern_would_deny(process, files):
+    process.configure(deny_paths=[f"{files}/da*", "old"])
+    for path in (files / "data/a", files / "data/typo", files / "out/old"):
+        assert "no grant changes that" in hints(process.sh(f"cat {path}"))[str(path)]
+    assert advice.parse(hints(process.sh(f"cat {files}/work/b"))[f"{files}/work/b"])
+
+
 def test_git_that_half_succeeds_is_explained(process, files):
     need("git")
     script = """

@@ -13,12 +13,18 @@ from sandboxd.base.pathnames import ancestors, is_within, literal
 from sandboxd.launcher import landlock, linux
 from sandboxd.policy.advice import TOOLCHAINS, set_list
 from sandboxd.policy.auto_run import is_auto_run
+from sandboxd.policy.deny_patterns import matcher
 from sandboxd.policy.sensitive_paths import credential_store, private_entry
 from sandboxd.sandbox.backend import Plan
-from sandboxd.sandbox.mounts.grants import RESERVED, SYSTEM
+from sandboxd.sandbox.mounts.grants import RESERVED, SYSTEM, grant
+from sandboxd.sandbox.mounts.guards import guard
 from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
-from sandboxd.sandbox.mounts.plan import plan_mounts
+from sandboxd.sandbox.mounts.table import MountTable
+from sandboxd.sandbox.mounts.user_setup import own_paths
+from sandboxd.sandbox.mounts.writable import Writable
 from sandboxd.sandbox.scratch import Scratch
+from sandboxd.sandbox.secrets.hiding import PATTERN
+from sandboxd.sandbox.secrets.trees import pattern_lines
 
 # "change" needs the file writable, "name" its directory, and "tree" the nearest that exists.
 Use = Literal["look", "connect", "change", "name", "tree"]
@@ -169,20 +175,20 @@ class Judge:
         return f"; to allow it{risk}, {set_list(key, literal(wanted))}"
 
     def _obstacle(self, key: Literal["read", "write"], wanted: str) -> str | None:
-        """Plans a sandbox with that grant, so that no advice is given that would not work."""
-        spec, real = self._plan.spec, os.path.realpath(wanted)
+        """Tries the grant against the guards, so that no advice is given that would not work."""
+        real = os.path.realpath(wanted)
         if real in self._plan.mount_plan.files and not self._table.at(real):
             return "the sandbox has its own"
         if key == "read" and not os.geteuid() and any(is_within(real, one) for one in SYSTEM):
             return None if os.stat(real).st_mode & stat.S_IROTH else "only root may read it"
         read, write = ((wanted,), ()) if key == "read" else ((), (wanted,))
         profile = replace(self._profile, read=read, write=write, overlay=())
-        profile = replace(profile, git_identity=False, ssh_agent=False, cache=False)
-        trial = replace(spec, profile=profile, mounts=(), inputs=())
+        # Not a whole plan, which would search the granted tree for secrets.
+        table, host_fs = MountTable(), HostSnapshot()
+        writable = Writable(profile, self._protected, host_fs)
         try:
-            table = plan_mounts(
-                trial, spec.snapshot.dirs, self._protected, {}, host_programs=False, dry_run=True
-            ).table
+            grant(table, profile, host_fs, writable, own_paths(profile))
+            guard(table, profile, self._protected, host_fs)
         except SandboxdError as error:
             return str(error)
         entry = table.at(real)
@@ -192,6 +198,9 @@ class Judge:
         entry = self._table.at(real)
         if entry and entry.final and entry.access == "hidden":
             return entry.why
+        lines = pattern_lines(replace(self._profile, read=(*self._profile.read, real)))
+        if matcher(lines)(real + "/" * os.path.isdir(real)):
+            return PATTERN
         for paths, why in (
             (self._protected.hidden, "hidden from every sandbox"),
             (self._profile.deny_paths, "hidden by `deny_paths`"),
