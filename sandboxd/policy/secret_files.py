@@ -32,6 +32,10 @@ _PATTERN = re.compile(
         for kind, names in _NAMES.items()
     )
 )
+# Asked of every file that a tool writes, so most names must be ruled out faster than that.
+_PARTS = [re.split(r"[*?]", glob) for names in _NAMES.values() for glob in names.split()]
+_STARTS = tuple(parts[0] for parts in _PARTS if parts[0])
+_ENDS = tuple({parts[-1] for parts in _PARTS if parts[-1] and not parts[0]})
 _PUBLIC = re.compile(r"(^|[._-])(example|sample|template|tmpl|tpl|dist|defaults?|schema)(\.|$)")
 _SOURCE = (".pub", ".md", ".py", ".js", ".mjs", ".cjs", ".ts", ".lock.info")
 
@@ -39,7 +43,10 @@ MAX_BYTES = 16 << 20  # of a file whose content is looked at
 
 
 def kind_of(name: str) -> Kind | None:
-    if not (found := _PATTERN.match(name := name.lower())) or name.endswith(_SOURCE):
+    name = name.lower()
+    if not (name.startswith(_STARTS) or name.endswith(_ENDS) or ".tfstate." in name):
+        return None
+    if not (found := _PATTERN.match(name)) or name.endswith(_SOURCE):
         return None
     kind = next(kind for kind in _NAMES if found[kind])
     # A key for example.com is still a key, and `default` is a Terraform workspace.

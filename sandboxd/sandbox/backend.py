@@ -54,6 +54,7 @@ class Entrance(NamedTuple):
     mount_namespace: int | None  # if it may enter that, and mount there
     uid: int  # the tool's: in that namespace, or else on the machine
     gid: int
+    masks: str = ""  # without that namespace: the directory beneath which their sources are
 
 
 @dataclass(frozen=True)

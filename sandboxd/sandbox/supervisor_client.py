@@ -1,6 +1,7 @@
 """The daemon's side of a sandbox's supervisor: starts it, and keeps the writes that it holds."""
 
 import marshal
+import os
 import socket
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, cast
@@ -29,6 +30,7 @@ sys.modules["sandboxd"] = util.module_from_spec(spec)
 from sandboxd.supervisor.main import main
 main()"""
 _ANSWER_SECONDS = 30
+_MAX_SOURCES = 8  # one packet carries only so many descriptors
 LOST = "the supervisor of the sandbox's writes was lost; see the daemon's log"
 
 
@@ -57,7 +59,10 @@ class SupervisorClient:
             raise obstacle_to_supervising(has_listener=False, has_capabilities=True) or HostError()
         spec, supervision = self._plan.spec, self._plan.mount_plan.supervision
         table = self._plan.mount_plan.table
-        root, namespace, uid, gid = handles.entrance
+        root, namespace, uid, gid, masks = handles.entrance
+        configs = masked(table, GIT_CONFIG)
+        if namespace is None:  # the others stay read-only
+            configs = sorted(configs, key=len)[: _MAX_SOURCES if masks else 0]
         settings = Settings(
             uid=uid,
             gid=gid,
@@ -66,7 +71,8 @@ class SupervisorClient:
             enclosing=list(supervision.enclosing),
             mounts=list(supervision.mounts),
             secrets=masked(table, SECRET, REDACTED),
-            git_configs=masked(table, GIT_CONFIG),
+            git_configs=configs,
+            can_mount=namespace is not None,
             supervised=seccomp.numbers(
                 seccomp.policy_of(spec.profile, has_supervisor=True).supervised()
             ),
@@ -76,7 +82,12 @@ class SupervisorClient:
         with self._their_control, self._their_notices, lock_path.open("ab") as lock:
             fds = [self._their_control.fileno(), self._their_notices.fileno(), handles.syscalls]
             fds += [root, lock.fileno(), *filter(None, [namespace])]
-            parent.ask(marshal.dumps(cast(dict[str, Any], settings)), fds)
+            with ExitStack() as sources:
+                for path in configs if namespace is None else ():
+                    os.chmod(masks + path, 0o644)  # its mount is read-only
+                    fds.append(os.open(masks + path, os.O_WRONLY))
+                    sources.callback(os.close, fds[-1])
+                parent.ask(marshal.dumps(cast(dict[str, Any], settings)), fds)
         with anyio.move_on_after(_ANSWER_SECONDS):
             await expect(self._control, b"ready", self._stack)
             return

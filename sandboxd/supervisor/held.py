@@ -50,6 +50,7 @@ class Held:
         self.flagged: set[str] = set()  # files that git's index was told to assume unchanged
         self.secrets: Collection[str] = ()  # masks, which must not get into git's index
         self.git_configs: Collection[str] = ()  # masks whose changes the daemon writes back
+        self.sources: Mapping[str, int] = {}  # of those, to be written where no copy can be mounted
         self._configs: dict[str, tuple[bytes, bytes]] = {}  # as last collected, and as now
         self._dropped: set[str] = set()
         self._locations = (f"{_DIRECTORY}/{number}" for number in count())
@@ -234,6 +235,8 @@ class Held:
         if top in self.git_configs:
             if mode:
                 self._configs[top] = self._configs.get(top, (old,))[0], content
+                if (source := self.sources.get(top)) is not None:
+                    os.ftruncate(source, os.pwrite(source, content, 0))
             return False
         self._unmount(top)
         if (now := self._read(top, MAX_BYTES)) != copy.original:  # the user changed it meanwhile

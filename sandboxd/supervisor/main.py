@@ -1,8 +1,9 @@
 """Forks a supervisor for each sandbox, and runs its loop.
 
 The daemon sends a payload (launcher/protocol.py) of marshalled Settings with these descriptors:
-`control`, `notices`, the seccomp listener, the sandbox's root, a lock file, and perhaps the
-sandbox's mount namespace. Both sockets are SOCK_SEQPACKET.
+`control`, `notices`, the seccomp listener, the sandbox's root, a lock file, and either the
+sandbox's mount namespace or the source of each mask in `git_configs`. Both sockets are
+SOCK_SEQPACKET.
 
 On `control`, out:  "ready" or "error ERRNO TEXT"; later "news", once there is something to collect
 On `control`, in:   payloads {"show": ...}, {"missed": True} and {"collect": IS_LAST}, each answered
@@ -32,7 +33,7 @@ from sandboxd.supervisor import notifications
 from sandboxd.supervisor.files import Files
 from sandboxd.supervisor.guard import Guard, Refused
 from sandboxd.supervisor.held import Held
-from sandboxd.supervisor.made import NotingResolver
+from sandboxd.supervisor.mount_points import REMOVING, PinningResolver
 from sandboxd.supervisor.notifications import CONTINUE, RESPONSE, Syscall
 from sandboxd.supervisor.operations import HANDLERS, Operations, WouldBlock
 from sandboxd.supervisor.references import References
@@ -54,6 +55,7 @@ class Settings(TypedDict):
     mounts: list[str]
     secrets: list[str]  # those of `mounts` that hide a project's secret
     git_configs: list[str]  # and those that show a config without its credentials
+    can_mount: bool
     supervised: dict[int, str]  # syscalls by number
     observed: list[int]  # the daemon sees these first
 
@@ -119,8 +121,9 @@ class Supervisor:
         listener: int,
         root: int,
         lock: int,
-        namespace: int | None = None,
+        *rest: int,
     ) -> None:
+        namespace, sources = (rest[0], ()) if settings["can_mount"] else (None, rest)
         self._control, self._notices = socket.socket(fileno=control), socket.socket(fileno=notices)
         self._listener, self._names = listener, settings["supervised"]
         self._observed = set(settings["observed"])
@@ -131,16 +134,18 @@ class Supervisor:
         _become_the_tools_user(settings, namespace)
         files = references.files = Files(root)
         guard = Guard(files, grants, home, references)
-        configs = settings["git_configs"] if namespace is not None else []
+        configs = settings["git_configs"]
         # Such a config can be held like any other, while its directory must stay in place.
         fixed = [f"{mount}/-" if mount in configs else mount for mount in mounts]
         others = [one for one in (*mounts, *grants) if one not in configs]
         self._held = Held(files, guard, others, can_mount=namespace is not None)
         self._held.secrets, self._held.git_configs = settings["secrets"], configs
-        self._resolver = NotingResolver(
+        self._held.sources = dict(zip(configs, sources, strict=False))
+        self._resolver = PinningResolver(
             files, guard, self._held, settings["enclosing"], mounts, lock
         )
         self._operations = Operations(files, guard, self._held, self._resolver, fixed)
+        self._pinned = frozenset(others if namespace is None else ())
         self._waiting: list[Syscall] = []
         self._refusals: dict[str, str] = {}
         # Changes that the sandbox may have refused. The daemon judges them if the call fails.
@@ -209,6 +214,7 @@ class Supervisor:
 
     def _carry_out(self, call: Syscall, exclusive: bool = False) -> None:
         self._resolver.begin(exclusive)
+        self._resolver.pinned = self._pinned if self._names[call.number] in REMOVING else ()
         try:
             opened = HANDLERS[self._names[call.number]](self._operations, call, call.arguments)
             if self._held.touched:

@@ -148,6 +148,11 @@ def test_git_sees_its_config_without_tokens(clone, profile):
     assert "https://git.example.test/shop.git (push)" in seen
 
 
+def test_only_a_failure_that_may_need_the_tokens_is_told_of_them(clone):
+    assert clone.refused(clone.inside("false")) == []
+    assert clone.refused(clone.inside("git fetch ./nowhere")) == [".git/config"]
+
+
 @pytest.mark.also_root
 def test_git_changes_its_config_and_the_tokens_stay(clone):
     seen = succeeds(
@@ -229,7 +234,13 @@ def test_a_container_hides_them_too(project, engine):
     write(project, {".git/HEAD": "ref: refs/heads/main\n", ".npmrc": "_auth=hunter2\nfund=false"})
     grant = f'write = ["{project.path}"]\nworkdir = "{project.path}"'
     project.daemon.configure(f"{engine.config}{engine.profile()}{grant}")
-    result = project.daemon.sh("cat plain .npmrc .git/config a/.env; rm a/.env")
+    result = project.daemon.sh("cat plain .npmrc .git/config a/.env")
     assert text(result) == "shownfund=false\n" + config.replace("me:hunter2@", "")
     assert "a/.env" in project.refused(result)
-    assert (project.path / "a/.env").exists()
+    for script in ("rm -f a/.env", "mv a/.env b", "mv plain a/.env", "mv a b", "echo >a/.env"):
+        assert project.daemon.sh(script).exit_code
+    assert (project.path / "a/.env").read_text() == "hunter2"
+    add = "{ cat .git/config; echo [$s]; } >.git/config.lock; mv .git/config.lock .git/config"
+    result = project.daemon.sh(f"for s in one two; do {add}; done; cat .git/config")
+    assert text(result) == config.replace("me:hunter2@", "") + "[one]\n[two]\n"
+    assert (project.path / ".git/config").read_text() == config + "[one]\n[two]\n"

@@ -54,7 +54,8 @@ def build(
     factory = ContainerFactory(
         request.owner, directory, request.init, request.image_id, request.image_config, stack
     )
-    binds = mounts.create_sources(request.binds, request.mount_plan.files, directory / "blank")
+    blank = directory / "blank"
+    binds = mounts.create_sources(request.binds, request.mount_plan.files, blank)
 
     wanted = settings.for_tool(factory, profile, binds, user["uid"], user["gid"])
     tool = stack.enter_context(factory.run("tool", f"{user['uid']}:{user['gid']}", wanted, binds))
@@ -95,7 +96,9 @@ def build(
     return SandboxHandles(
         *(tool.control, start, streams, scratch, listeners, syscalls, meter, layers),
         proc=proc,
-        entrance=Entrance(tool.root, None, user["host_uid"], user["host_gid"]),
+        entrance=Entrance(
+            tool.root, None, user["host_uid"], user["host_gid"], f"{directory}/blank"
+        ),
         disks=open_disks(proc, tool.open, stack),
         lost=lost,
     )

@@ -11,6 +11,7 @@ from sandboxd.sandbox.mounts.user_files import to_allow
 from sandboxd.sandbox.secrets.hiding import GIT_CONFIG, PATTERN, REDACTED, SECRET, masked
 
 _MAX_TOLD = 12
+_LOGIN = re.compile(r"\b(push|pull|fetch|clone|ls-remote|submodule)\b")
 
 
 def denials(table: MountTable, failed: bool, words: Callable[[], str]) -> tuple[Denial, ...]:
@@ -18,7 +19,10 @@ def denials(table: MountTable, failed: bool, words: Callable[[], str]) -> tuple[
     paths = masked(table, SECRET, REDACTED, GIT_CONFIG, PATTERN)
     text = words() if paths else ""
     named = [path for path in paths if _is_named(path, table, text)]
-    told = list(dict.fromkeys([*named, *(paths if failed else ())]))
+    # A config's tokens matter only to a login, so other failures are not laid at their door.
+    is_login = _LOGIN.search(text)
+    likely = (path for path in paths if is_login or table.entries[path].why != GIT_CONFIG)
+    told = list(dict.fromkeys([*named, *(likely if failed else ())]))
     found: list[Denial] = []
     for path in told[:_MAX_TOLD]:
         why = table.entries[path].why
