@@ -96,9 +96,7 @@ def build(
     return SandboxHandles(
         *(tool.control, start, streams, scratch, listeners, syscalls, meter, layers),
         proc=proc,
-        entrance=Entrance(
-            tool.root, None, user["host_uid"], user["host_gid"], f"{directory}/blank"
-        ),
+        entrance=Entrance(tool.root, None, user["host_uid"], user["host_gid"], str(blank)),
         disks=open_disks(proc, tool.open, stack),
         lost=lost,
     )
