@@ -1,13 +1,14 @@
 """Change sets of auto-run files, which the supervisor held back under a `write` grant.
 
-Each file or directory is in at most one of them, as its whole difference from the machine's.
+Each has the whole difference of a file or directory from the machine's, so none builds on another.
 """
 
 import json
 import os
 import stat
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from sandboxd.launcher.linux import AT_FDCWD
 
 # By path beneath the top: the mode and the content, or None for a deletion.
 Delta = dict[str, tuple[int, bytes] | None]
+Entry = tuple[str, str]  # the id of a change set, and an auto-run file or directory in it
 _MARKER = "held"
 
 
@@ -36,22 +38,25 @@ class HeldStore:
                     found.append((name, os.stat(self._store.directory / name / _MARKER).st_ino))
         return tuple(found)
 
-    def pending(self, grants: Sequence[str]) -> tuple[list[str], dict[str, Delta]]:
-        """What can still be applied under these grants, and the ids that it is kept under."""
-        ids: dict[str, None] = {}
-        deltas = {}
+    def pending(self, grants: Sequence[str]) -> tuple[set[Entry], dict[str, Delta]]:
+        """What can still be applied under these grants, and where it is kept."""
+        entries, deltas = set(), defaultdict[str, Delta](dict)
         with self._store.locked():
-            for change_set in self._all():
+            for change_set in sorted(self._all(), key=lambda one: one.created):
                 for top, changes in _by_top(change_set).items():
                     if any(is_within(top, one) for one in grants) and all(map(_applies, changes)):
-                        ids[change_set.call_id] = None
-                        deltas[top] = {c.absolute[len(top) :]: self._content(c) for c in changes}
-        return list(ids), deltas
+                        entries.add((change_set.call_id, top))
+                        deltas[top] |= {c.absolute[len(top) :]: self._content(c) for c in changes}
+        return entries, dict(deltas)
 
     def keep(
-        self, about: ChangeSet, held: Mapping[str, tuple[int, Delta]], flagged: Sequence[str]
+        self,
+        about: ChangeSet,
+        held: Mapping[str, tuple[int, Delta]],
+        flagged: Sequence[str],
+        seen: Collection[Entry],
     ) -> list[str]:
-        """Each delta takes the place of an earlier one. Returns the paths that are now held."""
+        """A delta takes the place of those that its call has `seen`. Returns what is now held."""
         with self._store.locked():
             draft = self._store.create_layers([], 0).directory
             draft.mkdir(parents=True)
@@ -69,7 +74,8 @@ class HeldStore:
             git_flags.remember(self._store.directory, flagged)
             emptied = []
             for change_set in older:
-                rest = [change for change in change_set.changes if _top(change) not in held]
+                replaced = {top for top in held if (change_set.call_id, top) in seen}
+                rest = [change for change in change_set.changes if _top(change) not in replaced]
                 if not rest:
                     emptied.append(change_set.call_id)
                 elif rest != change_set.changes:

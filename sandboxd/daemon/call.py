@@ -23,16 +23,16 @@ from sandboxd.gate.record import AuditEntry
 async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple[Result, Report]:
     """The caller is already identified. An ad-hoc command brings its own `tool`."""
     gate, authz = daemon.gate, None
-    async with AsyncExitStack() as held:
+    async with AsyncExitStack() as stack:
         # Only `call.cancellation` stops it, so that nothing comes between a call and its record.
-        held.enter_context(anyio.CancelScope(shield=True))
+        stack.enter_context(anyio.CancelScope(shield=True))
         try:
             with call.cancellation.interrupts():
                 tool = tool or await gate.find(call)
                 authz = await gate.decide(call, tool)
                 authz.require_allowed()
                 tool.check(call)
-                key = await held.enter_async_context(gate.idempotency.lock(call, authz))
+                key = await stack.enter_async_context(gate.idempotency.lock(call, authz))
                 if not (result := await key.replay() if key else None):
                     authz = await gate.exposures.check_combination(call, authz)
             record = AuditEntry(daemon.audit, call, authz)
@@ -52,13 +52,13 @@ async def _approve_and_run(
     """Raises only before the call has begun."""
     gate, instances = daemon.gate, daemon.catalog.instances
     tool, profile = authz.tool, authz.require_allowed()
-    async with AsyncExitStack() as held:
+    async with AsyncExitStack() as stack:
         with call.cancellation.interrupts():
             approved = await gate.approve(call, authz, record)
             unnamed = await UnnamedHosts.of(call, authz, record, gate.approvals, gate.exposures)
             queued_at, lock = time.monotonic(), instances.locks[tool.lock_key(call, profile)]
             saved = partial(instances.until_saved, tool.paths(profile))
-            await held.enter_async_context(daemon.slots.take(call, lock, saved))
+            await stack.enter_async_context(daemon.slots.take(call, lock, saved))
         queue_ms = milliseconds_since(queued_at)
         async with key.claimed() if key else nullcontext():
             await record.begin()
@@ -80,7 +80,7 @@ async def _approve_and_run(
 async def refuse(
     daemon: Daemon, call: Call, error: Exception, authz: Authorization | None = None
 ) -> tuple[Result, Report]:
-    """Records a call that did not begin. Raises if it was not taken on, which a status says."""
+    """Records a call that did not begin. Raises the errors that become a gRPC status."""
     cause = error if isinstance(error, CallCancelledError) else explained(error)
     result = Result.of_error(cause)
     report = await AuditEntry(daemon.audit, call, authz).refuse(result)

@@ -81,7 +81,7 @@ class Gate:
         self, snapshot: ConfigSnapshot, caller: Caller, method: str
     ) -> VisibleListing:
         """What this caller may know of."""
-        config, _ = snapshot.config, snapshot.ceiling  # a broken ceiling refuses the whole list
+        config, _ = snapshot.config, snapshot.ceiling  # this raises if the ceiling is broken
         clients = config.settings.clients
         found = await self._catalog.search(snapshot, caller, method)
         offered, servers = VisibleListing(problems=list(found.problems)), set()

@@ -58,5 +58,5 @@ def drop_privileges() -> None:
     except OSError as error:
         if error.errno != errno.EINVAL:  # past the last one
             raise
-    linux.capset(0)
+    linux.capset(0, 0)
     linux.prctl(linux.PR_SET_DUMPABLE, 0)  # closes PID 1's memory and descriptors to the tool

@@ -145,9 +145,9 @@ def prctl(option: int, value: int) -> None:
     _checked(_prctl(option, value, 0, 0, 0), "prctl")
 
 
-def capset(mask: int) -> None:
-    """Keeps only these of the first 32 capabilities."""
-    sets = struct.pack("6I", mask, mask, 0, 0, 0, 0)
+def capset(permitted: int, effective: int) -> None:
+    """Masks of the first 32 capabilities. The others are dropped."""
+    sets = struct.pack("6I", effective, permitted, 0, 0, 0, 0)
     _checked(_capset(struct.pack("Ii", 0x20080522, 0), sets), "capset")
 
 

@@ -50,8 +50,10 @@ def auto_run_prefix(path: str, grant: str = "/", home: str | None = None) -> str
     parts, folded = path.split("/"), tuple(path.lower().split("/"))
     in_home = home.count("/") + 2 if home and is_within(path, home) else 0
     for end in range(grant.rstrip("/").count("/") + 2, len(parts) + 1):
-        name = folded[end - 1]
-        if name in PACKAGE_DIRECTORIES:
+        outer, name = folded[end - 2 : end]
+        # In a git directory, such a name is that of a branch or a submodule.
+        in_git = outer == ".git" or (outer.endswith(".git") and name in ("refs", "logs"))
+        if in_git or name in PACKAGE_DIRECTORIES:
             return None
         # Any program may read a dot-entry of the home directory, and ~/bin is on the PATH.
         is_setting = end == in_home and (name.startswith(".") or name == "bin")

@@ -8,7 +8,7 @@ _TOKEN = re.compile(
     r"""[ \t\n]+ | [#;][^\n]*
     | \[ (?P<section>[A-Za-z0-9.-]+) (?: [ \t]+ " (?P<subsection>(?:[^"\\\n]|\\[^\n])*) " )? \]
     | (?P<key>[A-Za-z][A-Za-z0-9-]*) [ \t]*
-      (?: = (?P<value>(?: [^"\\\n#;] | \\. | "(?:[^"\\\n]|\\.)*+" )*+) (?=[\n#;]) | (?=\n) )""",
+      (?: = (?P<value>(?: [^"\\\n#;] | \\. | "(?:[^"\\\n]|\\.)*" )*) (?=[\n#;]) | (?=\n) )""",
     re.VERBOSE | re.DOTALL,
 )
 _ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
@@ -33,7 +33,19 @@ _HARMLESS_KEYS = {
     **dict.fromkeys(("imap", "include", "includeif", "instaweb", "man", "mergetool", "pager"), ""),
     **dict.fromkeys(("safe", "sendemail", "ssh", "svn-remote", "tar", "trace2", "url", "web"), ""),
 }
-# In any other section, a key whose name suggests a program or a file.
+# In git's other sections, a value must be a plain word or number, except under these keys.
+_GITS_SECTIONS = """add advice am apply attr author bitmappseudomerge blame branch bundle checkout
+    clean clone color column commit commitgraph committer completion diff extensions fastimport
+    feature fetch format fsck fsmonitor gc gitcvs gitweb grep gui i18n index init interactive log
+    lsrefs mailinfo mailmap maintenance merge notes pack pretty promisor pull push rebase receive
+    reftable remotes repack rerere reset revert sequencer showbranch sparse splitindex stash status
+    submodule survey tag trailer transfer uploadarchive uploadpack user versionsort worktree"""
+_TEXT_KEYS = re.compile(
+    r"(user|author|committer)\.(name|email|signingkey)|color\..*|pretty\..*|.*\.(sort|date)"
+    r"|branch\.(?!mergeoptions).*|submodule\.(active|branch)|init\.defaultbranch|diff\.x?funcname"
+    r"|extensions\.partialclone|format\.(pretty|subjectprefix)|gc\..*expire.*|blame\.ignorerevsfile"
+)
+# Anywhere, a key whose name suggests a program or a file.
 _RUNS = re.compile(
     r"command|cmd|program|helper|exec|external|hook|pager|editor|tool|driver|textconv|script"
     r"|filter|proxy|askpass|options|strategy|twohead|octopus|storage|path$|file$|dir$|template"
@@ -67,7 +79,15 @@ class Setting(NamedTuple):
             return key in _HARMLESS_KEYS[section].split()
         if section == "alias":
             return bool(_PLAIN_ALIAS.fullmatch(re.sub(r"['\"\\]", "", value)))
+        if _TEXT_KEYS.fullmatch(f"{section}.{key}"):
+            return True
+        if section in _GITS_SECTIONS.split() and not re.fullmatch(r"[\w-]*", value):
+            return False
         return not (_RUNS.search(key) or value.startswith("!"))
+
+    @property
+    def names_a_program(self) -> bool:
+        return not (self.is_harmless or self.key.endswith(("file", "template", "worktree")))
 
 
 def parse(text: str, *, strict: bool = True) -> list[Setting]:

@@ -157,13 +157,15 @@ _SETS_MODE: Mapping[str, tuple[int, int | None]] = {
 }
 # Where there is a supervisor, it gets these. It carries out those that change files.
 _SUPERVISED = frozenset(
-    """chmod creat fchmod fchmodat fchmodat2 fsetxattr link linkat lsetxattr mkdir mkdirat mknod
-    mknodat open openat rename renameat renameat2 rmdir setxattr symlink symlinkat truncate unlink
-    unlinkat execve execveat umask""".split()  # noqa: SIM905
+    """chdir chmod creat execve execveat fchmod fchmodat fchmodat2 fsetxattr link linkat lsetxattr
+    mkdir mkdirat mknod mknodat open openat rename renameat renameat2 rmdir setxattr symlink
+    symlinkat truncate umask unlink unlinkat""".split()  # noqa: SIM905
 )
 # An open with none of these flags only reads, and need not go there.
-WRITE_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+WRITE_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_PATH
 OPEN_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
+# The first has its flags in memory. The supervisor's changes would escape a tool's own Landlock.
+_UNSUPERVISABLE = {"openat2", "landlock_create_ruleset"}
 _HIDES_ITS_MODE = frozenset({"openat2", "io_uring_setup"})
 
 
@@ -220,7 +222,7 @@ class SyscallPolicy(NamedTuple):
     def absent(self) -> frozenset[str]:
         """What is quietly answered with ENOSYS."""
         hiding = _HIDES_ITS_MODE if self.refuse_set_id else frozenset()
-        hiding |= {"openat2"} if self.has_supervisor else set()  # its flags are in memory too
+        hiding |= _UNSUPERVISABLE if self.has_supervisor else set()
         return frozenset(_ABSENT) - (self.allow - self.deny) | hiding - self.deny
 
     def advice(self, name: str) -> str:

@@ -12,7 +12,7 @@ from anyio.to_thread import run_sync
 from sandboxd.base.errors import HostError
 from sandboxd.base.report import Denial, DenialKind
 from sandboxd.base.text import printable
-from sandboxd.changes.held import HeldStore, new_change_set
+from sandboxd.changes.held import Entry, HeldStore, new_change_set
 from sandboxd.launcher import protocol
 from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.capabilities import obstacle_to_supervising
@@ -48,7 +48,7 @@ class SupervisorClient:
         self._control, self._their_control = map(stack.enter_context, packet_pair())
         self.notices, self._their_notices = map(stack.enter_context, packet_pair())
         self._version: object = ()
-        self._shown: list[str] = []
+        self._shown: set[Entry] = set()
         self._has_news = False
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
 
@@ -121,14 +121,16 @@ class SupervisorClient:
                 answer["refused"] |= await run_sync(self._keep_secrets, answer)
             if answer["held"] or answer["flagged"]:
                 was_current, about = self.is_current(), new_change_set(call_id, tool, client)
-                held = await run_sync(self._store.keep, about, answer["held"], answer["flagged"])
+                held = await run_sync(
+                    self._store.keep, about, answer["held"], answer["flagged"], self._shown
+                )
                 self._version = self._store.version() if was_current else None
-                self._shown += [call_id] if held else []
-            self._shown = [one for one, _ in self._store.version() if one in self._shown]
+                self._shown = {one for one in self._shown if one[1] not in answer["held"]}
+                self._shown |= {(call_id, top) for top in held}
         hints = answer["refused"] | dict.fromkeys(held, _held(call_id))
         hints |= dict.fromkeys(answer["too_large"], _TOO_LARGE)
         denials = (Denial(DenialKind.FILE, printable(path), 1, hints[path]) for path in hints)
-        earlier = [one for one in self._shown if one != call_id]
+        earlier = sorted({one for one, _ in self._shown} - {call_id})
         return HeldWrites(tuple(denials), _reminder(earlier) if earlier else None)
 
     async def missed_writes(self) -> list[tuple[str, str]]:

@@ -82,7 +82,7 @@ class Instance:
         self.has_served = False
         self._files_named: set[str] = set()
         self._last_reply = -math.inf
-        self._held_seconds = 0.0
+        self._paused_seconds = 0.0
         self._startup_ms: float | None = None
         self._watch: StartupWatch | None = None
         if program.watched:
@@ -174,7 +174,7 @@ class Instance:
 
     async def serve(self, call: Call, permit: Permit, params: Json) -> Result:
         await self.sandbox.show_held()
-        self._absorb(self._between.end())
+        self._carry_to_next_call(self._between.end())
         self._between.redact = permit.redact
         self._calls += 1
         self.has_served = True
@@ -184,7 +184,7 @@ class Instance:
         try:
             with self.sandbox.meter() as meter, self.sandbox.asking(permit.consent, meter):
                 result = await self._exchange(call, meter, params)
-                if not self._connection and (self.launch.profile.overlay or self._needs_no_time):
+                if not self._connection and (self.launch.profile.overlay or self._can_be_killed):
                     await self._stop_before_replying(meter)
         finally:
             self._calls -= 1
@@ -219,7 +219,7 @@ class Instance:
                 for task in (self._read, self._transport.write):
                     tasks.start_soon(task)
                 tasks.start_soon(self._stderr.read, sandbox.stderr)
-                tasks.start_soon(self._pause_while_held, meter)
+                tasks.start_soon(self._pause_until_claimed, meter)
                 await self._session.open(launch.settings.revision)
                 await self.relist()
                 if self.outdated:  # some add tools once they know what the client can do
@@ -241,8 +241,8 @@ class Instance:
             )
         elif failed:
             result = Result.of_error(failed)
-        self._absorb(result := result.measured(sandbox, meter))
-        self._startup_ms = round((meter.usage.wall_ms or 0) - 1000 * self._held_seconds, 3)
+        self._carry_to_next_call(result := result.measured(sandbox, meter))
+        self._startup_ms = round((meter.usage.wall_ms or 0) - 1000 * self._paused_seconds, 3)
         self._between.begin()
         await activity.end(entry, launch, result)
 
@@ -251,14 +251,14 @@ class Instance:
         if self.ready.is_set():
             self.end()
 
-    async def _pause_while_held(self, meter: CallMeter) -> None:
+    async def _pause_until_claimed(self, meter: CallMeter) -> None:
         if self._watch:
             await self._watch.held.wait()
             self.settled.set()
             began = anyio.current_time()
             with meter.paused():
                 await self._claimed.wait()
-            self._held_seconds = anyio.current_time() - began
+            self._paused_seconds = anyio.current_time() - began
 
     def _set_ready(self) -> None:
         if self._starting.cancel_called or not hasattr(self, "listing"):
@@ -287,14 +287,14 @@ class Instance:
         return bool(watch and watch.hold and not watch.had_effect and not self._claimed.is_set())
 
     @property
-    def _needs_no_time(self) -> bool:
+    def _can_be_killed(self) -> bool:
         """Whether killing it now loses nothing."""
         saved = self.launch.saves_before_reply and not self._interrupted
         return saved or self._is_untouched or not self.launch.has_effects
 
     async def _stop_before_replying(self, meter: CallMeter) -> None:
         """A change set is part of the reply, so under `overlay` the last save comes first."""
-        if not self._needs_no_time:
+        if not self._can_be_killed:
             with meter.paused():
                 await shutdown.shut_down(self.sandbox, anyio.current_time())
         elif self.launch.writes or self.launch.profile.overlay:
@@ -304,7 +304,7 @@ class Instance:
         failure = None
         if not self.sandbox.monitor.started:
             return
-        if self._needs_no_time:
+        if self._can_be_killed:
             await shutdown.kill(self.sandbox)
         elif not await shutdown.shut_down(self.sandbox, self._last_reply):
             log.warning("%s", failure := f"server {self.launch.name!r} {_KILLED}")
@@ -335,7 +335,7 @@ class Instance:
         texts = [text, os.fsdecode(self.sandbox.stderr.tail)]
         return await self.sandbox.diagnose(Failure(texts, arguments))
 
-    def _absorb(self, outside_calls: Result) -> None:
+    def _carry_to_next_call(self, outside_calls: Result) -> None:
         self.denials += outside_calls.denials
         self._received |= outside_calls.received
 

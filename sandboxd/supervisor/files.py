@@ -21,6 +21,13 @@ def error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
+class Refused(OSError):
+    """Fails a syscall, and goes in the call's report."""
+
+    def __init__(self, path: str, why: str, number: int = errno.EPERM) -> None:
+        super().__init__(number, why, path)
+
+
 class Files:
     def __init__(self, root: int) -> None:
         self._root = root
@@ -32,6 +39,10 @@ class Files:
     def open_directory(self, path: str) -> int:
         """Fails with ELOOP if there is a link on the way."""
         return linux.openat2(self._root, os.fsencode(path or "/"), _DIRECTORY)
+
+    def link_to(self, path: str) -> str:
+        """A path relative to the machine's /proc, along which the kernel does follow links."""
+        return f"self/fd/{self._root}{path}"
 
     def is_on_mount(self, directory: str, mount: str) -> bool:
         how = _how(os.O_PATH, 0, _RESOLVE | _RESOLVE_NO_XDEV)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.policy import auto_run, git_config
-from sandboxd.supervisor.files import ABSENT, Files
+from sandboxd.supervisor.files import ABSENT, Files, Refused
 from sandboxd.supervisor.references import MAX_CONFIG_BYTES, References
 
 _GIT_NAMES = frozenset({*auto_run.GIT_FILES, "head"})
@@ -22,17 +22,14 @@ _IN_GIT = re.compile(
 )
 _IN_PACKAGES = re.compile(f"/({'|'.join(auto_run.PACKAGE_DIRECTORIES)})(/|$)", re.IGNORECASE)
 _WORKTREE_ENTRY = re.compile(r".*\.git/worktrees/[^/]+", re.DOTALL)
+# With such a link, `git init` finds out whether the file system has links.
+_SYMLINK_PROBE = re.compile(r"\.git(/modules(/(?!logs/|refs/)[^/]+)+)?/t[A-Za-z0-9]{6}$")
 _GITFILE = re.compile(r"gitdir: ((?:\.\./)*[^\n\r\0]*\.git(?:/worktrees/[^/\n]+|/modules/.+)?)\n?")
 
 
-class Refused(OSError):
-    """Fails a syscall, and goes in the call's report."""
-
-    def __init__(self, path: str, why: str, number: int = errno.EPERM) -> None:
-        super().__init__(number, why, path)
-
-
 class Guard:
+    """For the paths of one sandbox. The *top* of a path is what `auto_run_prefix` returns."""
+
     def __init__(self, files: Files, grants: Sequence[str], home: str, references: References):
         self._files, self._home, self.references = files, home, references
         self._own_worktrees: set[str] = set()
@@ -79,14 +76,15 @@ class Guard:
                 return step
             if name.lower() in auto_run.GIT_FILES and self._is_git_directory(directory, locate):
                 is_sample = path.endswith(".sample") and os.path.dirname(path) == step
-                return None if is_sample else step
+                return None if is_sample and path not in self.references.paths else step
         name = os.path.basename(path).lower()
         if name == ".git" and (kind or self._files.kind(locate(path))) != stat.S_IFDIR:
             return path
+        if kind != stat.S_IFLNK:
+            return None
         # Git on the machine would write its logs and messages through a link, wherever it leads.
-        return (
-            path if kind == stat.S_IFLNK and (self._is_in_git(path) or self._leads(path)) else None
-        )
+        in_git = self._is_in_git(path) and not _SYMLINK_PROBE.search(path)
+        return path if in_git or self._leads(path) else None
 
     def is_checked_by_content(self, path: str) -> bool:
         """Of an auto-run path: whether it is one of git's own files, which may be harmless."""
@@ -103,7 +101,10 @@ class Guard:
             return text == "../..\n" and bool(re.search(r"\.git/worktrees/[^/]+$", directory))
         if name == ".git":
             found = _GITFILE.fullmatch(text)
-            return bool(found) and self._is_guarded(directory, found[1] if found else "")
+            if not (found and self._is_guarded(directory, found[1])):
+                return False
+            git = os.path.normpath(os.path.join(directory, found[1]))
+            return new == old or not self.references.would_adopt_files(git, directory)
         try:
             return self._risky(directory, text) == self._risky(directory, os.fsdecode(old))
         except ValueError:
@@ -114,6 +115,7 @@ class Guard:
         if found := path.endswith("/.git") and _GITFILE.fullmatch(os.fsdecode(content)):
             target = os.path.join(os.path.dirname(path), found[1])
             self.references.add_git_directory(os.path.normpath(target))
+            self.references.expires = 0  # its repository's settings now apply in that directory
 
     def note_new_directory(self, path: str) -> None:
         self.references.inspected.add(path)
@@ -136,7 +138,8 @@ class Guard:
         directory, name = os.path.split(path)
         if name.lower() != "head" or not self.grant_of(path):
             return
-        if self._is_git_directory(directory) or _is_in_refs(directory):
+        has_head = self._files.kind(path) in (stat.S_IFREG, stat.S_IFLNK)
+        if has_head or directory.lower().endswith(".git") or _is_in_refs(directory):
             return
         for other in auto_run.GIT_FILES:
             # Unless the name is HEAD itself, only where the file system ignores case.
@@ -162,10 +165,11 @@ class Guard:
             info = self._files.lstat(old + name) if leaves_packages else None
             if info and stat.S_ISREG(info.st_mode) and info.st_nlink > 1:
                 self._files.unshare(old + name)
-            if kind == stat.S_IFDIR or not self.auto_run_prefix(new + name, kind, locate):
+            top = None if kind == stat.S_IFDIR else self.auto_run_prefix(new + name, kind, locate)
+            if not top:
                 continue
             if not (is_git or self.is_checked_by_content(new + name)):
-                raise OSError(errno.EXDEV, "mv then copies it, and the copy is held")
+                raise only_by_copying(top)
             self._admit(old + name, new + name, kind)
 
     def _admit(self, path: str, seen_as: str, kind: int) -> None:
@@ -198,9 +202,13 @@ class Guard:
         ]
 
     def _is_worktree(self, git: str, relative: str) -> bool:
-        is_submodule = "/.git/" in git
+        top, is_submodule, _ = git.partition("/.git/")
         path = os.path.normpath(os.path.join(git, relative))
-        if not (is_submodule and self._is_guarded(git, relative)) or self._is_in_git(path):
+        # If the repository can be moved, only a path within it keeps its meaning.
+        stays = is_within(path, top) or top in self.grants or f"{top}/.git" in self.grants
+        if not (is_submodule and stays and self._is_guarded(git, relative)):
+            return False
+        if self._is_in_git(path):
             return False
         self.references.add_git_directory(path)
         return (
@@ -235,6 +243,12 @@ class Guard:
         if time.monotonic() > self.references.expires:
             self.references.search(self.grants)
         self.references.inspect_parents(path, grant)
+
+
+def only_by_copying(path: str) -> Refused:
+    """`mv` and many others copy after this error, and a copy can be held."""
+    why = "programs outside the sandbox run what it says, so it cannot be linked, or moved whole"
+    return Refused(path, f"{why}; copy it, or name it under `write`", errno.EXDEV)
 
 
 def _is_in_refs(path: str) -> bool:

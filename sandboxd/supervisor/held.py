@@ -1,7 +1,8 @@
 """Held writes: a change to an auto-run file goes to a copy, which only the sandbox sees.
 
 The copy is bind-mounted over the original. A new file has nothing to be mounted on, so it stays
-invisible until the user accepts it, and git is told not to miss it.
+invisible until the user accepts it, and git is told not to miss it. A *top* is the auto-run file
+or directory that is copied whole, such as `.vscode`.
 """
 
 import errno
@@ -18,8 +19,8 @@ from itertools import count
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.launcher import linux
 from sandboxd.policy import git_index
-from sandboxd.supervisor.files import Files, error
-from sandboxd.supervisor.guard import Guard, Refused
+from sandboxd.supervisor.files import Files, Refused, error
+from sandboxd.supervisor.guard import Guard
 
 MAX_COPIES, MAX_NAMES, MAX_BYTES = 256, 4096, 16 << 20
 _DIRECTORY = "/dev/shm/.sandboxd-held"
@@ -38,6 +39,7 @@ class Copy:
     since_ns: int = field(default_factory=time.time_ns)
     reported: Delta = field(default_factory=dict)
     mounted: os.stat_result | None = None
+    moved: tuple[int, int] = (0, 0)  # how many files were moved into it, and their size
     is_removed: bool = False  # a directory, which the tool goes on seeing as an empty one
 
 
@@ -52,7 +54,8 @@ class Held:
         self.git_configs: Collection[str] = ()  # masks whose changes the daemon writes back
         self.sources: Mapping[str, int] = {}  # of those, to be written where no copy can be mounted
         self._configs: dict[str, tuple[bytes, bytes]] = {}  # as last collected, and as now
-        self._dropped: set[str] = set()
+        self._dropped: set[str] = set()  # were reported as held, and no longer are
+        self._unmeasured: set[str] = set()
         self._locations = (f"{_DIRECTORY}/{number}" for number in count())
         self._ignored: tuple[bytes, str] | None = None  # the user's patterns, and our copy of them
 
@@ -80,6 +83,24 @@ class Held:
                     f"held for review ({failure.strerror}); to allow it, name it under `write`",
                 ) from None
         self.touched.add(top)
+        self._unmeasured.add(top)
+
+    def check_removal(self, path: str) -> None:
+        """Refuses to remove what would then be lost: `mv` removes a file once it has copied it."""
+        for top in self._unmeasured & self.copies.keys():
+            found = self._scan(self.copies[top].location, MAX_NAMES).values()
+            _check_size(top, len(found), sum(info.st_size for info in found))
+        self._unmeasured.clear()
+        for top, copy in self.copies.items():
+            if copy.reported and top != path and is_within(top, path) and not copy.mounted:
+                why = "a change to it is held; `apply` or `discard` that with `sandboxd changes`"
+                raise Refused(top, f"{why} before its directory is removed", errno.ENOTEMPTY)
+
+    def check_move(self, top: str, size: int) -> None:
+        """Before a file is moved into a copy, after which it exists nowhere else."""
+        copy = self.copies[top]
+        _check_size(top, copy.moved[0] + 1, copy.moved[1] + size)
+        copy.moved = copy.moved[0] + 1, copy.moved[1] + size
 
     def is_visible(self, top: str) -> bool:
         return self.copies[top].mounted is not None
@@ -91,7 +112,7 @@ class Held:
             with suppress(OSError):
                 if not (self._guard.is_checked_by_content(top) and self._let_through(top)):
                     self._mount(top)
-        if touched - self.touched:
+        if touched != self.touched:  # or else they all still wait to be closed
             with suppress(OSError):
                 self._ignore_deleted()
 
@@ -123,23 +144,24 @@ class Held:
                 self.flagged |= {names[name] for name in changed}
 
     def collect(self) -> tuple[dict[str, tuple[int, Delta]], list[str]]:
-        """What differs from the last report, and the copies that are too large to report."""
+        """What differs from the last report, and the paths that are too large to report."""
         found: dict[str, tuple[int, Delta]] = {top: (0, {}) for top in self._dropped}
         self._dropped.clear()
-        too_large, room = [], 4 * MAX_BYTES
+        too_large, room = list[str](), 6 * MAX_BYTES
         for top, copy in self.copies.items():
             if top in self.git_configs:
                 continue
             try:
-                now = self._read(copy.location, min(room, MAX_BYTES))
+                now = self._read(copy.location, min(room, 2 * MAX_BYTES), left_out := set[str]())
             except OSError:
                 too_large.append(top)
                 continue
+            too_large += (top + name for name in sorted(left_out)[:8])
             room -= sum(len(content) for _, content in now.values())
             if copy.is_mount_point and len(now) == 1 and not copy.reported:
                 continue  # an empty directory runs nothing
             now = {} if copy.is_removed and len(now) == 1 else now
-            names = sorted({*now, *copy.original})
+            names = sorted({*now, *copy.original} - left_out)
             delta = {n: now.get(n) for n in names if now.get(n) != copy.original.get(n)}
             if delta != copy.reported:
                 found[top], copy.reported = (copy.since_ns, delta), delta
@@ -196,24 +218,33 @@ class Held:
         self._write(location := next(self._locations), tree)
         return Copy(location, {} if is_new else tree, is_new)
 
-    def _read(self, top: str, room: int) -> Tree:
+    def _scan(self, top: str, most: int) -> dict[str, os.stat_result]:
+        """Stops once it has more than `most` names."""
+        found, pending = dict[str, os.stat_result](), [""]
+        while pending and len(found) <= most:
+            if info := self._files.lstat(top + (name := pending.pop())):
+                found[name] = info
+                if stat.S_ISDIR(info.st_mode):
+                    pending += (f"{name}/{inner}" for inner in self._files.listing(top + name))
+        return found
+
+    def _read(self, top: str, room: int, left_out: set[str] | None = None) -> Tree:
+        """Raises EFBIG. Or, with `left_out`, leaves out the largest files and lists them there."""
+        found = self._scan(top, most := MAX_NAMES if left_out is None else 4 * MAX_NAMES)
+        if len(found) > most:
+            raise error(errno.EFBIG)
         tree: Tree = {}
-        pending = [""]
-        while pending:
-            path = top + (name := pending.pop())
-            if (info := self._files.lstat(path)) is None:
-                continue
+        for name, info in sorted(found.items(), key=lambda item: item[1].st_size):
             mode = info.st_mode & (stat.S_IFMT(info.st_mode) | 0o777)
             if stat.S_ISDIR(mode):
                 tree[name] = mode | stat.S_IRWXU, b""
-                pending += (f"{name}/{inner}" for inner in self._files.listing(path))
             elif stat.S_ISLNK(mode):
-                tree[name] = mode, os.fsencode(self._files.readlink(path))
+                tree[name] = mode, os.fsencode(self._files.readlink(top + name))
+            elif left_out is not None and info.st_size > room:
+                left_out.add(name)
             elif stat.S_ISREG(mode):
-                tree[name] = mode, self._files.read(path, room)
+                tree[name] = mode, self._files.read(top + name, room)
                 room -= len(tree[name][1])
-            if len(tree) + len(pending) > MAX_NAMES:
-                raise error(errno.EFBIG)
         return tree
 
     def _write(self, top: str, tree: Tree) -> None:
@@ -355,3 +386,9 @@ class Held:
             flags = os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK
             with open(self._files.open(self._ignored[1], flags), "wb") as file:
                 file.write(self._ignored[0] + patterns)
+
+
+def _check_size(top: str, names: int, size: int) -> None:
+    if names > MAX_NAMES or size > MAX_BYTES:
+        why = f"a change of over {MAX_NAMES} files or {MAX_BYTES >> 20} MiB to it cannot be held"
+        raise Refused(top, f"{why}; to allow that, name it under `write`")

@@ -22,16 +22,19 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from typing import Any, TypedDict
 
 from sandboxd.launcher import linux, protocol
 from sandboxd.policy.syscalls import OPEN_FLAGS_ARGUMENT, WRITE_FLAGS
 from sandboxd.supervisor import notifications
-from sandboxd.supervisor.files import Files
-from sandboxd.supervisor.guard import Guard, Refused
+from sandboxd.supervisor.files import Files, Refused
+from sandboxd.supervisor.guard import Guard
 from sandboxd.supervisor.held import Held
 from sandboxd.supervisor.mount_points import REMOVING, PinningResolver
 from sandboxd.supervisor.notifications import CONTINUE, RESPONSE, Syscall
@@ -40,7 +43,9 @@ from sandboxd.supervisor.references import References
 from sandboxd.supervisor.resolver import NeedsExclusiveLock, NotSupervised
 
 _NS_GET_USERNS = 0xB701
-_CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 1 << 19, 1 << 21
+_CAP_DAC_READ_SEARCH, _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 1 << 2, 1 << 19, 1 << 21
+_IN_THE_SANDBOX = _CAP_SYS_PTRACE | _CAP_SYS_ADMIN
+_HOME_SECONDS = 30
 _RETRY_MILLISECONDS = 5
 _MAX_REFUSALS, _MAX_WAITING = 64, 1024
 _SCRATCH = ("/tmp/", "/dev/", "/proc/", "/scratch/", "/cache/")
@@ -63,7 +68,6 @@ class Settings(TypedDict):
 def main() -> None:
     sys.path.clear()  # inside a sandbox, these paths may hold what a tool wrote
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    signal.signal(signal.SIGIO, signal.SIG_IGN)  # sent when a lease is broken
     os.chdir("/proc")
     daemon = socket.socket(fileno=0)
     gc.freeze()
@@ -73,19 +77,21 @@ def main() -> None:
         except (EOFError, ConnectionError):
             return
         try:
+            settings: Settings = marshal.loads(payload)
+            references = _references_of(settings["home"], _version_of(settings["home"]))
             if os.fork() == 0:
                 daemon.close()
-                _run(marshal.loads(payload), fds)
+                _run(settings, references, fds)
         except OSError as error:
             protocol.send_error(fds[0], error)
         for fd in fds:
             os.close(fd)
 
 
-def _run(settings: Settings, fds: list[int]) -> None:
+def _run(settings: Settings, references: References, fds: list[int]) -> None:
     try:
-        Supervisor(settings, *fds).serve()
-    except (EOFError, ConnectionError):
+        Supervisor(settings, references, *fds).serve()
+    except (EOFError, ConnectionError, SystemExit):
         pass
     except BaseException as error:
         traceback.print_exc()
@@ -107,15 +113,48 @@ def _become_the_tools_user(settings: Settings, namespace: int | None) -> None:
     linux.prctl(linux.PR_SET_KEEPCAPS, 1)
     os.setresgid(*[settings["gid"]] * 3)
     os.setresuid(*[settings["uid"]] * 3)
-    outside = _CAP_SYS_PTRACE if is_root else 0
-    linux.capset(outside if namespace is None else _CAP_SYS_PTRACE | _CAP_SYS_ADMIN)
+    if namespace is None:
+        linux.capset(*[_CAP_SYS_PTRACE if is_root else 0] * 2)
+    else:
+        linux.capset(_IN_THE_SANDBOX | _CAP_DAC_READ_SEARCH, _IN_THE_SANDBOX)
     linux.prctl(linux.PR_SET_DUMPABLE, 0)
+
+
+@contextmanager
+def _overriding_modes() -> Iterator[None]:
+    """Only to look for references, which a tool must not hide by closing a directory."""
+    permitted = _IN_THE_SANDBOX | _CAP_DAC_READ_SEARCH
+    linux.capset(permitted, permitted)
+    try:
+        yield
+    finally:
+        linux.capset(permitted, _IN_THE_SANDBOX)
+
+
+@cache
+def _machine_root() -> int:
+    return os.open("/", os.O_PATH)
+
+
+@lru_cache(maxsize=1)
+def _references_of(home: str, _version: object) -> References:
+    """Looked for before the fork, so that many sandboxes share the work."""
+    references = References(Files(_machine_root()), home)
+    references.inspect_home()
+    return references
+
+
+def _version_of(home: str) -> object:
+    paths = (home, f"{home}/.gitconfig", f"{home}/.config", f"{home}/.config/git/config")
+    times = [os.stat(path).st_ctime_ns for path in paths if os.path.exists(path)]
+    return time.monotonic() // _HOME_SECONDS, *times
 
 
 class Supervisor:
     def __init__(
         self,
         settings: Settings,
+        references: References,
         control: int,
         notices: int,
         listener: int,
@@ -128,11 +167,13 @@ class Supervisor:
         self._listener, self._names = listener, settings["supervised"]
         self._observed = set(settings["observed"])
         home, grants, mounts = settings["home"], settings["grants"], settings["mounts"]
-        references = References(Files(machine := os.open("/", os.O_PATH)), home)
-        references.inspect_machine(grants)
-        os.close(machine)
+        references.inspect_above(grants)
+        os.close(_machine_root())
         _become_the_tools_user(settings, namespace)
         files = references.files = Files(root)
+        if namespace is not None:
+            references.files = Files(linux.open_tree(root))  # no copy will be mounted in this one
+            references.overriding_modes = _overriding_modes
         guard = Guard(files, grants, home, references)
         configs = settings["git_configs"]
         # Such a config can be held like any other, while its directory must stay in place.
@@ -159,6 +200,9 @@ class Supervisor:
         events = select.poll()
         events.register(self._listener, select.POLLIN)
         events.register(self._control, select.POLLIN)
+        signal.signal(signal.SIGIO, self._exit_if_abandoned)  # a broken lease sends it too
+        fcntl.fcntl(self._control, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(self._control, fcntl.F_SETFL, os.O_ASYNC)
         protocol.send(self._control, b"ready")
         try:
             while True:
@@ -174,7 +218,16 @@ class Supervisor:
                     for call in waiting:
                         self._carry_out(call)
         finally:
+            signal.signal(signal.SIGIO, signal.SIG_IGN)
             self._held.clear()
+
+    def _exit_if_abandoned(self, *_: object) -> None:
+        """Also in the middle of long work, during which other sandboxes may wait for the lock."""
+        closed = select.poll()
+        closed.register(self._control, select.POLLHUP)
+        if closed.poll(0):
+            signal.signal(signal.SIGIO, signal.SIG_IGN)
+            sys.exit()
 
     def _receive(self) -> None:
         try:
@@ -243,7 +296,9 @@ class Supervisor:
             if isinstance(error, Refused) and len(self._refusals) < _MAX_REFUSALS:
                 self._refusals[error.filename] = error.strerror or ""
                 self._tell()
-            if isinstance(error, Refused) or error.errno == errno.EBUSY:
+            if error.errno == errno.EBUSY or (
+                isinstance(error, Refused) and error.errno == errno.EPERM
+            ):
                 self._operations.refused_thread = call.thread
             call.reply(error.errno or errno.EIO)
             if error.errno in (errno.ENOENT, errno.EROFS, errno.EBUSY):

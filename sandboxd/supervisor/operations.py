@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.launcher import linux
-from sandboxd.supervisor.files import Files, error
-from sandboxd.supervisor.guard import Guard, Refused, is_in_packages
+from sandboxd.supervisor.files import Files, Refused, error
+from sandboxd.supervisor.guard import Guard, is_in_packages, only_by_copying
 from sandboxd.supervisor.held import MAX_BYTES, Held
 from sandboxd.supervisor.notifications import Syscall
 from sandboxd.supervisor.resolver import Location, NotSupervised, Resolver
@@ -54,6 +54,8 @@ class Operations:
                 pass  # the long way finds the same error, or the link that was in the way
         # Before Linux 6.2, Landlock lets a file be truncated that is opened only for reading.
         needs_us = flags & os.O_TRUNC and not flags & os.O_ACCMODE
+        if flags & os.O_PATH and flags & os.O_DIRECTORY:
+            self._enter(call, spelt)
         if flags & os.O_PATH or (spelt == "/dev/null" and not needs_us):
             raise NotSupervised
         follow = not (is_new or flags & os.O_NOFOLLOW)
@@ -65,7 +67,8 @@ class Operations:
             self._unshare(found)
         if flags & (os.O_CREAT | os.O_TMPFILE):
             self._adopt_umask(call)
-        ours = flags | os.O_NOFOLLOW | os.O_NOCTTY | (0 if is_new else os.O_NONBLOCK)
+        ours = flags | os.O_NOCTTY | (0 if is_new else os.O_NONBLOCK)
+        ours |= os.O_NOFOLLOW if found.path else 0
         try:
             fd = os.open(found.name, ours, mode & 0o7777, dir_fd=found.directory)
         except OSError as failure:
@@ -77,6 +80,19 @@ class Operations:
         if not (is_new or flags & os.O_NONBLOCK):
             fcntl.fcntl(fd, fcntl.F_SETFL, flags)
         return fd, flags & os.O_CLOEXEC
+
+    def chdir(self, call: Syscall, address: int) -> None:
+        with suppress(OSError):  # the memory of PID 1 cannot be read
+            self._enter(call, call.path(_CWD, address))
+        raise NotSupervised
+
+    def _enter(self, call: Syscall, spelt: str) -> None:
+        """Mounts the copy now. Someone who is already in a directory does not see a later mount."""
+        with suppress(OSError):
+            found = self._find(call, spelt, follow=True)
+            if (top := self._top(found)) and _kind(found) == stat.S_IFDIR:
+                self._held.hold(top)
+                self._held.update()
 
     def truncate(self, call: Syscall, address: int, length: int) -> None:
         found = self._guarded(self._find(call, call.path(_CWD, address), True, always=True))
@@ -110,17 +126,15 @@ class Operations:
 
     def symlink(self, call: Syscall, text: int, at: int, address: int) -> None:
         destination = call.text(text)
-        # With this link, `git init` finds out whether the file system has links.
-        kind = stat.S_IFREG if destination == "testing" else stat.S_IFLNK
-        found = self._for_new(self._find(call, call.path(at, address)), kind)
+        found = self._for_new(self._find(call, call.path(at, address)), stat.S_IFLNK)
         os.symlink(destination, found.name, dir_fd=found.directory)
 
     def link(self, call: Syscall, old_at: int, old: int, at: int, new: int, flags: int) -> None:
         target = self._find(call, call.path(at, new))
         flags |= 0 if flags & linux.AT_SYMLINK_FOLLOW else _AT_SYMLINK_NOFOLLOW
         fd, source = self._open_existing(call, old_at, old, flags)
-        if self._top(source) or self._top(target, stat.S_IFMT(os.fstat(fd).st_mode)):
-            raise error(errno.EXDEV)  # programs then copy, and a copy can be held
+        if top := self._top(target, stat.S_IFMT(os.fstat(fd).st_mode)) or self._top(source):
+            raise only_by_copying(top)
         if not is_in_packages(target.path) and self._unshare(source):
             fd = self._open_path(source)
         if not target.is_ordinary:
@@ -132,6 +146,8 @@ class Operations:
         if not found.is_ordinary:
             self._guard.check_removal(found.path)
         top = self._top(found)
+        if self._held.copies and not top:
+            self._held.check_removal(found.path)
         if top and not (is_directory and top == found.path and top not in self._held.copies):
             found = self._resolver.hold(found, top)
             if top == found.path and self._held.copies[top].original and not _kind(found):
@@ -179,11 +195,22 @@ class Operations:
         if not found.path.startswith("/"):  # as for /dev/stdout
             path = os.readlink(found.path)
             is_named = path.startswith("/") and os.stat(found.path).st_nlink
+            if self._resolver.is_supervised(path) and not is_named:
+                return self._reopen_deleted(call, found)
             found = self._resolver.find(call, path if is_named else "/proc", follow=False)
         call.check()
         if found.directory < 0 or not (always or self._resolver.is_supervised(found.path)):
             raise error(errno.EACCES) if always else NotSupervised
         return found
+
+    def _reopen_deleted(self, call: Syscall, found: Location) -> Location:
+        """By a descriptor of our own, since the tool can swap its own for another file's."""
+        fd = self._resolver.closing(os.open(found.path, os.O_PATH))
+        call.check()
+        info = os.fstat(fd)
+        if info.st_nlink or not stat.S_ISREG(info.st_mode):
+            raise error(errno.EACCES)
+        return Location("", self._resolver.closing(os.open("self/fd", os.O_PATH)), str(fd), True)
 
     def _open_existing(
         self, call: Syscall, at: int, address: int | None, flags: int
@@ -270,6 +297,7 @@ class Operations:
             if source.path in self._immovable:
                 why = "a grant, a hidden file or a read-only file lies beneath it"
                 raise Refused(source.path, f"{why}; move it outside the sandbox", errno.EBUSY)
+            self._held.check_removal(target.path)
             self._guard.check_move(source.path, target.path)
         elif not target.is_ordinary:
             self._guard.check_new_head(target.path)
@@ -294,7 +322,7 @@ class Operations:
             )
             return
         if kind not in (stat.S_IFREG, stat.S_IFLNK) or flags & ~_RENAME_NOREPLACE & _INT:
-            raise error(errno.EXDEV)  # `mv` then copies it, and the copy is held
+            raise only_by_copying(tops[1] or tops[0] or source.path)
         if source.path == target.path:
             return
         # By copying, so that no descriptor or hard link leads to the new file.
@@ -306,6 +334,8 @@ class Operations:
             content = os.fsencode(self._files.readlink(old))
         else:
             content = self._files.read(old, MAX_BYTES)
+        if tops[1] and tops[1] != target.path:
+            self._held.check_move(tops[1], len(content))
         mode = os.lstat(source.name, dir_fd=source.directory).st_mode
         self._files.replace(self._held.locate(target.path), mode, content)
         self._held.update()  # first, since the source may be git's lock on the target
@@ -332,6 +362,7 @@ HANDLERS: dict[str, Callable[[Operations, Syscall, tuple[int, ...]], tuple[int, 
     "creat": lambda ops, call, a: ops.open(
         call, _CWD, a[0], os.O_WRONLY | os.O_CREAT | os.O_TRUNC, a[1]
     ),
+    "chdir": lambda ops, call, a: ops.chdir(call, a[0]),
     "truncate": lambda ops, call, a: ops.truncate(call, *a[:2]),
     "mkdir": lambda ops, call, a: ops.mkdir(call, _CWD, *a[:2]),
     "mkdirat": lambda ops, call, a: ops.mkdir(call, *a[:3]),

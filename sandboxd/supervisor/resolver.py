@@ -15,7 +15,9 @@ from sandboxd.supervisor.guard import Guard
 from sandboxd.supervisor.held import Held
 from sandboxd.supervisor.notifications import Syscall
 
-_OWN_LINK = re.compile(r"/proc/(?:thread-)?self/(fd/\d+|cwd)(/.*)?", re.DOTALL)
+_OWN_LINK = re.compile(
+    r"/proc/(?:(?:thread-)?self|(?P<pid>\d+))/(?P<link>fd/\d+|cwd)(?P<rest>/.*)?", re.DOTALL
+)
 _MAX_DIRECTORIES = 50_000
 
 
@@ -104,12 +106,13 @@ class Resolver:
                     raise
         for _ in range(8):
             path, _ = self._files.resolve(path, follow, self._held.locate)
-            if not (own := _OWN_LINK.fullmatch(path)) or not (follow or own[2]):
+            if not (own := _OWN_LINK.fullmatch(path)) or not (follow or own["rest"]):
                 break
-            link = f"{syscall.thread}/{own[1]}"
-            if not own[2]:
+            process = self._files.link_to(f"/proc/{own['pid']}") if own["pid"] else syscall.thread
+            link = f"{process}/{own['link']}"
+            if not own["rest"]:
                 return Location(link, -1, "", True)
-            path = os.readlink(link) + own[2]
+            path = os.readlink(link) + own["rest"]
         if is_within(path, "/proc") or not path.startswith("/"):
             return Location("/proc", -1, "", True)
         return self._locate(path, slash)

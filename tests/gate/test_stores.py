@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sandboxd.base.errors import HostError
-from sandboxd.gate.exposure.combination import Exposure, Witness
+from sandboxd.gate.exposure.combination import ExposingCall, Exposure
 from sandboxd.gate.exposure.store import ExposureStore
 from sandboxd.gate.idempotency.keys import digest
 from sandboxd.gate.idempotency.store import First, ResultStore, Slot
@@ -49,10 +49,10 @@ def test_tokens_of_format_1_open_and_can_be_revoked(opened):
 def test_exposure_of_format_1_opens_and_expires(opened, monkeypatch):
     store = opened(ExposureStore, dump=True)
     assert store.of("host") == {
-        Exposure.PRIVATE: Witness("1111", "read"),
-        Exposure.UNTRUSTED: Witness("2222", "fetch"),
+        Exposure.PRIVATE: ExposingCall("1111", "read"),
+        Exposure.UNTRUSTED: ExposingCall("2222", "fetch"),
     }
-    store.add("new", Exposure.PRIVATE, Witness("3333", "read"))
+    store.add("new", Exposure.PRIVATE, ExposingCall("3333", "read"))
     store.prune()
     assert store.of("new")
     monkeypatch.setattr("sandboxd.gate.exposure.store.KEPT_SECONDS", -1)

@@ -292,3 +292,75 @@ def test_a_package_that_is_linked_from_the_users_cache_changes_alone(project, sc
     before = project.outside("stat -c %a ../cached; cat ../cached")
     project.inside(f"set -e; f=node_modules/a/index.js; {script}").check()
     assert project.outside("stat -c %a ../cached; cat ../cached") == before
+
+
+HOOK = (
+    "hook() { mkdir -p $1; printf '#!/bin/sh\\ntouch ran' >$1/pre-commit; chmod +x $1/pre-commit; }"
+)
+HOOKS_PATH = "git config core.hooksPath tools/hooks"
+BIND = "python3 -c 'import socket; socket.socket(1).bind(\"HEAD\")'"
+# What the user has set up, the tool's calls, and what the user does next.
+LATER_TRAPS = {
+    "rebase format": (
+        "git commit -q --allow-empty -m two",
+        ['git config rebase.instructionFormat "%s%nexec touch ran"'],
+        "git rebase -f HEAD~",
+    ),
+    "linked parent": (HOOKS_PATH, ["hook testing/hooks; ln -s testing tools"], USE_GIT),
+    "new worktree": (
+        HOOKS_PATH,
+        ["git worktree add -q side; hook side/tools/hooks"],
+        f"cd side; {USE_GIT}",
+    ),
+    "held config": (
+        f"git init -q r; cd r; {HOOKS_PATH}",
+        [
+            "git -C r config --unset core.hooksPath; mv r r2; hook r2/tools/hooks; "
+            "git -C r2 config core.hooksPath tools/hooks"
+        ],
+        f"cd r2; {USE_GIT}",
+    ),
+    "moved program": (
+        "mkdir t; echo cat >t/f; git config filter.x.clean 'sh t/f'; echo 'a filter=x' "
+        ">.gitattributes",
+        ["mv t t2", "mkdir t; echo 'touch ran; cat' >t/f; echo 2 >a"],
+        USE_GIT,
+    ),
+    "linked sample": (
+        "ln -s pre-commit.sample .git/hooks/pre-commit",
+        ["printf '#!/bin/sh\\ntouch ran' >.git/hooks/pre-commit.sample"],
+        USE_GIT,
+    ),
+    "deep link": (
+        "mkdir -p .claude/hooks s; touch s/h; ln -s ../../s/h .claude/hooks/h",
+        ["echo touch ran >s/h"],
+        "sh .claude/hooks/h",
+    ),
+    "socket for HEAD": (
+        "true",
+        [
+            f"mkdir -p sub .git/modules/m/{{objects,refs}}; {FSMONITOR} >.git/modules/m/config; "
+            f"(cd .git/modules/m; {BIND}; cp ../../HEAD H; mv H HEAD); "
+            "echo gitdir: ../.git/modules/m >sub/.git"
+        ],
+        "cd sub; git status",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LATER_TRAPS)
+def test_no_later_step_of_the_users_runs_anything_of_a_tools(project, name):
+    setup, calls, later = LATER_TRAPS[name]
+    for run, springs in ((project.outside, True), (project.inside, False)):
+        project.empty()
+        project.outside(f"git init -q; echo 1 >a; git add a; git commit -qm one; {setup}")
+        for script in calls:
+            run(f"set +e; {HOOK}; {script}; true")
+        project.outside(f"set +e; {later}; true")
+        assert any(project.path.rglob("ran")) == springs
+
+
+def test_a_tools_own_landlock_is_absent_rather_than_void(process):
+    probe = "say(call(444, None, 0, 1))"
+    assert process.probe(probe) == "ok"
+    assert process.probe(probe, write=[process.host]) == "ENOSYS"

@@ -25,7 +25,7 @@ _PRIVATE, _TRUSTED = "private, and so hidden unless named", "what sandboxd runs 
 def hide_private_entries(
     table: MountTable, profile: Profile, home: str, host_fs: HostSnapshot
 ) -> None:
-    """Of each home directory that is granted. Runtimes come later, and show through."""
+    """Of each home directory that is granted. A runtime beneath one is mounted afterwards."""
     named = named_paths(profile, host_fs)
     homes = _homes(home, table) if named else set()
     if table.shows(everyone := os.path.realpath("/home")):
@@ -128,7 +128,7 @@ def _gap(path: str, table: MountTable, host_fs: HostSnapshot) -> str | None:
 
 
 def _programs(protected: Protected, host_fs: HostSnapshot) -> Iterator[str]:
-    """The files that secrets' commands name, their interpreters, and those's environments."""
+    """The files that secrets' commands name, their interpreters, and the venvs of both."""
     for program in protected.programs:
         for path in (program, interpreter_of(host_fs.head(program)) or ""):
             info = host_fs.resolve(path).info if path.startswith("/") else None
