@@ -23,7 +23,7 @@ _MAX_SHOWN = 10
 _Model = TypeVar("_Model", bound=BaseModel)
 
 _PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
-_STATEMENT = re.compile(rf"\s*+(\[*+)\s*+({_PART}(?:\s*+\.\s*+{_PART})*+)\s*+[=\]]")
+_STATEMENT = re.compile(rf"\s*+(\[*+)\s*+({_PART}(?>(?:\s*+\.\s*+{_PART})*))\s*+[=\]]")
 _LONG_STRING = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'', re.DOTALL)
 
 

@@ -10,7 +10,7 @@ from sandboxd.base.errors import HostError
 from sandboxd.gate.exposure.combination import ExposingCall, Exposure
 from sandboxd.gate.exposure.store import ExposureStore
 from sandboxd.gate.idempotency.keys import digest
-from sandboxd.gate.idempotency.store import First, ResultStore, Slot
+from sandboxd.gate.idempotency.store import FirstCall, ResultStore, Slot
 from sandboxd.gate.identity.token_store import TokenStore
 from sandboxd.gate.pins.store import PinStore
 from tests.audit.records import edit
@@ -63,8 +63,8 @@ def test_exposure_of_format_1_opens_and_expires(opened, monkeypatch):
 def test_results_of_format_1_open_only_for_the_same_call(opened):
     store = opened(ResultStore, dump=True)
     assert b"receipt 1" in store.first(slot("paid")).result
-    assert store.first(slot("paid", amount=6)) == First("paid-call", False, None)
-    assert store.first(slot("crashed")) == First("crashed-call", True, None)
+    assert store.first(slot("paid", amount=6)) == FirstCall("paid-call", False, None)
+    assert store.first(slot("crashed")) == FirstCall("crashed-call", True, None)
     assert store.first(slot("paid", client="other")) is None
 
 

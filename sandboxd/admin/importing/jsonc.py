@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_STRING = r'"(?>(?:[^"\\\n]|\\.)*)"?'
 _COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*+|/\*(?s:.*?)(?:\*/|\Z)|\A\ufeff)")
 _LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[\]}}])")
 _GAP = re.compile(r"[\s,:]*")

@@ -41,7 +41,8 @@ _log = logging.getLogger(__name__)
 _OPAQUE = "user.overlay.opaque"
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_SPARE = 64
-_CHECK_SHARE = 100  # comparing with the user's files takes at most 1% of the time
+# Comparing with the user's files is done before each call, or if that is slow, 1% of the time.
+_CHEAP_SECONDS, _CHECK_SHARE = 0.005, 100
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,11 @@ class LayeredCaches:
             with suppress(OSError):
                 if draft.has_writes():
                     await draft.done.wait()
-        if (began := time.monotonic()) >= self._next_check.get(kept, 0):
-            if written := [cache for cache in caches if _has_changing_files(cache)]:
-                await anyio.to_thread.run_sync(_drop_outdated, written, limiter=self._moving)
-            self._next_check[kept] = began + (time.monotonic() - began) * _CHECK_SHARE
+        is_due = time.monotonic() >= self._next_check.get(kept, 0)
+        if is_due and (written := [cache for cache in caches if _has_changing_files(cache)]):
+            took = await anyio.to_thread.run_sync(_drop_outdated, written, limiter=self._moving)
+            if took > _CHEAP_SECONDS:
+                self._next_check[kept] = time.monotonic() + took * _CHECK_SHARE
 
     @asynccontextmanager
     async def build(
@@ -246,13 +248,16 @@ def _has_changing_files(cache: LayeredCache) -> bool:
     return False
 
 
-def _drop_outdated(caches: Sequence[LayeredCache]) -> None:
+def _drop_outdated(caches: Sequence[LayeredCache]) -> float:
+    """Returns the CPU time that it took."""
+    began = time.thread_time()
     for cache in caches:
         for part in cache.changing if cache.kept else ():
             directory, name = os.path.split(part)
             source = os.path.normpath(f"{cache.kept and cache.kept.source}/{directory}")
             with suppress(OSError, RecursionError), _opened(source) as kept:
                 _drop_if_older(kept, name, f"{cache.target}/{part}")
+    return time.thread_time() - began
 
 
 def _drop_if_older(parent: int, name: str, users: str) -> None:
