@@ -30,7 +30,7 @@ sys.modules["sandboxd"] = util.module_from_spec(spec)
 from sandboxd.supervisor.main import main
 main()"""
 _ANSWER_SECONDS = 30
-_MAX_SOURCES = 8  # one packet carries only so many descriptors
+_MAX_SOURCES = 100  # one packet carries only so many descriptors
 LOST = "the supervisor of the sandbox's writes was lost; see the daemon's log"
 
 
