@@ -1,6 +1,7 @@
-"""Writes the audit record from the event loop, which never waits for SQLite."""
+"""Writes the audit record from the event loop, which never waits for a lock on it."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,14 +15,16 @@ from sandboxd.base.report import Report
 
 LOCK_SECONDS = 5.0  # how long a call waits for another program that has locked the record
 _RETRY_SECONDS = 0.05
+_SLOW_SECONDS, _WARY_SECONDS = 0.02, 30.0  # after one slow write, the thread is used for a while
 
 
 class AuditThread:
-    """Runs `AuditWriter`'s methods on one thread. A write that has begun is not cancelled."""
+    """Runs `AuditWriter`'s methods in order, on a thread whenever they might have to wait."""
 
     def __init__(self, audit: AuditWriter) -> None:
         self.audit = audit
         self._thread = ThreadPoolExecutor(1, "audit-writer")
+        self._queued, self._slow_until = 0, 0.0
 
     @property
     def head(self) -> str:
@@ -63,5 +66,21 @@ class AuditThread:
             await anyio.sleep(_RETRY_SECONDS)
 
     async def _run(self, write: Callable[[], None]) -> None:
-        with anyio.CancelScope(shield=True):
-            await asyncio.get_running_loop().run_in_executor(self._thread, write)
+        """The way to the thread and back takes longer than a write, while all is well."""
+        if self._queued or self.audit.is_busy or time.monotonic() < self._slow_until:
+            self._queued += 1
+            try:
+                with anyio.CancelScope(shield=True):
+                    await asyncio.get_running_loop().run_in_executor(
+                        self._thread, self._timed, write
+                    )
+            finally:
+                self._queued -= 1
+        else:
+            self._timed(write)
+
+    def _timed(self, write: Callable[[], None]) -> None:
+        began = time.monotonic()
+        write()
+        if (now := time.monotonic()) - began > _SLOW_SECONDS:
+            self._slow_until = now + _WARY_SECONDS

@@ -139,6 +139,11 @@ class AuditWriter:
             time.sleep(0.002)
         return removed
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether another thread is writing, as while it prunes."""
+        return self._lock.locked() or bool(self._waiting)
+
     def head(self) -> tuple[int, str]:
         """The newest event's sequence number and hash, to be kept somewhere else."""
         return self._head

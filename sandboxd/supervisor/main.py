@@ -36,7 +36,7 @@ from sandboxd.supervisor import notifications
 from sandboxd.supervisor.files import Files, Refused
 from sandboxd.supervisor.guard import Guard
 from sandboxd.supervisor.held import Held
-from sandboxd.supervisor.mount_points import REMOVING, PinningResolver
+from sandboxd.supervisor.made import NotingResolver
 from sandboxd.supervisor.notifications import CONTINUE, RESPONSE, Syscall
 from sandboxd.supervisor.operations import HANDLERS, Operations, WouldBlock
 from sandboxd.supervisor.references import References
@@ -182,11 +182,11 @@ class Supervisor:
         self._held = Held(files, guard, others, can_mount=namespace is not None)
         self._held.secrets, self._held.git_configs = settings["secrets"], configs
         self._held.sources = dict(zip(configs, sources, strict=False))
-        self._resolver = PinningResolver(
+        self._resolver = NotingResolver(
             files, guard, self._held, settings["enclosing"], mounts, lock
         )
         self._operations = Operations(files, guard, self._held, self._resolver, fixed)
-        self._pinned = frozenset(others if namespace is None else ())
+        self._operations.mount_points = frozenset(others if namespace is None else ())
         self._waiting: list[Syscall] = []
         self._refusals: dict[str, str] = {}
         # Changes that the sandbox may have refused. The daemon judges them if the call fails.
@@ -267,7 +267,6 @@ class Supervisor:
 
     def _carry_out(self, call: Syscall, exclusive: bool = False) -> None:
         self._resolver.begin(exclusive)
-        self._resolver.pinned = self._pinned if self._names[call.number] in REMOVING else ()
         try:
             opened = HANDLERS[self._names[call.number]](self._operations, call, call.arguments)
             if self._held.touched:

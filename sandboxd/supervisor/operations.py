@@ -40,6 +40,8 @@ class Operations:
         self._immovable = {step for one in (*mounts, *guard.grants) for step in ancestors(one)}
         self._umask = -1
         self.refused_thread = 0
+        # The kernel keeps these in place only against those in their mount namespace.
+        self.mount_points: Collection[str] = ()
 
     def open(self, call: Syscall, at: int, address: int, flags: int, mode: int) -> tuple[int, int]:
         flags &= _INT
@@ -143,6 +145,8 @@ class Operations:
 
     def unlink(self, call: Syscall, at: int, address: int, flags: int) -> None:
         found, is_directory = self._find(call, call.path(at, address)), flags & _AT_REMOVEDIR
+        if found.path in self.mount_points:
+            raise error(errno.EBUSY)
         if not found.is_ordinary:
             self._guard.check_removal(found.path)
         top = self._top(found)
@@ -161,6 +165,8 @@ class Operations:
         source = self._find(call, call.path(old_at, old))
         if not (kind := _kind(source)):
             raise error(errno.ENOENT)
+        if source.path in self.mount_points or target.path in self.mount_points:
+            raise error(errno.EBUSY)
         moves = [(source, target, kind)]
         if flags & _RENAME_EXCHANGE:
             moves.append((target, source, _kind(target)))

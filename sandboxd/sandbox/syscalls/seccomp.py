@@ -60,9 +60,12 @@ def numbers(names: Iterable[str]) -> dict[int, str]:
 
 def observed_by(spec: Spec) -> frozenset[str]:
     """The syscalls to observe. Only allowed ones, as the listener lets them all go on."""
-    if not spec.observed:
-        return spec.observed
-    return spec.observed & {rule.name for rule in policy_of(spec.profile).rules()}
+    return spec.observed and spec.observed & _allowed_names(policy_of(spec.profile))
+
+
+@lru_cache(maxsize=64)
+def _allowed_names(policy: SyscallPolicy) -> frozenset[str]:
+    return frozenset(rule.name for rule in policy.rules())
 
 
 @cache
