@@ -21,6 +21,10 @@ class NotingResolver(Resolver):
         self._named = ()
         super().begin(exclusive)
 
+    def is_known_ordinary(self, spelt: str) -> bool:
+        is_known = super().is_known_ordinary(spelt)
+        return is_known and not secret_files.kind_of(spelt.rpartition("/")[2])
+
     def find(self, syscall: Syscall, spelt: str, follow: bool) -> Location:
         found = super().find(syscall, spelt, follow)
         if secret_files.kind_of(found.name) not in (None, "git"):

@@ -45,8 +45,10 @@ class Operations:
 
     def open(self, call: Syscall, at: int, address: int, flags: int, mode: int) -> tuple[int, int]:
         flags &= _INT
+        if flags & os.O_PATH and not flags & os.O_DIRECTORY:
+            raise NotSupervised
         spelt, is_new = call.path(at, address), flags & _EXCLUSIVE == _EXCLUSIVE
-        if is_new and self._resolver.is_known_ordinary(spelt):
+        if is_new and not flags & os.O_PATH and self._resolver.is_known_ordinary(spelt):
             self._adopt_umask(call)
             call.check()
             try:
@@ -56,9 +58,10 @@ class Operations:
                 pass  # the long way finds the same error, or the link that was in the way
         # Before Linux 6.2, Landlock lets a file be truncated that is opened only for reading.
         needs_us = flags & os.O_TRUNC and not flags & os.O_ACCMODE
-        if flags & os.O_PATH and flags & os.O_DIRECTORY:
+        if flags & os.O_PATH:
             self._enter(call, spelt)
         if flags & os.O_PATH or (spelt == "/dev/null" and not needs_us):
+            call.paths = ()
             raise NotSupervised
         follow = not (is_new or flags & os.O_NOFOLLOW)
         found = self._find(call, spelt, follow, always=bool(needs_us))
@@ -86,6 +89,7 @@ class Operations:
     def chdir(self, call: Syscall, address: int) -> None:
         with suppress(OSError):  # the memory of PID 1 cannot be read
             self._enter(call, call.path(_CWD, address))
+        call.paths = ()  # it changes nothing, so it explains no failure
         raise NotSupervised
 
     def _enter(self, call: Syscall, spelt: str) -> None:
