@@ -61,7 +61,6 @@ class Operations:
         if flags & os.O_PATH:
             self._enter(call, spelt)
         if flags & os.O_PATH or (spelt == "/dev/null" and not needs_us):
-            call.paths = ()
             raise NotSupervised
         follow = not (is_new or flags & os.O_NOFOLLOW)
         found = self._find(call, spelt, follow, always=bool(needs_us))
@@ -89,11 +88,11 @@ class Operations:
     def chdir(self, call: Syscall, address: int) -> None:
         with suppress(OSError):  # the memory of PID 1 cannot be read
             self._enter(call, call.path(_CWD, address))
-        call.paths = ()  # it changes nothing, so it explains no failure
         raise NotSupervised
 
     def _enter(self, call: Syscall, spelt: str) -> None:
         """Mounts the copy now. Someone who is already in a directory does not see a later mount."""
+        call.paths = ()  # nothing is changed there, so it explains no failure
         with suppress(OSError):
             found = self._find(call, spelt, follow=True)
             if (top := self._top(found)) and _kind(found) == stat.S_IFDIR:
