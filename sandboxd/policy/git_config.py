@@ -70,6 +70,8 @@ class Setting(NamedTuple):
     @property
     def is_harmless(self) -> bool:
         section, _, key, value = self
+        if not section:  # git would stop at it
+            return False
         if key in ("url", "pushurl", "remote", "pushremote", "pushdefault"):
             # `ext::` and the like name a helper program.
             return section not in ("lfs", "svn-remote") and not re.match(r"[\w+.-]+::|-", value)

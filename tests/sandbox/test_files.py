@@ -157,6 +157,7 @@ def test_mounts_beneath_a_grant_are_current_and_read_only(own_daemon, host):
     done = subprocess.run(command, env=own_daemon.env, cwd=host, capture_output=True, text=True)
     lines = done.stdout.splitlines()
     assert "Read-only" in lines.pop(1)
+    assert f"--write {host}/sub" in lines.pop(1)
     assert lines == ["mounted", "a", "b", "nothing spread"]
 
 

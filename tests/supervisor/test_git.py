@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.also_root
-
 # These hold inode numbers or times.
 UNSTABLE = ("/index$", r"\.pack$", r"\.idx$", r"\.rev$", "/info/packs$", "/commit-graph$")
 START = "git init -q work; cd work; echo 1 >a; git add a; git commit -qm one\n"

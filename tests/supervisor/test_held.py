@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.also_root
-
 
 @pytest.mark.parametrize("script", ["mv data .claude/", "cp -r data .claude/ && rm -r data"])
 def test_files_moved_into_a_directory_too_large_to_hold_are_not_lost(project, script):
