@@ -63,7 +63,7 @@ def test_grants_masks_and_guards_hold(configure, either, tmp_path):
     (tree := tmp_path / "a b:c=é").mkdir(0o700)
     (tree / ".git/hooks").mkdir(parents=True)
     (tree / ".git/objects").mkdir()
-    for name in (".env", ".git/HEAD", "note"):
+    for name in (".env", ".git/HEAD", ".git/hooks/own", "note"):
         (tree / name).write_text(name)
     (tmp_path / "link").symlink_to(tree)
     profile = f'write = ["{tmp_path}/link"]\ndeny_paths = ["{tree}/.env"]'
@@ -74,7 +74,7 @@ def test_grants_masks_and_guards_hold(configure, either, tmp_path):
     """)
     assert result.stdout == b"notenote", result
     assert sorted(os.listdir(tree)) == [".env", ".git", "new", "note"]
-    assert not os.listdir(tree / ".git/hooks")
+    assert os.listdir(tree / ".git/hooks") == ["own"]
     assert ((tree / "new").stat().st_uid, (tree / "new").read_text()) == (os.geteuid(), "\n\n")
 
 
@@ -177,8 +177,8 @@ def test_a_comma_in_a_path_never_becomes_a_mount_option(configure, podman, tmp_p
 
 
 def test_a_guarded_link_is_refused_since_it_cannot_be_pinned(configure):
-    daemon = configure('write = ["{project}"]')
-    (link := daemon.project / ".mcp.json").symlink_to("elsewhere")
+    daemon = configure('write = ["{project}"]\ndeny_paths = ["{project}/private"]')
+    (link := daemon.project / "private").symlink_to("elsewhere")
     try:
         with pytest.raises(RequestError, match=f"cannot guard the link {link}"):
             daemon.run(["true"])

@@ -168,13 +168,13 @@ def test_what_an_engine_silently_drops_is_refused_by_name(own_daemon, engine, ru
         configure(own_daemon, careless, parked=0)
         (git := own_daemon.project / ".git").mkdir()
         (git / "config").touch()
-        assert own_daemon.run(["true"], profile="box").report.outcome == "ok"
+        assert own_daemon.run(["true"], profile="box", read=[git]).report.outcome == "ok"
         order.write_text(f's|"destination":"{git}"|"destination":"/elsewhere"|')
-        reason = own_daemon.run(["true"], profile="box").report.reason
+        reason = own_daemon.run(["true"], profile="box", read=[git]).report.reason
         assert f"cannot enforce a mount of its own at {git} " in reason
         keys = "memory|pids|seccomp|noNewPrivileges|readonly"
         order.write_text(f's/"({keys})":/"no\\1":/g; s/"ro"/"rw"/g')
-        reason = own_daemon.run(["true"], profile="box").report.reason
+        reason = own_daemon.run(["true"], profile="box", read=[git]).report.reason
     for name in ("limits.memory", "limits.processes", "seccomp", "no-new-privileges", "root"):
         assert name in reason
     assert "keeping /etc/passwd read-only" in reason
