@@ -39,6 +39,8 @@ def pytest_xdist_setupnodes(specs):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
+    if sealed.is_sealed_by_root():
+        return 1  # more would share one network namespace, and its ports
     return len(os.sched_getaffinity(0)) + 1  # a worker often waits
 
 

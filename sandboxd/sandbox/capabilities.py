@@ -42,21 +42,22 @@ def check(spec: Spec, backend: Backend) -> None:
             raise error
 
 
-def obstacle_to_supervising(*, has_listener: bool, has_capabilities: bool) -> HostError | None:
-    """`has_capabilities`: the daemon is root, or owns the sandbox's user namespace."""
+def obstacle_to_supervising(*, has_listener: bool) -> HostError | None:
     yama = Path("/proc/sys/kernel/yama/ptrace_scope")
-    scope, fix = int(yama.read_text()) if yama.exists() else 0, ""
     if not landlock.kernel_abi():
-        cause = "Landlock, from Linux 5.19 on, which this machine lacks"
-    elif not has_listener:
-        cause = "a seccomp listener, and another program has this machine's"
-    elif scope >= (3 if has_capabilities else 1):
-        cause = f"the right to read the tool's memory, which Yama's ptrace_scope = {scope} denies"
-        fix = "" if scope == 3 else 'set backend = "process", use a rootless engine, or '
-    else:
-        return None
+        return cannot_supervise("Landlock, from Linux 5.19 on, which this machine lacks")
+    if not has_listener:
+        return cannot_supervise("a seccomp listener, and another program has this machine's")
+    if yama.exists() and int(yama.read_text()) == 3:
+        return cannot_supervise("to read the tool's memory, which Yama's ptrace_scope = 3 forbids")
+    return None
+
+
+def cannot_supervise(
+    need: str, fix: str = "grant `read` or single files in its place"
+) -> HostError:
     return HostError(
-        f"guarding auto-run files under a `write` grant needs {cause}; {fix}grant `read` or "
-        "single files in its place. Or set write_auto_run = true in the profile, which lets a "
-        "tool leave code for git, your shell or your editor to run"
+        f"guarding auto-run files under a `write` grant needs {need}; {fix}. Or set "
+        "write_auto_run = true in the profile, which lets a tool leave code for git, your shell "
+        "or your editor to run"
     )

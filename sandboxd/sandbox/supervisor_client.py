@@ -56,7 +56,7 @@ class SupervisorClient:
         """Raises HostError."""
         assert handles.entrance
         if handles.syscalls is None:
-            raise obstacle_to_supervising(has_listener=False, has_capabilities=True) or HostError()
+            raise obstacle_to_supervising(has_listener=False) or HostError()
         spec, supervision = self._plan.spec, self._plan.mount_plan.supervision
         table = self._plan.mount_plan.table
         root, namespace, uid, gid, masks = handles.entrance

@@ -26,7 +26,7 @@ import docker
 import psutil
 import pytest
 
-from tests.support import need, wait_until
+from tests.support import need, sealed, wait_until
 from tests.support.toolbox import SYSTEM_CACHE
 
 SHARED = "SANDBOXD_TEST_ENGINES"
@@ -278,7 +278,8 @@ def main():
             started = stack.enter_context(start(kind, run))
             shutil.chown(started.socket, options.user or 0)
         shutil.chown(shared, options.user or 0)
-        return subprocess.run(options.command, env=os.environ | {SHARED: shared}).returncode
+        command = [sys.executable, "-I", sealed.__file__, *options.command]
+        return subprocess.run(command, env=os.environ | {SHARED: shared}).returncode
 
 
 if __name__ == "__main__":

@@ -27,6 +27,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def seal():
     """Moves this process, which must have one thread, keeping its ids and its privileges."""
     uid, gid = os.geteuid(), os.getegid()
+    # From a user namespace, a daemon could not read the memory of a root engine's containers.
+    if is_sealed_by_root():
+        return
     _check(_libc.unshare(CLONE_NEWNET | (CLONE_NEWUSER if uid else 0)))
     if uid:
         Path("/proc/self/setgroups").write_text("deny")
@@ -41,6 +44,12 @@ def seal():
         # Creating the user namespace gave us every capability in it.
         header = (ctypes.c_uint32 * 2)(LINUX_CAPABILITY_VERSION_3, 0)
         _check(_libc.capset(header, (ctypes.c_uint32 * 6)()))
+
+
+def is_sealed_by_root():
+    """As `tests.support.engine` does for another user's container tests."""
+    has_engines = os.geteuid() and os.environ.get("SANDBOXD_TEST_ENGINES")
+    return bool(has_engines) and [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
 def _route_locally(network):

@@ -18,7 +18,7 @@ from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.launcher import landlock
 from sandboxd.launcher.spec import User
 from sandboxd.sandbox.backend import Plan, SandboxHandles, Streams
-from sandboxd.sandbox.capabilities import Capability, check, obstacle_to_supervising
+from sandboxd.sandbox.capabilities import Capability, obstacle_to_supervising
 from sandboxd.sandbox.container import images, init, mounts
 from sandboxd.sandbox.container.build import ContainerSpec, build
 from sandboxd.sandbox.container.engine import Engine, find_socket
@@ -51,8 +51,7 @@ class ContainerBackend:
             capability: RequestError(f"a container cannot {what}; {fix}")
             for capability, what in _CANNOT.items()
         }
-        is_privileged = not os.geteuid() or all(o.engine.is_rootless for o in self._owners.values())
-        if obstacle := obstacle_to_supervising(has_listener=True, has_capabilities=is_privileged):
+        if obstacle := obstacle_to_supervising(has_listener=True):
             lacking[Capability.SUPERVISE] = obstacle
         return lacking
 
@@ -64,7 +63,6 @@ class ContainerBackend:
         profile, name = spec.profile, spec.profile.image or ""
         settings, protected = spec.snapshot.config.daemon, spec.snapshot.protected
         owner, program, image = await run_sync(self._prepare, name, settings, limiter=self._threads)
-        check(spec, self)  # again, now that the engine is known
         config, user = image.get("Config") or {}, _user(owner.engine)
         mount_plan = plan_mounts(spec, self._dirs, protected, extra_files, host_programs=False)
         accounts = base_system.files(profile, user["uid"], user["gid"])

@@ -19,6 +19,7 @@ from sandboxd.egress.gateway import Listeners
 from sandboxd.launcher import landlock, linux, network, spec
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.backend import Entrance, Interrupted, SandboxHandles, Streams
+from sandboxd.sandbox.capabilities import cannot_supervise
 from sandboxd.sandbox.container import checks, mounts, settings
 from sandboxd.sandbox.container.container import Container, ContainerFactory
 from sandboxd.sandbox.container.meter import ContainerMeter, ContainerScratch, open_cgroup
@@ -93,6 +94,11 @@ def build(
     )
     lost = f"the container was lost; {engine.name} stopped, or something removed the container"
     proc = tool.open("/proc", stack)
+    if request.mount_plan.supervision.grants and not checks.can_read_memory(proc):
+        raise cannot_supervise(
+            "to read the tool's memory, which is denied here, as by Yama's ptrace_scope",
+            'set backend = "process", or use a rootless engine',
+        )
     return SandboxHandles(
         *(tool.control, start, streams, scratch, listeners, syscalls, meter, layers),
         proc=proc,

@@ -10,6 +10,7 @@ from sandboxd.sandbox.container.container import Container
 from sandboxd.sandbox.container.mounts import Bind, identity_of
 from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.native.cgroups import UNIFIED
+from sandboxd.sandbox.usage.procfs import Procfs
 
 _STATUS = {
     b"CapBnd": (0, "dropping every capability"),
@@ -30,6 +31,16 @@ def not_in_force(container: Container, host_uid: int) -> Iterator[str]:
         yield "a network namespace with no way out"
     if not os.fstatvfs(container.root).f_flag & os.ST_RDONLY:
         yield "a read-only root"
+
+
+def can_read_memory(proc: int) -> bool:
+    """Of the parked tool, which is the newest process in the container's /proc."""
+    newest = max(Procfs(proc).numbers())
+    try:
+        os.close(os.open(f"{newest}/mem", os.O_RDONLY, dir_fd=proc))
+    except PermissionError:
+        return False
+    return True
 
 
 def limits_not_in_force(cgroup: Mapping[str, str], memory: int, processes: int) -> Iterator[str]:

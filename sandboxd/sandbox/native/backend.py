@@ -52,9 +52,7 @@ class ProcessBackend:
         if not self.has_listener:
             cause = "--explain needs a seccomp listener, and this machine gives none"
             lacking[Capability.OBSERVE] = HostError(cause)
-        if obstacle := capabilities.obstacle_to_supervising(
-            has_listener=self.has_listener, has_capabilities=True
-        ):
+        if obstacle := capabilities.obstacle_to_supervising(has_listener=self.has_listener):
             lacking[Capability.SUPERVISE] = obstacle
         if not self.cgroups(settings):
             cause = f'daemon.cgroups is "required", and none can be made: {self._branch}'

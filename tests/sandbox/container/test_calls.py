@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -228,3 +229,15 @@ def test_allowing_unshare_still_gives_no_user_namespace(configure, either):
     """
     daemon = configure('syscalls.allow = ["clone", "unshare", "ptrace"]', engine=either)
     assert daemon.run(["python3", "-c", script]).stdout == b"0 -1 EPERM\n"
+
+
+@pytest.mark.unprivileged
+def test_a_write_grant_is_refused_where_the_tools_memory_cannot_be_read(own_daemon, engine):
+    """A daemon in a user namespace may not read it, as one under Yama may not."""
+    script = "sandboxd run --write . touch a; sandboxd run --read . echo ran; sandboxd stop >&2"
+    own_daemon.configure(f"{engine.config}parked = 0\n{engine.profile()}")
+    command = ["unshare", "--map-current-user", "sh", "-c", script]
+    options = {"env": own_daemon.env, "cwd": own_daemon.project, "capture_output": True}
+    done = subprocess.run(command, input=b"", **options)
+    assert (done.stdout, os.listdir(own_daemon.project)) == (b"ran\n", [])
+    assert b"read the tool's memory" in done.stderr

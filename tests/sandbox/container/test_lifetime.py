@@ -171,7 +171,7 @@ def test_what_an_engine_silently_drops_is_refused_by_name(own_daemon, engine, ru
         assert own_daemon.run(["true"], profile="box", read=[git]).report.outcome == "ok"
         order.write_text(f's|"destination":"{git}"|"destination":"/elsewhere"|')
         reason = own_daemon.run(["true"], profile="box", read=[git]).report.reason
-        assert f"cannot enforce a mount of its own at {git} " in reason
+        assert f"read-only; a mount of its own at {git} " in reason
         keys = "memory|pids|seccomp|noNewPrivileges|readonly"
         order.write_text(f's/"({keys})":/"no\\1":/g; s/"ro"/"rw"/g')
         reason = own_daemon.run(["true"], profile="box", read=[git]).report.reason
