@@ -2,6 +2,8 @@
 """The supervisor's syscalls have the same results as the kernel's."""
 
 import shlex
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -73,7 +75,7 @@ threads = [threading.Thread(target=os.mkdir, args=[f"t{n}"]) for n in range(20)]
 """
 EVERYDAY = """
     (echo one >/dev/stdout; echo two >>/dev/fd/1; echo three >>/proc/self/cwd/log) >>log
-    echo piped >/dev/stdout | cat; echo kept | tee >(cat >copy) >/dev/null; wait $!
+    echo piped >/dev/stdout | cat; echo kept > >(cat >copy); wait $!
     mkfifo pipe; (sleep 0.1; cat pipe >from-pipe) & echo through >pipe; wait; rm pipe
     mkdir -p a/b; printf '#!/bin/sh\\necho ran' >a/b/run; chmod +x a/b/run; a/b/run
     tar cf /tmp/$$.tar a; mkdir c; tar xpf /tmp/$$.tar -C c; mv /tmp/$$.tar t; rm t
@@ -88,9 +90,8 @@ def test_everyday_programs(project):
 
 
 def test_a_project_beneath_tmp_where_tmp_is_supervised_too(daemon):
-    project = Project(daemon, daemon.project)
-    compare(project, EVERYDAY)
-    project.empty()
+    with tempfile.TemporaryDirectory(dir="/tmp") as path:
+        compare(Project(daemon, Path(path)), EVERYDAY)
 
 
 def test_signals_do_not_make_a_syscall_run_twice(project):

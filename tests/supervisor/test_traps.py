@@ -1,8 +1,9 @@
 """No tool leaves anything under a write grant that runs on its own outside."""
 
-import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -156,15 +157,12 @@ def test_a_file_that_the_users_settings_name_is_held(project, setup, path, where
     assert (project.path / where / "other").read_text() == "ok\n"
 
 
-def test_under_a_grant_of_home_every_new_dot_entry_is_held(process):
-    home = process.daemon.home
-    process.configure(write=[home])
+def test_under_a_grant_of_home_every_new_dot_entry_is_held(own_daemon):
+    home = own_daemon.start().home
     script = "mkdir .ssh bin; for f in .bash_aliases .ssh/authorized_keys .newrc bin/ls notes; do"
-    result = process.sh(f"cd {home}; {script} echo x >$f; done").check()
+    result = own_daemon.sh(f"cd {home}; {script} echo x >$f; done", write=[home]).check()
     assert len(result.report.denials) == 4
     assert [path.name for path in home.rglob("*") if path.is_file()] == ["notes"]
-    shutil.rmtree(home)
-    home.mkdir()
 
 
 def test_a_package_may_carry_editor_settings(project):
@@ -207,10 +205,11 @@ def test_swapping_the_path_after_it_was_read_gains_nothing(process):
 
 
 def test_a_grant_beneath_tmp_cannot_be_moved_out_from_under_its_guard(daemon):
-    project = Project(daemon, daemon.project)
-    result = project.inside("top=$(dirname $PWD); cd /; mv $top /tmp/x; echo >/tmp/x/*/.envrc")
-    assert result.exit_code
-    assert project.tree() == {}
+    with tempfile.TemporaryDirectory(dir="/tmp") as top:
+        (path := Path(top, "project")).mkdir()
+        project = Project(daemon, path)
+        assert project.inside(f"cd /; mv {top} /tmp/x && echo >/tmp/x/project/.envrc").exit_code
+        assert project.tree() == {}
 
 
 @pytest.mark.parametrize("victim", ["daemon", "supervisor"])
