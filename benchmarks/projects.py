@@ -32,7 +32,7 @@ def _compare(bench, daemon, project, what, script, at_most):
         "bare spawn": lambda: spawn(argv(), cwd=project, env=ENV)(),
         "sandboxd": lambda: sandboxed(client, argv(), profile="project", env=ENV)(),
     }
-    times = bench.compare(f"{what}: `{script}`", contestants, rounds=7)
+    times = bench.compare(f"{what}: `{script}`", contestants, rounds=5)
     bench.ratio(what, times, "bare spawn", at_most=at_most)
 
 

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 import sys
 
 import hypothesis
@@ -17,6 +16,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     except OSError as error:
         raise pytest.UsageError(f"the tests need a network namespace: {error}") from None
 
+from sandboxd.changes.store import remove
 from tests.support import toolbox
 from tests.support.daemon import Daemon
 from tests.support.engine import engine, podman  # noqa: F401
@@ -117,15 +117,15 @@ def _shared_daemon():
 
 @pytest.fixture
 def daemon(_shared_daemon, monkeypatch):
-    """A running daemon with an empty config, shared by the tests of one worker."""
+    """A running daemon with an empty config, home and project, shared by the tests of one worker."""
     _shared_daemon.configure("")
     if not _shared_daemon.pid:
         _shared_daemon.start()
     monkeypatch.setenv("SANDBOXD_HOME", _shared_daemon.env["SANDBOXD_HOME"])
     yield _shared_daemon
     _shared_daemon.close_clients()
-    for marker in list(_shared_daemon.dirs.state.glob("changes/*/held")):
-        shutil.rmtree(marker.parent, ignore_errors=True)
+    change_sets = [one.parent for one in _shared_daemon.dirs.state.glob("changes/*/manifest.json")]
+    remove(*change_sets, *_shared_daemon.home.glob("*"), *_shared_daemon.project.glob("*"))
     _shared_daemon.check_log()
 
 

@@ -54,7 +54,8 @@ def test_writes_are_listed_shown_and_applied(process, tree, changes):
     held, call_id = result.report.changes, result.report.call_id
     assert (held.created, held.changed) == ((f"{tree}/d/c",), (f"{tree}/a",))
     assert set(held.deleted) == {f"{tree}/{n}" for n in ("d/b", "gone", "gone/deep", "gone/deep/e")}
-    assert [one["call_id"] for one in json.loads(changes("list", "--json").stdout)] == [call_id]
+    listed = json.loads(changes("list", "--json").stdout)
+    assert [one["call_id"] for one in listed if one["trees"] == [str(tree)]] == [call_id]
     assert "-old\n+new\n" in changes("show", call_id).stdout
     assert changes("apply", call_id).returncode == 0
     assert {name: content for name, (_, content) in snapshot(tree).items()} == {

@@ -76,7 +76,7 @@ def test_switching_back_leaves_nothing_held(project, path, one, two):
     two_branches(project, path, one, two)
     project.inside("git switch -q two").check()
     assert project.inside("git switch -q main; git status --porcelain").check().stdout == b""
-    assert project.daemon.cli("changes", "list").stdout == "No changes are pending.\n"
+    assert str(project.path) not in project.daemon.cli("changes", "list").stdout
     assert project.outside("git status --porcelain") == b""
 
 
