@@ -117,15 +117,19 @@ def _shared_daemon():
 
 @pytest.fixture
 def daemon(_shared_daemon, monkeypatch):
-    """A running daemon with an empty config, home and project, shared by the tests of one worker."""
+    """A running daemon with an empty config, home and project, shared within one worker."""
     _shared_daemon.configure("")
     if not _shared_daemon.pid:
         _shared_daemon.start()
     monkeypatch.setenv("SANDBOXD_HOME", _shared_daemon.env["SANDBOXD_HOME"])
     yield _shared_daemon
     _shared_daemon.close_clients()
-    change_sets = [one.parent for one in _shared_daemon.dirs.state.glob("changes/*/manifest.json")]
-    remove(*change_sets, *_shared_daemon.home.glob("*"), *_shared_daemon.project.glob("*"))
+    left = [one.parent for one in _shared_daemon.dirs.state.glob("changes/*/manifest.json")]
+    for path in [*left, *_shared_daemon.home.glob("*"), *_shared_daemon.project.glob("*")]:
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+        else:
+            remove(path)
     _shared_daemon.check_log()
 
 
