@@ -4,15 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from sandboxd.config.layers import Layer
 from sandboxd.config.sections.gate import Labels
 from sandboxd.parsing.arguments import as_object
 from sandboxd.policy.profile import Profile
 
 
-def of_profile(layers: Iterable[Layer]) -> dict[str, bool]:
+def of_profile(layers: Iterable[Mapping[str, Any]]) -> dict[str, bool]:
     """The annotations of a command tool. What reaches a host may change things there."""
-    granted = {key for layer in layers for key, value in layer.values.items() if value}
+    granted = {key for layer in layers for key, value in layer.items() if value}
     changes = bool(granted & {"write", "network"})
     return {
         "readOnlyHint": not changes,

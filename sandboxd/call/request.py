@@ -18,6 +18,15 @@ CALL_TOOL = "tools/call"
 
 
 @dataclass(frozen=True)
+class ShellOptions:
+    """As in caller.proto. `grants` is one more layer of the profile."""
+
+    profile: str = ""
+    grants: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    keep: bool = False
+
+
+@dataclass(frozen=True)
 class Caller:
     """As in caller.proto, with links in `home` and `project` resolved."""
 
@@ -31,6 +40,7 @@ class Caller:
     capabilities: Mapping[str, Any] = field(default_factory=dict, compare=False)
     connection: Connection | None = None
     environment: Variables = field(default=(), repr=False)
+    shell: ShellOptions = ShellOptions()
 
 
 def new_id() -> str:
@@ -65,6 +75,12 @@ class Call:
         if not self.caller.connection:
             raise NoAnswerError.because("the caller cannot be asked questions")
         return await self.caller.connection.ask(self.tag, method, params)
+
+    async def ask_for(self, server: str, method: str, params: Json) -> Json:
+        """A server's question says whose it is, so that it cannot pass for sandboxd's own."""
+        if method == "elicitation/create":
+            params = params | {"message": f"[{server}] {params.get('message', '')}"}
+        return await self.ask(method, params)
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,10 @@ class Result:
     changes: Changes | None = None
     approval_id: str | None = None
     replay_of: str | None = None
+    # For a model, and not for the record:
+    status: str | None = None  # in place of the exit code
+    remarks: tuple[str, ...] = ()
+    has_notes: bool = False  # the body holds the report's notes already
 
     @classmethod
     def of_error(cls, error: Exception) -> "Result":

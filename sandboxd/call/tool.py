@@ -1,8 +1,9 @@
 """The interface of everything that can be called: commands, functions and servers' tools."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
+from sandboxd.base.report import Report
 from sandboxd.call.connection import Json
 from sandboxd.call.definitions import Definitions
 from sandboxd.call.request import Call, Caller, Permit
@@ -21,6 +22,8 @@ class Tool(ABC):
     keeps_sandbox = False  # for a whole connection, so that one call's profile cannot be narrowed
     is_confined = False  # its profile is all that it can reach
     is_defined = True  # false for a stand-in, of whose arguments nothing is known
+    # It only reads or ends what calls of these tools left, so it comes with them and needs no rule.
+    follows: Collection[str] = ()
 
     # For what a server offers:
     server: str | None = None  # its [servers.NAME]
@@ -60,3 +63,7 @@ class Tool(ABC):
     @abstractmethod
     async def run(self, call: Call, permit: Permit) -> Result:
         """Obeys `call.cancellation`. It raises only before it has reached a sandbox."""
+
+    def present(self, call: Call, result: Result, report: Report) -> Result:
+        """The result as this caller gets it, once it is on record."""
+        return result

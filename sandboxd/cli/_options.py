@@ -39,6 +39,11 @@ Timeout = Annotated[
 Read = Annotated[list[str] | None, repeatable("PATH", "Also let it read this.")]
 Write = Annotated[list[str] | None, repeatable("PATH", "Also let it write this.")]
 Network = Annotated[list[str] | None, repeatable("HOST", "Also let it reach this.")]
+Publish = Annotated[
+    list[str] | None,
+    repeatable("[OUTSIDE:]PORT", "Let this machine reach a port inside, on its loopback."),
+]
+Env = Annotated[list[str] | None, repeatable("NAME[=VALUE]", "Set a variable, or pass yours on.")]
 
 
 def list_by_default(app: typer.Typer, list_: Callable[..., None]) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import typer
 
-from sandboxd.base.text import printable
+from sandboxd.base.text import printable, rounded_size
 from sandboxd.cli._without_typer import print_json as print_json
 from sandboxd.cli._without_typer import printable_lines as printable_lines
 from sandboxd.cli._without_typer import warn as warn
 
 DIFF_COLOURS = {"+": "green", "-": "red", "!": "yellow"}
+size = rounded_size
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -42,14 +43,6 @@ def print_progress(text: str) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
 
 
 def duration(seconds: float) -> str:

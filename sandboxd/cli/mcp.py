@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from sandboxd.base.errors import RequestError, SandboxdError
-from sandboxd.cli._options import ClientName, Project, repeatable
+from sandboxd.cli._options import ClientName, Env, Network, Project, Read, Write, repeatable
+from sandboxd.cli._without_typer import variable
 
 app = typer.Typer()
 
@@ -20,6 +21,13 @@ def mcp(
         str, typer.Option(metavar="SERVER", help="Offer only this server, under its own names.")
     ] = "",
     project: Project = None,
+    profile: Annotated[
+        str, typer.Option(metavar="NAME", help="What run_shell and run_python may reach.")
+    ] = "",
+    read: Read = None,
+    write: Write = None,
+    network: Network = None,
+    env: Env = None,
     http: Annotated[
         str | None,
         typer.Option(
@@ -47,6 +55,20 @@ def mcp(
 
     caller = requests.caller(client, project)
     caller.only_server = only
+    wanted = requests.RunOptions(
+        profile=profile,
+        read=read or (),
+        write=write or (),
+        network=network or (),
+        env=dict(map(variable, env or ())),
+    )
+    if (shell := requests.shell_options(wanted, keep=False)).ByteSize():
+        if only:
+            raise RequestError(
+                "--profile and the grants are for the built-in tools, which --only leaves out; "
+                f"a server's profile is set under [servers.{only}] in the config"
+            )
+        caller.shell.CopyFrom(shell)
     connector = Connector()
 
     def start_daemon() -> None:

@@ -8,6 +8,7 @@ from typer.core import TyperCommand
 from sandboxd.cli import _run
 from sandboxd.cli._options import (
     ClientName,
+    Env,
     Explain,
     Json,
     Network,
@@ -15,7 +16,6 @@ from sandboxd.cli._options import (
     Read,
     Timeout,
     Write,
-    repeatable,
 )
 
 app = typer.Typer()
@@ -39,9 +39,7 @@ def run(
     read: Read = None,
     write: Write = None,
     network: Network = None,
-    env: Annotated[
-        list[str] | None, repeatable("NAME[=VALUE]", "Set a variable, or pass yours on.")
-    ] = None,
+    env: Env = None,
     timeout: Timeout = None,
     client: ClientName = None,
     project: Project = None,

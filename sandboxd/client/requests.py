@@ -11,7 +11,7 @@ from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import literal
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.rpc.v1.caller_pb2 import Caller
+from sandboxd.rpc.v1.caller_pb2 import Caller, ShellOptions
 
 StrPath = str | os.PathLike[str]
 
@@ -76,6 +76,18 @@ def command(who: Caller, argv: Sequence[StrPath | bytes], options: RunOptions) -
         )
     check_size(request.ByteSize())
     return request
+
+
+def shell_options(options: RunOptions, *, keep: bool) -> ShellOptions:
+    with as_request_error():
+        return ShellOptions(
+            profile=options.get("profile") or "",
+            read=map(_grant, options.get("read", ())),
+            write=map(_grant, options.get("write", ())),
+            network=options.get("network"),
+            env=options.get("env"),
+            keep=keep,
+        )
 
 
 def tool_call(

@@ -43,7 +43,8 @@ async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple
         except Exception as error:
             return await refuse(daemon, call, error, authz)
         result = await gate.exposures.note(call, authz, result)
-        return result, await record.end(result)
+        report = await record.end(result)
+        return tool.present(call, result, report), report
 
 
 async def _approve_and_run(

@@ -10,15 +10,17 @@ from sandboxd.base.errors import DeniedError, RequestError
 from sandboxd.base.report import Outcome
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Json
-from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller
+from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller, ShellOptions
 from sandboxd.config.system_config import policy_digest
 from sandboxd.daemon.call import perform, refuse
 from sandboxd.daemon.daemon import VERSION, Daemon
 from sandboxd.daemon.replies import encode, notification, reply
 from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
 from sandboxd.daemon.run import AdHocCommand
-from sandboxd.gate.access import check_known
+from sandboxd.daemon.structured_notes import allowing_notes
+from sandboxd.gate.access import Clients, Decision, check_known, decide
 from sandboxd.parsing.arguments import ArgumentError, as_object, parse_object
+from sandboxd.policy.subjects import Subject
 from sandboxd.rpc.convert import report_to_wire, wire_text
 from sandboxd.rpc.v1 import caller_pb2, sandboxd_pb2_grpc, status_pb2
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
@@ -57,8 +59,9 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
     async def ListTools(self, request: wire.ListToolsRequest, _: Exchange) -> Any:
         snapshot, caller = await admit(self.daemon, understood(request).caller)
         listing = await self.daemon.gate.offered(snapshot, caller, LIST_TOOLS)
+        tools = listing.definitions
         return wire.ListToolsResponse(
-            tools_json=map(encode, listing.definitions),
+            tools_json=map(encode, map(allowing_notes, tools) if caller.connection else tools),
             instructions=wire_text("\n\n".join(listing.instructions)),
             problems=map(wire_text, listing.problems),
         )
@@ -86,7 +89,8 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
         end = await (
             refuse(self.daemon, call, unreadable) if unreadable else perform(self.daemon, call)
         )
-        await exchange.send(wire.CallToolResponse(reply=reply(CALL_TOOL, *end)))
+        answer = reply(CALL_TOOL, *end, to_host=caller.connection is not None)
+        await exchange.send(wire.CallToolResponse(reply=answer))
 
     @rpc
     async def Forward(self, request: wire.ForwardRequest, exchange: Exchange) -> None:
@@ -159,6 +163,7 @@ async def admit(
     try:
         found = await _identify(daemon, snapshot, caller)
         check_known(snapshot.config.settings.clients, found.client)
+        _check_shell_options(snapshot.config.settings.clients, found)
     except DeniedError as error:
         if wanted is not None:
             stranger = Caller(daemon.home, "(token)" if caller.HasField("token") else caller.client)
@@ -166,6 +171,14 @@ async def admit(
             await refuse(daemon, call, error)
         raise
     return snapshot, found
+
+
+def _check_shell_options(clients: Clients, caller: Caller) -> None:
+    """Choosing a profile is as much as `sandboxd run` can do."""
+    if clients and (caller.shell.profile or caller.shell.grants):
+        verdict = decide(clients, caller.client, Subject("command", RUN), {})
+        if verdict.decision is Decision.DENY:
+            raise DeniedError(f"--profile and grants are refused, as {verdict.reason}")
 
 
 async def _identify(daemon: Daemon, snapshot: ConfigSnapshot, caller: caller_pb2.Caller) -> Caller:
@@ -192,7 +205,14 @@ def _described(daemon: Daemon, caller: caller_pb2.Caller) -> Caller:
         host_process=caller.host_process,
         capabilities=parse_object(caller.capabilities_json, "the capabilities"),
         environment=tuple(sorted(caller.environment.items())),
+        shell=_shell_options(caller.shell) if caller.HasField("shell") else ShellOptions(),
     )
+
+
+def _shell_options(given: caller_pb2.ShellOptions) -> ShellOptions:
+    lists = {key: list(getattr(given, key)) for key in ("read", "write", "network", "publish")}
+    grants = lists | {"env": dict(sorted(understood(given).env.items()))}
+    return ShellOptions(given.profile, {key: one for key, one in grants.items() if one}, given.keep)
 
 
 async def _first(exchange: Exchange, event: str) -> Any:

@@ -44,6 +44,7 @@ from sandboxd.servers.listing import LIST_RESOURCES, LIST_TOOLS
 from sandboxd.tools.catalog import Catalog
 
 _PRUNE_SECONDS = 300
+_FOLLOWS_UP = Verdict(Decision.ALLOW, "it follows up on this connection's own calls")
 _NO_NAME = "clients are defined, and this caller has no name; give it one with --client"
 
 
@@ -87,7 +88,10 @@ class Gate:
         offered, servers = VisibleListing(problems=list(found.problems)), set()
         for tool in found.tools:
             subject = subject_of(tool, kind_of(method, {}), caller)
-            if access.decide(clients, caller.client, subject, None).decision is Decision.DENY:
+            if tool.follows:
+                if not any(one["name"] in tool.follows for one in offered.definitions):
+                    continue
+            elif access.decide(clients, caller.client, subject, None).decision is Decision.DENY:
                 continue
             try:
                 offered.definitions.append(await self._definition(snapshot, caller, tool, method))
@@ -125,6 +129,7 @@ class Gate:
         caller, snapshot, arguments = call.caller, call.snapshot, rule_arguments(call)
         clients, subject = snapshot.config.settings.clients, subject_of(tool, call.kind, caller)
         verdict = access.decide(clients, caller.client, subject, arguments)
+        verdict = _FOLLOWS_UP if tool.follows else verdict
         authz = Authorization(tool, subject, verdict)
         if verdict.decision is Decision.DENY:
             listed = access.decide(clients, caller.client, subject, None).decision != Decision.DENY
@@ -177,7 +182,7 @@ class Gate:
                 call.id,
                 caller.client,
                 name,
-                f"call {name}",
+                f"call {name}" + (f" of the server {authz.tool.server}" * bool(authz.tool.server)),
                 json.dumps(record.arguments),
                 question.reach(profile),
                 reason := "; and ".join(verdict.reason for verdict in by_rule + by_combination),

@@ -268,7 +268,7 @@ class Instance:
         self.settled.set()
 
     async def _exchange(self, call: Call, meter: CallMeter, params: Json) -> Result:
-        channel = CallerChannel(call.notify, partial(_ask, call, meter))
+        channel = CallerChannel(call.notify, partial(_ask, call, self.launch.name, meter))
         try:
             with call.cancellation.interrupts():
                 reply = await self._session.call(call.method, params, call.meta, channel)
@@ -361,8 +361,8 @@ class Instance:
             self._connection.notify(method, {"uri": str(params.get("uri"))[:8192]})
 
 
-async def _ask(call: Call, meter: CallMeter, method: str, params: Json) -> Json:
+async def _ask(call: Call, server: str, meter: CallMeter, method: str, params: Json) -> Json:
     """The time that a person takes is not the server's."""
     with meter.paused(), anyio.move_on_after(_ANSWER_SECONDS):
-        return await call.ask(method, params)
+        return await call.ask_for(server, method, params)
     raise NoAnswerError.because("nobody answered in 10 minutes")

@@ -58,7 +58,8 @@ class _Entry:
 
 class Shim(Server[Any]):
     def __init__(self, daemon: AsyncConnector, caller: Caller) -> None:
-        super().__init__("sandboxd", version=version("sandboxd"))
+        # VS Code files tools and saved approvals under this name.
+        super().__init__(caller.only_server or "sandboxd", version=version("sandboxd"))
         self._daemon = daemon
         self._caller = caller
         self._hosts: dict[Hashable, _Entry] = {}

@@ -16,6 +16,7 @@ from sandboxd.base.text import shorten
 from sandboxd.call.definitions import Definitions
 from sandboxd.call.request import Call, Caller
 from sandboxd.call.tool import Tool
+from sandboxd.config.config import built_in
 from sandboxd.parsing.suggestions import suggest
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
@@ -34,7 +35,9 @@ from sandboxd.servers.listing import KINDS, LIST_PROMPTS, LIST_RESOURCES, LIST_T
 from sandboxd.servers.listing_cache import ListingCache
 from sandboxd.servers.names import claim_to
 from sandboxd.servers.tool import ServerTool, Unavailable, qualified_name
+from sandboxd.tools.built_in import BuiltInTool
 from sandboxd.tools.command import CommandTool
+from sandboxd.tools.paging import ReadResult
 
 # For each MCP list, the key of its result.
 LISTS = {method: kind.key for method, kind in KINDS.items()}
@@ -85,7 +88,7 @@ class Catalog:
         if caller.only_server and not servers:
             problems.append(_not_offered(caller.only_server))
         with_commands = method == LIST_TOOLS and not caller.only_server
-        commands = self._commands(snapshot) if with_commands else {}
+        commands = self._own_tools(snapshot, caller) if with_commands else {}
         lookups, errors = self._look_up(snapshot, caller, servers, method, listing=True)
         await wait_for(
             lookups, _LIST_WAIT_SECONDS_ALONE if caller.only_server else LIST_WAIT_SECONDS
@@ -93,6 +96,8 @@ class Catalog:
         problems += [_problem(name, error) for name, error in errors.items()]
         instructions, definitions, by_name = {}, {}, defaultdict[str, list[Tool]](list)
         for name, command in commands.items():
+            if isinstance(command, BuiltInTool):
+                command.describe()
             by_name[name].append(command)
         for lookup in lookups:
             launch, listing = lookup.launch, lookup.listing
@@ -131,8 +136,9 @@ class Catalog:
         """Raises UnknownToolError, naming no other tool: the caller may not know of them."""
         snapshot, caller, name = call.snapshot, call.caller, call.name
         kind = _LISTED_IN[call.kind]
-        if kind == LIST_TOOLS and not caller.only_server and name in snapshot.config.tools:
-            return self._commands(snapshot)[name]
+        with_commands = kind == LIST_TOOLS and not caller.only_server
+        if with_commands and (own := self._own_tool(snapshot, caller, name)):
+            return own
         servers = _servers(snapshot, caller)
         if kind != LIST_RESOURCES and not caller.only_server:
             settings = snapshot.config.settings.servers
@@ -155,6 +161,19 @@ class Catalog:
             raise RequestError(_problem(server, error))
         noun = KINDS[kind].noun
         raise UnknownToolError(f"unknown {noun} {shorten(name, 80)!r}")
+
+    def _own_tools(self, snapshot: ConfigSnapshot, caller: Caller) -> dict[str, Tool]:
+        names = [*snapshot.config.tools, ReadResult.name]
+        return {name: one for name in names if (one := self._own_tool(snapshot, caller, name))}
+
+    def _own_tool(self, snapshot: ConfigSnapshot, caller: Caller, name: str) -> Tool | None:
+        """One that no server offers."""
+        tools = snapshot.config.tools
+        if name in tools and name in built_in().data["tools"]:
+            return BuiltInTool(name, snapshot, self._sandboxes, caller)
+        if name in tools:
+            return self._commands(snapshot)[name]
+        return ReadResult(tools) if caller.connection and name == ReadResult.name else None
 
     def _commands_of(self, snapshot: ConfigSnapshot) -> dict[str, CommandTool]:
         config = snapshot.config

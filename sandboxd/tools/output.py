@@ -31,7 +31,8 @@ _TYPES = mimetypes.types_map | {
     ".flac": "audio/flac",
     ".md": "text/markdown",
 }
-_DISCARDED = (
+NO_OUTPUT = "[no output]"
+DISCARDED = (
     "sandboxd: what this call wrote in /scratch and /tmp was discarded; to keep a file, leave it "
     "in /scratch/out or write it under a `write` grant"
 )
@@ -96,10 +97,14 @@ class Output:
             blocks.append(text_block("[stderr]\n" + self.stderr.text(for_stderr)))
         blocks += [_file_block(path, content) for path, content in files]
         if exit_code:
-            blocks.append(text_block(f"[exit code {exit_code}]"))
+            blocks.append(text_block(exit_line(exit_code)))
         if (scratch_bytes or 0) > sum(_in_pages(len(content)) for _, content in files):
-            blocks.append(text_block(_DISCARDED))
-        return blocks or [text_block("[no output]")]
+            blocks.append(text_block(DISCARDED))
+        return blocks or [text_block(NO_OUTPUT)]
+
+
+def exit_line(exit_code: int | None) -> str:
+    return f"[exit code {exit_code}]"
 
 
 def _in_pages(size: int) -> int:

@@ -179,7 +179,7 @@ def test_a_connection_sees_its_own_pending_changes_and_no_others(process, tree, 
         first = shell(one, "echo first >a; rm -r gone")
         assert "changes show" in text(first)
         second = shell(one, "echo second >>a; mkdir gone; cat a; ls gone")
-        assert text(second).startswith("first\nsecond\n")
+        assert text(second).endswith("\nfirst\nsecond\n")
         assert process.sh("cat a").stdout == b"old\n"
         third = shell(one, "echo third >>a")
         assert changes("apply", report(second)["call_id"]).returncode == 0

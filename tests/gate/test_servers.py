@@ -24,7 +24,7 @@ def host(_shared_daemon):
 
 
 def names(host):
-    return {one["name"] for one in host.tools()} - {"run_shell", "run_python"}
+    return {one["name"] for one in host.tools()} - {"run_shell", "run_python", "read_result"}
 
 
 def findings(daemon):

@@ -103,7 +103,7 @@ def test_an_installation_serves_a_tool_call(
 
     env = own_daemon.env | {"PATH": "/usr/bin:/bin"}
     result = _call_through_the_shim(programs / "sandboxd", env, own_daemon.project)
-    assert result["content"][0]["text"].strip() == "42"
+    assert "\n42\n" in result["content"][0]["text"]
     assert "seccomp" in result["_meta"]["sandboxd/report"]["enforced"]["layers"]
     assert Path(f"/proc/{own_daemon.pid}/exe").samefile(python)
     assert "Warning" not in own_daemon.log()

@@ -118,9 +118,10 @@ def test_prompts_and_resources_find_their_server(host):
 
 
 def test_a_question_reaches_the_host_from_either_kind_of_server(host):
-    for tool in ("kept_eval", "old_eval"):
-        assert value(host, f"ask('elicitation/create', {FORM})['result']", tool) == accept(FORM)
-    assert value(host, ASK_MODERN, "keptnew_eval") == [accept(FORM), "s"]
+    for name in ("kept", "old"):
+        answer = value(host, f"ask('elicitation/create', {FORM})['result']", f"{name}_eval")
+        assert answer == accept({"message": f"[{name}] Name?"})
+    assert value(host, ASK_MODERN, "keptnew_eval") == [accept({"message": "[keptnew] Name?"}), "s"]
 
 
 def test_sampling_is_off_unless_the_config_allows_it(host):
@@ -159,7 +160,9 @@ def test_two_hosts_each_see_only_their_own_question_and_state(served):
             )
         for name, host in {"one": one, "two": two}.items():
             calls[name].result(120)
-            assert [question["params"]["message"] for question in host.questions] == [name]
+            assert [question["params"]["message"] for question in host.questions] == [
+                f"[{name}] {name}"
+            ]
             assert value(host, "list(memory)", "kept_eval") == [name]
 
         for uri in ("kept://one", "keptnew://one"):

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from sandboxd.daemon.structured_notes import allowing_notes
 from tests.support import need, wait_until
 from tests.support.daemon import Daemon
 from tests.support.mcp_host import MODERN, Host, RpcError, report, text
@@ -63,8 +64,10 @@ def agree(shim, direct, prefix, name, arguments):
 
 
 def same_tools(shim, direct):
-    ours = [one for one in shim.tools() if not one["name"].startswith("run_")]
-    assert [one | {"name": ""} for one in ours] == [one | {"name": ""} for one in direct.tools()]
+    ours = [one for one in shim.tools() if not one["name"].startswith(("run_", "read_result"))]
+    assert [one | {"name": ""} for one in ours] == [
+        allowing_notes(one) | {"name": ""} for one in direct.tools()
+    ]
 
 
 @pytest.mark.slow

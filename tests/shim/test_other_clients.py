@@ -43,7 +43,7 @@ async def test_the_official_python_client_calls_a_tool_that_asks(
         assert "run_shell" in [tool.name for tool in (await client.list_tools()).tools]
         result = await client.call_tool("run_shell", ECHO)
         asked = await client.call_tool("s_eval", {"code": f"ask('elicitation/create', {form!r})"})
-    assert (result.content[0].text, result.meta["sandboxd/report"]["outcome"]) == ("hi\n", "ok")
+    assert (text(result.model_dump()), result.meta["sandboxd/report"]["outcome"]) == ("hi\n", "ok")
     assert "marco" in asked.content[0].text
 
 

@@ -207,7 +207,7 @@ def test_cancelling_kills_the_call_and_nothing_answers_it(host, serving):
 
 def test_a_servers_questions_reach_the_host_one_after_another(host):
     answers = value(host, f"[{asking('first', x=1)}['result'], {asking('second')}['result']]")
-    assert [answer["content"]["echo"] for answer in answers] == ["first", "second"]
+    assert [answer["content"]["echo"] for answer in answers] == ["[s] first", "[s] second"]
     assert host.questions[0]["params"]["x"] == 1
     assert "error" in value(host, asking("?", mode="url", url="https://example.com"))
     assert len(host.questions) == 2

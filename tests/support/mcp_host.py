@@ -27,8 +27,13 @@ class RpcError(Exception):
         self.code, self.message, self.data = error["code"], error["message"], error.get("data")
 
 
-def text(result):
+def whole_text(result):
     return "\n".join(block["text"] for block in result["content"] if block["type"] == "text")
+
+
+def text(result):
+    """Without the lines that frame every success of a built-in tool."""
+    return re.sub(r"\A\[exit code 0\]\n|(?<=\n)\[usage: .*\]\Z", "", whole_text(result))
 
 
 def report(result):

@@ -53,6 +53,7 @@ class Caller(_message.Message):
     CAPABILITIES_JSON_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    SHELL_FIELD_NUMBER: _builtins.int
     client: _builtins.str
     """The client's name, as in the config's [clients.NAME]."""
     project: _builtins.str
@@ -77,6 +78,10 @@ class Caller(_message.Message):
         The daemon ignores all others, and a profile decides which reach a sandbox.
         """
 
+    @_builtins.property
+    def shell(self) -> Global___ShellOptions:
+        """How the built-in tools run for this caller."""
+
     def __init__(
         self,
         *,
@@ -89,13 +94,84 @@ class Caller(_message.Message):
         capabilities_json: _builtins.bytes = ...,
         token: _builtins.str | None = ...,
         environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        shell: Global___ShellOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "shell", b"shell", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "environment", b"environment", "host_process", b"host_process", "only_server", b"only_server", "project", b"project", "search_path", b"search_path", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "environment", b"environment", "host_process", b"host_process", "only_server", b"only_server", "project", b"project", "search_path", b"search_path", "shell", b"shell", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__token: _TypeAlias = _typing.Literal["token"]  # noqa: Y015
     _WhichOneofArgType__token: _TypeAlias = _typing.Literal["_token", b"_token"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__token) -> _WhichOneofReturnType__token | None: ...
 
 Global___Caller: _TypeAlias = Caller  # noqa: Y015
+
+@_typing.final
+class ShellOptions(_message.Message):
+    """Choosing a profile or a grant needs a client that may run commands."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PROFILE_FIELD_NUMBER: _builtins.int
+    READ_FIELD_NUMBER: _builtins.int
+    WRITE_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
+    PUBLISH_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    profile: _builtins.str
+    """In place of the profile that the config gives run_shell and run_python."""
+    keep: _builtins.bool
+    """run_shell keeps one sandbox for as long as the connection lasts."""
+    @_builtins.property
+    def read(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Grants on top of the profile's, spelt as in the config."""
+
+    @_builtins.property
+    def write(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def network(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def publish(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Variables on top of the profile's."""
+
+    def __init__(
+        self,
+        *,
+        profile: _builtins.str = ...,
+        read: _abc.Iterable[_builtins.str] | None = ...,
+        write: _abc.Iterable[_builtins.str] | None = ...,
+        network: _abc.Iterable[_builtins.str] | None = ...,
+        publish: _abc.Iterable[_builtins.str] | None = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        keep: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "keep", b"keep", "network", b"network", "profile", b"profile", "publish", b"publish", "read", b"read", "write", b"write"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShellOptions: _TypeAlias = ShellOptions  # noqa: Y015
