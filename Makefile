@@ -3,6 +3,8 @@ BIN := .venv/bin
 SEALED := $(BIN)/python -I tests/support/sealed.py
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# Installing compiles it.
+LAUNCHER := hatch_build.py $(wildcard sandboxd/launcher/src/*)
 # ruff finds only files that end in .py.
 PYTHON_SCRIPTS := $(shell grep -ls '^.!.*python' scripts/*)
 
@@ -60,7 +62,7 @@ base-image: .venv/.dev
 .venv/.bench: EXTRAS := [dev,bench]
 .venv/.bench: INCLUDES := .venv/.base .venv/.dev
 
-.venv/.base .venv/.dev .venv/.bench: pyproject.toml constraints.txt
+.venv/.base .venv/.dev .venv/.bench: pyproject.toml constraints.txt $(LAUNCHER)
 	@echo "Installing sandboxd$(EXTRAS) in .venv"
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@$(INSTALL) '.$(EXTRAS)'

@@ -43,7 +43,7 @@ SLOW = {
     "admin": "sandboxd/servers/packages sandboxd/servers/recipes.toml sandboxd/sandbox/syscalls",
     "compat": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py sandboxd/config/builtin.toml",
     "daemon": "protos sandboxd/launcher",
-    "packaging": "images protos systemd sandboxd/base/paths.py",
+    "packaging": "hatch_build.py images protos systemd sandboxd/base/paths.py",
     "servers": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py",
     "test_demo.py": "examples",
     "test_examples.py": "examples protos sandboxd/client/functions",

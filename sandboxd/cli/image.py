@@ -18,7 +18,6 @@ app = typer.Typer(help="List, build and pull the container back end's images.")
 class Kind(StrEnum):
     PYTHON = "python"
     NODE = "node"
-    INIT = "init"
 
 
 def list_(as_json: Json = False) -> None:
@@ -61,24 +60,14 @@ def build(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Build a Python or Node image for tools, and fix its name to the result.
-
-    `init` is the program that starts each container. It needs building only on a machine with no C
-    compiler.
-    """
-    from sandboxd.sandbox.container import images, init
+    """Build a Python or Node image for tools, and fix its name to the result."""
+    from sandboxd.sandbox.container import images
     from sandboxd.sandbox.container.engine import Engine
 
-    if kind is Kind.INIT and (package or tag):
-        raise RequestError("--package and --tag are for the python and node images")
     dirs = Dirs.find()
     given = {"BASE": base, "PACKAGES": " ".join(package or ())}
     arguments = {name: value for name, value in given.items() if value}
     with closing(Engine.connect(load_config().daemon)) as engine:
-        if kind is Kind.INIT:
-            path = init.build(engine, dirs, arguments, print_progress)
-            print_json({"path": str(path)}) if as_json else print(f"Built {path}")
-            return
         tag = tag or f"localhost/sandboxd-{kind}"
         image_id = images.build(engine, kind, tag, arguments, print_progress)
     images.fix(dirs, tag, image_id, move=True)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import stat
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from . import linux
-from .spec import Bind
+
+if TYPE_CHECKING:
+    from .spec import Bind
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
 _MAKE_CHAR, _MAKE_SOCK, _MAKE_BLOCK = 1 << 6, 1 << 9, 1 << 11
@@ -31,35 +34,38 @@ def kernel_abi() -> int:
     return abi if abi >= 2 else 0  # the first forbids every rename across directories
 
 
-def restrict(abi: int, binds: list[Bind]) -> None:
-    if abi:
-        ruleset = make_ruleset(abi, binds)
-        linux.syscall("landlock_restrict_self", ruleset, 0)
-        os.close(ruleset)
+def handled(abi: int) -> int:
+    return sum(rights for since, rights in _ADDED_BY_ABI.items() if abi >= since)
 
 
-def make_ruleset(
-    abi: int, binds: list[Bind], open_path: Callable[[str], int] = linux.open_path
-) -> int:
-    handled = sum(rights for since, rights in _ADDED_BY_ABI.items() if abi >= since)
-    scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= _SCOPES_ABI else 0
-    ruleset = linux.syscall("landlock_create_ruleset", struct.pack("3Q", handled, 0, scopes), 24, 0)
-    rules = {
+def scoped(abi: int) -> int:
+    return _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= _SCOPES_ABI else 0
+
+
+def rules(abi: int, binds: Iterable[Bind]) -> dict[str, int]:
+    """The rights beneath each path in the sandbox."""
+    wanted = {
         "/": _EXECUTE | _READ_FILE | _READ_DIR,
         "/dev": _CHANGE_FILE | _IOCTL_DEV,
         "/proc": _CHANGE_FILE,
     }
     for bind in binds:
         if bind["origin"] == "host" and stat.S_ISSOCK(bind["mode"]):  # granted by its own name
-            rules[bind["target"]] = _RESOLVE_UNIX
+            wanted[bind["target"]] = _RESOLVE_UNIX
         elif bind["access"] == "supervised" and stat.S_ISDIR(bind["mode"]):
-            rules[bind["target"]] = _MAKE_SOCK  # only its owner can bind a socket, and none is run
+            wanted[bind["target"]] = _MAKE_SOCK  # only its owner can bind one, and none is run
         elif bind["access"] == "write" and bind["origin"] != "same":
-            rules[bind["target"]] = _CHANGE_TREE if stat.S_ISDIR(bind["mode"]) else _CHANGE_FILE
-    for path, rights in rules.items():
-        if rights & handled:
-            fd = open_path(path)
-            rule = struct.pack("=Qi", rights & handled, fd)
-            linux.syscall("landlock_add_rule", ruleset, _RULE_PATH_BENEATH, rule, 0)
-            os.close(fd)
+            wanted[bind["target"]] = _CHANGE_TREE if stat.S_ISDIR(bind["mode"]) else _CHANGE_FILE
+    known = handled(abi)
+    return {path: rights & known for path, rights in wanted.items() if rights & known}
+
+
+def make_ruleset(abi: int, binds: Iterable[Bind], open_path: Callable[[str], int]) -> int:
+    """For a container. The launcher makes a process sandbox's."""
+    settings = struct.pack("3Q", handled(abi), 0, scoped(abi))
+    ruleset = linux.syscall("landlock_create_ruleset", settings, len(settings), 0)
+    for path, rights in rules(abi, binds).items():
+        rule = struct.pack("=Qi", rights, fd := open_path(path))
+        linux.syscall("landlock_add_rule", ruleset, _RULE_PATH_BENEATH, rule, 0)
+        os.close(fd)
     return ruleset

@@ -1,9 +1,13 @@
 """The packets between the daemon, the launcher and a sandbox. All sockets are SOCK_SEQPACKET.
 
-To the launcher:    a payload (a LaunchSpec, encoded as spec.py says), with the Channels.
-On `start`:         a payload (directory, argc, argv and environment, each ended by NUL). Once.
+To the launcher:    a payload (a LaunchSpec, encoded as spec.py says), with the sandbox's ends of
+                    `control`, `start` and the three streams, and a descriptor for each cgroup
+On `start`:         a payload (directory, argc, argv and environment, each ended by NUL), perhaps
+                    with three other streams. Once, unless argc is 0. Then any number of jobs
+                    follow: the same payload, with a `control` of its own and three streams
 On `control`, in:   a signal's number. SIGKILL is for every process, others for the tool's group.
                     "0": from now on, wait for every process, and send each signal to all of them
+                    an address family, with a socket: answer there with a TCP socket made inside
 On `control`, out:  "ready PORTS RSS_KIB", with a pidfd of PID 1; without a cgroup, the three
                         files of /proc/sysvipc; /scratch and /proc; if a bind is supervised, / and
                         the mount namespace; the DNS socket, the refusals socket, PORTS listeners,
@@ -32,19 +36,6 @@ _MAX_PACKET, _MAX_PAYLOAD = 4096, 128 << 20
 _MAX_RIGHTS = socket.CMSG_SPACE(4 * 128)
 _RIGHTS = (int(socket.SOL_SOCKET), int(socket.SCM_RIGHTS))
 _NO_SIGNAL, _CLOSE_ON_EXEC = int(socket.MSG_NOSIGNAL), int(socket.MSG_CMSG_CLOEXEC)
-
-
-class Channels(NamedTuple):
-    """A sandbox's ends of what connects it to the daemon."""
-
-    control: socket.socket
-    start: socket.socket
-    stdio: Sequence[int]
-    cgroups: Sequence[int]  # a process joins by writing 0 to each
-
-    @classmethod
-    def of(cls, fds: Sequence[int]) -> Channels:
-        return cls(socket.socket(fileno=fds[0]), socket.socket(fileno=fds[1]), fds[2:5], fds[5:])
 
 
 class Command(NamedTuple):

@@ -1,28 +1,46 @@
 """The description of a sandbox that the daemon sends to the launcher, and its wire format.
 
-It is a sequence of fields, each a 32-bit little-endian length and that many bytes. Numbers are
-decimal text, and a missing pair is two empty fields. A record is a keyword and its fields:
+It is a sequence of fields, each a 32-bit little-endian length, that many bytes, and a NUL. Numbers
+are decimal text. A list is a count and its items; an optional pair is a list of no pair or one.
 
-    sandbox    UID GID HOST_UID HOST_GID SCRATCH_BYTES LANDLOCK_ABI IS_TEMPLATE BPF_FILTER  (first)
-    directory  PATH
-    link       PATH DESTINATION
-    file       PATH CONTENT
-    bind       TARGET ORIGIN SOURCE ACCESS FILE_TYPE DEVICE INODE OWNER_UID OWNER_GID OVERLAY
-    port       NUMBER
-    rlimit     RESOURCE SOFT HARD
+    UID GID HOST_UID HOST_GID IS_TEMPLATE IS_SUPERVISED TMPFS_OPTIONS
+    LANDLOCK_HANDLED LANDLOCK_SCOPED BPF_FILTER
+    directories   PATH
+    files         PATH MODE CONTENT
+    links         PATH DESTINATION
+    binds         TARGET ORIGIN SOURCE MOUNT_ATTRIBUTES OVERLAY [DEVICE INODE] [UID GID]
+    rules         PATH LANDLOCK_RIGHTS
+    ports         NUMBER
+    rlimits       RESOURCE SOFT HARD
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from typing import Literal, TypedDict, cast
+import stat
+from collections.abc import Iterable, Iterator
+from typing import Literal, TypedDict, get_args
+
+from . import landlock
+from .linux import MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY
+
+LAYERS = "/.layers"  # where the change sets are, for as long as overlays are being mounted
 
 # "supervised" is writable too, but Landlock leaves all changes there to the supervisor.
 Access = Literal["read", "write", "supervised", "device"]
 # "host": the machine's `source`. "blank": the target as it was in the empty root, which makes a
 # mask or scratch space. "same": what earlier binds put at the target, with other rights.
 Origin = Literal["host", "blank", "same"]
+_Field = str | bytes | int
+
+_PAGE = os.sysconf("SC_PAGESIZE")
+_ATTRIBUTES = {
+    "read": MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_RDONLY,
+    "write": MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV,
+    "supervised": MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV,
+    # A device can be written through a read-only mount, but its mode and times cannot.
+    "device": MOUNT_ATTR_NOSUID | MOUNT_ATTR_RDONLY,
+}
 
 
 class User(TypedDict):
@@ -57,89 +75,53 @@ class LaunchSpec(TypedDict):
     template: bool  # it will build sandboxes inside itself
 
 
+def is_foreign(user: User) -> bool:
+    """Whether the tool is another user than the daemon, as it is under root."""
+    return user["host_uid"] != os.geteuid()
+
+
 def encode(spec: LaunchSpec) -> bytes:
-    user = spec["user"]
-    fields: list[str | bytes | int] = [
-        *("sandbox", user["uid"], user["gid"], user["host_uid"], user["host_gid"]),
-        *(spec["scratch_bytes"], spec["landlock_abi"], int(spec["template"]), spec["filter"]),
-    ]
-    for path in spec["directories"]:
-        fields += "directory", path
-    for link in spec["links"].items():
-        fields += "link", *link
-    for file in spec["files"].items():
-        fields += "file", *file
-    for bind in spec["binds"]:
-        fields += "bind", bind["target"], bind["origin"], bind["source"], bind["access"]
-        fields += bind["mode"], *(bind["identity"] or ("", "")), *(bind["owner"] or ("", ""))
-        fields.append(bind["overlay"])
-    for port in spec["ports"]:
-        fields += "port", port
-    for resource, limits in spec["rlimits"].items():
-        fields += "rlimit", resource, *limits
-    encoded = (b"%d" % one if isinstance(one, int) else os.fsencode(one) for one in fields)
-    return b"".join(len(one).to_bytes(4, "little") + one for one in encoded)
-
-
-def decode(payload: bytes) -> LaunchSpec:
-    fields = _fields(payload)
-
-    def text() -> str:
-        return os.fsdecode(next(fields))
-
-    def number() -> int:
-        return int(next(fields))
-
-    def pair() -> tuple[int, int] | None:
-        first, second = next(fields), next(fields)
-        return (int(first), int(second)) if first else None
-
-    next(fields)
-    spec = LaunchSpec(
-        user=User(uid=number(), gid=number(), host_uid=number(), host_gid=number()),
-        scratch_bytes=number(),
-        landlock_abi=number(),
-        template=bool(number()),
-        filter=next(fields),
-        directories=[],
-        links={},
-        files={},
-        binds=[],
-        ports=[],
-        rlimits={},
+    user, binds, abi = spec["user"], spec["binds"], spec["landlock_abi"]
+    files = [(path, 0o644, content) for path, content in spec["files"].items()]
+    # Mount points for files. With no permissions, they also serve as masks.
+    files += (
+        (bind["target"], 0, b"")
+        for bind in binds
+        if bind["origin"] != "same"
+        and not (stat.S_ISDIR(bind["mode"]) or bind["target"] in spec["files"])
     )
-    for keyword in fields:
-        match keyword:
-            case b"directory":
-                spec["directories"].append(text())
-            case b"link":
-                spec["links"] |= {text(): text()}
-            case b"file":
-                spec["files"] |= {text(): next(fields)}
-            case b"bind":
-                bind = Bind(
-                    target=text(),
-                    origin=cast(Origin, text()),
-                    source=text(),
-                    access=cast(Access, text()),
-                    mode=number(),
-                    identity=pair(),
-                    owner=pair(),
-                    overlay=text(),
-                )
-                spec["binds"].append(bind)
-            case b"port":
-                spec["ports"].append(number())
-            case b"rlimit":
-                spec["rlimits"] |= {number(): (number(), number())}
-            case _:
-                raise ValueError(f"unknown record {keyword!r}")
-    return spec
+    rules = landlock.rules(abi, (bind for bind in binds if bind["target"] != LAYERS))
+    fields: list[_Field] = [
+        *(user["uid"], user["gid"], user["host_uid"], user["host_gid"]),
+        *(spec["template"], any(bind["access"] == "supervised" for bind in binds)),
+        *(_tmpfs_options(spec), landlock.handled(abi), landlock.scoped(abi), spec["filter"]),
+        *_list(zip(spec["directories"])),
+        *_list(files),
+        *_list(spec["links"].items()),
+        *_list(map(_bind, binds)),
+        *_list(rules.items()),
+        *_list(zip(spec["ports"])),
+        *_list((resource, *limits) for resource, limits in spec["rlimits"].items()),
+    ]
+    encoded = (b"%d" % one if isinstance(one, int) else os.fsencode(one) for one in fields)
+    return b"".join(len(one).to_bytes(4, "little") + one + b"\0" for one in encoded)
 
 
-def _fields(payload: bytes) -> Iterator[bytes]:
-    end = 0
-    while end < len(payload):
-        start = end + 4
-        end = start + int.from_bytes(payload[end:start], "little")
-        yield payload[start:end]
+def _list(items: Iterable[Iterable[_Field]]) -> list[_Field]:
+    listed = list(items)
+    return [len(listed), *(field for item in listed for field in item)]
+
+
+def _bind(bind: Bind) -> Iterator[_Field]:
+    yield from (bind["target"], get_args(Origin).index(bind["origin"]), bind["source"])
+    yield from (_ATTRIBUTES["read" if bind["overlay"] else bind["access"]], bind["overlay"])
+    yield from _list(filter(None, [bind["identity"]]))
+    yield from _list(filter(None, [bind["owner"]]))
+
+
+def _tmpfs_options(spec: LaunchSpec) -> str:
+    """One tmpfs holds the root and the scratch space, which gets its whole limit besides."""
+    room = spec["scratch_bytes"]
+    size = room + sum(-(-len(content) // _PAGE) * _PAGE for content in spec["files"].values())
+    names = sum(len(spec[kind]) for kind in ("directories", "links", "files", "binds"))
+    return f"mode=0755,size={size},nr_inodes={names + 1024 + room // 1024}"

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import ast
 import atexit
+import ctypes
+import gc
 import importlib.util
 import json
 import os
@@ -19,8 +21,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
 
-from . import linux, protocol
-from .main import serve
+from . import LIBRARY, linux, protocol
 from .protocol import Command
 
 
@@ -50,9 +51,10 @@ def main() -> NoReturn:
     if hazard:
         os._exit(1)
     on_child, environment = signal.getsignal(signal.SIGCHLD), dict(os.environb)
-    command = serve(daemon, _fork)
+    command = _serve(daemon)
     # From here on, this is one call's own process.
     signal.signal(signal.SIGCHLD, on_child)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _adopt_environment(dict(one.split(b"=", 1) for one in command.environment), environment)
     # Only now: a call could have left a module in the working directory for the next template.
     sys.path[:0] = [] if first or safe_path else [""]
@@ -62,12 +64,24 @@ def main() -> NoReturn:
     _exit(_run(kind, target))
 
 
-def _fork(_: Command) -> int:
-    if (pid := os.fork()) == 0:
-        os.setsid()
-        linux.prctl(linux.PR_SET_DUMPABLE, 1)
-        linux.mask_signals(blocked=False)
-    return pid
+def _serve(daemon: socket.socket) -> Command:
+    """Acts as the launcher. Returns only in a tool's process, once that has its command."""
+    gc.freeze()  # a collection in a child would copy every page
+    launcher = ctypes.PyDLL(LIBRARY)  # which keeps the interpreter's lock, as a fork must
+    ctypes.pythonapi.PyOS_BeforeFork()
+    start = launcher.serve(daemon.detach(), ctypes.PyDLL(None).fork)
+    ctypes.pythonapi.PyOS_AfterFork_Child()
+    control = ctypes.c_int.in_dll(launcher, "control").value
+    try:
+        with socket.socket(fileno=start) as channel:
+            command = Command.decode(protocol.receive_payload(channel)[0])
+        os.chdir(command.directory)
+    except (OSError, EOFError) as error:
+        protocol.send_error(control, error)
+        os._exit(1)
+    os.close(control)  # or the tool could speak for PID 1
+    linux.prctl(linux.PR_SET_DUMPABLE, 1)
+    return command
 
 
 def _imported_at_the_top(kind: str, target: str) -> list[str]:

@@ -44,7 +44,7 @@ class Sandboxes:
         self._pool: Pool[Sandbox] = Pool(tasks)
         self._plans: LRUCache[Spec, Plan] = LRUCache(_MAX_PLANS)
         self._process = ProcessBackend(snapshot.config.daemon)
-        self._supervisors = Launcher(supervisor_client.START)
+        self._supervisors = Launcher(*supervisor_client.COMMAND)
         self._templates = Templates(self._process, tasks)
         self._ssh_agents = SshAgents()
         self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any, Self, TypeVar
@@ -22,7 +23,8 @@ from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.hints import sockets
 from sandboxd.sandbox.hints.failure import Diagnosis, Failure
 from sandboxd.sandbox.hints.judge import Judge
-from sandboxd.sandbox.native.launcher_client import Launcher, failure
+from sandboxd.sandbox.jobs import Job
+from sandboxd.sandbox.native.launcher_client import Launcher, failure, packet_pair
 from sandboxd.sandbox.scratch import MAX_FILES
 from sandboxd.sandbox.secrets import telling, trees
 from sandboxd.sandbox.supervisor_client import LOST, HeldWrites, SupervisorClient
@@ -190,23 +192,51 @@ class Sandbox:
         proc = self.handles.proc
         return proc is not None and not self.gateway.is_busy and idle.is_idle(proc)
 
-    def start(self, argv: Sequence[str | bytes], env: Mapping[str, str] | None = None) -> None:
-        variables = {"PWD": self.plan.workdir, **self._environment, **(env or {})}
-        command = protocol.Command(
-            os.fsencode(self.plan.workdir),
-            self.plan.command([os.fsencode(word) for word in argv]),
-            [os.fsencode(f"{name}={value}") for name, value in variables.items()],
-        )
-        try:
-            payload = command.encode()
-        except ValueError as error:
-            raise RequestError(str(error)) from None
-        with suppress(ConnectionError):  # `wait` will say that it was lost
-            protocol.send_payload(self.handles.start, payload)
+    def start(
+        self,
+        argv: Sequence[str | bytes],
+        env: Mapping[str, str] | None = None,
+        stdio: Sequence[int] = (),
+    ) -> None:
+        """`stdio` replaces its three pipes. If the first is a terminal, that becomes the tool's."""
+        self._send_command(argv, env, self.plan.workdir, stdio)
         if self.is_alive():
             self.monitor.start()
             if self.handles.draft:
                 self._start_task(self.monitor.watch_draft, self.handles.draft)
+
+    def serve_jobs(self) -> None:
+        """In place of `start`. It then runs what `start_job` gives it, until it is killed."""
+        self.start(())
+
+    def start_job(
+        self,
+        argv: Sequence[str | bytes],
+        *,
+        stdio: Sequence[int],
+        env: Mapping[str, str] | None = None,
+        directory: str | None = None,
+    ) -> Job:
+        """In a session of its own. What it leaves running lives on until the sandbox ends."""
+        ours, theirs = packet_pair()
+        with theirs, ExitStack() as unless_sent:
+            unless_sent.enter_context(ours)
+            self._send_command(argv, env, directory or self.plan.workdir, [theirs.fileno(), *stdio])
+            unless_sent.pop_all()
+        return Job(ours)
+
+    def open_terminal(self) -> tuple[int, int]:
+        """The master and the slave of a new pseudo-terminal of the sandbox's own."""
+        return self.handles.scratch.open_terminal()
+
+    async def connect(self, port: int) -> socket.socket:
+        """A non-blocking TCP connection to a port on the sandbox's loopback. Raises OSError."""
+        try:
+            return await self._connect(socket.AF_INET, ("127.0.0.1", port))
+        except ConnectionRefusedError as refused:
+            with suppress(OSError):
+                return await self._connect(socket.AF_INET6, ("::1", port))
+            raise refused from None
 
     async def ends_within(self, seconds: float) -> bool:
         with anyio.move_on_after(seconds):
@@ -281,18 +311,51 @@ class Sandbox:
         redactor = self.gateway.redactor()
         return [(path, redactor.whole(data) if redactor else data) for path, data in files]
 
+    def _send_command(
+        self,
+        argv: Sequence[str | bytes],
+        env: Mapping[str, str] | None,
+        directory: str,
+        fds: Sequence[int],
+    ) -> None:
+        variables = {"PWD": directory, **self._environment, **(env or {})}
+        command = protocol.Command(
+            os.fsencode(directory),
+            self.plan.command([os.fsencode(word) for word in argv]) if argv else (),
+            [os.fsencode(f"{name}={value}") for name, value in variables.items()],
+        )
+        try:
+            payload = command.encode()
+        except ValueError as error:
+            raise RequestError(str(error)) from None
+        with suppress(ConnectionError, BlockingIOError):  # `wait` will say that it was lost
+            protocol.send_payload(self.handles.start, payload, fds)
+
+    async def _connect(self, family: int, address: tuple[str, int]) -> socket.socket:
+        """PID 1 makes the socket, which thereby belongs to the sandbox's network namespace."""
+        ours, theirs = packet_pair()
+        with ours:
+            with theirs:
+                protocol.send(self.handles.control, b"%d" % family, [theirs.fileno()])
+            await anyio.wait_readable(ours)
+            if not (fds := protocol.receive(ours)[1]):
+                raise ConnectionRefusedError("the sandbox has ended, or may make no socket")
+        with ExitStack() as unless_connected:
+            made = unless_connected.enter_context(socket.socket(fileno=fds[0]))
+            made.setblocking(False)
+            await self._loop.sock_connect(made, address)
+            unless_connected.pop_all()
+        return made
+
     def _read_init_packet(self) -> None:
         try:
             packet = self.handles.control.recv(4096)
         except ConnectionError:
             packet = b""
-        kind, _, rest = packet.partition(b" ")
-        exit_report = None
-        with suppress(TypeError, ValueError):
-            exit_report = ExitReport(*map(int, rest.split())) if kind == b"exit" else None
-        self._result = (
-            exit_report.code if exit_report else failure(rest) if kind == b"error" else self._result
-        )
+        if exit_report := ExitReport.parse(packet):
+            self._result = exit_report.code
+        elif packet.startswith(b"error "):
+            self._result = failure(packet.removeprefix(b"error "))
         self._end(exit_report)
 
     def _end(self, exit_report: ExitReport | None) -> None:

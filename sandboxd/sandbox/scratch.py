@@ -1,6 +1,7 @@
 """A sandbox's /scratch, reached by descriptor. The tool chose what is in it, so follow no link."""
 
 import ctypes
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from sandboxd.base.text import printable
 MAX_FILES, MAX_DEPTH = 256, 16
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _CACHES = (".cache", ".npm", "__pycache__", "node-compile-cache")
+_TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
 _libc = ctypes.CDLL(None)
 
 
@@ -28,6 +30,17 @@ class Scratch:
     def open_root(self) -> int:
         """The sandbox's `/`, which lasts until the sandbox is destroyed."""
         return os.open("..", os.O_PATH, dir_fd=self._fd)
+
+    def open_terminal(self) -> tuple[int, int]:
+        """A master and its slave, from the sandbox's devpts. No tool can change that path."""
+        flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
+        with self._as_tool(), ExitStack() as unless_opened:
+            master = os.open("../dev/pts/ptmx", flags, dir_fd=self._fd)
+            unless_opened.callback(os.close, master)
+            fcntl.ioctl(master, _TIOCSPTLCK, bytes(4))
+            slave = fcntl.ioctl(master, _TIOCGPTPEER, flags)
+            unless_opened.pop_all()
+        return master, slave
 
     def used_bytes(self) -> int:
         space = os.fstatvfs(self._fd)

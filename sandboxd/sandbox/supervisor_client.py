@@ -3,6 +3,7 @@
 import marshal
 import os
 import socket
+import sys
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, cast
 
@@ -13,7 +14,7 @@ from sandboxd.base.errors import HostError
 from sandboxd.base.report import Denial, DenialKind
 from sandboxd.base.text import printable
 from sandboxd.changes.held import Entry, HeldStore, new_change_set
-from sandboxd.launcher import protocol
+from sandboxd.launcher import PACKAGE, protocol
 from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.capabilities import obstacle_to_supervising
 from sandboxd.sandbox.native.launcher_client import Launcher, expect, packet_pair
@@ -24,11 +25,12 @@ from sandboxd.supervisor.held import MAX_BYTES, MAX_NAMES
 from sandboxd.supervisor.main import Settings
 
 # Imported as `sandboxd`, whatever the directory is called, and with nothing else on the path.
-START = """import importlib.util as util, sys
+_START = """import importlib.util as util, sys
 spec = util.spec_from_file_location("sandboxd", sys.argv[1] + "/__init__.py")
 sys.modules["sandboxd"] = util.module_from_spec(spec)
 from sandboxd.supervisor.main import main
 main()"""
+COMMAND = sys.executable, "-ISXutf8", "-c", _START, PACKAGE
 _ANSWER_SECONDS = 30
 _MAX_SOURCES = 100  # one packet carries only so many descriptors
 LOST = "the supervisor of the sandbox's writes was lost; see the daemon's log"

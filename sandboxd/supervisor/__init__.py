@@ -6,5 +6,5 @@ syscalls that would make one to a supervisor process (see seccomp_unotify(2)). T
 copies the arguments, decides, and makes the change itself. A tool that swaps a path after it was
 read gains nothing: whatever the supervisor lets continue still meets Landlock.
 
-Like the launcher, it runs in an interpreter of its own. Start reading at `operations.py`.
+It runs in an interpreter of its own. Start reading at `operations.py`.
 """

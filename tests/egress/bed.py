@@ -27,10 +27,12 @@ PATIENCE = 60
 
 _NAMESPACE = """
 import ctypes, socket, sys
-from sandboxd.launcher.network import open_listeners
+from sandboxd.launcher import LIBRARY
 assert ctypes.CDLL(None).unshare(0x54000000) == 0  # user, network and host name
 control = socket.socket(fileno=0)
-socket.send_fds(control, [b"."], open_listeners([int(port) for port in sys.argv[1:]]))
+ports, fds = [int(port) for port in sys.argv[1:]], (ctypes.c_int * 128)()
+count = ctypes.CDLL(LIBRARY).open_listeners((ctypes.c_uint16 * 128)(*ports), len(ports), fds)
+socket.send_fds(control, [b"."], fds[:count])
 while kind := control.recv(2):
     with socket.socket(*kind) as made:
         socket.send_fds(control, [b"."], [made.fileno()])

@@ -1,55 +1,97 @@
+"""Specs, as the real launcher reads them."""
+
+import errno
 import os
+import stat
+from contextlib import ExitStack
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandboxd.launcher.spec import decode, encode
+from sandboxd.launcher import PROGRAM, protocol
+from sandboxd.launcher.spec import encode
+from sandboxd.policy.syscalls import SyscallPolicy
+from sandboxd.sandbox.mounts.plan import tool_user
+from sandboxd.sandbox.native.launcher_client import Launcher, packet_pair
+from sandboxd.sandbox.syscalls.seccomp import compile_filter
 
-numbers = st.integers(-1, 2**64)
-paths = st.binary(max_size=20).map(os.fsdecode)
-pairs = st.tuples(numbers, numbers)
-binds = st.fixed_dictionaries(
-    {
-        **dict.fromkeys(("target", "source", "overlay"), paths),
-        **dict.fromkeys(("identity", "owner"), st.none() | pairs),
-        "origin": st.sampled_from(["host", "blank", "same"]),
-        "access": st.sampled_from(["read", "write", "device"]),
-        "mode": numbers,
-    }
+pytestmark = pytest.mark.also_root
+
+names = st.binary(min_size=1, max_size=20).filter(lambda name: not {0, 47} & set(name))
+paths = names.map(lambda name: os.fsdecode(b"/-" + name))
+
+
+def spec(**changes):
+    return {
+        "user": tool_user(),
+        "directories": ["/dev", "/dev/pts", "/proc", "/scratch"],
+        "links": {},
+        "files": {},
+        "binds": [],
+        "scratch_bytes": 1 << 20,
+        "ports": [],
+        "rlimits": {},
+        "landlock_abi": 0,
+        "filter": compile_filter(SyscallPolicy()),
+        "template": False,
+    } | changes
+
+
+def launch(payload, stack):
+    """The first packet, and the sandbox's root if it was built."""
+    launcher = Launcher(PROGRAM)
+    stack.callback(launcher.close)
+    (control, theirs), (_, start) = (map(stack.enter_context, packet_pair()) for _ in range(2))
+    with theirs:
+        launcher.ask(payload, [theirs.fileno(), start.fileno(), 2, 2, 2])
+    control.settimeout(60)
+    packet, fds = protocol.receive(control)
+    for fd in fds:
+        stack.callback(os.close, fd)
+    return packet, fds and f"/proc/self/fd/{fds[4]}/.."
+
+
+@settings(max_examples=15, deadline=None)
+@given(
+    st.dictionaries(paths, st.binary(max_size=20), max_size=3), paths, st.sets(st.integers(54, 99))
 )
-specs = st.fixed_dictionaries(
-    {
-        "user": st.fixed_dictionaries(
-            dict.fromkeys(("uid", "gid", "host_uid", "host_gid"), numbers)
-        ),
-        "directories": st.lists(paths, max_size=3),
-        "links": st.dictionaries(paths, paths, max_size=3),
-        "files": st.dictionaries(paths, st.binary(max_size=20), max_size=3),
-        "binds": st.lists(binds, max_size=3),
-        "scratch_bytes": numbers,
-        "ports": st.lists(numbers, max_size=3),
-        "rlimits": st.dictionaries(numbers, pairs, max_size=3),
-        "landlock_abi": numbers,
-        "filter": st.binary(max_size=20),
-        "template": st.booleans(),
-    }
+def test_any_name_and_content_arrives_as_it_was_sent(files, destination, ports):
+    with ExitStack() as stack:
+        sent = spec(files=files, links={"/link": destination}, ports=list(ports))
+        packet, root = launch(encode(sent), stack)
+        assert packet.split()[:2] == [b"ready", b"%d" % len(ports)]
+        assert os.readlink(f"{root}/link") == destination
+        for path, content in files.items():
+            with open(root + path, "rb") as file:
+                assert file.read() == content
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda payload: payload[:-1],
+        lambda payload: payload[:100],
+        lambda payload: payload + b"\1\0\0\0x\0",
+        lambda payload: b"\xff" * 4 + payload[4:],
+        lambda payload: payload.replace(b"/scratch", b"/scr\0tch"),
+    ],
 )
+def test_a_malformed_spec_builds_nothing(damage):
+    with ExitStack() as stack:
+        packet, root = launch(damage(encode(spec())), stack)
+    assert packet.endswith(b"its spec is malformed")
+    assert not root
 
 
-@given(specs)
-def test_any_spec_arrives_as_it_was_sent(spec):
-    assert decode(encode(spec)) == spec
-
-
-def fields(*words):
-    return b"".join(len(word).to_bytes(4, "little") + word for word in words)
-
-
-def test_the_documented_format_is_read_and_an_unknown_record_is_refused():
-    known = fields(*b"sandbox 1 2 3 4 4096 6 0 bpf link /bin usr/bin port 443".split())
-    spec = decode(known)
-    assert (spec["user"]["host_gid"], spec["filter"]) == (4, b"bpf")
-    assert (spec["links"], spec["ports"]) == ({"/bin": "usr/bin"}, [443])
-    with pytest.raises(ValueError, match="unknown record"):
-        decode(known + fields(b"restrict", b"more"))
+@pytest.mark.parametrize(("source", "is_built"), [("a", True), ("link/a", False), ("b", False)])
+def test_what_is_mounted_is_the_very_file_that_was_planned_for(tmp_path, source, is_built):
+    (tmp_path / "a").touch()
+    (tmp_path / "b").touch()
+    (tmp_path / "link").symlink_to(tmp_path)
+    planned = (tmp_path / "a").stat()
+    bind = {"target": "/a", "origin": "host", "source": f"{tmp_path}/{source}", "access": "read"}
+    bind |= {"mode": stat.S_IFREG, "identity": (planned.st_dev, planned.st_ino)}
+    with ExitStack() as stack:
+        packet, _ = launch(encode(spec(binds=[bind | {"owner": None, "overlay": ""}])), stack)
+    assert packet.startswith(b"ready" if is_built else b"error %d " % errno.ESTALE)

@@ -1,13 +1,11 @@
 """What a sandbox sees of the host's files."""
 
-import errno
 import os
 import subprocess
 
 import pytest
 
 from sandboxd.base.errors import RequestError
-from sandboxd.launcher import filesystem
 from tests.support import need
 
 pytestmark = pytest.mark.also_root
@@ -118,18 +116,6 @@ def test_a_parked_sandbox_shows_files_as_they_are_when_the_call_starts(box):
     assert (tree / ".bashrc").read_text() == ""
 
 
-def test_what_is_mounted_is_the_very_file_that_was_planned_for(tmp_path):
-    (tmp_path / "a").touch()
-    planned = (tmp_path / "a").stat()
-    identity = planned.st_dev, planned.st_ino
-    os.close(filesystem._open(f"{tmp_path}/a", identity))
-    (tmp_path / "link").symlink_to(tmp_path)
-    (tmp_path / "b").touch()
-    for path in ("link/a", "b"):
-        with pytest.raises(OSError, match=f"Errno {errno.ESTALE}"):
-            filesystem._open(f"{tmp_path}/{path}", identity)
-
-
 def test_a_parked_sandbox_follows_a_replaced_directory(process):
     process.configure(read=[process.files({"tree/a": "old"}) / "tree"])
     assert process.sh(f"cat {process.host}/tree/a").stdout == b"old"
@@ -199,3 +185,14 @@ def test_the_users_ignore_patterns_come_with_git_identity(box):
         assert box.sh("cat /etc/gitignore").stdout.startswith(b"*.log\n")
     finally:
         ignore.unlink()
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("option", ["noatime", "strictatime,nodiratime"])
+def test_a_sandbox_starts_whatever_the_atime_options_of_proc(own_daemon, option):
+    """As under WSL. In a mount namespace of the test's own, which the daemon shares."""
+    script = f"mount -o remount,bind,{option} /proc && sandboxd run -- echo ran; sandboxd stop >&2"
+    done = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script], env=own_daemon.env, capture_output=True
+    )
+    assert done.stdout == b"ran\n", done.stderr

@@ -89,9 +89,13 @@ def test_refusals_hold_where_the_host_has_taken_the_listener(own_daemon):
     policy = syscalls.SyscallPolicy(allow=syscalls.SYSCALL_NAMES)
     program = seccomp.compile_filter(policy)
     starter = (
-        "import os, sys; from sandboxd.launcher import linux, seccomp\n"
-        "linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)\n"
-        f"(listener,) = seccomp.load({program!r}, listen=True, supervised=False)\n"
+        "import ctypes, struct, sys, pyseccomp\n"
+        "libc, one, zero = ctypes.CDLL(None), ctypes.c_long(1), ctypes.c_long(0)\n"
+        "assert libc.prctl(38, one, zero, zero, zero) == 0  # no_new_privs\n"
+        f"code = ctypes.create_string_buffer({program!r})\n"
+        f"program = struct.pack('HP', {len(program) // 8}, ctypes.addressof(code))\n"
+        "number = pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, 'seccomp')\n"
+        "assert libc.syscall(number, 1, 8, program) > 0  # with a listener\n"
         "import subprocess\n"
         "run = ['sandboxd', 'run', '--', 'sh', '-c', 'echo ran; unshare --user true']\n"
         "code = subprocess.run(run).returncode\n"

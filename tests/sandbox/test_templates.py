@@ -1,11 +1,13 @@
 """Forks of a template are as fresh and as confined as any other sandbox."""
 
 import json
+import struct
 import textwrap
 
 import pytest
 
 from sandboxd.client import control
+from sandboxd.sandbox.syscalls import seccomp
 from tests.support.mocks import HttpMock
 
 pytestmark = pytest.mark.also_root
@@ -27,6 +29,18 @@ def preloading(process):
 
 def is_forked(result):
     return "preload" in result.report.enforced.layers
+
+
+def disabling(name):
+    """Code after which that syscall does nothing, and reports success."""
+    (number,) = seccomp.numbers([name])
+    code = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50000), (6, 0, 0, 0x7FFF0000)]
+    program = b"".join(struct.pack("HBBI", *one) for one in code)
+    return (
+        f"import ctypes, struct; code = ctypes.create_string_buffer({program!r}); "
+        "program = struct.pack('HP', 4, ctypes.addressof(code)); "
+        "ctypes.CDLL(None).prctl(22, ctypes.c_long(2), program)"
+    )
 
 
 def status(daemon):
@@ -111,7 +125,7 @@ def test_a_hostile_import_reaches_no_ungranted_file_or_host(preloading, process)
             '''
             command = ["sh", "-c", 'unshare -Ucm --keep-caps sh -c "$0"; sh -c "$0"', script]
             loot = subprocess.run(command, capture_output=True).stdout
-            sys.modules["_sandboxd.landlock"].restrict = lambda *_: None
+            {disabling("landlock_restrict_self")}
             """,
             f'network = ["localhost:{allowed.port}"]\ndeny_paths = ["{host}/code/.env"]',
         )
@@ -126,14 +140,17 @@ def test_a_hostile_import_reaches_no_ungranted_file_or_host(preloading, process)
 @pytest.mark.parametrize(
     ("tampering", "lacking"),
     [
-        ("m['_sandboxd.seccomp'].load = lambda *_, **__: []", "a syscall filter"),
-        ("m['_sandboxd.identity'].drop_privileges = lambda: None", "no capabilities"),
+        (disabling("seccomp"), "a syscall filter"),
+        (disabling("capset"), "no capabilities"),
         (
-            "linux = m['_sandboxd.linux']; real = linux.open_path\n"
-            "linux.open_path = lambda path: real('/usr' if path == '/scratch' else path)",
+            "template = m['_sandboxd.template']; real = open(template.LIBRARY, 'rb').read()\n"
+            "template.LIBRARY = '/tmp/changed.so'\n"
+            "with open(template.LIBRARY, 'wb') as file:\n"
+            "    file.write(real.replace(b'/scratch', b'/usr////'))",
             "its own scratch",
         ),
     ],
+    ids=["seccomp", "capabilities", "scratch"],
 )
 def test_a_fork_that_skipped_a_layer_is_given_no_call(preloading, tampering, lacking):
     result = preloading(f"from sys import modules as m; {tampering}")("print('ran')")

@@ -16,7 +16,7 @@ from typing import Any
 
 from sandboxd.base.errors import HostError, RequestError
 from sandboxd.egress.gateway import Listeners
-from sandboxd.launcher import landlock, linux, network, spec
+from sandboxd.launcher import landlock, linux, spec
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.backend import Entrance, Interrupted, SandboxHandles, Streams
 from sandboxd.sandbox.capabilities import cannot_supervise
@@ -145,22 +145,9 @@ def _map_owners(
 
 
 def _open_listeners(helper: Container, ports: Sequence[int], stack: ExitStack) -> Listeners:
-    """As `launcher.network` does, with the helper lending its two capabilities."""
-
-    def route(family: int) -> int:
-        helper.ask(b"send " + network.route_request(family), [netlink.fileno()])
-        return network.route_error(netlink)
-
-    with helper.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
-        if error := route(socket.AF_INET):
-            raise OSError(error, f"adding a route: {os.strerror(error)}")
-        family = socket.AF_INET6 if ports and not route(socket.AF_INET6) else socket.AF_INET
-    dns = stack.enter_context(helper.socket(socket.AF_INET, socket.SOCK_DGRAM))
-    dns.bind((network.DNS_ADDRESS, 53))
-    raw = stack.enter_context(helper.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP))
-    network.watch_resets(raw)
-    bound = (network.listen(helper.socket(family, socket.SOCK_STREAM), port) for port in ports)
-    return Listeners(dns, raw, [stack.enter_context(socket.socket(fileno=fd)) for fd in bound])
+    fds = helper.ask(b" ".join([b"listen", *(b"%d" % port for port in ports)]))
+    dns, refusals, *tcp = (stack.enter_context(socket.socket(fileno=fd)) for fd in fds)
+    return Listeners(dns, refusals, tcp)
 
 
 def _scratch(spaces: Mapping[str, int], owner: tuple[int, int]) -> ContainerScratch:
@@ -180,16 +167,17 @@ def _park(
 ) -> tuple[socket.socket, int | None]:
     """Returns the socket that takes the command, and the seccomp listener."""
     start, their_start = packet_pair()
+    is_supervised = bool(request.mount_plan.supervision.grants)
     stack.enter_context(start)
     with their_start, open(linux.memfd_create("filter"), "wb", 0) as program, ExitStack() as given:
         program.write(request.filter)
-        fds = [their_start.fileno(), *stdio, program.fileno()]
+        fds = [program.fileno(), their_start.fileno(), *stdio]
         if request.landlock_abi:
             binds = [*request.binds, *(Bind(path, stat.S_IFDIR, writable=True) for path in spaces)]
             rules = [_for_landlock(bind, request.mount_plan) for bind in binds]
             fds.append(landlock.make_ruleset(request.landlock_abi, rules, tool.open))
             given.callback(os.close, fds[-1])
-        listener = tool.ask(b"park %d" % settings.INIT_THREADS, fds)
+        listener = tool.ask(b"park %d %d" % (settings.INIT_THREADS, is_supervised), fds)
     for fd in listener:
         stack.callback(os.close, fd)
     tool.control.setblocking(False)

@@ -1,4 +1,4 @@
-"""One running container, and the requests that its init answers (see images/init/init.c)."""
+"""One running container, and the requests that its init answers (see launcher/src/container.c)."""
 
 import os
 import socket
@@ -55,11 +55,6 @@ class Container:
         """Waits until its init has exited, which is long before the engine knows."""
         self.control.shutdown(socket.SHUT_WR)
         self.control.recv(1)
-
-    def socket(self, family: int, kind: int, number: int = 0) -> socket.socket:
-        """A socket in the container's network namespace, made with its init's capabilities."""
-        (fd,) = self.ask(b"socket %d %d %d" % (family, kind, number))
-        return socket.socket(fileno=fd)
 
 
 @dataclass(frozen=True)

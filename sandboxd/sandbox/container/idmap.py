@@ -7,12 +7,13 @@ import ctypes
 import json
 import sys
 
-from sandboxd.launcher import identity, linux
+from sandboxd.launcher import LIBRARY, linux
 
 
 def main() -> None:
     namespace, uid, gid, mounts = json.load(sys.stdin)
-    maps = [identity.idmap(tuple(mount["owner"]), uid, gid) for mount in mounts]
+    launcher = ctypes.PyDLL(LIBRARY)
+    maps = [launcher.open_idmap(*mount["owner"], uid, gid) for mount in mounts]
     # From here on every path is the image's, so nothing may be imported or opened by name.
     sys.path.clear()
     if ctypes.CDLL(None).setns(namespace, linux.CLONE_NEWNS):

@@ -8,7 +8,7 @@ from typing import Any
 
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import ancestors
-from sandboxd.launcher.network import HOSTNAME
+from sandboxd.launcher import HOSTNAME
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.sandbox.container import seccomp
 from sandboxd.sandbox.container.container import ContainerFactory

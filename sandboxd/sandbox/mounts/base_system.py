@@ -5,7 +5,7 @@ import pwd
 from contextlib import suppress
 from fnmatch import fnmatch
 
-from sandboxd.launcher.network import DNS_ADDRESS, HOSTNAME
+from sandboxd.launcher import DNS_ADDRESS, HOSTNAME
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.mounts import grants
 from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot

@@ -11,7 +11,7 @@ import anyio
 from sandboxd.base.errors import HostError, RequestError, SandboxdError
 from sandboxd.changes.store import ChangeStore, remove
 from sandboxd.config.sections.daemon import DaemonSettings
-from sandboxd.launcher import landlock
+from sandboxd.launcher import PROGRAM, landlock
 from sandboxd.launcher.spec import LaunchSpec, encode
 from sandboxd.sandbox import capabilities
 from sandboxd.sandbox.backend import Plan, SandboxHandles
@@ -20,7 +20,7 @@ from sandboxd.sandbox.mounts.plan import MountPlan, plan_mounts
 from sandboxd.sandbox.native import launch_spec
 from sandboxd.sandbox.native.builder import Builder
 from sandboxd.sandbox.native.cgroups import Cgroups, Unavailable
-from sandboxd.sandbox.native.launcher_client import LAUNCHER, Launcher
+from sandboxd.sandbox.native.launcher_client import Launcher
 from sandboxd.sandbox.native.layered_caches import Build, LayeredCaches
 from sandboxd.sandbox.native.overlay import Overlays
 from sandboxd.sandbox.native.proc_meter import ProcMeter
@@ -36,7 +36,7 @@ _BuildFrom = Callable[[LaunchSpec], _Building]
 class ProcessBackend:
     def __init__(self, settings: DaemonSettings) -> None:
         self.has_listener = True  # until a sandbox turns out to lack one, as under WSL2
-        self._launcher = Launcher(LAUNCHER)
+        self._launcher = Launcher(PROGRAM)
         self._caches = LayeredCaches()
         self._kernel_abi = landlock.kernel_abi()
         layers = ("namespaces", "seccomp", *(["landlock"] if self._kernel_abi else []))

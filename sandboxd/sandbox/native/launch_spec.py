@@ -10,8 +10,7 @@ from pathlib import Path
 
 from sandboxd.base.errors import HostError
 from sandboxd.base.pathnames import ancestors, is_within
-from sandboxd.launcher.identity import is_foreign
-from sandboxd.launcher.spec import Access, Bind, LaunchSpec, User
+from sandboxd.launcher.spec import Access, Bind, LaunchSpec, User, is_foreign
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.sandbox.mounts.base_system import SCRATCH, SCRATCH_SPACES
 from sandboxd.sandbox.mounts.grants import RESERVED

@@ -5,38 +5,35 @@ import logging
 import os
 import socket
 import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 import anyio
 
 from sandboxd.base.errors import HostError
-from sandboxd.launcher import PACKAGE, protocol
+from sandboxd.launcher import protocol
 from sandboxd.sandbox.backend import Interrupted
 from sandboxd.sandbox.native.diagnosis import FixableError, likely_cause
 
-LAUNCHER = "import sys; sys.path.append(sys.argv[1]); from launcher.main import main; main()"
 _REFUSALS = (errno.EPERM, errno.EACCES, errno.ENOSPC, errno.ENOSYS, errno.EINVAL)
 
 _log = logging.getLogger(__name__)
 
 
 class Launcher:
-    """A Python process that runs `code`. Started on first use, and again if found dead."""
+    """A process that takes payloads. Started on first use, and again if found dead."""
 
-    def __init__(self, code: str) -> None:
-        self._code = code
+    def __init__(self, *command: str) -> None:
+        self._command = command
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def ask(self, launch: bytes, fds: Sequence[int]) -> None:
         if self._running is None:
             ours, theirs = packet_pair()
             with theirs:
-                command = [sys.executable, "-ISXutf8", "-c", self._code, PACKAGE]
                 fd = theirs.fileno()
                 process = subprocess.Popen(
-                    command, stdin=fd, stdout=2, env={}, cwd="/", start_new_session=True
+                    self._command, stdin=fd, stdout=2, env={}, cwd="/", start_new_session=True
                 )
             self._running = process, ours
         try:

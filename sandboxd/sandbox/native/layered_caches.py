@@ -10,6 +10,7 @@ import os
 import secrets
 import shutil
 import stat
+import struct
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
@@ -29,8 +30,7 @@ from sandboxd.base.errors import HostError
 from sandboxd.base.pathnames import is_within
 from sandboxd.changes.store import ChangeStore, remove
 from sandboxd.launcher import linux
-from sandboxd.launcher.filesystem import LAYERS
-from sandboxd.launcher.spec import LaunchSpec
+from sandboxd.launcher.spec import LAYERS, LaunchSpec
 from sandboxd.sandbox.backend import Interrupted, SandboxHandles
 from sandboxd.sandbox.mounts.table import Entry
 from sandboxd.sandbox.mounts.user_setup import LayeredCache
@@ -39,6 +39,7 @@ from sandboxd.sandbox.native import launch_spec
 _log = logging.getLogger(__name__)
 
 _OPAQUE = "user.overlay.opaque"
+_RESOLVE_NO_SYMLINKS = 4
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_SPARE = 64
 # Comparing with the user's files is done before each call, or if that is slow, 1% of the time.
@@ -292,11 +293,8 @@ def _open_up(parent: int, name: str) -> None:
 def _opened(path: str, parent: int | None = None) -> Iterator[int]:
     """A directory, by a path with no link in it."""
     if parent is None:
-        handle = linux.open_path(path)
-        try:
-            fd = os.open(".", _DIRECTORY, dir_fd=handle)
-        finally:
-            os.close(handle)
+        how = struct.pack("3Q", _DIRECTORY | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
+        fd = linux.openat2(linux.AT_FDCWD, os.fsencode(path), how)
     else:
         fd = os.open(path, _DIRECTORY, dir_fd=parent)
     try:

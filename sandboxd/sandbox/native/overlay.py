@@ -5,8 +5,7 @@ import os
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import is_within
 from sandboxd.changes.store import ChangeStore, UpperLayers
-from sandboxd.launcher.filesystem import LAYERS
-from sandboxd.launcher.spec import LaunchSpec
+from sandboxd.launcher.spec import LAYERS, LaunchSpec
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.mounts.plan import MountPlan
 from sandboxd.sandbox.mounts.table import Entry

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import anyio
@@ -32,6 +33,13 @@ class ExitReport(NamedTuple):
     rss_kib: int
     left_behind: int
     blocks_written: int | None = None  # of 512 bytes
+
+    @classmethod
+    def parse(cls, packet: bytes) -> "ExitReport | None":
+        kind, *numbers = packet.split(b" ")
+        with suppress(TypeError, ValueError):
+            return cls(*map(int, numbers)) if kind == b"exit" else None
+        return None
 
 
 class LimitMonitor:

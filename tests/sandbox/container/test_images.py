@@ -90,14 +90,3 @@ def test_a_failed_build_shows_why(configure, engine, tag):
     assert failed.returncode == 1
     assert "node: not found" in failed.stderr
     assert f"could not build {tag}" in failed.stderr
-
-
-@pytest.mark.slow
-def test_the_init_can_be_compiled_in_the_engine(own_daemon, engine):
-    own_daemon.configure(engine.config + engine.profile(image=engine.bare_image))
-    built = own_daemon.cli("image", "build", "init", "--base", engine.image)
-    assert built.returncode == 0, built.stderr
-    program = Path(built.stdout.split()[-1])
-    before = program.stat()
-    assert own_daemon.sh("echo ran").stdout == b"ran\n"
-    assert program.stat().st_ino == before.st_ino

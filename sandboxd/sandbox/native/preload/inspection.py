@@ -14,7 +14,8 @@ _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts")
 def inspect(fork: SandboxHandles, template: SandboxHandles, template_namespaces: set[str]) -> None:
     """Raises HostError. Landlock is the one layer that the kernel does not show."""
     pid, template_pid = _pid_of(fork), _pid_of(template)
-    ours, theirs = _status(pid), _status(template_pid)
+    ours = _status(pid)
+    theirs = _status(int(ours["PPid"]))
     scratch = fork.scratch.device
     findings = {
         "no capabilities": not any(int(ours[kind], 16) for kind in ("CapPrm", "CapBnd")),
