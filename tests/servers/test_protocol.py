@@ -161,7 +161,7 @@ def test_two_hosts_each_see_only_their_own_question_and_state(served):
         for name, host in {"one": one, "two": two}.items():
             calls[name].result(120)
             assert [question["params"]["message"] for question in host.questions] == [
-                f"[{name}] {name}"
+                f"[kept] {name}"
             ]
             assert value(host, "list(memory)", "kept_eval") == [name]
 
