@@ -24,10 +24,13 @@ PYTHON = "/usr/bin/python3" if os.geteuid() == 0 else sys.executable
 
 # For each kit: where its programs end up, and the commands that install it from its list.
 _CONDA = ("env/bin", ["micromamba create -qy -p ./env -c conda-forge --file packages.txt"])
+_NPM = ("node_modules/.bin", ["npm ci --ignore-scripts --no-audit --no-fund --loglevel=error"])
 KITS = {
     "conda": _CONDA,
     "compilers": _CONDA,
-    "npm": ("node_modules/.bin", ["npm ci --ignore-scripts --no-audit --no-fund --loglevel=error"]),
+    "npm": _NPM,
+    "oauth": _NPM,
+    "tool-lists": _NPM,
     "pypi": ("venv/bin", [f"{PYTHON} -m venv venv", "venv/bin/pip install -qr requirements.txt"]),
     "pythons": ("bin", ["micromamba --version", "bash install"]),
 }
