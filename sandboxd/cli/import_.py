@@ -64,7 +64,7 @@ def import_(
     for one in files:
         plans.append(plan := importer.make_plan(one, editor, skip or (), ask=ask))
         if not as_json:
-            _say(_describe(plan, dirs))
+            _say(describe(plan, dirs))
     backups = _write(plans, editor) if write else {}
     if as_json:
         print_json({"files": [_as_json(plan, backups.get(plan.file.path)) for plan in plans]})
@@ -108,7 +108,7 @@ def _write(plans: "list[ImportPlan]", editor: "ConfigEditor") -> dict[Path, Path
     return backups
 
 
-def _describe(plan: "ImportPlan", dirs: Dirs) -> str:
+def describe(plan: "ImportPlan", dirs: Dirs) -> str:
     from sandboxd.admin.importing.config_editor import masked_toml
 
     parts = [f"{plan.file.path} ({plan.file.host.title})"]

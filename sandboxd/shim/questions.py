@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import secrets
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,10 @@ _CAPABILITY = {
     "roots/list": "roots",
 }
 _CAN_ASK_FOR_INPUT = ("tools/call", "prompts/get", "resources/read")
+# These say no by themselves where they show no question: Codex under approval_policy = "never",
+# and both when they run without a user. A person takes longer to read one.
+_DECLINE_UNASKED = ("codex", "claude-code")
+_READING_SECONDS = 2.0
 
 
 def capabilities(ctx: Context) -> Json:
@@ -56,17 +61,34 @@ async def ask_during_call(
     params = load(question.params_json)
     if params.get("mode") == "url":
         params.setdefault("elicitationId", question.id)
+    asked_at = time.monotonic()
     try:
         answer = await ctx.session.send_request(
             Request[Json, str](method=question.method, params=params),  # type: ignore[arg-type]
             RootModel[Json],
             metadata=ServerMessageMetadata(related_request_id=ctx.request_id),
         )
-        connection.answer(question, answer.root)
+        _pass_on(ctx, connection, question, answer.root, asked_at)
     except MCPError as error:
         connection.refuse(question, error.error.model_dump(mode="json", exclude_none=True))
     except ValueError:
         connection.refuse(question, error_object("the host's answer is malformed"))
+
+
+def _pass_on(
+    ctx: Context, connection: DaemonConnection, question: wire.Question, answer: Json, since: float
+) -> None:
+    """A no that no user gave counts as no answer, so that the daemon asks on a terminal."""
+    if (
+        answer.get("action") in ("decline", "cancel")
+        and time.monotonic() - since < _READING_SECONDS
+        and (client := ctx.session.client_params) is not None
+        and client.client_info.name.startswith(_DECLINE_UNASKED)
+        and str(load(question.params_json).get("message")).startswith("sandboxd:")
+    ):
+        connection.refuse(question, error_object("the host declined without asking its user"))
+    else:
+        connection.answer(question, answer)
 
 
 @dataclass(frozen=True)
@@ -75,6 +97,7 @@ class _Waiting:
     pending: PendingRequest
     question: wire.Question
     expiry: asyncio.TimerHandle
+    asked_at: float
 
 
 class WaitingCalls:
@@ -95,7 +118,9 @@ class WaitingCalls:
             self._abandon(next(iter(self._calls)))
         state = secrets.token_urlsafe(32)
         expiry = asyncio.get_running_loop().call_later(_TIMEOUT_SECONDS, self._abandon, state)
-        self._calls[state] = _Waiting(_fingerprint(ctx), pending, question, expiry)
+        self._calls[state] = _Waiting(
+            _fingerprint(ctx), pending, question, expiry, time.monotonic()
+        )
         return {
             "resultType": "input_required",
             "inputRequests": {"question": asked},
@@ -118,7 +143,7 @@ class WaitingCalls:
         self._calls.pop(state).expiry.cancel()
         match params.get("inputResponses"):
             case {"question": dict(answer)}:
-                self._connection.answer(waiting.question, answer)
+                _pass_on(ctx, self._connection, waiting.question, answer, waiting.asked_at)
             case _:
                 waiting.pending.events.put_nowait(waiting.question)
         return waiting.pending

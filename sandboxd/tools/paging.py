@@ -15,8 +15,8 @@ from sandboxd.call.result import Result, text_block
 from sandboxd.tools.follow_up import FollowUp
 
 READ_RESULT = "read_result"
-# With a status, notes and markers this stays below 30 KB, past which hosts cut on their own.
-PAGE_BYTES = 28_000
+# With markers, and escaped as JSON by a host, this comes to about 30 KB.
+PAGE_BYTES = 24_000
 _MAX_KEPT_BYTES = 64 << 20  # for each connection
 _MAX_LINE_BYTES = 400  # how far a cut moves to meet a line's end, and how much a match shows
 
@@ -39,7 +39,9 @@ class Pages:
         pages: Pages = connection.state.setdefault(READ_RESULT, cls())
         return pages
 
-    def fit(self, texts: Sequence[str], budget: int = PAGE_BYTES) -> list[str]:
+    def fit(
+        self, texts: Sequence[str], budget: int = PAGE_BYTES, page_bytes: int = PAGE_BYTES
+    ) -> list[str]:
         """The texts within `budget` bytes together. Each gets what the shorter ones leave."""
         encoded = [text.encode(errors="replace") for text in texts]
         fitted, left = list(texts), budget
@@ -47,7 +49,9 @@ class Pages:
         for done, index in enumerate(by_size):
             data, share = encoded[index], left // (len(texts) - done)
             if len(data) > share:
-                fitted[index] = self._cut(_Text(data[:_MAX_KEPT_BYTES], budget), data, share)
+                fitted[index] = self._cut(
+                    _Text(data[: _character_start(data, _MAX_KEPT_BYTES)], page_bytes), data, share
+                )
             left -= min(len(data), share)
         return fitted
 

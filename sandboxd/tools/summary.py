@@ -9,7 +9,8 @@ from sandboxd.call.result import Result, text_block
 from sandboxd.tools.output import DISCARDED, NO_OUTPUT, exit_line
 from sandboxd.tools.paging import PAGE_BYTES, Pages
 
-_NOTES_BYTES = PAGE_BYTES // 3
+# Claude Code cuts the middle out of an error of over 10,000 characters, and so our marker too.
+_ERROR_BYTES = 9_000
 
 
 def summarised(result: Result, report: Report, connection: Connection, limit: int) -> Result:
@@ -31,10 +32,11 @@ def summarised(result: Result, report: Report, connection: Connection, limit: in
                 files.append(f"[{uri}]\n{text}")
             case {"type": kind} if kind != "text":
                 others.append(block)
-    pages = Pages.of(connection)
-    (told,) = pages.fit(["\n".join(notes)], _NOTES_BYTES)
-    room = min(limit, PAGE_BYTES - len(told.encode(errors="replace")))
-    output = pages.fit([*streams, _lines(files)] if files else streams, room)
+    pages, budget = Pages.of(connection), _budget(result)
+    (told,) = pages.fit(["\n".join(notes)], budget // 2)
+    room = min(limit, budget - len(told.encode(errors="replace")))
+    texts = [*streams, _lines(files)] if files else streams
+    output = pages.fit(texts, room, min(limit, PAGE_BYTES))
     parts = [result.status or _status(result), told, *(output or [NO_OUTPUT]), _usage(report.usage)]
     body: Json = result.body | {"content": [text_block(_lines(parts).rstrip("\n")), *others]}
     return replace(result, body=body, has_notes=True)
@@ -43,6 +45,10 @@ def summarised(result: Result, report: Report, connection: Connection, limit: in
 def is_long(result: Result) -> bool:
     blocks = result.body["content"] if result.body else ()
     return sum(len(block.get("resource", block).get("text", "")) for block in blocks) > PAGE_BYTES
+
+
+def _budget(result: Result) -> int:
+    return _ERROR_BYTES if result.body and result.body.get("isError") else PAGE_BYTES
 
 
 def _lines(parts: list[str]) -> str:

@@ -39,7 +39,7 @@ def test_a_long_failure_is_one_short_block_with_the_news_first_and_can_be_paged(
         assert lines[1].startswith("sandboxd: refused network blocked.test")
         assert lines[-4:-2] == ["300000", "[stderr]"]
         assert re.fullmatch(r"\[usage: [\d.]+ s, [\d.]+ s CPU.*\]", lines[-1])
-        assert 25_000 < len(block["text"]) < 30_000
+        assert 8_000 < len(block["text"]) < 10_000
 
         def read(name, offset, **more):
             return text(host.call("read_result", {"id": name, "offset": offset, **more}))
@@ -51,13 +51,14 @@ def test_a_long_failure_is_one_short_block_with_the_news_first_and_can_be_paged(
         assert "past the end" in read(name, 10**9)
         with Host(daemon) as other:
             assert "no result" in text(other.call("read_result", {"id": name}))
-        assert "[stderr]" not in text(host.call("run_python", {"code": "print('é' * 99999)"}))
+        success = text(host.call("run_python", {"code": "print('é' * 99999)"}))
+        assert 20_000 < len(success.encode()) < 30_000
 
 
 @given(st.lists(st.text("aé😀\n", max_size=300), min_size=1, max_size=3), st.integers(1, 200))
 def test_paging_loses_no_character(texts, budget):
     pages = Pages()
-    fitted = pages.fit(texts, budget)
+    fitted = pages.fit(texts, budget, budget)
     assert len(re.sub(f"\n?{CUT}", "", "".join(fitted)).encode()) <= budget + 3 * len(texts)
     for whole, shown in zip(texts, fitted, strict=True):
         if cut := re.search(CUT, shown):

@@ -84,7 +84,7 @@ class HostConfig:
         return text
 
     def _parse(self, text: str) -> dict[str, Any]:
-        data = _parse(text, self.path)
+        data = parse_settings(text, self.path)
         if not isinstance(data, dict):
             raise ConfigError(f"{self.path}: must hold an object, with the servers in `mcpServers`")
         return data
@@ -102,10 +102,10 @@ class HostConfig:
 def read_settings(path: Path) -> Any:
     """Parses one of an MCP host's other settings files. Raises ConfigError."""
     text = read_text(path, MAX_CHARACTERS)
-    return _parse(text, path) if text.strip() else {}
+    return parse_settings(text, path) if text.strip() else {}
 
 
-def _parse(text: str, path: Path) -> Any:
+def parse_settings(text: str, path: Path) -> Any:
     if path.suffix.lower() == ".toml":
         return Document(text, str(path)).data
     try:

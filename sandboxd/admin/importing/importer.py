@@ -67,9 +67,13 @@ def make_plan(
 
 def shim(server: str, *options: str) -> dict[str, Any]:
     """The MCP host's entry that runs `sandboxd mcp` for one server."""
+    return shim_entry("--only", server, *options)
+
+
+def shim_entry(*options: str) -> dict[str, Any]:
     script = Path(sys.executable).with_name("sandboxd")
     program = [str(script)] if script.exists() else [sys.executable, "-m", "sandboxd"]
-    entry = {"command": program[0], "args": [*program[1:], "mcp", "--only", server, *options]}
+    entry = {"command": program[0], "args": [*program[1:], "mcp", *options]}
     env = {
         n: os.path.abspath(os.path.expanduser(v))
         for n in _DIRECTORY_VARIABLES
@@ -106,10 +110,13 @@ def apply(plan: ImportPlan, editor: ConfigEditor, undo: ExitStack) -> Path:
     return backup
 
 
-def undo_import(path: Path, editor: ConfigEditor, say: Callable[[str], None]) -> None:
-    """Undoes every import of a file, and keeps what was changed since."""
+def undo_import(
+    path: Path, editor: ConfigEditor, say: Callable[[str], None], only: Path | None = None
+) -> None:
+    """Undoes every import of a file, or `only` that of a backup. Keeps what was changed since."""
     journal, home = Journal(editor.dirs), Path(editor.home)
     records = {b: r for b, r in journal.records().items() if r.path == os.path.realpath(path)}
+    records = {backup: one for backup, one in records.items() if only in (None, backup)}
     if not records:
         raise RequestError(f"no import of {path} is on record")
     for backup, record in reversed(records.items()):

@@ -43,11 +43,45 @@ def update(text: str, location: Sequence[str], values: Mapping[str, Any]) -> str
     return text
 
 
+def put(text: str, key: Sequence[str], value: Any) -> str:
+    """Sets a nested key, and makes the objects on the way to it. None removes it."""
+    line_end = "\r\n" if "\r\n" in text else "\n"
+    if not _strict(text).strip():
+        text += (line_end if text.strip("\ufeff") else "") + "{}" + line_end
+    strict, (name, *rest) = _strict(text), key
+    start = strict.index("{")
+    while name in (members := _members(strict, start)) and rest:
+        start, name = members[name][0], rest.pop(0)
+    for step in reversed(rest):
+        value = {step: value}
+    spans, line = sorted(members.values()), _line_start(text, start)
+    inner = _line_start(text, spans[0][0]) if spans else line + "  "
+    spelt = json.dumps(value, indent=2, ensure_ascii=False).replace("\n", inner)
+    member = f"{inner}{json.dumps(name)}: {spelt}"
+    if name not in members and spans:
+        # First, where it parts no member from a comment behind it.
+        return f"{text[: start + 1]}{member},{text[start + 1 :]}"
+    if name not in members:
+        return f"{text[: start + 1]}{member}{line}{text[start + 1 :]}"
+    begin, end = members[name]
+    if value is not None:
+        return text[:begin] + spelt + text[end:]
+    previous = max([start + 1, *(stop for _, stop in spans if stop < begin)])
+    begin, blanked = _skip(strict, previous), _blank(_COMMENT, text)
+    if (comma := re.compile(r"\s*,").match(blanked, end)) is not None:
+        return text[:begin] + text[comma.end() :].lstrip()
+    if (before := blanked.find(",", previous, begin)) >= 0:
+        return text[:before] + text[before + 1 : begin] + text[end:].lstrip(" ")
+    return text[:begin] + text[end:]
+
+
+def _blank(extra: re.Pattern[str], text: str) -> str:
+    return extra.sub(lambda found: re.sub(".", " ", found[0]) if found[1] else found[0], text)
+
+
 def _strict(text: str) -> str:
     """Plain JSON with everything at the same offset and on the same line."""
-    for extra in (_COMMENT, _LAST_COMMA):
-        text = extra.sub(lambda found: re.sub(".", " ", found[0]) if found[1] else found[0], text)
-    return text
+    return _blank(_LAST_COMMA, _blank(_COMMENT, text))
 
 
 def _members(strict: str, start: int) -> dict[str, tuple[int, int]]:
