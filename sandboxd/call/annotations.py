@@ -12,6 +12,7 @@ from sandboxd.policy.profile import Profile
 def of_profile(layers: Iterable[Mapping[str, Any]]) -> dict[str, bool]:
     """The annotations of a command tool. What reaches a host may change things there."""
     granted = {key for layer in layers for key, value in layer.items() if value}
+    granted |= {"network"} if "ask_network" in granted else set()
     changes = bool(granted & {"write", "network"})
     return {
         "readOnlyHint": not changes,

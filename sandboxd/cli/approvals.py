@@ -34,7 +34,7 @@ def approvals(
     elif approval_id is not None:
         show(waiting[0])
     elif waiting:
-        print_table(("ID", "CLIENT", "TOOL", "EXPIRES", "ARGUMENTS"), map(_row, waiting))
+        print_table(("ID", "CLIENT", "TOOL", "ASKS TO", "EXPIRES", "ARGUMENTS"), map(_row, waiting))
     else:
         print("No call waits for approval.")
 
@@ -53,8 +53,12 @@ def find(approval_id: str) -> Approval:
     )
 
 
-def answer(approval: Approval, *, approve: bool, remember: bool = False) -> None:
-    request = AnswerApprovalRequest(id=approval.id, approve=approve, remember=remember)
+def answer(
+    approval: Approval, *, approve: bool, remember: bool = False, always: bool = False
+) -> None:
+    request = AnswerApprovalRequest(
+        id=approval.id, approve=approve, remember=remember, always=always
+    )
     with trust_service() as service:
         service.AnswerApproval(request)
 
@@ -65,11 +69,13 @@ def show(approval: Approval) -> None:
     print("\n".join(map(printable, arguments.split("\n"))))
     print_fields(
         {
+            "asks to": approval.action,
             "tool": f"{approval.tool}, with the arguments above",
             "client": approval.client or None,
             "sandbox": "; ".join(approval.reach),
             "why": approval.reason,
             "expires": local(approval.expires),
+            "--always": f"adds to {approval.saves_to}" if approval.saves_to else None,
         }
     )
 
@@ -77,7 +83,7 @@ def show(approval: Approval) -> None:
 def _row(one: Approval) -> tuple[str | None, ...]:
     text = json.dumps(json.loads(one.arguments_json), ensure_ascii=False)
     short = text[:_SHORT_ARGUMENTS] + ("..." if len(text) > _SHORT_ARGUMENTS else "")
-    return one.id, one.client or None, one.tool, local(one.expires), short
+    return one.id, one.client or None, one.tool, one.action, local(one.expires), short
 
 
 def _data(one: Approval) -> dict[str, Any]:
@@ -90,4 +96,6 @@ def _data(one: Approval) -> dict[str, Any]:
         "reason": one.reason,
         "expires": timestamp(one.expires),
         "can_remember": one.can_remember,
+        "action": one.action,
+        "saves_to": one.saves_to or None,
     }

@@ -15,18 +15,18 @@ app = typer.Typer()
 def approve(
     approval_id: approvals.Id,
     remember: Annotated[
-        bool,
-        typer.Option(
-            "--remember",
-            help="For a dangerous combination: cover this tool until its host disconnects.",
-        ),
+        bool, typer.Option("--remember", help="Do not ask again until the MCP host disconnects.")
+    ] = False,
+    always: Annotated[
+        bool, typer.Option("--always", help="Never ask again: write the answer to the config.")
     ] = False,
     yes: Yes = False,
 ) -> None:
-    """Let a call that waits for approval run, once."""
+    """Allow what a call waits for: once, unless an option says otherwise."""
     approval = approvals.find(approval_id)
     approvals.show(approval)
     if not yes:
-        confirm("Allow this tool until its host disconnects?" if remember else "Allow this call?")
-    approvals.answer(approval, approve=True, remember=remember)
+        how_long = "always" if always else "until its host disconnects" if remember else "once"
+        confirm(f"Allow this {how_long}?")
+    approvals.answer(approval, approve=True, remember=remember, always=always)
     print("Approved. If the call is not still waiting, have it repeated.")

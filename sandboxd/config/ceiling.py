@@ -21,7 +21,14 @@ from sandboxd.config.sections.rules import Rule
 from sandboxd.config.sections.secrets import HostnamePattern
 from sandboxd.config.sections.servers import ServerSettings
 from sandboxd.config.validation_errors import format_error
-from sandboxd.policy.compare import SWITCHES, ExtraAccess, access, excess, with_real_paths
+from sandboxd.policy.compare import (
+    SWITCHES,
+    ExtraAccess,
+    access,
+    excess,
+    network_excess,
+    with_real_paths,
+)
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.policy.secrets import Source
@@ -143,6 +150,21 @@ class Ceiling:
             lines = [f"{self.document.where(m.key)}: {format_error(m)}" for m in found[:5]]
             raise DeniedError("beyond the administrator's ceiling: " + "; ".join(lines))
 
+    def network_refusal(self, policy: NetworkPolicy) -> str | None:
+        """Why a policy that grew after its profile was admitted is too wide, if it is."""
+        if self._settings is None:
+            return None
+        grants = self._settings.grants
+        for one in network_excess(policy, _network_bound(grants, policy)):
+            if key := _rule(one, grants.model_fields_set):
+                where = self.document.where(("grants", *key))
+                return f"it is beyond the administrator's ceiling ({where})"
+        return None
+
+    def allows_secrets_from(self, source: Source) -> bool:
+        sources = self._settings.secret_sources if self._settings else None
+        return sources is None or source in sources
+
     def _beyond_grants(
         self, grants: GrantSettings, profile: Profile, project: str | None
     ) -> Iterator[SettingError]:
@@ -155,9 +177,6 @@ class Ceiling:
     def _bound(self, grants: GrantSettings, profile: Profile, project: str | None) -> Profile:
         """The widest profile that passes."""
         written = grants.model_fields_set
-        network = grants.network_policy
-        if "network" not in written:
-            network = replace(profile.network, deny=network.deny, requests=network.requests)
         free = "allow" not in grants.syscalls.model_fields_set
         # Links in what it grants are not followed, since a user could point them anywhere.
         read = self._paths(grants.read, project)
@@ -166,7 +185,7 @@ class Ceiling:
             limits=Limits(**dict(grants.limits)),
             write=self._paths(grants.write, project) if "write" in written else read,
             deny_paths=tuple(map(self._real, self._paths(grants.deny_paths, project))),
-            network=network,
+            network=_network_bound(grants, profile.network),
             allow_syscalls=profile.allow_syscalls if free else frozenset(grants.syscalls.allow),
             deny_syscalls=frozenset(grants.syscalls.deny),
             **{name: getattr(grants, name) for name in SWITCHES},
@@ -181,6 +200,13 @@ class Ceiling:
             with suppress(RequestError):  # this caller has no project
                 paths.append(PathVariables(self._home, project).path(text))
         return tuple(paths)
+
+
+def _network_bound(grants: GrantSettings, policy: NetworkPolicy) -> NetworkPolicy:
+    bound = grants.network_policy
+    if "network" in grants.model_fields_set:
+        return bound
+    return replace(policy, deny=bound.deny, requests=bound.requests)
 
 
 def _rule(found: ExtraAccess, written: set[str]) -> tuple[str, ...] | None:

@@ -14,6 +14,7 @@ from sandboxd.call.result import Result, explained
 from sandboxd.call.tool import Tool
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.slots import milliseconds_since
+from sandboxd.gate.approval.network import NetworkQuestions
 from sandboxd.gate.authorization import Authorization, label
 from sandboxd.gate.exposure.unnamed_hosts import UnnamedHosts
 from sandboxd.gate.idempotency.replay import LockedKey
@@ -63,12 +64,14 @@ async def _approve_and_run(
         queue_ms = milliseconds_since(queued_at)
         async with key.claimed() if key else nullcontext():
             await record.begin()
-        permit = Permit(profile, approved, unnamed.consent if unnamed else None, record.redact)
+        wildcards = unnamed.consent if unnamed else None
+        questions = NetworkQuestions(call, authz, record, gate.approvals, wildcards)
+        permit = Permit(profile, approved, questions.consent, record.redact)
         try:
             result = await daemon.changes.run(tool, call, permit)
         except Exception as error:
             result = Result.of_error(error)
-    result = (unnamed.end(result) if unnamed else result).with_usage(queue_ms=queue_ms)
+    result = questions.end(unnamed.end(result) if unnamed else result).with_usage(queue_ms=queue_ms)
     if key:
         await key.settle(result, ran=result.enforced is not None or not tool.is_confined)
     if profile.write:

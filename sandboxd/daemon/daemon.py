@@ -56,7 +56,7 @@ class Daemon:
             audit = stack.enter_context(closing(AuditThread(AuditWriter(dirs.database))))
             if interrupted := audit.audit.recover():
                 event("recovered", interrupted_calls=interrupted)
-            approvals = Approvals(audit)
+            approvals = Approvals(audit, dirs.config)
             sandboxes = await stack.enter_async_context(Sandboxes.open(live.snapshot))
             catalog = await stack.enter_async_context(
                 Catalog.open(

@@ -130,6 +130,7 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
             tool.arguments,
             exchange.cancellation,
             explain=command.explain,
+            notify=partial(_note, exchange),
         )
         _, report = await perform(self.daemon, call, tool)
         if report.outcome is Outcome.FAILED and report.exit_code is None:
@@ -224,6 +225,11 @@ async def _first(exchange: Exchange, event: str) -> Any:
 
 async def _notify(exchange: Exchange, response: Any, method: str, params: Json) -> None:
     await exchange.send(response(notification=notification(method, params)))
+
+
+async def _note(exchange: Exchange, method: str, params: Json) -> None:
+    if method == "notifications/message":
+        await exchange.send(wire.RunResponse(note=wire_text(params["data"])))
 
 
 def _subject(method: str, params: Json) -> str:

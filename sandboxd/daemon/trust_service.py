@@ -95,14 +95,17 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
                     reason=wire_text(one.reason),
                     expires=one.expires,
                     can_remember=one.can_remember,
+                    action=wire_text(one.action),
+                    saves_to=wire_text(one.saves_to),
                 )
-                for one in self._gate.approvals.pending()
+                for one in self._gate.approvals.listed()
             ]
         )
 
     @rpc
     async def AnswerApproval(self, request: wire.AnswerApprovalRequest, _: Exchange) -> Any:
-        yes = Answer.ALWAYS if understood(request).remember else Answer.ONCE
+        yes = Answer.CONNECTION if understood(request).remember else Answer.ONCE
+        yes = Answer.ALWAYS if request.always else yes
         lifetime = self.daemon.live_config.snapshot.config.settings.trust.approval_expires
         await self._gate.approvals.answer(
             request.id, yes if request.approve else Answer.NO, lifetime

@@ -19,7 +19,9 @@ VARIABLES = {
     "SSL_CERT_FILE": BUNDLE,  # OpenSSL, Python, httpx, Go, Ruby, uv
     "CURL_CA_BUNDLE": BUNDLE,
     "GIT_SSL_CAINFO": BUNDLE,
-    "REQUESTS_CA_BUNDLE": BUNDLE,  # and pip
+    "REQUESTS_CA_BUNDLE": BUNDLE,
+    "PIP_CERT": BUNDLE,  # these two win over a file that the user's own settings name
+    "npm_config_cafile": BUNDLE,
     "AWS_CA_BUNDLE": BUNDLE,
     "CARGO_HTTP_CAINFO": BUNDLE,
     "NODE_EXTRA_CA_CERTS": EXTRA,

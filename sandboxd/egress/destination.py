@@ -1,8 +1,8 @@
 """Works out which hostname a connection is for, as several may share the address dialled."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from sandboxd.egress.permissions import Permissions
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.resolver import Route
 from sandboxd.parsing.addresses import Address
@@ -16,7 +16,7 @@ class Destination:
     address: Address
     port: int
     routes: list[Route]
-    lacks_consent: Callable[[str, int], bool]
+    permissions: Permissions
 
     @property
     def best_route(self) -> Route:
@@ -38,7 +38,7 @@ class Destination:
         except ValueError:
             raise Refusal(str(self.best_route), f"its {where} is not a hostname", 400) from None
         # One address may serve many sites, and the user said yes to one of them.
-        if hostname != str(self.address) and self.lacks_consent(hostname, self.port):
+        if hostname != str(self.address) and self.permissions.lacking(hostname, self.port):
             hint = f"it is the {where} of a connection to {self.best_route}; connect to it by name"
             raise Refusal(endpoint(hostname, self.port), hint)
         strictest = self._strictness(self.unnamed())

@@ -6,7 +6,7 @@ import select
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import anyio
@@ -16,9 +16,10 @@ from sandboxd.base.report import DenialKind, Denials
 from sandboxd.egress import ca_bundle, resets
 from sandboxd.egress.consent import Consent
 from sandboxd.egress.destination import Destination
+from sandboxd.egress.permissions import Permissions
 from sandboxd.egress.redact import Redactor, encodings
 from sandboxd.egress.refusal import Refusal
-from sandboxd.egress.resolver import Resolver, Route
+from sandboxd.egress.resolver import Route
 from sandboxd.egress.shared import Egress
 from sandboxd.egress.tcp_stream import TcpStream, reset
 from sandboxd.egress.traffic import Traffic, TrafficCounter
@@ -51,14 +52,13 @@ class Listeners:
 class Gateway:
     def __init__(self, policy: NetworkPolicy, denials: Denials, egress: Egress) -> None:
         self._policy, self._denials, self._egress = policy, denials, egress
-        self._resolver = Resolver(policy, egress)
+        self._permissions = Permissions(policy, egress)
+        self._resolver = self._permissions.resolver
         self._counter = TrafficCounter(policy.max_sent)
         self._exposed: set[bytes] = set()
         self._listeners: Listeners | None = None
         self._tasks: TaskGroup | None = None
         self._clients: dict[TcpStream, tuple[Route, anyio.CancelScope]] = {}
-        self._consents: list[Consent] = []  # the newest applies
-        self._last_consent: Consent | None = None
         self._lookups = 0
         self._last_refused = ""
 
@@ -67,8 +67,8 @@ class Gateway:
         variables = dict(ca_bundle.VARIABLES) if self._policy.adds_trust else {}
         for secret in self._policy.secrets:
             value = await self._egress.secret_store.value(secret)
-            variables[secret.name] = secret.placeholder if secret.hosts else os.fsdecode(value)
-            if not secret.hosts:
+            variables[secret.name] = os.fsdecode(value) if secret.is_exposed else secret.placeholder
+            if secret.is_exposed:
                 self._exposed |= encodings(value)
         return variables
 
@@ -88,15 +88,15 @@ class Gateway:
     @contextmanager
     def asking(self, consent: Consent) -> Iterator[None]:
         """Applies a call's consent. The last stays in force, as the sandbox may keep its data."""
-        self._consents.append(consent)
+        self._permissions.consents.append(consent)
         for route, scope in self._clients.values():
-            if self._lacks_consent(route.hostname, route.port):  # kept open from an earlier call
+            if self._permissions.lacking(route.hostname, route.port):  # open since an earlier call
                 scope.cancel()
         try:
             yield
         finally:
-            self._consents.remove(consent)
-            self._last_consent = consent
+            self._permissions.consents.remove(consent)
+            self._permissions.last_consent = consent
 
     async def serve(self, listeners: Listeners) -> None:
         """Runs until it is cancelled, which ends every connection."""
@@ -112,7 +112,7 @@ class Gateway:
         """Handles queued packets, so that the report has refusals that the tool didn't wait for."""
         listeners = listeners or self._listeners
         # Allowed traffic must stay queued until `serve` runs.
-        if listeners is None or (self._tasks is None and self._policy.allow):
+        if listeners is None or (self._tasks is None and self._policy.is_enabled):
             return
         for listener, take in self._handlers(listeners):
             queue = select.poll()
@@ -152,7 +152,7 @@ class Gateway:
         except ValueError:
             return
         try:
-            if lookup.admit(self._policy) and self._tasks:
+            if lookup.admit(self._permissions.policy) and self._tasks:
                 self._tasks.start_soon(self._answer, lookup)
         except Refusal as refusal:
             # An A and an AAAA query for one name count as one attempt.
@@ -168,7 +168,7 @@ class Gateway:
         try:
             with _ignore_errors():
                 # A DNS name can leak data too, so don't resolve it before the user approves.
-                resolve = not self._lacks_consent(lookup.name, None)
+                resolve = not self._permissions.lacking(lookup.name, None)
                 await lookup.answer(self._resolver, self._denials, resolve=resolve)
         finally:
             self._lookups -= 1
@@ -182,7 +182,10 @@ class Gateway:
         if address.is_loopback and not resets.machine_listens_on(port):
             return
         try:
-            self._resolver.routes(address, port)
+            route = self._resolver.routes(address, port)[0]
+            if port not in self._policy.ports:
+                hint = "a registry links to it, on a port that this sandbox lacks; repeat the call"
+                raise Refusal(str(route), hint)
         except Refusal as refusal:
             refusal.record(self._denials)
 
@@ -210,14 +213,14 @@ class Gateway:
 
     def _destination(self, address: Address, port: int) -> Destination:
         routes = self._resolver.routes(address, port)
-        return Destination(self._policy, address, port, routes, self._lacks_consent)
+        return Destination(self._permissions.policy, address, port, routes, self._permissions)
 
     async def _relay(self, client: TcpStream, to: Destination) -> None:
         from sandboxd.egress.connection import Connection
 
         try:
             with self._clients[client][1]:
-                to = await self._with_consent(to) if self._consent else to
+                to = await self._with_consent(to) if self._permissions.consent else to
                 await Connection(client, to, self._egress, self._counter, self._denials).run()
         except Refusal as refusal:
             refusal.record(self._denials)
@@ -229,26 +232,23 @@ class Gateway:
 
     async def _with_consent(self, to: Destination) -> Destination:
         """Asks the user if needed, and then resolves the hostname for real. Raises Refusal."""
-        route, consent = to.best_route, self._consent
-        lacking = consent and self._lacks_consent(route.hostname, route.port)
-        if consent and lacking and (refusal := await consent.ask(route.hostname)):
-            raise Refusal(str(route), refusal)
-        if route.addresses:
-            return to
-        try:
-            await self._resolver.resolve(route.hostname)
-        except OSError:
-            raise Refusal(str(route), "it is allowed, but its name does not resolve") from None
-        return self._destination(to.address, to.port)
-
-    @property
-    def _consent(self) -> Consent | None:
-        return self._consents[-1] if self._consents else self._last_consent
-
-    def _lacks_consent(self, hostname: str, port: int | None) -> bool:
-        if (consent := self._consent) is None or self._policy.names(hostname, port):
-            return False
-        return self._policy.decide(hostname, port).allowed and not consent.is_given(hostname)
+        route, permissions = to.best_route, self._permissions
+        if need := permissions.lacking(route.hostname, route.port):
+            await permissions.require(need)
+        if not route.addresses:
+            try:
+                await self._resolver.resolve(route.hostname)
+            except OSError:
+                raise Refusal(str(route), "it is allowed, but its name does not resolve") from None
+            to = self._destination(to.address, to.port)
+        # Only now is it known whether the address is an internal one.
+        while need := permissions.lacking(route.hostname, route.port):
+            await permissions.require(need)
+        # Another name at this address must not lead anywhere that the user has not allowed.
+        routes = [one for one in to.routes if not permissions.lacking(one.hostname, one.port)]
+        if not routes:
+            raise Refusal(str(route), "its address changed while it waited; connect again")
+        return replace(to, routes=routes)
 
 
 @contextmanager

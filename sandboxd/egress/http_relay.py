@@ -11,8 +11,10 @@ from anyio.abc import ByteStream
 from sandboxd.base.errors import HostError, first_of
 from sandboxd.base.report import Denials
 from sandboxd.egress import ca_bundle
+from sandboxd.egress.consent import About, Need
 from sandboxd.egress.destination import Destination
 from sandboxd.egress.http_peer import HttpPeer
+from sandboxd.egress.index_watch import IndexWatch
 from sandboxd.egress.outgoing_request import OutgoingRequest
 from sandboxd.egress.redact import EchoRedactor, encodings
 from sandboxd.egress.refusal import Refusal
@@ -63,6 +65,8 @@ class HttpRelay:
         if inspected:
             outgoing.inspect(self._policy, route)
             await self._add_secrets(outgoing, route)
+            self._prepare_for_registry(outgoing, route)
+        watch = self._index_watch(outgoing, route) if self._policy.registries else None
         proxy = None if self._tls_route else route.proxy
         if proxy:
             outgoing.headers += proxy_login(proxy)
@@ -78,7 +82,7 @@ class HttpRelay:
         redactor = EchoRedactor(outgoing.masks)
         async with anyio.create_task_group() as body:
             body.start_soon(self._send_body, server, not inspected)
-            await self._return_response(server, route, redactor)
+            await self._return_response(server, route, redactor, watch)
             body.cancel_scope.cancel()  # the server answered early
         if server.http.their_state is h11.SWITCHED_PROTOCOL:
             first = self._client.http.trailing_data[0], server.http.trailing_data[0]
@@ -87,6 +91,14 @@ class HttpRelay:
 
     async def _add_secrets(self, outgoing: OutgoingRequest, route: Route) -> None:
         secrets = self._policy.secrets_for(route.hostname, route.port)
+        for secret in (one for one in self._policy.secrets if one.asks and one not in secrets):
+            need = Need(About.SECRET, route.hostname, route.port, secret.name)
+            if outgoing.holds(secret.placeholder):
+                await self._to.permissions.require(need)
+            elif secret.placeholder in outgoing.path:
+                raise Refusal(str(route), _cannot_fill(secret.name, "path"))
+            if self._to.permissions.is_given(need):
+                secrets.append(secret)
         try:
             values = {secret: await self._secret_store.value(secret) for secret in secrets}
         except HostError as error:
@@ -94,6 +106,19 @@ class HttpRelay:
         if values:
             local = bool(route.addresses) and all(one.is_loopback for one in route.addresses)
             outgoing.add_secrets(values, route, in_clear=not (self._tls_route or local))
+
+    def _prepare_for_registry(self, outgoing: OutgoingRequest, route: Route) -> None:
+        links, at = self._to.permissions.links, (route.hostname, route.port)
+        # A login is lent for reading only, also where the profile allows more.
+        login = links.authorization(at, outgoing.path, tls=self._tls_route is not None)
+        if login and outgoing.method in ("GET", "HEAD"):
+            outgoing.log_in(login)
+        elif links.registry_at(at, outgoing.path):
+            outgoing.accept_only_gzip()
+
+    def _index_watch(self, outgoing: OutgoingRequest, route: Route) -> IndexWatch:
+        scheme = "https" if self._tls_route else "http"
+        return IndexWatch(self._to.permissions.links, route, scheme, outgoing.path)
 
     async def _connect(self, route: Route) -> HttpPeer:
         if self._server:
@@ -128,6 +153,8 @@ class HttpRelay:
             event = await self._from_client()
             if isinstance(event, h11.EndOfMessage) and not with_trailers:
                 event = h11.EndOfMessage()
+            elif isinstance(event, h11.Data):
+                self._note_placeholders(event.data)
             try:
                 await server.send(event)
             except BROKEN:
@@ -138,15 +165,22 @@ class HttpRelay:
                 await self._upstream.send_eof()
         self._tcp.delivered = True
 
+    def _note_placeholders(self, body: bytes) -> None:
+        for secret in self._policy.secrets:
+            if secret.asks and secret.placeholder.encode() in body:
+                hint = _cannot_fill(secret.name, "body")
+                Refusal(str(self._tls_route or self._to.best_route), hint).record(self._denials)
+
     async def _return_response(
-        self, server: HttpPeer, route: Route, redactor: EchoRedactor
+        self, server: HttpPeer, route: Route, redactor: EchoRedactor, watch: IndexWatch | None
     ) -> None:
         while self._client.http.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
             try:
                 event = await server.next()
                 if isinstance(event, h11.Response) and event.status_code == 407 and route.proxy:
                     raise proxy_refusal(route, 407)
-                await self._client.send(*self._masked(event, redactor))
+                for one in await watch.feed(event) if watch else [event]:
+                    await self._client.send(*self._masked(one, redactor))
             except h11.ProtocolError:
                 if server.http.trailing_data[1]:
                     raise ConnectionAbortedError from None  # it hung up, and so do we
@@ -178,6 +212,13 @@ class HttpRelay:
         with suppress(h11.LocalProtocolError):
             body = [] if self._method == b"HEAD" else _data(text)
             await self._client.send(head, *body, h11.EndOfMessage())
+
+
+def _cannot_fill(name: str, where: str) -> str:
+    return (
+        f"the tool puts {name} in the request's {where}, where it stays a placeholder; to give "
+        "the tool the real value, remove `ask`, `hosts` and `prefix` from that secret"
+    )
 
 
 def _data(data: bytes) -> list[h11.Event]:

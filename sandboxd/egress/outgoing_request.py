@@ -60,6 +60,24 @@ class OutgoingRequest:
                 hint = f"{secret.name} would travel without TLS; use https, or set its `plain_http`"
                 raise Refusal(str(route), hint)
 
+    def holds(self, placeholder: str) -> bool:
+        """Whether it has the placeholder where `add_secrets` would fill it in."""
+        filled = (self._fill(text, placeholder, b"") != text for _, text in self.headers)
+        return placeholder in self.target.partition("?")[2] or any(filled)
+
+    def log_in(self, authorization: str) -> None:
+        """Adds a registry's login."""
+        self._drop(b"authorization", *_ENCODING_AND_RANGE)
+        self.headers.append((b"Accept-Encoding", b"identity"))
+        self.headers.append((b"Authorization", authorization.encode()))
+        self.masks |= encodings(authorization.split()[-1].encode())
+
+    def accept_only_gzip(self) -> None:
+        """So that the gateway can read the answer too."""
+        accepted = b",".join(self._values(b"accept-encoding"))
+        self._drop(b"accept-encoding")
+        self.headers.append((b"Accept-Encoding", b"gzip" if b"gzip" in accepted else b"identity"))
+
     def finish(self, route: Route, *, absolute: bool) -> h11.Request:
         authority = endpoint(route.hostname, None if route.port == 80 else route.port)
         if not self._values(b"host"):

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 
@@ -53,7 +54,7 @@ class _Name:
 
 
 class Resolver:
-    def __init__(self, policy: NetworkPolicy, egress: Egress) -> None:
+    def __init__(self, policy: Callable[[], NetworkPolicy], egress: Egress) -> None:
         self._policy = policy
         self._egress = egress
         self._names: dict[str, _Name] = {}
@@ -65,7 +66,7 @@ class Resolver:
         known = self._remember(name)
         async with known.resolving:
             if anyio.current_time() >= known.expires:
-                found = self._policy.fixed_addresses(name) or await self._look_up(name)
+                found = self._policy().fixed_addresses(name) or await self._look_up(name)
                 known.addresses = self._permitted(name, None, found)
                 known.expires = anyio.current_time() + TTL_SECONDS
         # Inside, a loopback address would mean the sandbox itself.
@@ -80,6 +81,11 @@ class Resolver:
         known = self._remember(name)
         known.shown = list(dict.fromkeys([known.synthetic_address, *known.shown]))[:MAX_SHOWN]
         return [known.synthetic_address]
+
+    def addresses_of(self, name: str) -> tuple[Address, ...]:
+        """Empty until it has been resolved."""
+        known = self._names.get(name)
+        return known.addresses if known else self._policy().fixed_addresses(name)
 
     def routes(self, address: Address, port: int) -> list[Route]:
         """The allowed hostnames at an address, the likeliest first. Raises Refusal if none."""
@@ -128,10 +134,10 @@ class Resolver:
     def _permitted(
         self, hostname: str, port: int | None, addresses: tuple[Address, ...]
     ) -> tuple[Address, ...]:
-        verdict = self._policy.decide(hostname, port)
+        verdict = self._policy().decide(hostname, port)
         if verdict.allowed and addresses:
-            own = _own_addresses()
-            verdicts = {a: self._policy.decide_address(hostname, port, a, own) for a in addresses}
+            own = own_addresses()
+            verdicts = {a: self._policy().decide_address(hostname, port, a, own) for a in addresses}
             addresses = tuple(a for a in verdicts if verdicts[a].allowed)
             verdict = verdict if addresses else next(iter(verdicts.values()))
         if not verdict.allowed:
@@ -141,7 +147,7 @@ class Resolver:
     def _proxy(
         self, hostname: str, port: int | None, addresses: tuple[Address, ...]
     ) -> Proxy | None:
-        if hostname in dict(self._policy.resolve) or any(a.is_loopback for a in addresses):
+        if hostname in dict(self._policy().resolve) or any(a.is_loopback for a in addresses):
             return None
         try:
             return self._egress.proxies.choose([hostname, *map(str, addresses)], port)
@@ -168,6 +174,6 @@ def _ask(hostname: str) -> tuple[Address, ...]:
 
 
 @ttl_cache(ttl=1)
-def _own_addresses() -> set[Address]:
+def own_addresses() -> set[Address]:
     entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
     return {address for entry in entries if (address := parse_address(entry.address))}

@@ -89,6 +89,6 @@ def _checked(secret: Secret, raw: bytes) -> bytes:
         raise ValueError("its value is not UTF-8 text") from None
     if not value:
         raise ValueError("its value is empty")
-    if b"\0" in value or (secret.hosts and re.search(rb"[\x00-\x1f\x7f]", value)):
+    if b"\0" in value or (not secret.is_exposed and re.search(rb"[\x00-\x1f\x7f]", value)):
         raise ValueError("its value has a line break or a control character inside it")
     return value

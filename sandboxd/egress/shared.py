@@ -2,6 +2,7 @@
 
 import os
 import resource
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from sandboxd.config.config import Config
 from sandboxd.egress import ca_bundle
 from sandboxd.egress.proxies import Proxies
 from sandboxd.egress.redact import Redactor, encodings
+from sandboxd.egress.registry_links import Link
 from sandboxd.egress.secret_store import SecretStore
 from sandboxd.policy.network import NetworkPolicy
 
@@ -35,6 +37,10 @@ class Egress:
         self.connections: ConnectionBudget = (
             previous.connections if previous else ConnectionBudget()
         )
+        # By a registry's URL: the other hosts that it was seen to use.
+        self.registry_links: dict[str, list[Link]] = previous.registry_links if previous else {}
+        # Says why a policy is too wide for the administrator's ceiling, if it is.
+        self.beyond_ceiling: Callable[[NetworkPolicy], str | None] = lambda _: None
 
     @cached_property
     def authority(self) -> "CertificateAuthority":

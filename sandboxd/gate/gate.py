@@ -29,6 +29,7 @@ from sandboxd.gate.access import Decision, Verdict
 from sandboxd.gate.approval import question
 from sandboxd.gate.approval.approvals import Approvals, Request
 from sandboxd.gate.approval.question import Answer
+from sandboxd.gate.approval.remembered import is_remembered, tool_edit
 from sandboxd.gate.authorization import Authorization, label, rule_arguments, subject_of
 from sandboxd.gate.exposure.tracker import Exposures
 from sandboxd.gate.idempotency.keys import digest
@@ -41,6 +42,7 @@ from sandboxd.policy.subjects import Subject
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.repository import with_repository
 from sandboxd.servers.listing import LIST_RESOURCES, LIST_TOOLS
+from sandboxd.servers.packages.callers_registries import CallersRegistries
 from sandboxd.tools.catalog import Catalog
 
 _PRUNE_SECONDS = 300
@@ -63,6 +65,7 @@ class Gate:
         self.idempotency = IdempotencyKeys(directory)
         self.approvals = approvals
         self._catalog = catalog
+        self._registries = CallersRegistries()
         self._recent: defaultdict[str, deque[float]] = defaultdict(deque)
 
     async def prune_forever(self) -> None:
@@ -146,6 +149,7 @@ class Gate:
                 await self._check_pin(snapshot, caller, tool, is_tool=subject.kind == "tool")
             rule = "ceiling"
             _admit(snapshot, caller, tool, profile)
+            profile = await self._registries.added_to(profile, snapshot, caller)
         except DeniedError as error:
             return replace(authz, profile=profile).denied(Verdict(Decision.DENY, str(error), rule))
         except SandboxdError as error:
@@ -169,6 +173,9 @@ class Gate:
         state = caller.connection.state if caller.connection else None
         remembered = ("approved", label(call, authz), profile)
         by_rule = [] if authz.verdict is authz.combination_verdict else [authz.verdict]
+        edit = tool_edit(call, authz) if by_rule else None
+        if edit and is_remembered(call, edit):
+            by_rule, edit = [], None
         by_combination = (
             [authz.combination_verdict]
             if authz.combination_verdict and remembered not in (state or {})
@@ -187,7 +194,8 @@ class Gate:
                 question.reach(profile),
                 reason := "; and ".join(verdict.reason for verdict in by_rule + by_combination),
                 time.time() + call.snapshot.config.settings.trust.approval_expires,
-                can_remember=not by_rule and state is not None,
+                can_remember=state is not None and (not by_rule or edit is not None),
+                edits=[edit] if edit else [],
             )
         )
         match await self.approvals.obtain(call, request):
@@ -197,8 +205,12 @@ class Gate:
                 raise DeniedError(
                     "the user did not approve this call; do not retry it unless asked to"
                 )
-            case Answer.ALWAYS if state is not None:
-                state[remembered] = True
+            case Answer.CONNECTION if state is not None:
+                state.update(
+                    dict.fromkeys(
+                        [*filter(None, [edit]), *[remembered] * bool(by_combination)], True
+                    )
+                )
         return True
 
     async def _definition(

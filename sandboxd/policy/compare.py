@@ -54,7 +54,15 @@ def excess(
     profile: Profile, bound: Profile, home: str, *, ceiling: bool = False
 ) -> list[ExtraAccess]:
     """What `profile` allows beyond `bound`. With `ceiling`, home includes its dot-entries."""
-    found = [*_paths(profile, bound, home, ceiling), *_network(profile.network, bound.network)]
+    found = [
+        *_paths(profile, bound, home, ceiling),
+        *network_excess(profile.network, bound.network),
+    ]
+    if not ceiling:  # which bounds each host that these lead to
+        if profile.network.asks > bound.network.asks:
+            found.append(ExtraAccess(("ask_network",), "has ask_network = true"))
+        if profile.network.wants_registries > bound.network.wants_registries:
+            found.append(ExtraAccess(("network",), 'has network = ["@registries"]'))
     for name in sorted(profile.allow_syscalls - bound.allow_syscalls):
         found.append(ExtraAccess(("syscalls", "allow"), f"allows the syscall {name}"))
     for name in sorted(bound.deny_syscalls - profile.deny_syscalls):
@@ -113,7 +121,7 @@ def _paths(profile: Profile, bound: Profile, home: str, ceiling: bool) -> Iterat
 
 
 @lru_cache(maxsize=256)
-def _network(policy: NetworkPolicy, bound: NetworkPolicy) -> tuple[ExtraAccess, ...]:
+def network_excess(policy: NetworkPolicy, bound: NetworkPolicy) -> tuple[ExtraAccess, ...]:
     rules = [
         rule
         for one in (policy, bound)
@@ -135,7 +143,9 @@ def _network(policy: NetworkPolicy, bound: NetworkPolicy) -> tuple[ExtraAccess, 
                     found.append(ExtraAccess(("network",), f'has network = ["{rule}"]'))
     for secret in policy.secrets:
         if not any(_covers(other, secret) for other in bound.secrets):
-            goes = ", ".join(map(str, secret.hosts)) or "the tool itself"
+            goes = ", ".join(map(str, secret.hosts)) or (
+                "the tool itself" if secret.is_exposed else "the hosts that the user confirms"
+            )
             source = f"{secret.source} {' '.join(secret.reference)}"
             found.append(
                 ExtraAccess(("secrets",), f"gives {secret.name}, from {source}, to {goes}")
@@ -192,7 +202,7 @@ def _endpoint(
 def _covers(bound: Secret, secret: Secret) -> bool:
     if replace(bound, hosts=secret.hosts, plain_http=secret.plain_http) != secret:
         return False
-    if not bound.hosts:  # the tool held the value itself
+    if bound.is_exposed:  # the tool held the value itself
         return True
     covered = all(any(rule.covers(hostname) for rule in bound.hosts) for hostname in secret.hosts)
-    return bool(secret.hosts) and covered and secret.plain_http <= bound.plain_http
+    return not secret.is_exposed and covered and secret.plain_http <= bound.plain_http

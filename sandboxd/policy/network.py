@@ -1,14 +1,17 @@
 """Decides which hostnames, addresses and HTTP requests a profile allows."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sandboxd.parsing.addresses import Address, forms, is_internal, is_link_local, parse_address
 from sandboxd.parsing.hostnames import LOCALHOST, LOOPBACK, WEB_PORTS, HostnameRule, endpoint
 from sandboxd.parsing.request_rules import RequestLimit
 from sandboxd.policy import advice
+from sandboxd.policy.registries import READING, Endpoint, Registry
 from sandboxd.policy.secrets import Secret
+
+_SSH_PORT = 22
 
 
 def listening_ports(rules: Iterable[HostnameRule]) -> tuple[int, ...]:
@@ -37,15 +40,65 @@ class NetworkPolicy:
     secrets: tuple[Secret, ...] = ()
     authorities: tuple[str, ...] = ()
     max_sent: int | None = None  # bytes in one call
+    asks: bool = False  # the user is asked about what `allow` lacks
+    wants_registries: bool = False  # `network` has "@registries"
+    registries: tuple[Registry, ...] = ()  # what that came to for one caller
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether anything may be reached at all."""
+        return bool(self.allow or self.asks)
 
     @cached_property
     def ports(self) -> tuple[int, ...]:
         """The TCP ports to listen on. With any, 80 and 443, so that refusals there are seen."""
+        if self.asks:
+            return tuple(sorted({_SSH_PORT, *listening_ports(self.allow)}))
         return listening_ports(self.allow) if self.allow else ()
+
+    def allowing(self, hostname: str, port: int, *, internal: bool = False) -> "NetworkPolicy":
+        """With one more entry in `network` and, if `internal`, in `internal_hosts`."""
+        is_name = hostname != LOCALHOST and parse_address(hostname) is None
+        return replace(
+            self,
+            allow=(*self.allow, HostnameRule(hostname, (port,))),
+            internal=(*self.internal, *[HostnameRule(hostname)] * (internal and is_name)),
+        )
+
+    def reading(self, at: Endpoint, *, internal: bool) -> "NetworkPolicy":
+        """With a host of a registry. It is only read from, unless the profile allows more."""
+        hostname, port = at
+        wider = self.allowing(hostname, port, internal=internal)
+        if self.decide(hostname, port).allowed or self.request_limit(hostname, port):
+            return wider
+        queries = (rule for one in self.registries if one.endpoint == at for rule in one.queries)
+        limit = RequestLimit(HostnameRule(hostname, (port,)), (READING, *queries))
+        return replace(wider, requests=(*self.requests, limit))
+
+    def is_kept_by(self, newer: "NetworkPolicy") -> bool:
+        """Whether a sandbox with this policy may stay, as `newer` only adds what it asks about."""
+        if not self.asks:
+            return newer == self
+        kept = set(self.allow) <= set(newer.allow) and set(self.internal) <= set(newer.internal)
+        pairs = zip(self.secrets, newer.secrets, strict=False)
+        kept &= all(set(old.hosts) <= set(new.hosts) for old, new in pairs)
+        return kept and newer.without_answers() == self.without_answers()
+
+    def without_answers(self) -> "NetworkPolicy":
+        """What stays the same when the user's answers are saved to the config."""
+        if not self.asks:
+            return self
+        return replace(
+            self,
+            allow=(HostnameRule("*", self.ports), *(r for r in self.allow if _is_fixed(r))),
+            internal=(),
+            secrets=tuple(replace(one, hosts=()) if one.asks else one for one in self.secrets),
+        )
 
     @property
     def opens_tls(self) -> bool:
-        return bool(self.requests) or any(secret.hosts for secret in self.secrets)
+        has_placeholder = not all(secret.is_exposed for secret in self.secrets)
+        return bool(self.requests or self.registries) or has_placeholder
 
     @property
     def adds_trust(self) -> bool:
@@ -57,14 +110,14 @@ class NetworkPolicy:
             f"secret {secret.name} has no `hosts`, so the tool gets its real value; "
             "it is only redacted from output"
             for secret in self.secrets
-            if not secret.hosts
+            if secret.is_exposed
         ]
         named = [(f"secret {one.name}", rule) for one in self.secrets for rule in one.hosts]
         named += [("`requests`", limit.hosts) for limit in self.requests]
         return lines + [
             f"{owner} names {rule}, which `network` does not allow"
             for owner, rule in named
-            if not any(rule.overlaps(allowed) for allowed in self.allow)
+            if not (self.asks or any(rule.overlaps(allowed) for allowed in self.allow))
         ]
 
     def decide(self, hostname: str, port: int | None = None) -> Verdict:
@@ -118,6 +171,10 @@ class NetworkPolicy:
         for rule in limit.rules:
             if rule.matches(method, path):
                 return Verdict(True, "a rule matches", str(RequestLimit(limit.hosts, (rule,))))
+        if self.registries and limit.rules[:1] == (READING,):
+            wanted = endpoint(hostname, None if port in WEB_PORTS else port)
+            fix = advice.add_hostname("network", wanted)
+            return Verdict(False, f"a registry is only read from; to allow more, {fix}")
         return Verdict(False, f"the profile allows only {limit}", str(limit))
 
     def request_limit(self, hostname: str, port: int) -> RequestLimit | None:
@@ -129,7 +186,11 @@ class NetworkPolicy:
         return [secret for secret in self.secrets if secret.is_for(hostname, port)]
 
     def inspects(self, hostname: str, port: int) -> bool:
-        return bool(self.request_limit(hostname, port) or self.secrets_for(hostname, port))
+        return bool(
+            self.request_limit(hostname, port)
+            or any(secret.asks or secret.is_for(hostname, port) for secret in self.secrets)
+            or any(one.endpoint == (hostname, port) for one in self.registries)
+        )
 
     def fixed_addresses(self, hostname: str) -> tuple[Address, ...]:
         """The addresses of a hostname that needs no DNS lookup."""
@@ -147,3 +208,8 @@ class NetworkPolicy:
                     setting = ("deny_network",), str(rule)
                     return Verdict(False, f"the profile has {line}", line, setting)
         return None
+
+
+def _is_fixed(rule: HostnameRule) -> bool:
+    """Whether no question asked during a connection could have led to this rule."""
+    return "*" in rule.pattern or any(is_internal(block[0]) for block in rule.ranges)

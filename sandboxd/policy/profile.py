@@ -1,6 +1,6 @@
 """A profile as it is enforced: inheritance applied, `~` and `{project}` filled in."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from sandboxd.parsing.units import format_duration, format_size
@@ -52,6 +52,15 @@ class Profile:
     repository: bool = False  # a grant of the project covers the git repository around it
     ssh_agent: bool = False  # the caller's SSH agent signs for the tool
     gpg_agent: bool = False  # and so does the user's GnuPG agent
+
+    def without_answers(self) -> "Profile":
+        """The key for a kept sandbox. Saving an answer about a host does not change it."""
+        return replace(self, network=self.network.without_answers()) if self.network.asks else self
+
+    def is_kept_by(self, newer: "Profile") -> bool:
+        """Whether a sandbox with this profile may stay once the config gives `newer`."""
+        same_otherwise = replace(newer, network=self.network) == self
+        return same_otherwise and self.network.is_kept_by(newer.network)
 
 
 def format_limit(name: str, value: float | None) -> str:

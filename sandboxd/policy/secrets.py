@@ -17,6 +17,12 @@ class Secret:
     hosts: tuple[HostnameRule, ...] = ()
     plain_http: bool = False
     prefix: str = ""
+    asks: bool = False  # the user can confirm further hosts
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether the tool gets the real value."""
+        return not (self.hosts or self.asks)
 
     @property
     def placeholder(self) -> str:

@@ -30,6 +30,9 @@ class ConfigSnapshot:
         except DeniedError as error:
             ceiling = str(error)
         egress = Egress(config, previous.egress if previous else None)
+        egress.beyond_ceiling = (
+            ceiling.network_refusal if isinstance(ceiling, Ceiling) else lambda _: str(ceiling)
+        )
         return cls(dirs, config, Protected.of(dirs, config), egress, ceiling)
 
     @property

@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.report import Denial, DenialKind, Denials, Enforced, Outcome
 from sandboxd.changes.store import UpperLayers
-from sandboxd.egress.consent import Consent
+from sandboxd.egress.consent import Consent, Need
 from sandboxd.egress.gateway import Gateway
 from sandboxd.egress.traffic import Traffic
 from sandboxd.launcher import linux, protocol
@@ -71,7 +71,7 @@ class Sandbox:
         # Sees each observed syscall. If it returns true, the sandbox waits for `resume`.
         self.observer: Callable[[Attempt], bool] | None = None
         self._listener = self._listen_for_syscalls()
-        if profile.network.allow:
+        if profile.network.is_enabled:
             self._open_gateway()
         else:  # nothing to relay, so no task until there is something to refuse
             for listener in filter(None, (handles.listeners.dns, handles.listeners.refusals)):
@@ -180,9 +180,9 @@ class Sandbox:
             yield
             return
 
-        async def ask(host: str) -> str | None:
+        async def ask(need: Need) -> str | None:
             with meter.paused():
-                return await consent.ask(host)
+                return await consent.ask(need)
 
         with self.gateway.asking(consent._replace(ask=ask)):
             yield

@@ -48,7 +48,7 @@ class BetweenCalls:
         return result
 
     def _look_later(self) -> None:
-        if self._launch.profile.network.allow:
+        if self._launch.profile.network.is_enabled:
             self._timer = asyncio.get_running_loop().call_later(self._interval, self._look)
 
     def _look(self) -> None:

@@ -260,7 +260,7 @@ class Instances:
             with suppress(SandboxdError, OSError):
                 new = Launch.plan(snapshot, old.name, old.caller)
                 new.admit()
-                if new.is_kept and new == (old.origin or old):
+                if new.is_kept and (old.origin or old).is_kept_by(new):
                     spec = replace(instance.program.spec, snapshot=snapshot, preload=None)
                     if instance.masks.cover((await self._sandboxes.plan(spec)).mount_plan.table):
                         return
@@ -273,4 +273,4 @@ def _key(launch: Launch) -> Hashable:
 
 def _kept_key(launch: Launch) -> Hashable:
     """Not the whole launch: a host may describe itself anew with each request."""
-    return launch.name, launch.profile, launch.argv
+    return launch.name, launch.profile.without_answers(), launch.argv

@@ -90,9 +90,15 @@ class Launch:
             return self
         return replace(self, profile=profile, explain=explain, origin=self)
 
+    def is_kept_by(self, newer: "Launch") -> bool:
+        """Whether an instance of this launch can go on serving once the config gives `newer`."""
+        return (
+            self.profile.is_kept_by(newer.profile) and replace(newer, profile=self.profile) == self
+        )
+
     def without_effects(self) -> "Launch":
         """With no network and no write grant, to list a server whose calls need approval."""
-        offline = replace(self.profile, network=replace(self.profile.network, allow=()))
+        offline = replace(self.profile, network=replace(self.profile.network, allow=(), asks=False))
         return self.under(without_writes(offline), explain=False)
 
     @property
@@ -125,7 +131,7 @@ class Launch:
     def has_effects(self) -> bool:
         """Whether anything that it does can outlast its sandbox."""
         profile = self.profile
-        return bool(self.writes or profile.overlay or profile.cache or profile.network.allow)
+        return bool(self.writes or profile.overlay or profile.cache or profile.network.is_enabled)
 
     @property
     def lock_key(self) -> Hashable | None:

@@ -59,6 +59,6 @@ class Program:
         # Observed syscalls stay slow for life, which is too long for an instance that is kept.
         if launch.explain or (files and (launch.is_kept or not can_observe)):
             return self
-        network = bool(profile.network.allow) and can_observe
+        network = profile.network.is_enabled and can_observe
         spec = replace(self.spec, observed=syscalls_to_observe(files=files, network=network))
         return replace(self, spec=spec, watched=files or network, may_park=True)

@@ -7,8 +7,9 @@ from pathlib import Path
 from sandboxd.admin.importing.launch import PROJECT, Inherited, Launch
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import is_within
-from sandboxd.servers.packages.registries import NoInstallerError, Resolver
+from sandboxd.servers.packages.registries import Resolver
 from sandboxd.servers.packages.runners import Npx, recognise
+from sandboxd.servers.packages.user_programs import NoInstallerError
 
 
 def resolve_package(launch: Launch, home: str) -> Launch:

@@ -77,6 +77,11 @@ class ClientSettings(Settings):
         description="`host` asks through the MCP host where it can. `terminal` takes only "
         "`sandboxd approve` for an answer.",
     )
+    approved: dict[str, str] = Field(
+        default={},
+        description="Tools that `@destructive` under `ask` no longer asks about, each with a digest "
+        'of its definition. The answer "always" writes these.',
+    )
     subjects: list[str] = Field(
         default=[], description="The OAuth identities that are this client. See `trust.oauth`."
     )
@@ -104,6 +109,11 @@ class TrustSettings(Settings):
     )
     approval_expires: Duration = Field(
         default=600.0, description="How long a request waits for its answer, and an answer for use."
+    )
+    approval_wait: Duration = Field(
+        default=15.0,
+        description="How long a connection waits for `sandboxd approve` if its MCP host cannot ask. "
+        "While `sandboxd watch` runs, it waits until the request expires.",
     )
     unpinned: list[str] = Field(
         default=[], description="Servers whose tools may change without being withheld."

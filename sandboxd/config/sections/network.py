@@ -15,6 +15,7 @@ from sandboxd.parsing.addresses import parse_address
 from sandboxd.parsing.hostnames import LOCALHOST, WEB_PORTS, HostnameRule, canonical_hostname
 from sandboxd.parsing.request_rules import RequestLimit, RequestRule
 from sandboxd.policy.network import NetworkPolicy, listening_ports
+from sandboxd.policy.registries import REGISTRIES
 
 # Each is a listener in every sandbox, and they all cross to the daemon in one message.
 MAX_PORTS = 64
@@ -41,12 +42,25 @@ def _internal_name(text: str) -> str:
     return text
 
 
+def _network_entry(text: str) -> str:
+    if text.strip().lower() == REGISTRIES:
+        return REGISTRIES
+    if text.strip().startswith("@"):
+        raise ValueError(f"unknown group {text!r}; the only one is {REGISTRIES!r}")
+    HostnameRule.parse(text)
+    return text
+
+
 def _few_ports(hosts: list[str]) -> list[str]:
-    if len(listening_ports(HostnameRule.parse(host) for host in hosts)) > MAX_PORTS:
+    if (
+        len(listening_ports(HostnameRule.parse(host) for host in hosts if host != REGISTRIES))
+        > MAX_PORTS
+    ):
         raise ValueError(f"at most {MAX_PORTS} different ports can be allowed")
     return hosts
 
 
+_Entry = Annotated[str, AfterValidator(_network_entry)]
 _Name = Annotated[str, AfterValidator(_name)]
 _Hosts = Annotated[str, AfterValidator(lambda text: str(HostnameRule.parse(text)))]
 RequestPattern = Annotated[str, AfterValidator(lambda text: str(RequestRule.parse(text)))]
@@ -55,10 +69,14 @@ RequestPattern = Annotated[str, AfterValidator(lambda text: str(RequestRule.pars
 class NetworkSettings(Settings):
     """The network keys of a profile."""
 
-    network: Annotated[list[HostnamePattern], AfterValidator(_few_ports)] = Field(
+    network: Annotated[list[_Entry], AfterValidator(_few_ports)] = Field(
         [],
         description="What may be reached: a hostname, `*.suffix`, an address, a range, "
-        "`localhost`, or `*` for any public one. Each takes `:port`; without one, 80 and 443.",
+        "`localhost`, or `*` for any public one. Each takes `:port`; without one, 80 and 443. "
+        "`@registries` is the caller's package registries, for reading.",
+    )
+    ask_network: bool = Field(
+        False, description="Ask the user about a hostname that `network` lacks, and let it wait."
     )
     deny_network: list[HostnamePattern] = Field(
         [], description="What is refused despite `network`. Without `:port`, on every port."
@@ -81,7 +99,9 @@ class NetworkSettings(Settings):
 
     def network_policy(self, max_sent: int | None = None) -> NetworkPolicy:
         return NetworkPolicy(
-            allow=tuple(HostnameRule.parse(text, WEB_PORTS) for text in self.network),
+            allow=tuple(
+                HostnameRule.parse(text, WEB_PORTS) for text in self.network if text != REGISTRIES
+            ),
             deny=tuple(map(HostnameRule.parse, self.deny_network)),
             resolve=tuple(
                 (name, address)
@@ -96,4 +116,6 @@ class NetworkSettings(Settings):
             secrets=tuple(one.secret(name) for name, one in self.secrets.items()),
             authorities=tuple(self.authorities),
             max_sent=max_sent,
+            asks=self.ask_network,
+            wants_registries=REGISTRIES in self.network,
         )

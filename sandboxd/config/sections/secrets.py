@@ -40,7 +40,11 @@ class SecretSettings(Settings):
         None, pattern=r"^[\w@][\w.@-]*$", description="A systemd credential that holds it."
     )
     hosts: list[HostnamePattern] = Field(
-        [], description="Hostnames that it is sent to. With none, the tool gets the value itself."
+        [],
+        description="Hostnames that it is sent to. With none and no `ask`, the tool gets the value.",
+    )
+    ask: bool = Field(
+        False, description="Ask the user when the tool sends the placeholder to any other host."
     )
     plain_http: bool = Field(False, description="Send it to those hostnames without TLS too.")
     prefix: str = Field(
@@ -55,12 +59,14 @@ class SecretSettings(Settings):
             raise ValueError("a secret needs exactly one of file, env, command and credential")
         if any(HostnameRule.parse(host).pattern == "*" for host in self.hosts):
             raise ValueError("a secret for `*` could be sent to anyone; name its hosts")
-        if (self.plain_http or self.prefix) and not self.hosts:
-            raise ValueError("`plain_http` and `prefix` apply only to a secret with `hosts`")
+        if (self.plain_http or self.prefix) and not (self.hosts or self.ask):
+            raise ValueError(
+                "`plain_http` and `prefix` apply only to a secret with `hosts` or `ask`"
+            )
         return self
 
     def secret(self, name: str) -> Secret:
         source = next(source for source in _SOURCES if getattr(self, source) is not None)
         reference = tuple(self.command or [getattr(self, source)])
         hosts = tuple(map(HostnameRule.parse, self.hosts))
-        return Secret(name, source, reference, hosts, self.plain_http, self.prefix)
+        return Secret(name, source, reference, hosts, self.plain_http, self.prefix, self.ask)

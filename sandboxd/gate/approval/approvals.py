@@ -1,12 +1,15 @@
 """Pending approval requests. They live in memory, so a restart forgets every approval."""
 
 import json
+import math
 import secrets
 import time
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import anyio
+from cachetools import LRUCache
 
 from sandboxd.audit.thread import AuditThread
 from sandboxd.base.errors import BusyError, DeniedError, RequestError
@@ -14,6 +17,8 @@ from sandboxd.base.events import event
 from sandboxd.base.text import shorten
 from sandboxd.call.connection import NoAnswerError
 from sandboxd.call.request import Call
+from sandboxd.config import saving
+from sandboxd.config.saving import Edit
 from sandboxd.gate import access
 from sandboxd.gate.approval import question
 from sandboxd.gate.approval.question import Answer
@@ -21,6 +26,8 @@ from sandboxd.gate.approval.question import Answer
 # For each client, so that one cannot crowd out another.
 MAX_REQUESTS = 64
 _MAX_BYTES = 32 << 20
+# Whoever listed the requests this recently is taken to be watching them.
+_WATCHING_SECONDS = 5
 
 
 def new_request_id() -> str:
@@ -38,20 +45,35 @@ class Request:
     reach: list[str]
     reason: str
     expires: float
-    can_remember: bool = False
+    can_remember: bool = False  # the answer may be CONNECTION
+    edits: Sequence[Edit] = ()  # with any, it may be ALWAYS
     id: str = field(default_factory=new_request_id)
     answer: Answer | None = None
     waiting: anyio.CancelScope | None = None  # while the MCP host shows it
+    answered: anyio.Event = field(default_factory=anyio.Event, init=False)
+    # The answers that its call had used up. A yes gives them back, for when the call is repeated.
+    earlier: "Sequence[Request]" = ()
+
+    @property
+    def saves_to(self) -> str:
+        return " and ".join(map(str, self.edits))
 
 
 class Approvals:
-    def __init__(self, audit: AuditThread) -> None:
-        self._audit = audit
+    def __init__(self, audit: AuditThread, config: Path) -> None:
+        self._audit, self._config = audit, config
+        self._used: LRUCache[str, list[Request]] = LRUCache(MAX_REQUESTS)  # by call
+        self._last_listed = -math.inf
         self._requests: dict[str, Request] = {}
 
     def pending(self) -> list[Request]:
         self.prune()
         return [request for request in self._requests.values() if not request.answer]
+
+    def listed(self) -> list[Request]:
+        """The pending requests, for a person who can answer them."""
+        self._last_listed = time.monotonic()
+        return self.pending()
 
     def prune(self) -> None:
         now = time.time()
@@ -79,25 +101,54 @@ class Approvals:
         request = next((one for one in self.pending() if one.id == request_id), None)
         if request is None:
             raise RequestError(f"no request {shorten(request_id, 40)!r} waits for an answer")
-        if answer is Answer.ALWAYS and not request.can_remember:
-            raise RequestError("this request can only be approved for one call")
+        if answer is Answer.CONNECTION and not request.can_remember:
+            most = "once or --always" if request.edits else "for one call"
+            raise RequestError(f"this request can only be approved {most}")
+        if answer is Answer.ALWAYS and not request.edits:
+            raise RequestError("this request cannot be approved for always; leave out --always")
         await self._settle(request, answer, "terminal")
         request.expires = time.time() + lifetime
+        if answer is Answer.ALWAYS:  # from now on the config decides
+            self._requests.pop(request.id, None)
+        if answer is not Answer.NO:
+            self._requests |= {
+                one.id: replace(one, expires=request.expires) for one in request.earlier
+            }
         if request.waiting:
             request.waiting.cancel()
 
-    async def obtain(self, call: Call, request: Request, *, in_host: bool = True) -> Answer | None:
-        """Uses up an open request's answer. None if a terminal must give it. Raises DeniedError."""
+    async def obtain(
+        self, call: Call, request: Request, *, in_host: bool = True, wait: float = 0
+    ) -> Answer | None:
+        """Uses up an open request's answer. None if a terminal must give it. Raises DeniedError.
+
+        With `wait`, a terminal gets that many seconds, or longer while somebody is watching.
+        """
         caller = call.caller
         settings = access.settings_of(call.snapshot.config.settings.clients, caller.client)
         in_host &= settings.approve_in == "host" and question.can_elicit(caller.capabilities)
         if in_host and caller.connection and not request.answer:
             await self._ask_host(call, request)
-        if request.answer:
+        if wait:
+            await self._wait_for_terminal(request, time.time() + wait)
+        if not request.answer:
+            request.earlier = self._used.get(call.id, ())
+        else:
             self._requests.pop(request.id, None)
+            if request.answer is Answer.ONCE:
+                self._used.setdefault(call.id, []).append(request)
             if request.answer is not Answer.NO and request.call_id != call.id:
                 await self._record(call.id, request, request.answer, asked_in=request.call_id)
         return request.answer
+
+    async def _wait_for_terminal(self, request: Request, until: float) -> None:
+        while not request.answer:
+            watched_for = self._last_listed + _WATCHING_SECONDS - time.monotonic()
+            left = min(max(until - time.time(), watched_for), request.expires - time.time())
+            if left <= 0:
+                return
+            with anyio.move_on_after(left):
+                await request.answered.wait()
 
     async def _ask_host(self, call: Call, request: Request) -> None:
         """Leaves the request unanswered only if the host could not put the question."""
@@ -109,12 +160,14 @@ class Approvals:
             request.reach,
             request.reason,
             can_remember=request.can_remember,
+            saves_to=request.saves_to,
         )
         try:
             with anyio.move_on_after(request.expires - time.time()) as request.waiting:
                 reply = await call.ask("elicitation/create", params)
                 if not request.answer:
-                    await self._settle(request, question.read(reply, request.can_remember), "host")
+                    answer = question.read(reply, request.can_remember, bool(request.edits))
+                    await self._settle(request, answer, "host")
         except NoAnswerError:
             return
         except BaseException:
@@ -129,7 +182,10 @@ class Approvals:
     async def _settle(self, request: Request, answer: Answer, where: str) -> None:
         # On record first: an answer that cannot be written down does not count.
         await self._record(request.call_id, request, answer, answered_in=where)
+        if answer is Answer.ALWAYS and not request.answer:
+            saving.save(self._config, request.edits)
         request.answer = request.answer or answer
+        request.answered.set()
 
     async def _record(self, call_id: str, request: Request, answer: Answer, **how: str) -> None:
         details = {"approval_id": request.id, "answer": answer, **how}

@@ -15,7 +15,8 @@ _MAX_SHOWN_LENGTH = 2000
 class Answer(StrEnum):
     NO = "no"
     ONCE = "once"
-    ALWAYS = "connection"  # this tool, for the rest of the connection
+    CONNECTION = "connection"  # until the MCP host disconnects
+    ALWAYS = "always"  # written to the config
 
 
 def reach(profile: Profile) -> list[str]:
@@ -25,6 +26,7 @@ def reach(profile: Profile) -> list[str]:
         "writes": profile.write,
         "proposes changes to": profile.overlay,
         "connects to": [str(rule) for rule in network.allow],
+        "asks before it connects to": ["other hosts"] * network.asks,
         "uses the secrets": [secret.name for secret in network.secrets],
         "uses the keys of": [key for key in ("ssh_agent", "gpg_agent") if getattr(profile, key)],
     }
@@ -60,6 +62,7 @@ def elicitation(
     reason: str,
     *,
     can_remember: bool,
+    saves_to: str = "",
 ) -> dict[str, Any]:
     """The params of `elicitation/create`. No argument can add a line or hide a character."""
     whole = [f"  {_json(name)}: {_json(value)}" for name, value in arguments.items()]
@@ -76,19 +79,24 @@ def elicitation(
     # Never an empty form, which some hosts accept without showing it.
     fields = {"approve": {"type": "boolean", "title": "Allow this", "default": True}}
     if can_remember:
-        title = "Allow this tool until the host disconnects"
+        title = "Do not ask again until the host disconnects"
         fields["remember"] = {"type": "boolean", "title": title, "default": False}
+    if saves_to:
+        title = printable(f"Never ask again (adds to {saves_to} in the config)")
+        fields["always"] = {"type": "boolean", "title": title, "default": False}
     schema = {"type": "object", "properties": fields}
     return {"message": "\n".join(map(printable, lines)), "requestedSchema": schema}
 
 
-def read(reply: Mapping[str, Any], can_remember: bool) -> Answer:
+def read(reply: Mapping[str, Any], can_remember: bool, can_save: bool = False) -> Answer:
     content = reply.get("content") or {}
     if reply.get("action") != "accept" or not isinstance(content, Mapping):
         return Answer.NO
     if content.get("approve", True) is not True:
         return Answer.NO
-    return Answer.ALWAYS if can_remember and content.get("remember") is True else Answer.ONCE
+    if can_save and content.get("always") is True:
+        return Answer.ALWAYS
+    return Answer.CONNECTION if can_remember and content.get("remember") is True else Answer.ONCE
 
 
 def _json(value: Any) -> str:

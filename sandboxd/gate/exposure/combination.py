@@ -28,7 +28,7 @@ def exposures(profile: Profile, labels: Labels, *, received: bool) -> list[Expos
     """What a call that ran may have shown its host. `received`: anything, from the network."""
     # Reads of files are not observed, so a grant counts. A credential opens private data too.
     private = bool(profile.read or profile.write or profile.overlay) or any(
-        received or not secret.hosts for secret in profile.network.secrets
+        received or secret.is_exposed for secret in profile.network.secrets
     )
     found = {
         Exposure.PRIVATE: private if labels.private is None else labels.private,
@@ -39,7 +39,7 @@ def exposures(profile: Profile, labels: Labels, *, received: bool) -> list[Expos
 
 def can_send(profile: Profile, labels: Labels) -> bool:
     """Even a GET carries data, in its address."""
-    return bool(profile.network.allow) if labels.sends is None else labels.sends
+    return profile.network.is_enabled if labels.sends is None else labels.sends
 
 
 def decide(mode: str, seen: Mapping[Exposure, ExposingCall]) -> Verdict | None:

@@ -10,7 +10,7 @@ from sandboxd.base.errors import SandboxdError
 from sandboxd.base.report import Denial, DenialKind
 from sandboxd.call.request import Call
 from sandboxd.call.result import Result
-from sandboxd.egress.consent import Consent
+from sandboxd.egress.consent import Consent, Need
 from sandboxd.gate.approval import question
 from sandboxd.gate.approval.approvals import Approvals, Request, new_request_id
 from sandboxd.gate.approval.question import Answer
@@ -36,7 +36,7 @@ class UnnamedHosts:
     ) -> None:
         self._call, self._template, self._history = call, template, history
         self._approvals, self._exposures = approvals, exposures
-        self.consent = Consent(self._is_given, self._ask)
+        self.consent = Consent(lambda need: self._is_given(need.hostname), self._ask)
         self._denies = call.snapshot.config.settings.trust.combination == "deny"
         self._refused: dict[str, str] = {}  # so that a retry within the call asks no second time
         self._approval_id: str | None = None
@@ -97,7 +97,8 @@ class UnnamedHosts:
     def _is_given(self, host: str) -> bool:
         return not self._denies and host in self._history.approved_hosts
 
-    async def _ask(self, host: str) -> str | None:
+    async def _ask(self, need: Need) -> str | None:
+        host = need.hostname
         async with self._one_at_a_time:
             if self._is_given(host) or host in self._refused:
                 return self._refused.get(host)

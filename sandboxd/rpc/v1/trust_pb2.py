@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from sandboxd.rpc.v1 import caller_pb2 as sandboxd_dot_v1_dot_caller__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandboxd/v1/trust.proto\x12\x0bsandboxd.v1\x1a\x18sandboxd/v1/caller.proto\"$\n\x13\x41uthenticateRequest\x12\r\n\x05token\x18\x01 \x01(\t\"9\n\x14\x41uthenticateResponse\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\"\x1c\n\x1aGetResourceMetadataRequest\"Y\n\x1bGetResourceMetadataResponse\x12\x15\n\rmetadata_json\x18\x01 \x01(\x0c\x12\x14\n\x0cmetadata_url\x18\x02 \x01(\t\x12\r\n\x05scope\x18\x03 \x01(\t\"V\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x01\x12\x14\n\x07\x65xpires\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_expires\"X\n\x12\x43reateTokenRequest\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x1d\n\x10lifetime_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x13\n\x11_lifetime_seconds\"H\n\x13\x43reateTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.sandboxd.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x13\n\x11ListTokensRequest\"8\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.sandboxd.v1.Token\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponse\"\x92\x01\n\x08\x41pproval\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\x0c\x12\r\n\x05reach\x18\x05 \x03(\t\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x0f\n\x07\x65xpires\x18\x07 \x01(\x01\x12\x14\n\x0c\x63\x61n_remember\x18\x08 \x01(\x08\"\x16\n\x14ListApprovalsRequest\"A\n\x15ListApprovalsResponse\x12(\n\tapprovals\x18\x01 \x03(\x0b\x32\x15.sandboxd.v1.Approval\"F\n\x15\x41nswerApprovalRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61pprove\x18\x02 \x01(\x08\x12\x10\n\x08remember\x18\x03 \x01(\x08\"\x18\n\x16\x41nswerApprovalResponse\"d\n\tPinChange\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0bpinned_json\x18\x03 \x01(\x0c\x12\x14\n\x0coffered_json\x18\x04 \x01(\x0c\x12\x0e\n\x06\x62reaks\x18\x05 \x03(\t\"l\n\x0cPinnedServer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cpinned_tools\x18\x02 \x01(\r\x12\'\n\x07\x63hanges\x18\x03 \x03(\x0b\x32\x16.sandboxd.v1.PinChange\x12\x0f\n\x07problem\x18\x04 \x01(\t\"F\n\x0fListPinsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0e\n\x06server\x18\x02 \x01(\t\">\n\x10ListPinsResponse\x12*\n\x07servers\x18\x01 \x03(\x0b\x32\x19.sandboxd.v1.PinnedServer\"a\n\x11\x41\x63\x63\x65ptPinsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\'\n\x07\x63hanges\x18\x02 \x03(\x0b\x32\x16.sandboxd.v1.PinChange\"\x14\n\x12\x41\x63\x63\x65ptPinsResponse\"4\n\rReviewRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\"9\n\x07\x46inding\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"W\n\x0eReviewResponse\x12&\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x14.sandboxd.v1.Finding\x12\r\n\x05tools\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r2\xce\x06\n\x0cTrustService\x12S\n\x0c\x41uthenticate\x12 .sandboxd.v1.AuthenticateRequest\x1a!.sandboxd.v1.AuthenticateResponse\x12h\n\x13GetResourceMetadata\x12\'.sandboxd.v1.GetResourceMetadataRequest\x1a(.sandboxd.v1.GetResourceMetadataResponse\x12P\n\x0b\x43reateToken\x12\x1f.sandboxd.v1.CreateTokenRequest\x1a .sandboxd.v1.CreateTokenResponse\x12M\n\nListTokens\x12\x1e.sandboxd.v1.ListTokensRequest\x1a\x1f.sandboxd.v1.ListTokensResponse\x12P\n\x0bRevokeToken\x12\x1f.sandboxd.v1.RevokeTokenRequest\x1a .sandboxd.v1.RevokeTokenResponse\x12V\n\rListApprovals\x12!.sandboxd.v1.ListApprovalsRequest\x1a\".sandboxd.v1.ListApprovalsResponse\x12Y\n\x0e\x41nswerApproval\x12\".sandboxd.v1.AnswerApprovalRequest\x1a#.sandboxd.v1.AnswerApprovalResponse\x12G\n\x08ListPins\x12\x1c.sandboxd.v1.ListPinsRequest\x1a\x1d.sandboxd.v1.ListPinsResponse\x12M\n\nAcceptPins\x12\x1e.sandboxd.v1.AcceptPinsRequest\x1a\x1f.sandboxd.v1.AcceptPinsResponse\x12\x41\n\x06Review\x12\x1a.sandboxd.v1.ReviewRequest\x1a\x1b.sandboxd.v1.ReviewResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandboxd/v1/trust.proto\x12\x0bsandboxd.v1\x1a\x18sandboxd/v1/caller.proto\"$\n\x13\x41uthenticateRequest\x12\r\n\x05token\x18\x01 \x01(\t\"9\n\x14\x41uthenticateResponse\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\"\x1c\n\x1aGetResourceMetadataRequest\"Y\n\x1bGetResourceMetadataResponse\x12\x15\n\rmetadata_json\x18\x01 \x01(\x0c\x12\x14\n\x0cmetadata_url\x18\x02 \x01(\t\x12\r\n\x05scope\x18\x03 \x01(\t\"V\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x01\x12\x14\n\x07\x65xpires\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_expires\"X\n\x12\x43reateTokenRequest\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x1d\n\x10lifetime_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x13\n\x11_lifetime_seconds\"H\n\x13\x43reateTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.sandboxd.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x13\n\x11ListTokensRequest\"8\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.sandboxd.v1.Token\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponse\"\xb4\x01\n\x08\x41pproval\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\x0c\x12\r\n\x05reach\x18\x05 \x03(\t\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x0f\n\x07\x65xpires\x18\x07 \x01(\x01\x12\x14\n\x0c\x63\x61n_remember\x18\x08 \x01(\x08\x12\x0e\n\x06\x61\x63tion\x18\t \x01(\t\x12\x10\n\x08saves_to\x18\n \x01(\t\"\x16\n\x14ListApprovalsRequest\"A\n\x15ListApprovalsResponse\x12(\n\tapprovals\x18\x01 \x03(\x0b\x32\x15.sandboxd.v1.Approval\"V\n\x15\x41nswerApprovalRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61pprove\x18\x02 \x01(\x08\x12\x10\n\x08remember\x18\x03 \x01(\x08\x12\x0e\n\x06\x61lways\x18\x04 \x01(\x08\"\x18\n\x16\x41nswerApprovalResponse\"d\n\tPinChange\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0bpinned_json\x18\x03 \x01(\x0c\x12\x14\n\x0coffered_json\x18\x04 \x01(\x0c\x12\x0e\n\x06\x62reaks\x18\x05 \x03(\t\"l\n\x0cPinnedServer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cpinned_tools\x18\x02 \x01(\r\x12\'\n\x07\x63hanges\x18\x03 \x03(\x0b\x32\x16.sandboxd.v1.PinChange\x12\x0f\n\x07problem\x18\x04 \x01(\t\"F\n\x0fListPinsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0e\n\x06server\x18\x02 \x01(\t\">\n\x10ListPinsResponse\x12*\n\x07servers\x18\x01 \x03(\x0b\x32\x19.sandboxd.v1.PinnedServer\"a\n\x11\x41\x63\x63\x65ptPinsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\'\n\x07\x63hanges\x18\x02 \x03(\x0b\x32\x16.sandboxd.v1.PinChange\"\x14\n\x12\x41\x63\x63\x65ptPinsResponse\"4\n\rReviewRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\"9\n\x07\x46inding\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"W\n\x0eReviewResponse\x12&\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x14.sandboxd.v1.Finding\x12\r\n\x05tools\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x01(\r2\xce\x06\n\x0cTrustService\x12S\n\x0c\x41uthenticate\x12 .sandboxd.v1.AuthenticateRequest\x1a!.sandboxd.v1.AuthenticateResponse\x12h\n\x13GetResourceMetadata\x12\'.sandboxd.v1.GetResourceMetadataRequest\x1a(.sandboxd.v1.GetResourceMetadataResponse\x12P\n\x0b\x43reateToken\x12\x1f.sandboxd.v1.CreateTokenRequest\x1a .sandboxd.v1.CreateTokenResponse\x12M\n\nListTokens\x12\x1e.sandboxd.v1.ListTokensRequest\x1a\x1f.sandboxd.v1.ListTokensResponse\x12P\n\x0bRevokeToken\x12\x1f.sandboxd.v1.RevokeTokenRequest\x1a .sandboxd.v1.RevokeTokenResponse\x12V\n\rListApprovals\x12!.sandboxd.v1.ListApprovalsRequest\x1a\".sandboxd.v1.ListApprovalsResponse\x12Y\n\x0e\x41nswerApproval\x12\".sandboxd.v1.AnswerApprovalRequest\x1a#.sandboxd.v1.AnswerApprovalResponse\x12G\n\x08ListPins\x12\x1c.sandboxd.v1.ListPinsRequest\x1a\x1d.sandboxd.v1.ListPinsResponse\x12M\n\nAcceptPins\x12\x1e.sandboxd.v1.AcceptPinsRequest\x1a\x1f.sandboxd.v1.AcceptPinsResponse\x12\x41\n\x06Review\x12\x1a.sandboxd.v1.ReviewRequest\x1a\x1b.sandboxd.v1.ReviewResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -55,33 +55,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REVOKETOKENRESPONSE']._serialized_start=649
   _globals['_REVOKETOKENRESPONSE']._serialized_end=670
   _globals['_APPROVAL']._serialized_start=673
-  _globals['_APPROVAL']._serialized_end=819
-  _globals['_LISTAPPROVALSREQUEST']._serialized_start=821
-  _globals['_LISTAPPROVALSREQUEST']._serialized_end=843
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=845
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=910
-  _globals['_ANSWERAPPROVALREQUEST']._serialized_start=912
-  _globals['_ANSWERAPPROVALREQUEST']._serialized_end=982
-  _globals['_ANSWERAPPROVALRESPONSE']._serialized_start=984
-  _globals['_ANSWERAPPROVALRESPONSE']._serialized_end=1008
-  _globals['_PINCHANGE']._serialized_start=1010
-  _globals['_PINCHANGE']._serialized_end=1110
-  _globals['_PINNEDSERVER']._serialized_start=1112
-  _globals['_PINNEDSERVER']._serialized_end=1220
-  _globals['_LISTPINSREQUEST']._serialized_start=1222
-  _globals['_LISTPINSREQUEST']._serialized_end=1292
-  _globals['_LISTPINSRESPONSE']._serialized_start=1294
-  _globals['_LISTPINSRESPONSE']._serialized_end=1356
-  _globals['_ACCEPTPINSREQUEST']._serialized_start=1358
-  _globals['_ACCEPTPINSREQUEST']._serialized_end=1455
-  _globals['_ACCEPTPINSRESPONSE']._serialized_start=1457
-  _globals['_ACCEPTPINSRESPONSE']._serialized_end=1477
-  _globals['_REVIEWREQUEST']._serialized_start=1479
-  _globals['_REVIEWREQUEST']._serialized_end=1531
-  _globals['_FINDING']._serialized_start=1533
-  _globals['_FINDING']._serialized_end=1590
-  _globals['_REVIEWRESPONSE']._serialized_start=1592
-  _globals['_REVIEWRESPONSE']._serialized_end=1679
-  _globals['_TRUSTSERVICE']._serialized_start=1682
-  _globals['_TRUSTSERVICE']._serialized_end=2528
+  _globals['_APPROVAL']._serialized_end=853
+  _globals['_LISTAPPROVALSREQUEST']._serialized_start=855
+  _globals['_LISTAPPROVALSREQUEST']._serialized_end=877
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=879
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=944
+  _globals['_ANSWERAPPROVALREQUEST']._serialized_start=946
+  _globals['_ANSWERAPPROVALREQUEST']._serialized_end=1032
+  _globals['_ANSWERAPPROVALRESPONSE']._serialized_start=1034
+  _globals['_ANSWERAPPROVALRESPONSE']._serialized_end=1058
+  _globals['_PINCHANGE']._serialized_start=1060
+  _globals['_PINCHANGE']._serialized_end=1160
+  _globals['_PINNEDSERVER']._serialized_start=1162
+  _globals['_PINNEDSERVER']._serialized_end=1270
+  _globals['_LISTPINSREQUEST']._serialized_start=1272
+  _globals['_LISTPINSREQUEST']._serialized_end=1342
+  _globals['_LISTPINSRESPONSE']._serialized_start=1344
+  _globals['_LISTPINSRESPONSE']._serialized_end=1406
+  _globals['_ACCEPTPINSREQUEST']._serialized_start=1408
+  _globals['_ACCEPTPINSREQUEST']._serialized_end=1505
+  _globals['_ACCEPTPINSRESPONSE']._serialized_start=1507
+  _globals['_ACCEPTPINSRESPONSE']._serialized_end=1527
+  _globals['_REVIEWREQUEST']._serialized_start=1529
+  _globals['_REVIEWREQUEST']._serialized_end=1581
+  _globals['_FINDING']._serialized_start=1583
+  _globals['_FINDING']._serialized_end=1640
+  _globals['_REVIEWRESPONSE']._serialized_start=1642
+  _globals['_REVIEWRESPONSE']._serialized_end=1729
+  _globals['_TRUSTSERVICE']._serialized_start=1732
+  _globals['_TRUSTSERVICE']._serialized_end=2578
 # @@protoc_insertion_point(module_scope)

@@ -268,6 +268,8 @@ class Approval(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     EXPIRES_FIELD_NUMBER: _builtins.int
     CAN_REMEMBER_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
+    SAVES_TO_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     client: _builtins.str
     tool: _builtins.str
@@ -278,7 +280,11 @@ class Approval(_message.Message):
     expires: _builtins.float
     """In seconds since 1970."""
     can_remember: _builtins.bool
-    """Whether the answer can cover this tool for the rest of the connection."""
+    """Whether the answer can last for the rest of the connection."""
+    action: _builtins.str
+    """What is asked. It completes "allow CLIENT to ...", as in "connect to example.org"."""
+    saves_to: _builtins.str
+    """The keys of the config that an answer of `always` adds to. Empty if it cannot be given."""
     @_builtins.property
     def reach(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the call's profile reaches, a line each."""
@@ -294,10 +300,12 @@ class Approval(_message.Message):
         reason: _builtins.str = ...,
         expires: _builtins.float = ...,
         can_remember: _builtins.bool = ...,
+        action: _builtins.str = ...,
+        saves_to: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "can_remember", b"can_remember", "client", b"client", "expires", b"expires", "id", b"id", "reach", b"reach", "reason", b"reason", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "arguments_json", b"arguments_json", "can_remember", b"can_remember", "client", b"client", "expires", b"expires", "id", b"id", "reach", b"reach", "reason", b"reason", "saves_to", b"saves_to", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -345,20 +353,24 @@ class AnswerApprovalRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     APPROVE_FIELD_NUMBER: _builtins.int
     REMEMBER_FIELD_NUMBER: _builtins.int
+    ALWAYS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     approve: _builtins.bool
     remember: _builtins.bool
     """Only if the approval has can_remember."""
+    always: _builtins.bool
+    """Writes the answer to the config. Only if the approval has saves_to."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         approve: _builtins.bool = ...,
         remember: _builtins.bool = ...,
+        always: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approve", b"approve", "id", b"id", "remember", b"remember"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always", b"always", "approve", b"approve", "id", b"id", "remember", b"remember"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -126,13 +126,14 @@ class TrustServiceServicer:
 
     def ListApprovals(self, request, context):
         """The requests that wait for a person's answer, oldest first.
+        While this is called at least every 5 s, connections that wait for an answer go on waiting.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AnswerApproval(self, request, context):
-        """Answers one. The caller then repeats its call.
+        """Answers one. A call that is not still waiting is then repeated by its caller.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -43,9 +43,11 @@ class TrustServiceStub:
     ListTokens: _grpc.UnaryUnaryMultiCallable[_trust_pb2.ListTokensRequest, _trust_pb2.ListTokensResponse]
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_trust_pb2.RevokeTokenRequest, _trust_pb2.RevokeTokenResponse]
     ListApprovals: _grpc.UnaryUnaryMultiCallable[_trust_pb2.ListApprovalsRequest, _trust_pb2.ListApprovalsResponse]
-    """The requests that wait for a person's answer, oldest first."""
+    """The requests that wait for a person's answer, oldest first.
+    While this is called at least every 5 s, connections that wait for an answer go on waiting.
+    """
     AnswerApproval: _grpc.UnaryUnaryMultiCallable[_trust_pb2.AnswerApprovalRequest, _trust_pb2.AnswerApprovalResponse]
-    """Answers one. The caller then repeats its call."""
+    """Answers one. A call that is not still waiting is then repeated by its caller."""
     ListPins: _grpc.UnaryUnaryMultiCallable[_trust_pb2.ListPinsRequest, _trust_pb2.ListPinsResponse]
     """Compares what servers offer now with what is pinned. It may start them."""
     AcceptPins: _grpc.UnaryUnaryMultiCallable[_trust_pb2.AcceptPinsRequest, _trust_pb2.AcceptPinsResponse]
@@ -68,9 +70,11 @@ class TrustServiceAsyncStub(TrustServiceStub):
     ListTokens: _aio.UnaryUnaryMultiCallable[_trust_pb2.ListTokensRequest, _trust_pb2.ListTokensResponse]  # type: ignore[assignment]
     RevokeToken: _aio.UnaryUnaryMultiCallable[_trust_pb2.RevokeTokenRequest, _trust_pb2.RevokeTokenResponse]  # type: ignore[assignment]
     ListApprovals: _aio.UnaryUnaryMultiCallable[_trust_pb2.ListApprovalsRequest, _trust_pb2.ListApprovalsResponse]  # type: ignore[assignment]
-    """The requests that wait for a person's answer, oldest first."""
+    """The requests that wait for a person's answer, oldest first.
+    While this is called at least every 5 s, connections that wait for an answer go on waiting.
+    """
     AnswerApproval: _aio.UnaryUnaryMultiCallable[_trust_pb2.AnswerApprovalRequest, _trust_pb2.AnswerApprovalResponse]  # type: ignore[assignment]
-    """Answers one. The caller then repeats its call."""
+    """Answers one. A call that is not still waiting is then repeated by its caller."""
     ListPins: _aio.UnaryUnaryMultiCallable[_trust_pb2.ListPinsRequest, _trust_pb2.ListPinsResponse]  # type: ignore[assignment]
     """Compares what servers offer now with what is pinned. It may start them."""
     AcceptPins: _aio.UnaryUnaryMultiCallable[_trust_pb2.AcceptPinsRequest, _trust_pb2.AcceptPinsResponse]  # type: ignore[assignment]
@@ -126,7 +130,9 @@ class TrustServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _trust_pb2.ListApprovalsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trust_pb2.ListApprovalsResponse, _abc.Awaitable[_trust_pb2.ListApprovalsResponse]]:
-        """The requests that wait for a person's answer, oldest first."""
+        """The requests that wait for a person's answer, oldest first.
+        While this is called at least every 5 s, connections that wait for an answer go on waiting.
+        """
 
     @_abc_1.abstractmethod
     def AnswerApproval(
@@ -134,7 +140,7 @@ class TrustServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _trust_pb2.AnswerApprovalRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_trust_pb2.AnswerApprovalResponse, _abc.Awaitable[_trust_pb2.AnswerApprovalResponse]]:
-        """Answers one. The caller then repeats its call."""
+        """Answers one. A call that is not still waiting is then repeated by its caller."""
 
     @_abc_1.abstractmethod
     def ListPins(

@@ -37,7 +37,7 @@ class StartupWatch:
         self.hold = hold
         self.held = asyncio.Event()  # a write or a connection waits for the call
         self.had_effect = False  # one was let through
-        self._has_network = bool(profile.network.allow)
+        self._has_network = profile.network.is_enabled
         # By path in the sandbox: the path on this machine, and whether writes there last.
         self._roots = {
             spelling: (path, lasts)

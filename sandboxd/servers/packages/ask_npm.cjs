@@ -68,10 +68,10 @@ Config.prototype.load = async function () {
       if (!["default", "cli"].includes(this.find(key))) settings[key] = this.get(key);
     }
     const specs = packages.map((one) => parseSpec(one));
-    const program = localProgram(this, specs);
+    const program = specs.length ? localProgram(this, specs) : null;
     const isPath = specs.some((spec) => ["file", "directory"].includes(spec.type));
     const scopes = specs.map((spec) => (spec.subSpec ?? spec).scope ?? null);
-    answer = { settings, program, isPath, scopes };
+    answer = { settings, program, isPath, scopes, registry: this.get("registry") };
   } catch (error) {
     const isSyntax = error instanceof SyntaxError;
     answer = { error: isSyntax ? "a package.json is not valid JSON" : error.message };

@@ -4,8 +4,6 @@ import configparser
 import json
 import os
 import re
-import shutil
-import subprocess
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,17 +16,17 @@ from urllib.parse import urlsplit
 import tomlkit
 
 from sandboxd.base.errors import ConfigError, RequestError
-from sandboxd.base.pathnames import is_within
 from sandboxd.base.text import printable
 from sandboxd.config.files import read_text
 from sandboxd.config.sections.servers import STATE_DIRECTORY
-from sandboxd.sandbox.mounts.runtimes import SYSTEM_PATH
 from sandboxd.servers.packages.runners import INSTALL_IT, Npx, Runner
+from sandboxd.servers.packages.user_programs import ProgramError, UserPrograms
 
 # The variables with which a server's entry can choose a registry.
 SETTING = re.compile(r"(?i:npm_config_).*|UV_.*|PIP_INDEX_URL")
 
-_SECONDS = 30
+_SCRIPT = str(Path(__file__).with_name("ask_npm.cjs"))
+ASK_NPM = {"NODE_OPTIONS": f"--require {json.dumps(_SCRIPT, ensure_ascii=False)}"}
 # What the download gets of the user's settings. Tokens and paths are not among them.
 _NPM_KEYS = re.compile(
     r"(@[^\s=:]+:)?registry|scope|tag|before|min-release-age(-exclude)?|ignore-scripts|omit"
@@ -39,11 +37,7 @@ _UV_VARIABLES = re.compile(
     r"|PRERELEASE|EXCLUDE_NEWER|INSECURE_HOST|NO_(BUILD|BINARY)(_PACKAGE)?|TORCH_BACKEND)"
 )
 _UV_KEYS_LEFT_OUT = re.compile(r"pip|cache-dir|.*-proxy|publish-url|check-url|keyring-provider")
-_UV_INDEX = re.compile(r'given: Some\(\s*"(.*)",|((?:explicit|default|no_index): true)')
-
-
-class NoInstallerError(RequestError):
-    pass
+UV_INDEX = re.compile(r'given: Some\(\s*"(.*)",|((?:explicit|default|no_index): true)')
 
 
 @dataclass(frozen=True)
@@ -80,12 +74,12 @@ class Resolver:
         return source
 
     def _ask_npm(self, directory: str) -> Source:
-        runner, script = self.runner, str(Path(__file__).with_name("ask_npm.cjs"))
+        runner = self.runner
         question = {"directory": directory, "packages": runner.packages, "command": runner.command}
         output = self._run(
             ["prefix", "--logs-max=0", "--no-update-notifier"],
             directory,
-            {"NODE_OPTIONS": f"--require {json.dumps(script, ensure_ascii=False)}"},
+            ASK_NPM,
             json.dumps(question | {"env": self._environment}),
         )
         try:
@@ -152,7 +146,7 @@ class Resolver:
         output = self._run([*arguments, *self.runner.options, "--", "tool"], directory, env)
         if not (found := re.search(r"index_locations: .*?no_index: \w+", output, re.S)):
             raise self._refusal("uv did not show its indexes")
-        indexes = [address or flag for address, flag in _UV_INDEX.findall(found[0])]
+        indexes = [address or flag for address, flag in UV_INDEX.findall(found[0])]
         return indexes, "keyring_provider: Subprocess" in output
 
     def _installed_tool(self, directory: str, env: Mapping[str, str]) -> str | None:
@@ -181,45 +175,23 @@ class Resolver:
     def _run(
         self, arguments: list[str], directory: str, env: Mapping[str, str], question: str = ""
     ) -> str:
-        """In `/`, and with no program from a project or from where a tool can write."""
-        trees = [os.path.realpath(tree) for tree in (directory, *self.untrusted)]
-        trees = [tree for tree in trees if not is_within(self.home, tree)]
-
-        def is_trusted(path: str) -> bool:
-            dirs = (os.path.realpath(path), os.path.realpath(os.path.dirname(path)))
-            inside = any(is_within(place, tree) for place in dirs for tree in trees)
-            return path.startswith("/") and not inside and "/node_modules/.bin" not in path
-
-        own, name = os.path.split(self.runner.installer)
-        path = ":".join(filter(is_trusted, [own, *self.search_path.split(":"), *SYSTEM_PATH]))
-        if not (program := shutil.which(name, path=path)) or not is_trusted(program):
-            raise NoInstallerError(f"{name} was not found outside the project; install it")
+        programs = UserPrograms(self.home, self.search_path, (directory, *self.untrusted))
         # Version managers find the real program through the user's variables.
         base = {k: v for k, v in os.environ.items() if not SETTING.fullmatch(k)}
         try:
-            done = subprocess.run(
-                [program, *arguments],
-                cwd="/",
-                env={**base, "HOME": self.home, **env, "PATH": path},
-                input=question,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise self._refusal(f"{name} did not answer in {_SECONDS} s") from None
-        except OSError as error:
-            raise self._refusal(f"{program}: {error.strerror}") from None
-        if done.returncode:  # only one line, since the next may quote a config file
-            lines = done.stderr.strip().splitlines() or [""]
-            line = next((one for one in lines if re.match("(?i)error", one)), lines[0])
-            raise self._refusal(f"{name} failed: {line[:300]}")
-        return done.stdout
+            argv = [self.runner.installer, *arguments]
+            return programs.run(argv, {**base, "HOME": self.home, **env}, question)
+        except ProgramError as error:
+            raise self._refusal(str(error)) from None
 
     def _refusal(self, cause: str, advice: str = INSTALL_IT) -> RequestError:
         message = f"cannot resolve {' '.join(self.runner.packages)}: {cause}; {advice}"
         return RequestError(printable(without_passwords(message)))
+
+
+def uv_default(help_text: str) -> list[str]:
+    """The index that `uv help pip install` says is used if none is set."""
+    return re.findall(r"index\s+\(by\s+default:\s+<(\S+)>", help_text)[:1]
 
 
 def without_passwords(text: str) -> str:
