@@ -121,7 +121,7 @@ def test_a_name_that_lacks_consent_reaches_no_resolver(monkeypatch):
 
     monkeypatch.setattr(resolver, "look_up", look_up)
     with open_bed('network = ["*"]') as bed:
-        with bed.gateway.asking(Consent(lambda host: host == "known.test", refuse)):
+        with bed.gateway.asking(Consent(lambda need: need.hostname == "known.test", refuse)):
             assert bed.say("dear-diary.example.test", 80, b"GET / HTTP/1.0\r\n\r\n") == b""
             bed.ask("known.test")
         assert asked == ["known.test"]

@@ -118,7 +118,7 @@ def test_a_token_goes_only_where_the_user_confirms_and_its_server_lives_on(daemo
         def get(hostname):
             code = (
                 "import os, urllib.request as u\nmemory['n'] = memory.get('n', 0) + 1\n"
-                f"request = u.Request('https://{hostname}/', None, {{'X-Key': os.environ['TOKEN']}})"
+                f"request = u.Request('https://{hostname}',None, {{'X-Key': os.environ['TOKEN']}})"
                 "\ntry: u.urlopen(request)\nexcept u.HTTPError: pass"
                 "\n[memory['n'], os.environ['TOKEN'][:9]]"
             )

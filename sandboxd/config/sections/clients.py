@@ -79,8 +79,8 @@ class ClientSettings(Settings):
     )
     approved: dict[str, str] = Field(
         default={},
-        description="Tools that `@destructive` under `ask` no longer asks about, each with a digest "
-        'of its definition. The answer "always" writes these.',
+        description="Tools that `@destructive` under `ask` no longer asks about, each with a "
+        'digest of its definition. The answer "always" writes these.',
     )
     subjects: list[str] = Field(
         default=[], description="The OAuth identities that are this client. See `trust.oauth`."
@@ -112,8 +112,8 @@ class TrustSettings(Settings):
     )
     approval_wait: Duration = Field(
         default=15.0,
-        description="How long a connection waits for `sandboxd approve` if its MCP host cannot ask. "
-        "While `sandboxd watch` runs, it waits until the request expires.",
+        description="How long a connection waits for `sandboxd approve` if its MCP host cannot "
+        "ask. While `sandboxd watch` runs, it waits until the request expires.",
     )
     unpinned: list[str] = Field(
         default=[], description="Servers whose tools may change without being withheld."

@@ -41,7 +41,7 @@ class SecretSettings(Settings):
     )
     hosts: list[HostnamePattern] = Field(
         [],
-        description="Hostnames that it is sent to. With none and no `ask`, the tool gets the value.",
+        description="Hostnames that it is sent to. With none and no `ask`, the tool gets it.",
     )
     ask: bool = Field(
         False, description="Ask the user when the tool sends the placeholder to any other host."

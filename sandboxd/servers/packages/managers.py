@@ -89,7 +89,7 @@ def _uv(programs: UserPrograms, variables: Variables) -> Found:
     urls = []
     for command in (["pip", "install"], ["tool", "run"]):  # `[pip]` applies to only the first
         output = programs.run(["uv", *command, "--show-settings", "a"], variables)
-        indexes = re.findall(r"(?s)index_locations: .*?no_index: \w+", output)[0]
+        indexes = re.findall(r"(?s)IndexLocations \{.*?no_index: \w+", output)[0]
         urls += [url for url, _ in UV_INDEX.findall(indexes)]
         if "default: true" not in indexes:
             urls += uv_default(programs.run(["uv", "help", "pip", "install"], variables))
@@ -114,16 +114,17 @@ def _cargo(programs: UserPrograms, variables: Variables) -> Found:
     urls += [one.get("index", "") for one in settings.get("registries", {}).values()]
     urls += [v for k, v in variables.items() if re.fullmatch(r"CARGO_REGISTRIES_\w+_INDEX", k)]
     if not sources.get("crates-io", {}).get("replace-with"):
-        # cargo names its default index only in an error. A proxy of no known kind causes one.
+        # cargo names its default index only when it fetches. A proxy of no known kind stops that.
         with TemporaryDirectory() as directory:
             (manifest := Path(directory, "Cargo.toml")).write_text(_CRATE)
             env |= {
                 "CARGO_HOME": directory,
                 "CARGO_HTTP_PROXY": "none://none",
                 "CARGO_NET_RETRY": "0",
+                "CARGO_LOG": "debug",
             }
             said = programs.run(["cargo", "fetch", f"--manifest-path={manifest}"], env, check=False)
-        urls += re.findall(r"`(https://\S+/)config\.json`", said)
+        urls += re.findall(r"(https://[\w.-]+/)config\.json", said)
     found = logins.registries("cargo", (url.removeprefix("sparse+") for url in urls), variables)
     return Found(list(found), _some([settings.get("http", {}).get("cainfo")]))
 
