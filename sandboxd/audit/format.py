@@ -36,7 +36,8 @@ INTERRUPTED = "interrupted"
 # Values of the `tool` column that no real tool can have: an ad-hoc command, and what a server
 # does outside calls, which is followed by a space and the server's name.
 RUN = "(run)"
-SERVER_ACTIVITY = DOWNLOAD, START, BETWEEN_CALLS = "(download)", "(start)", "(between calls)"
+DOWNLOAD, START, BETWEEN_CALLS, LOGIN = "(download)", "(start)", "(between calls)", "(login)"
+SERVER_ACTIVITY = DOWNLOAD, START, BETWEEN_CALLS, LOGIN
 
 MAX_ARGUMENT_BYTES = 64 * 1024
 _MAX_ARGUMENT_DEPTH = 200

@@ -46,6 +46,7 @@ class Result:
     enforced: Enforced | None = None  # None if it never reached a sandbox
     hosts: Sequence[Mapping[str, Any]] = ()  # reached, for the audit record
     received: bool = False  # it may hold something from the network
+    unsent: bool = False  # a remote server did not take the request, so it had no effect
     draft: UpperLayers | None = None  # where its `overlay` grants were written
     changes: Changes | None = None
     approval_id: str | None = None

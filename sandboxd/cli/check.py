@@ -118,7 +118,8 @@ def _uses(config: "Config") -> Iterator[tuple[str, str, dict[str, object]]]:
             yield f"profiles.{name}", name, {}
     for section, tables in (("tools", config.tools), ("servers", config.settings.servers)):
         for name, settings in tables.items():
-            if settings.layer and settings.enabled:
+            # A remote server's secrets stay in the daemon, so they need no `hosts`.
+            if settings.layer and settings.enabled and not getattr(settings, "url", None):
                 yield f"{section}.{name}", settings.profile, dict(settings.layer)
 
 

@@ -79,6 +79,6 @@ class Daemon:
     def _reloaded(self, snapshot: ConfigSnapshot) -> None:
         """Calls in progress keep their own snapshot. What waits for later calls must go."""
         self.sandboxes.retire_spares(snapshot)
-        self.catalog.instances.retire_outdated(snapshot)
+        self.catalog.retire_outdated(snapshot)
         self.slots.limiter.total_tokens = snapshot.config.daemon.max_calls
         self.connections.announce_new_lists()

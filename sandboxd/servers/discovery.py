@@ -4,13 +4,16 @@ import logging
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
 
 from sandboxd.base.errors import SandboxdError
 from sandboxd.call.result import explained
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.failure import ProtocolError, ServerError
 from sandboxd.servers.instance import Instance
 from sandboxd.servers.instances import Instances
@@ -19,6 +22,10 @@ from sandboxd.servers.listing import LIST_RESOURCES, Listing
 from sandboxd.servers.listing_cache import ListingCache
 from sandboxd.servers.packages.downloads import Progress
 from sandboxd.servers.protocol.session import ServerExited
+
+if TYPE_CHECKING:
+    from sandboxd.servers.remote.server import RemoteServer
+    from sandboxd.servers.remote.servers import RemoteServers
 
 # Seconds from a server's start until listings go on without it. Hosts give up after 30 or 60.
 LIST_WAIT_SECONDS = 8.0
@@ -56,26 +63,47 @@ class Lookup:
 
 class Discovery:
     def __init__(
-        self, cache: ListingCache, instances: Instances, starts: StartApprovals, tasks: TaskGroup
+        self,
+        cache: ListingCache,
+        instances: Instances,
+        starts: StartApprovals,
+        activity: ActivityLog,
+        tasks: TaskGroup,
     ) -> None:
         self._cache, self._instances, self._starts, self._tasks = cache, instances, starts, tasks
-        self._pending: dict[Launch | Instance, Lookup] = {}
+        self._activity = activity
+        self._pending: dict[Hashable, Lookup] = {}
         self._slow: set[Launch] = set()  # have kept a listing waiting, and then failed
+
+    @cached_property
+    def remotes(self) -> "RemoteServers":
+        from sandboxd.servers.remote.servers import RemoteServers
+
+        return RemoteServers(self._activity, self._tasks)
+
+    def retire_outdated(self, newest: ConfigSnapshot) -> None:
+        if "remotes" in vars(self):
+            self.remotes.retire_outdated(newest)
 
     def look_up(self, launch: Launch, method: str, *, listing: bool = False) -> Lookup:
         """Starts nothing if nothing has changed."""
-        if kept := self._instances.kept(launch):
+        source: Instance | RemoteServer | None
+        if launch.settings.url:
+            source = self.remotes.of(launch)
+            if not method and (known := source.listing_for_a_call()):
+                return Lookup(launch, known)
+        elif source := self._instances.kept(launch):
             # Few servers say when their resources change, and this one is running anyway.
-            is_live = listing and method == LIST_RESOURCES and method in kept.listing.lists
-            if kept not in self._pending and not (kept.outdated or is_live):
-                return Lookup(launch, kept.listing)
+            is_live = listing and method == LIST_RESOURCES and method in source.listing.lists
+            if source not in self._pending and not (source.outdated or is_live):
+                return Lookup(launch, source.listing)
         elif cached := self._cached(launch, method):
             return Lookup(launch, cached)
-        if (lookup := self._pending.get(kept or launch)) is None:
-            lookup = self._pending[kept or launch] = Lookup(launch)
+        if (lookup := self._pending.get(source or launch)) is None:
+            lookup = self._pending[source or launch] = Lookup(launch)
             if launch in self._slow:
                 lookup.began -= LIST_WAIT_SECONDS - 1
-            self._tasks.start_soon(self._fetch, lookup, kept)
+            self._tasks.start_soon(self._fetch, lookup, source, method)
         return lookup
 
     async def current(self, launch: Launch, held: Hashable | None) -> Listing:
@@ -83,6 +111,9 @@ class Discovery:
         return self._cached(launch, "") or await self._start_and_list(launch, log.info, held)
 
     def problem(self, launch: Launch, listing: Listing) -> str | None:
+        if launch.settings.url:
+            error = self.remotes.of(launch).error
+            return f"{error}\nIts tools are listed as they were last seen." if error else None
         if not listing.partial:
             return None
         return (
@@ -118,7 +149,9 @@ class Discovery:
         stored = self._cache.current(launch, "")
         return stored if stored and stored == instance.listing else instance.listing
 
-    async def _fetch(self, lookup: Lookup, kept: Instance | None) -> None:
+    async def _fetch(
+        self, lookup: Lookup, source: "Instance | RemoteServer | None", method: str
+    ) -> None:
         launch = lookup.launch
 
         def progress(line: str) -> None:
@@ -126,19 +159,22 @@ class Discovery:
             log.info("server %r: %s", launch.name, line)
 
         try:
-            if kept:
+            if isinstance(source, Instance):
                 # It holds the connection's state, so a slow list is no reason to end it.
                 with (
                     anyio.move_on_after(LIST_WAIT_SECONDS / 2),
                     suppress(ProtocolError, ServerExited),
                 ):
-                    await kept.relist()
-                lookup.listing = kept.listing
+                    await source.relist()
+                lookup.listing = source.listing
+            elif source:
+                lookup.doing = "connecting"
+                lookup.listing = await source.list_anew(method)
             else:
                 lookup.listing = await self._start_and_list(launch, progress)
         except Exception as error:
             lookup.error = explained(error)
-        del self._pending[kept or launch]
+        del self._pending[source or launch]
         lookup.done.set()
         if lookup.listing:
             self._slow.discard(launch)

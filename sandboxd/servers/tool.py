@@ -167,7 +167,8 @@ class Unavailable(_OfServer):
 
     async def run(self, call: Call, permit: Permit) -> Result:
         try:
-            if call.explain:  # once more, to name the files that it was refused
+            # Once more, to name the files that it was refused.
+            if call.explain and not self._launch.settings.url:
                 launch = self._launch.under(permit.profile, explain=True)
                 with call.cancellation.interrupts():
                     (await self._instances.take(launch, refill=False)).release()

@@ -37,6 +37,11 @@ class Trial:
 
 def try_start(dirs: Dirs, config: Config, name: str, caller: Caller, progress: Progress) -> Trial:
     """Downloads it if need be. The config need not be on disk. Raises SandboxdError."""
+    if config.settings.servers[name].url:
+        from sandboxd.servers.remote import commands
+
+        listing = anyio.run(commands.list_once, commands.plan(dirs, config, name, caller))
+        return Trial(list(listing.tools.values()), None, ())
     launch = Launch.plan(ConfigSnapshot.of(dirs, config), name, caller)
     launch.admit()
 

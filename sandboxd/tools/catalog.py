@@ -74,11 +74,18 @@ class Catalog:
         """`announce(method)` notifies every MCP host. Leaving waits until each server has ended."""
         async with background_tasks() as tasks:
             cache = ListingCache(snapshot.dirs, announce)
-            instances = Instances(snapshot, sandboxes, ActivityLog(audit), cache, tasks)
+            activity = ActivityLog(audit)
+            instances = Instances(snapshot, sandboxes, activity, cache, tasks)
             try:
-                yield cls(sandboxes, instances, Discovery(cache, instances, starts, tasks))
+                yield cls(
+                    sandboxes, instances, Discovery(cache, instances, starts, activity, tasks)
+                )
             finally:
                 instances.retire_outdated(None)
+
+    def retire_outdated(self, newest: ConfigSnapshot) -> None:
+        self.instances.retire_outdated(newest)
+        self._discovery.retire_outdated(newest)
 
     async def search(
         self, snapshot: ConfigSnapshot, caller: Caller, method: str = LIST_TOOLS
@@ -180,6 +187,10 @@ class Catalog:
         return {name: CommandTool(name, config, self._sandboxes) for name in config.tools}
 
     def _tool(self, launch: Launch, kind: str, own_name: str, listing: Listing) -> Tool:
+        if launch.settings.url:
+            from sandboxd.servers.remote.tool import RemoteTool
+
+            return RemoteTool(launch, kind, own_name, listing, self.instances, self._discovery)
         return ServerTool(launch, kind, own_name, listing, self.instances, self._discovery)
 
     def _look_up(

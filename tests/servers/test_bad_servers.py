@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandboxd.servers.protocol.stdio import parse
+from sandboxd.servers.protocol.messages import parse
 from tests.servers.fixtures import listing, run, server, value
 from tests.support import wait_until
 from tests.support.mcp_host import Host

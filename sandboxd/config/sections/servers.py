@@ -1,4 +1,4 @@
-"""The `[servers.NAME]` section: an unmodified stdio MCP server."""
+"""The `[servers.NAME]` section: an unmodified MCP server, started here or reached at a URL."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,19 +6,23 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.environment import Environment
 from sandboxd.config.sections.fields import WORDS, Key, SettingError, Text, matching, name_of
 from sandboxd.config.sections.gate import GateSettings
+from sandboxd.config.sections.oauth import OAuthSettings, check_url
 from sandboxd.config.sections.secrets import (
     AbsolutePath,
     HostnamePattern,
     SecretSettings,
     VariableName,
 )
+from sandboxd.parsing.hostnames import endpoint
+from sandboxd.parsing.placeholders import Template
 from sandboxd.parsing.units import Duration
+from sandboxd.parsing.urls import Url
 
 # Where a server with `state = true` finds its directory.
 STATE_DIRECTORY = "/state"
@@ -36,6 +40,20 @@ _URL = matching(
 )
 ServerName = Annotated[str, name_of("server")]
 _Words = Annotated[list[Text], WORDS]
+_HeaderName = Annotated[str, matching(r"[\w!#$%&'*+.^`|~-]+", "{!r} cannot name a header")]
+_HeaderValue = Annotated[str, matching(r"[^\0-\x1f\x7f]*", "must be one line of text")]
+
+# The transport sets these itself.
+OWN_HEADERS = frozenset(
+    {"accept", "accept-encoding", "connection", "content-length", "content-type", "host"}
+    | {"last-event-id", "mcp-method", "mcp-name", "mcp-protocol-version", "mcp-session-id"}
+    | {"transfer-encoding"}
+)
+_ONLY_REMOTE = frozenset({"url", "transport", "headers", "oauth"})
+_FOR_BOTH = frozenset(
+    {"profile", "tools", "prefix", "secrets", "sampling", "projects", "revision", "enabled"}
+    | {"startup_time", "parked_time", *GateSettings.model_fields}
+)
 
 
 class ServerToolSettings(GateSettings):
@@ -52,6 +70,23 @@ class ServerSettings(GateSettings):
     )
     args: _Words = Field(
         default=[], description="More arguments, for `command` or for the image's entry point."
+    )
+    url: Annotated[str, AfterValidator(check_url)] | None = Field(
+        default=None,
+        description="The address of a remote server, in place of `command`. In its path and "
+        "query, `{NAME}` stands for an entry of `secrets`.",
+    )
+    transport: Literal["http", "sse"] | None = Field(
+        default=None,
+        description="For `url`: Streamable HTTP, or the older HTTP+SSE. By default both are tried.",
+    )
+    headers: dict[_HeaderName, _HeaderValue] = Field(
+        default={},
+        description="For `url`: headers of every request. `{NAME}` stands for an entry of "
+        "`secrets`.",
+    )
+    oauth: OAuthSettings = Field(
+        default_factory=OAuthSettings, description="For `url`: how sandboxd logs in."
     )
     profile: str = Field(default="default", description="The profile that the server runs under.")
     tools: dict[str, ServerToolSettings] = Field(
@@ -112,7 +147,9 @@ class ServerSettings(GateSettings):
         default=30.0, description="How long the server may take to start and list what it offers."
     )
     parked_time: Duration = Field(
-        default=600.0, description="How long an instance that was started ahead waits for a call."
+        default=600.0,
+        description="How long an instance that was started ahead, or a remote session that no "
+        "MCP host holds, waits for a call.",
     )
     registry: Annotated[str, _URL] | None = Field(
         default=None,
@@ -131,6 +168,10 @@ class ServerSettings(GateSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.url:
+            self._check_remote(self.url)
+        elif key := min(self.model_fields_set & _ONLY_REMOTE, default=None):
+            raise SettingError((key,), "applies only to a server with a `url`")
         for pattern, tool in self.tools.items():
             if tool.profile is not None and self.lifetime == "connection":
                 raise SettingError(
@@ -138,6 +179,29 @@ class ServerSettings(GateSettings):
                     'cannot hold under lifetime = "connection", where all tools share one sandbox',
                 )
         return self
+
+    def _check_remote(self, url: str) -> None:
+        if key := min(self.model_fields_set - _ONLY_REMOTE - _FOR_BOTH, default=None):
+            raise SettingError((key,), "does not apply to a server with a `url`")
+        texts: dict[Key, str] = {("url",): url}
+        for name, value in self.headers.items():
+            if name.lower() in OWN_HEADERS or not name.isascii():
+                raise SettingError(("headers", name), "is not a header that you can set")
+            texts["headers", name] = value
+        for where, text in texts.items():
+            if "${" in text:
+                raise SettingError(where, "write {NAME}, with no `$`, and add NAME to `secrets`")
+            try:
+                Template(text).check(self.secrets)
+            except ValueError as error:
+                raise SettingError(where, f"{error}; it must be an entry of `secrets`") from None
+        for key, name in self.oauth.secret_references():
+            if name not in self.secrets:
+                raise SettingError(("oauth", key), "must be the name of an entry of `secrets`")
+        for pattern, tool in self.tools.items():
+            if tool.profile is not None:
+                cause = "does not apply to a server with a `url`, whose tools share one session"
+                raise SettingError(("tools", pattern, "profile"), cause)
 
     def profile_references(self) -> Iterator[tuple[Key, str]]:
         """Each profile that is named here, with the key that names it."""
@@ -159,10 +223,19 @@ class ServerSettings(GateSettings):
     @cached_property
     def layer(self) -> Mapping[str, Any]:
         """What this server adds to its profiles, as the `extra` of `Config.profile`."""
-        return self.model_dump(include={"env", "secrets"}, exclude_unset=True)
+        layer = self.model_dump(include={"env", "secrets"}, exclude_unset=True)
+        if self.url:
+            url = Url.parse(self.url)
+            layer["network"] = [endpoint(url.hostname, url.port)]
+        return layer
 
     def argv(self, variables: PathVariables) -> list[str]:
-        """The command with paths filled in. Its first word is "" for an image's entry point."""
+        """The command with paths filled in. Its first word is "" for an image's entry point.
+
+        A remote server's is its URL without the query, which is what a ceiling lists.
+        """
+        if self.url:
+            return [(url := Url.parse(self.url)).origin + url.path]
         named = self.command and not self.command[0].startswith("-")
         return [
             _fill(word, variables) for word in ([] if named else [""]) + self.command + self.args

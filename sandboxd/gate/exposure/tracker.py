@@ -73,6 +73,7 @@ class Exposures:
         """Before the host gets the result, which is withheld if that cannot be remembered."""
         tool = authz.tool
         ran = result.enforced or result.replay_of or not tool.is_confined
+        ran = ran and (result.received or not result.unsent)
         kinds = combination.exposures(
             authz.require_allowed(), tool.labels, received=result.received
         )

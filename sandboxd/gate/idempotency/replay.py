@@ -53,7 +53,7 @@ class LockedKey:
     async def settle(self, result: Result, *, ran: bool) -> None:
         """A call that was cut short keeps its key, and no result."""
         try:
-            if not ran:
+            if not ran or result.unsent:
                 await run_sync(self._store.release, self._slot)
             elif result.outcome not in (Outcome.CANCELLED, Outcome.SANDBOX_ERROR):
                 content = json.dumps({name: getattr(result, name) for name in _STORED}).encode()

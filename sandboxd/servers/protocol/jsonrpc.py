@@ -11,7 +11,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from sandboxd.call.connection import Json
 from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.servers.failure import ProtocolError
-from sandboxd.servers.protocol.transport import Transport
+from sandboxd.servers.protocol.transport import Related, Transport
 
 METHOD_NOT_FOUND = -32601
 PROGRESS = "notifications/progress"
@@ -20,8 +20,8 @@ PROGRESS = "notifications/progress"
 class Peer:
     """`unclaimed` sees each request and notification first, and says whether it dealt with it.
 
-    The rest go to the exchange that they are about or, since only progress says which that is,
-    to the latest call.
+    The rest go to the exchange that they are about or, where neither the message nor the
+    transport says which that is, to the latest call.
     """
 
     def __init__(self, transport: Transport, unclaimed: Callable[[Json], bool]) -> None:
@@ -97,6 +97,8 @@ class Peer:
             return False
         elif message["method"] == PROGRESS:
             sender = self._waiting.get(_number(message["params"].pop("progressToken", None)))
+        elif isinstance(message, Related):
+            sender = self._waiting.get(message.request)
         else:
             sender = next(filter(None, map(self._waiting.get, reversed(self._calls))), None)
         if sender:

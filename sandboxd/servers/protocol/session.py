@@ -12,9 +12,9 @@ from sandboxd.parsing.arguments import as_object
 from sandboxd.servers.failure import ProtocolError
 from sandboxd.servers.listing import KINDS, LIST_TOOLS, Listing
 from sandboxd.servers.protocol.jsonrpc import METHOD_NOT_FOUND, PROGRESS, Peer
-from sandboxd.servers.protocol.transport import Transport
+from sandboxd.servers.protocol.transport import Failed, Transport
 
-_LEGACY, _MODERN = "2025-11-25", "2026-07-28"
+_LEGACY, MODERN = "2025-11-25", "2026-07-28"
 _RESERVED = "io.modelcontextprotocol/"
 _IDENTITY = {"name": "sandboxd", "version": "1"}
 # What a server may ask the host, and the capability that each needs.
@@ -49,7 +49,7 @@ class Session:
         self.peer = Peer(transport, self._deal_with)
         self._declared = declared
         self._notice = notice
-        self._modern = False
+        self.is_modern = False
         self._opening: Json = {}
         self._subscriptions: dict[str, int] = {}
 
@@ -57,13 +57,13 @@ class Session:
         # The handshake comes first: every server answers it, while some older ones ignore or
         # die of a request that they don't know.
         reply: Json = {}
-        if revision != _MODERN:
+        if revision != MODERN:
             hello = {"capabilities": self._declared, "clientInfo": _IDENTITY}
             reply = await self._ask("initialize", hello | {"protocolVersion": revision or _LEGACY})
         if "result" in reply:
             self.peer.send({"method": "notifications/initialized"})
-        elif revision in (None, _MODERN):
-            self._modern = True
+        elif revision in (None, MODERN):
+            self.is_modern = True
             discovered = await self._ask("server/discover", {})
             reply = discovered if "result" in discovered else reply or discovered
         self._opening = _result("the handshake", reply)
@@ -79,15 +79,15 @@ class Session:
 
     def follow_lists(self) -> None:
         """An older server tells of changed lists unasked."""
-        if self._modern:
+        if self.is_modern:
             self._listen({f"{kind.capability}ListChanged": True for kind in KINDS.values()})
 
     async def call(self, method: str, params: Json, meta: Json, channel: CallerChannel) -> Json:
         """The reply, which has a `result` or an `error`."""
-        if self._modern and method in ("resources/subscribe", "resources/unsubscribe"):
+        if self.is_modern and method in ("resources/subscribe", "resources/unsubscribe"):
             return self._subscribe(params["uri"], method == "resources/subscribe")
         passed = {k: v for k, v in meta.items() if not k.startswith(("sandboxd/", _RESERVED))}
-        if self._modern:
+        if self.is_modern:
             passed[f"{_RESERVED}logLevel"] = meta.get(f"{_RESERVED}logLevel", "debug")
         params = params | {"_meta": passed}
         retry: Json = {}
@@ -127,6 +127,8 @@ class Session:
                 questions.cancel_scope.cancel()
         if reply is None:
             raise self.peer.fault or ServerExited
+        if isinstance(reply, Failed):
+            raise reply.error
         for key in ("error", "result"):
             if isinstance(reply.get(key), dict):
                 return {key: reply[key]}
@@ -184,10 +186,10 @@ class Session:
         raise ProtocolError(f"answers {method} with more than {_MAX_PAGES:,} pages")
 
     def _stamped(self, params: Json) -> Json:
-        if not self._modern:
+        if not self.is_modern:
             return params
         ours = {
-            f"{_RESERVED}protocolVersion": _MODERN,
+            f"{_RESERVED}protocolVersion": MODERN,
             f"{_RESERVED}clientCapabilities": self._declared,
             f"{_RESERVED}clientInfo": _IDENTITY,
         }

@@ -1,0 +1,1 @@
+"""Remote MCP servers: HTTP, sessions and OAuth. The daemon imports it on first use."""
