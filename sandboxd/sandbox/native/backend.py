@@ -12,13 +12,13 @@ from sandboxd.base.errors import HostError, RequestError, SandboxdError
 from sandboxd.changes.store import ChangeStore, remove
 from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.launcher import PROGRAM, landlock
-from sandboxd.launcher.spec import LaunchSpec, encode
+from sandboxd.launcher.spec import LaunchSpec
 from sandboxd.sandbox import capabilities
 from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.capabilities import Capability
 from sandboxd.sandbox.mounts.plan import MountPlan, plan_mounts
 from sandboxd.sandbox.native import launch_spec
-from sandboxd.sandbox.native.builder import Builder
+from sandboxd.sandbox.native.builder import Builder, Launch
 from sandboxd.sandbox.native.cgroups import Cgroups, Unavailable
 from sandboxd.sandbox.native.launcher_client import Launcher
 from sandboxd.sandbox.native.layered_caches import Build, LayeredCaches
@@ -73,10 +73,8 @@ class ProcessBackend:
         launch = self.make_launch_spec(spec, mount_plan)
         supervision, store = mount_plan.supervision, ChangeStore(snapshot.dirs.state)
         builder = Build(
-            lambda final: encode(launch_spec.supervised(final, supervision)),
-            lambda sent: self.builder.build(
-                sent, profile.limits, cgroups, bool(supervision.grants)
-            ),
+            lambda final: Launch.of(launch_spec.supervised(final, supervision)),
+            lambda sent: self.builder.build(sent, profile.limits, cgroups),
         )
         build_from: _BuildFrom = builder
         payload = builder.encode(launch)

@@ -6,12 +6,14 @@ import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 
 from sandboxd.base.errors import HostError
 from sandboxd.egress.gateway import Listeners
 from sandboxd.launcher import linux
+from sandboxd.launcher.spec import LaunchSpec, encode
 from sandboxd.policy.profile import Limits
 from sandboxd.sandbox.backend import Entrance, SandboxHandles, Streams
 from sandboxd.sandbox.mounts.plan import tool_user
@@ -20,9 +22,28 @@ from sandboxd.sandbox.native.launcher_client import expect, packet_pair
 from sandboxd.sandbox.native.proc_meter import ProcMeter
 from sandboxd.sandbox.scratch import Scratch
 from sandboxd.sandbox.usage.disks import open_disks
+from sandboxd.sandbox.usage.meter import Meter
 
 BUILD_SECONDS = 60
 _BUILDS_AT_ONCE = 16  # the launcher's socket must never fill
+_NONSENSE = "the sandbox's first messages made no sense"  # a template's code may have been changed
+
+
+class Launch(NamedTuple):
+    """A LaunchSpec, encoded once for all the sandboxes that are built from it."""
+
+    payload: bytes
+    is_supervised: bool
+    writes_to_machine: bool
+
+    @classmethod
+    def of(cls, spec: LaunchSpec) -> "Launch":
+        writable = [bind for bind in spec["binds"] if bind["access"] in ("write", "supervised")]
+        return cls(
+            encode(spec),
+            any(bind["access"] == "supervised" for bind in writable),
+            any(bind["origin"] != "blank" for bind in writable),
+        )
 
 
 class Builder:
@@ -34,53 +55,64 @@ class Builder:
 
     @asynccontextmanager
     async def build(
-        self, launch: bytes, limits: Limits, cgroups: Cgroups | None, supervised: bool = False
+        self, launch: Launch, limits: Limits, cgroups: Cgroups | None
     ) -> AsyncIterator[SandboxHandles]:
         """On leaving, every process of the sandbox is dead and its cgroup is gone."""
         pidfd = None
-        with ExitStack() as ours:
+        with ExitStack() as last:
             try:
-                async with self._building:
-                    meter, cgroup_fds = (
-                        ours.enter_context(cgroups.make(limits)) if cgroups else (None, [])
-                    )
-                    control, start, streams = self._request(launch, cgroup_fds, ours)
-                    # Shielded, so that no sandbox is born with nobody to wait for its end.
-                    with anyio.fail_after(BUILD_SECONDS, shield=True):
-                        (ports, rss_kib), (pidfd, *fds) = await expect(control, b"ready", ours)
-                ipc, fds = ([], fds) if meter else (fds[:3], fds[3:])
-                entrance = None
-                if supervised:
-                    entrance = Entrance(
-                        fds.pop(2), fds.pop(2), self._user["uid"], self._user["gid"]
-                    )
-                scratch_fd, proc, *network = fds[: 4 + ports]
-                dns, refusals, *tcp = (_borrowed_socket(fd, ours) for fd in network)
-                scratch = Scratch(scratch_fd, self._owner)
-            except TimeoutError:
-                raise HostError(f"no sandbox was ready after {BUILD_SECONDS} s") from None
-            except ValueError:  # a template's code may have been tampered with
-                raise HostError("the sandbox's first messages made no sense") from None
-            else:
-                watched = meter or ProcMeter(proc, ipc, limits, scratch)
-                yield SandboxHandles(
-                    control,
-                    start,
-                    streams,
-                    scratch,
-                    Listeners(dns, refusals, tcp),
-                    syscalls=next(iter(fds[4 + ports :]), None),
-                    meter=watched,
-                    layers=(*self.layers, *watched.layers),
-                    parked_rss_bytes=rss_kib * 1024,
-                    pidfd=pidfd,
-                    proc=proc,
-                    entrance=entrance,
-                    disks=open_disks(proc, partial(_open_inside, scratch_fd), ours),
-                )
+                # Closed before PID 1 ends: whoever lets go of a mount last waits for the kernel.
+                with ExitStack() as ours:
+                    async with self._building:
+                        meter, cgroup_fds = (
+                            last.enter_context(cgroups.make(limits)) if cgroups else (None, [])
+                        )
+                        channels = self._request(launch.payload, cgroup_fds, ours)
+                        numbers, fds = await _until_ready(channels[0], ours)
+                    pidfd = os.dup(fds[0])
+                    last.callback(os.close, pidfd)
+                    yield self._handles(launch, limits, meter, channels, numbers, fds, ours)
             finally:
                 if pidfd is not None:
                     await _destroy(pidfd)
+
+    def _handles(
+        self,
+        launch: Launch,
+        limits: Limits,
+        meter: Meter | None,
+        channels: tuple[socket.socket, socket.socket, Streams],
+        numbers: list[int],
+        fds: list[int],
+        stack: ExitStack,
+    ) -> SandboxHandles:
+        """From the "ready" packet, as `launcher/protocol.py` describes it."""
+        try:
+            (ports, rss_kib), (pidfd, *fds) = numbers, fds
+            ipc, fds = ([], fds) if meter else (fds[:3], fds[3:])
+            entrance = None
+            if launch.is_supervised:
+                entrance = Entrance(fds.pop(2), fds.pop(2), self._user["uid"], self._user["gid"])
+            scratch_fd, proc, *network = fds[: 4 + ports]
+            dns, refusals, *tcp = (_borrowed_socket(fd, stack) for fd in network)
+        except ValueError:
+            raise HostError(_NONSENSE) from None
+        scratch = Scratch(scratch_fd, self._owner)
+        meter = meter or ProcMeter(proc, ipc, limits, scratch)
+        inside = partial(_open_inside, scratch_fd)
+        return SandboxHandles(
+            *channels,
+            scratch,
+            Listeners(dns, refusals, tcp),
+            syscalls=next(iter(fds[4 + ports :]), None),
+            meter=meter,
+            layers=(*self.layers, *meter.layers),
+            parked_rss_bytes=rss_kib * 1024,
+            pidfd=pidfd,
+            proc=proc,
+            entrance=entrance,
+            disks=open_disks(proc, inside, stack) if launch.writes_to_machine else [],
+        )
 
     def _request(
         self, launch: bytes, cgroup_fds: Sequence[int], ours: ExitStack
@@ -99,6 +131,18 @@ class Builder:
             control, start = sockets
             self._ask(launch, [*given, *stdio, *cgroup_fds])
         return control, start, streams
+
+
+async def _until_ready(control: socket.socket, stack: ExitStack) -> tuple[list[int], list[int]]:
+    try:
+        # Shielded, so that no sandbox is born with nobody to wait for its end.
+        with anyio.fail_after(BUILD_SECONDS, shield=True):
+            numbers, (pidfd, *fds) = await expect(control, b"ready", stack)
+    except TimeoutError:
+        raise HostError(f"no sandbox was ready after {BUILD_SECONDS} s") from None
+    except ValueError:
+        raise HostError(_NONSENSE) from None
+    return numbers, [pidfd, *fds]
 
 
 def _open_inside(scratch: int, path: str) -> int:

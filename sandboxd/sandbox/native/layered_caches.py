@@ -35,6 +35,7 @@ from sandboxd.sandbox.backend import Interrupted, SandboxHandles
 from sandboxd.sandbox.mounts.table import Entry
 from sandboxd.sandbox.mounts.user_setup import LayeredCache
 from sandboxd.sandbox.native import launch_spec
+from sandboxd.sandbox.native.builder import Launch
 
 _log = logging.getLogger(__name__)
 
@@ -50,8 +51,8 @@ _CHEAP_SECONDS, _CHECK_SHARE = 0.005, 100
 class Build:
     """Builds a sandbox, in two steps so that the first need not be repeated."""
 
-    encode: Callable[[LaunchSpec], bytes]
-    start: Callable[[bytes], AbstractAsyncContextManager[SandboxHandles]]
+    encode: Callable[[LaunchSpec], Launch]
+    start: Callable[[Launch], AbstractAsyncContextManager[SandboxHandles]]
 
     def __call__(self, launch: LaunchSpec) -> AbstractAsyncContextManager[SandboxHandles]:
         return self.start(self.encode(launch))
@@ -62,7 +63,7 @@ class _Draft:
     directory: Path
     caches: Sequence[LayeredCache]
     launch: LaunchSpec | None = None  # what `payload` was made from
-    payload: bytes = b""
+    payload: Launch | None = None
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
     def has_writes(self) -> bool:
@@ -99,7 +100,7 @@ class LayeredCaches:
         """Where the machine cannot overlay one of them, the tool has only its private cache."""
         usable = [cache for cache in caches if cache.target not in self._unusable]
         draft = self._draft(usable, store)
-        if draft.launch is not launch or len(usable) < len(caches):
+        if not draft.payload or draft.launch is not launch or len(usable) < len(caches):
             bare = _without(launch, [cache for cache in caches if cache not in usable])
             draft.launch, draft.payload = launch, build.encode(_layered(bare, draft, store))
         try:

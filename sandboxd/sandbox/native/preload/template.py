@@ -16,13 +16,13 @@ from anyio.abc import ByteReceiveStream
 from sandboxd.base.errors import SandboxdError
 from sandboxd.base.text import printable
 from sandboxd.launcher import PACKAGE, protocol
-from sandboxd.launcher.spec import LaunchSpec, encode
+from sandboxd.launcher.spec import LaunchSpec
 from sandboxd.policy.profile import Limits, Profile
 from sandboxd.policy.syscalls import SyscallPolicy
 from sandboxd.sandbox.backend import Interrupted, Plan, SandboxHandles
 from sandboxd.sandbox.native import launch_spec
 from sandboxd.sandbox.native.backend import ProcessBackend
-from sandboxd.sandbox.native.builder import Builder
+from sandboxd.sandbox.native.builder import Builder, Launch
 from sandboxd.sandbox.native.preload.eligibility import Program, on_host
 from sandboxd.sandbox.native.preload.inspection import inspect, namespaces_of
 from sandboxd.sandbox.sandbox import Sandbox
@@ -93,7 +93,7 @@ class Template:
 
     def forking(self, plain: Plan) -> Plan:
         """The same plan, with its sandboxes forked here."""
-        launch = encode(_inside(self._process.make_launch_spec(plain.spec, plain.mount_plan)))
+        launch = Launch.of(_inside(self._process.make_launch_spec(plain.spec, plain.mount_plan)))
         return replace(
             plain,
             key=(plain.key, self),
@@ -112,7 +112,7 @@ class Template:
         launch["filter"] = seccomp.compile_filter(_wider(spec.profile))
         if resource.RLIMIT_NPROC in launch["rlimits"]:
             launch["rlimits"] = launch_spec.rlimits(limits, has_cgroup=False)
-        payload = encode(launch)
+        payload = Launch.of(launch)
         return replace(plan, build=partial(process.builder.build, payload, limits, self._cgroups))
 
     async def _import(self, sandbox: Sandbox, plan: Plan, modules: Sequence[str]) -> str:
@@ -142,7 +142,7 @@ class Template:
             return f"it ended while importing, or its Python is older than 3.11: {cause}"
 
     @asynccontextmanager
-    async def _fork(self, launch: bytes, limits: Limits) -> AsyncIterator[SandboxHandles]:
+    async def _fork(self, launch: Launch, limits: Limits) -> AsyncIterator[SandboxHandles]:
         assert self._sandbox
         self._count_forks(+1)
         try:
