@@ -3,8 +3,8 @@ BIN := .venv/bin
 SEALED := $(BIN)/python -I tests/support/sealed.py
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-# Installing compiles it.
-LAUNCHER := hatch_build.py $(wildcard sandboxd/launcher/src/*)
+# Installing compiles these.
+C_SOURCES := hatch_build.py $(wildcard sandboxd/launcher/src/* sandboxd/supervisor/*.c)
 # ruff finds only files that end in .py.
 PYTHON_SCRIPTS := $(shell grep -ls '^.!.*python' scripts/*)
 
@@ -62,7 +62,7 @@ base-image: .venv/.dev
 .venv/.bench: EXTRAS := [dev,bench]
 .venv/.bench: INCLUDES := .venv/.base .venv/.dev
 
-.venv/.base .venv/.dev .venv/.bench: pyproject.toml constraints.txt $(LAUNCHER)
+.venv/.base .venv/.dev .venv/.bench: pyproject.toml constraints.txt $(C_SOURCES)
 	@echo "Installing sandboxd$(EXTRAS) in .venv"
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@$(INSTALL) '.$(EXTRAS)'

@@ -1,4 +1,4 @@
-"""Compiles the launcher when a wheel is built. The compiler comes from the `ziglang` package."""
+"""Compiles the C sources when a wheel is built. The compiler comes from the `ziglang` package."""
 
 import platform
 import subprocess
@@ -9,34 +9,38 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-LAUNCHER = "sandboxd/launcher"
 _FLAGS = ("-std=gnu11", "-O2", "-s", "-Wall", "-Wextra", "-fstack-protector-strong")
 _ONLY_IN_THE_PROGRAM = ("main.c", "container.c", "tool.c")
 
 
-def compile_launcher(sources: Path, out: Path, machine: str) -> list[Path]:
-    """The static program, and the library that a Python template loads."""
-    program, library = out / "sandboxd-launcher", out / "launcher.so"
-    every = sorted(sources.glob("*.c"))
-    shared = [path for path in every if path.name not in _ONLY_IN_THE_PROGRAM]
-    for made, target, arguments in (
-        (program, "musl", ["-static", *every]),
-        (library, "gnu.2.17", ["-shared", "-fPIC", "-Wl,-Bsymbolic", *shared]),
-    ):
-        made.unlink(missing_ok=True)  # it may be running
-        compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-{target}"]
-        subprocess.run([*compiler, *_FLAGS, "-o", made, *arguments], check=True)
-        made.chmod(0o755)
-    return [program, library]
+def compile_all(root: Path, out: Path, machine: str) -> list[str]:
+    """Returns the paths that it made beneath `out`, which are their places in the package."""
+    launcher = sorted(root.glob("sandboxd/launcher/src/*.c"))
+    for_templates = [path for path in launcher if path.name not in _ONLY_IN_THE_PROGRAM]
+    libc = "gnu.2.17" if platform.libc_ver()[0] == "glibc" else "musl"
+    program = ("-target", f"{machine}-linux-musl", "-static")
+    library = ("-target", f"{machine}-linux-{libc}", "-shared", "-fPIC", "-Wl,-Bsymbolic")
+    made = {
+        "sandboxd/launcher/sandboxd-launcher": [*program, *launcher],
+        "sandboxd/launcher/launcher.so": [*library, *for_templates],
+        "sandboxd/supervisor/libshortcut.so": [*library, root / "sandboxd/supervisor/shortcut.c"],
+    }
+    for name, arguments in made.items():
+        (path := out / name).parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # it may be running
+        command = [sys.executable, "-m", "ziglang", "cc", *_FLAGS, "-o", path, *arguments]
+        subprocess.run(command, check=True)
+        path.chmod(0o755)
+    return list(made)
 
 
-class LauncherHook(BuildHookInterface):
+class CompileHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        package, machine = Path(self.root, LAUNCHER), platform.machine()
+        root, machine = Path(self.root), platform.machine()
         if version == "editable":
-            compile_launcher(package / "src", package, machine)
+            compile_all(root, root, machine)
             return
         self._out = tempfile.TemporaryDirectory()  # removed when the build ends
-        for path in compile_launcher(package / "src", Path(self._out.name), machine):
-            build_data["force_include"][str(path)] = f"{LAUNCHER}/{path.name}"
+        for name in compile_all(root, Path(self._out.name), machine):
+            build_data["force_include"][f"{self._out.name}/{name}"] = name
         build_data.update(pure_python=False, tag=f"py3-none-linux_{machine}")

@@ -32,8 +32,9 @@ _PATTERN = re.compile(
         for kind, names in _NAMES.items()
     )
 )
-# Asked of every file that a tool writes, so most names must be ruled out faster than that.
-_PARTS = [re.split(r"[*?]", glob) for names in _NAMES.values() for glob in names.split()]
+GLOBS = [glob for names in _NAMES.values() for glob in names.split()]
+# Asked of every file in a project, so most names must be ruled out faster than that.
+_PARTS = [re.split(r"[*?]", glob) for glob in GLOBS]
 _STARTS = tuple(parts[0] for parts in _PARTS if parts[0])
 _ENDS = tuple({parts[-1] for parts in _PARTS if parts[-1] and not parts[0]})
 _PUBLIC = re.compile(r"(^|[._-])(example|sample|template|tmpl|tpl|dist|defaults?|schema)(\.|$)")

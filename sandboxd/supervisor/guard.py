@@ -16,6 +16,7 @@ from sandboxd.supervisor.references import MAX_CONFIG_BYTES, References
 _GIT_NAMES = frozenset({*auto_run.GIT_FILES, "head"})
 _NAMES = auto_run.NAMES | _GIT_NAMES | {"", ".", ".."}
 _SUFFIXES = (".git", auto_run.SUFFIX)
+UNUSUAL_NAMES = (*_NAMES, *(f"*{suffix}" for suffix in _SUFFIXES))  # as globs
 _CHECKED_BY_CONTENT = (*auto_run.GIT_CONFIGS, "commondir", ".git")
 _IN_GIT = re.compile(
     r"/\.git/|\.git(/[^/]+)?$|\.git/(info|logs|modules|objects|refs|worktrees)/", re.IGNORECASE
@@ -51,6 +52,10 @@ class Guard:
             or any(name in _GIT_NAMES for name in directory[len(grant) :].lower().split("/"))
             or self.auto_run_prefix(directory)
         )
+
+    def passes_on(self, directory: str) -> bool:
+        """Of an ordinary directory: whether a new one in it, with an ordinary name, is so too."""
+        return bool(self.grant_of(directory)) and not is_within(self._home, directory)
 
     @staticmethod
     def is_ordinary_name(name: str) -> bool:

@@ -63,6 +63,11 @@ class Held:
         steps = (path, *ancestors(path)) if self.copies else ()
         return next((step for step in steps if step in self.copies), None)
 
+    def has_copy_near(self, directory: str) -> bool:
+        """Whether a path in or beneath it is held for some other reason than its name."""
+        by_place = (t for t in self.copies if self._guard.is_ordinary_name(os.path.basename(t)))
+        return bool(self.top_of(directory)) or any(is_within(top, directory) for top in by_place)
+
     def locate(self, path: str) -> str:
         top = self.top_of(path)
         return self.copies[top].location + path[len(top) :] if top else path

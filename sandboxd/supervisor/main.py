@@ -32,15 +32,15 @@ from typing import Any, TypedDict
 
 from sandboxd.launcher import linux, protocol
 from sandboxd.policy.syscalls import OPEN_FLAGS_ARGUMENT, WRITE_FLAGS
-from sandboxd.supervisor import notifications
+from sandboxd.supervisor import notifications, shortcut
 from sandboxd.supervisor.files import Files, Refused
 from sandboxd.supervisor.guard import Guard
 from sandboxd.supervisor.held import Held
-from sandboxd.supervisor.made import NotingResolver
+from sandboxd.supervisor.made import MadeSecrets
 from sandboxd.supervisor.notifications import CONTINUE, RESPONSE, Syscall
 from sandboxd.supervisor.operations import HANDLERS, Operations, WouldBlock
 from sandboxd.supervisor.references import References
-from sandboxd.supervisor.resolver import NeedsExclusiveLock, NotSupervised
+from sandboxd.supervisor.resolver import NeedsExclusiveLock, NotSupervised, Resolver
 
 _NS_GET_USERNS = 0xB701
 _CAP_DAC_READ_SEARCH, _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 1 << 2, 1 << 19, 1 << 21
@@ -182,9 +182,10 @@ class Supervisor:
         self._held = Held(files, guard, others, can_mount=namespace is not None)
         self._held.secrets, self._held.git_configs = settings["secrets"], configs
         self._held.sources = dict(zip(configs, sources, strict=False))
-        self._resolver = NotingResolver(
-            files, guard, self._held, settings["enclosing"], mounts, lock
-        )
+        self._resolver = Resolver(files, guard, self._held, settings["enclosing"], mounts, lock)
+        self._made = MadeSecrets(files)
+        unobserved = {n: name for n, name in self._names.items() if n not in self._observed}
+        self._shortcut = shortcut.Shortcut(listener, control, root, lock, unobserved)
         self._operations = Operations(files, guard, self._held, self._resolver, fixed)
         self._operations.mount_points = frozenset(others if namespace is None else ())
         self._waiting: list[Syscall] = []
@@ -234,6 +235,11 @@ class Supervisor:
             call = Syscall(self._listener)
         except (FileNotFoundError, InterruptedError):
             return
+        self._answer(call)
+        while not (self._held.touched or self._waiting) and (notice := self._shortcut.serve()):
+            self._answer(Syscall(self._listener, notice))
+
+    def _answer(self, call: Syscall) -> None:
         name = self._names.get(call.number)
         if (name is None or call.number in self._observed) and not self._daemon_allows(call):
             return
@@ -249,6 +255,7 @@ class Supervisor:
         else:
             if name:  # umask or exec
                 notifications.forget_umasks()
+                shortcut.forget()
             call.reply(flags=CONTINUE)
 
     def _daemon_allows(self, call: Syscall) -> bool:
@@ -272,10 +279,10 @@ class Supervisor:
             if self._held.touched:
                 self._held.update()
                 self._tell()
-            if self._resolver.note_success():
+            if self._made.note(self._resolver.named_secrets()):
                 self._tell()
             if opened:
-                call.reply_with(*opened)
+                shortcut.reply_with(self._listener, call.cookie, *opened)
             else:
                 call.reply()
         except NotSupervised:
@@ -337,7 +344,7 @@ class Supervisor:
             else:
                 self._held.update()
                 answer["held"], answer["too_large"] = self._held.collect()
-                answer["made"] = self._resolver.collect()
+                answer["made"] = self._made.collect()
                 answer["configs"] = self._held.collect_configs()
                 answer["flagged"], self._held.flagged = sorted(self._held.flagged), set()
                 answer["refused"], self._refusals = self._refusals, {}

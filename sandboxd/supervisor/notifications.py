@@ -14,8 +14,7 @@ from sandboxd.supervisor.files import error
 NOTICE, RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
 RECEIVE, SEND, CONTINUE = 0xC0502100, 0xC0182101, 1
 SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1
-_ID_VALID, _ADD_FD, _AND_SEND = 0x40082102, 0x40182103, 2
-_NEW_FD = struct.Struct("=QIIII")
+_ID_VALID = 0x40082102
 _AT_FDCWD = linux.AT_FDCWD & 0xFFFFFFFF
 _PATH_MAX, _MAX_BYTES = 4096, 65536
 _UMASK_SECONDS = 0.02
@@ -37,10 +36,10 @@ class Syscall:
 
     __slots__ = ("_listener", "arguments", "cookie", "notice", "number", "paths", "thread")
 
-    def __init__(self, listener: int) -> None:
-        """Raises FileNotFoundError if the thread was interrupted meanwhile."""
+    def __init__(self, listener: int, notice: bytes | None = None) -> None:
+        """Receives one. Raises FileNotFoundError if the thread was interrupted meanwhile."""
         self._listener = listener
-        self.notice = ioctl(listener, RECEIVE, _EMPTY_NOTICE)
+        self.notice = notice or ioctl(listener, RECEIVE, _EMPTY_NOTICE)
         fields = NOTICE.unpack(self.notice)
         self.cookie, self.thread, self.number = fields[0], fields[1], fields[3]
         self.arguments: tuple[int, ...] = fields[6:]
@@ -98,6 +97,9 @@ class Syscall:
             _umasks[self.thread] = mask, now + _UMASK_SECONDS
         return mask
 
+    def umask_expires(self) -> float:
+        return _umasks[self.thread][1]
+
     def check(self) -> None:
         """Raises unless the thread still waits, so that what was read was not another's."""
         ioctl(self._listener, _ID_VALID, self.notice[:8])
@@ -105,6 +107,3 @@ class Syscall:
     def reply(self, error_number: int = 0, flags: int = 0) -> None:
         with suppress(FileNotFoundError):  # it was killed
             ioctl(self._listener, SEND, RESPONSE.pack(self.cookie, 0, -error_number, flags))
-
-    def reply_with(self, fd: int, flags: int) -> None:
-        ioctl(self._listener, _ADD_FD, _NEW_FD.pack(self.cookie, _AND_SEND, fd, 0, flags))

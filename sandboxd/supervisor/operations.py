@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.launcher import linux
+from sandboxd.supervisor import shortcut
 from sandboxd.supervisor.files import Files, Refused, error
 from sandboxd.supervisor.guard import Guard, is_in_packages, only_by_copying
 from sandboxd.supervisor.held import MAX_BYTES, Held
@@ -48,14 +49,6 @@ class Operations:
         if flags & os.O_PATH and not flags & os.O_DIRECTORY:
             raise NotSupervised
         spelt, is_new = call.path(at, address), flags & _EXCLUSIVE == _EXCLUSIVE
-        if is_new and not flags & os.O_PATH and self._resolver.is_known_ordinary(spelt):
-            self._adopt_umask(call)
-            call.check()
-            try:
-                fd = self._files.open(spelt, flags, mode & 0o7777)
-                return self._resolver.closing(fd), flags & os.O_CLOEXEC
-            except OSError:
-                pass  # the long way finds the same error, or the link that was in the way
         # Before Linux 6.2, Landlock lets a file be truncated that is opened only for reading.
         needs_us = flags & os.O_TRUNC and not flags & os.O_ACCMODE
         if flags & os.O_PATH:
@@ -355,6 +348,8 @@ class Operations:
         if (mask := call.umask()) != self._umask:
             os.umask(mask)
             self._umask = mask
+            shortcut.forget()
+        shortcut.allow_thread(call.thread, call.umask_expires())
 
 
 def _kind(found: Location) -> int:

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sandboxd.base.pathnames import ancestors, is_within
+from sandboxd.policy import secret_files
+from sandboxd.supervisor import shortcut
 from sandboxd.supervisor.files import Files, error
 from sandboxd.supervisor.guard import Guard
 from sandboxd.supervisor.held import Held
@@ -53,10 +55,14 @@ class Resolver:
         self._is_ordinary: dict[str, bool] = {}
         self._fds: list[int] = []
         self._is_exclusive = False
+        self._named: tuple[str, ...] = ()
 
     def begin(self, exclusive: bool) -> None:
         """Another sandbox must not rename things between a check here and its change."""
         self._is_exclusive = exclusive
+        self._named = ()
+        if exclusive:
+            shortcut.forget()
         fcntl.flock(self._lock, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
 
     def end(self) -> None:
@@ -69,8 +75,12 @@ class Resolver:
             raise NeedsExclusiveLock
 
     def forget_directories(self) -> None:
-        self._is_ordinary.clear()
+        self._forget_verdicts()
         self._guard.references.inspected.clear()
+
+    def _forget_verdicts(self) -> None:
+        self._is_ordinary.clear()
+        shortcut.forget()
 
     def closing(self, fd: int) -> int:
         self._fds.append(fd)
@@ -83,17 +93,17 @@ class Resolver:
         steps = (path, *ancestors(path)) if self._enclosing else ()
         return next((step for step in steps if step in self._mounts), None)
 
-    def is_known_ordinary(self, spelt: str) -> bool:
-        """A shortcut for most paths. It holds only if the path turns out to have no link."""
-        parent, _, name = spelt.rpartition("/")
-        return (
-            self._is_ordinary.get(parent, False)
-            and self._guard.is_ordinary_name(name)
-            and time.monotonic() < self._guard.references.expires
-            and not (self._held.copies and self._held.top_of(spelt))
-        )
+    def named_secrets(self) -> tuple[str, ...]:
+        """The current syscall's paths that have the name of a secret."""
+        return self._named
 
     def find(self, syscall: Syscall, spelt: str, follow: bool) -> Location:
+        found = self._find(syscall, spelt, follow)
+        if secret_files.kind_of(found.name) not in (None, "git"):
+            self._named += (found.path,)
+        return found
+
+    def _find(self, syscall: Syscall, spelt: str, follow: bool) -> Location:
         path = spelt.replace("/./", "/").rstrip("/")
         slash = "/" if spelt.endswith(("/", "/.")) else ""
         if path and not ("/." in path and re.search(r"/\.\.?(/|$)", path)) and "//" not in path:
@@ -131,17 +141,23 @@ class Resolver:
         return Location(path, directory, (name or ".") + slash, is_ordinary)
 
     def _check_ordinary(self, path: str) -> bool:
-        parent, _, name = path.rpartition("/")
-        if time.monotonic() > self._guard.references.expires:
-            self._guard.references.search(self._guard.grants)
-            self._is_ordinary.clear()
+        (parent, _, name), references = path.rpartition("/"), self._guard.references
+        if time.monotonic() > references.expires:
+            references.search(self._guard.grants)
+            self._forget_verdicts()
         if self._enclosing and not f"{path}/".startswith(self._in_grants):
             self._check_mount(path)
             return True
         if (is_ordinary := self._is_ordinary.get(parent)) is None:
             if len(self._is_ordinary) > _MAX_DIRECTORIES:
                 self.forget_directories()
-            is_ordinary = self._is_ordinary[parent] = self._guard.is_ordinary(parent)
+            known = len(references.parents)
+            is_ordinary = self._guard.is_ordinary(parent)
+            if len(references.parents) != known:  # what it found there may lead anywhere
+                self._forget_verdicts()
+            self._is_ordinary[parent] = is_ordinary
+        if is_ordinary and self._guard.passes_on(parent) and not self._held.has_copy_near(parent):
+            shortcut.allow_directory(parent, references.expires)
         return is_ordinary and self._guard.is_ordinary_name(name) and not self._held.top_of(path)
 
     def _check_mount(self, path: str) -> None:
