@@ -2,24 +2,34 @@
 
 import json
 import os
+import re
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json, Network, Read, Write, repeatable
 from sandboxd.cli._output import print_json, printable_lines
 from sandboxd.cli._without_typer import variable
+
+if TYPE_CHECKING:
+    from sandboxd.admin.importing.launch import Launch
+    from sandboxd.admin.importing.remote import Remote
+
+_URL = re.compile(r"\s*https?://", re.IGNORECASE)
 
 app = typer.Typer()
 
 
 @app.command()
 def add(
-    name: Annotated[str, typer.Argument(help="What to call the server.")],
-    command: Annotated[list[str], typer.Argument(help="Its command line, after --.")],
+    name: Annotated[str, typer.Argument(help="What to call the server, or just its URL.")],
+    command: Annotated[
+        list[str] | None, typer.Argument(help="Its URL, or its command line after --.")
+    ] = None,
     profile: Annotated[
         str | None, typer.Option(metavar="NAME", help="Use this profile, and propose none.")
     ] = None,
@@ -29,6 +39,9 @@ def add(
     env: Annotated[
         list[str] | None, repeatable("NAME[=VALUE]", "Set a variable. A token becomes a secret.")
     ] = None,
+    header: Annotated[
+        list[str] | None, repeatable("'NAME: VALUE'", "For a URL. A token becomes a secret.")
+    ] = None,
     lifetime: Annotated[
         Literal["call", "connection"] | None, typer.Option(help="How long one sandbox lasts.")
     ] = None,
@@ -37,7 +50,7 @@ def add(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Add an MCP server to the config, if it starts in its sandbox."""
+    """Add an MCP server to the config, if it starts in its sandbox or answers at its URL."""
     from sandboxd.admin.importing.config_editor import ConfigEditor, masked, masked_toml
     from sandboxd.admin.importing.docker import as_container
     from sandboxd.admin.importing.importer import shim
@@ -48,7 +61,12 @@ def add(
 
     home = str(Path.home().resolve())
     editor = ConfigEditor(Dirs.find(), home)
+    if not command:
+        name, command = _name_for(name), [name]
     launch = Launch(command, dict(map(variable, env or ())), directory=os.getcwd())
+    remote = _as_remote(launch, header or [])
+    if remote and (read or write or lifetime or (env and not remote.is_bridged)):
+        raise RequestError("--read, --write, --env and --lifetime do not apply to a remote server")
     grants = {
         key: [
             p if p.startswith(PROJECT) else config_path(launch.absolute(p, home), home)
@@ -58,8 +76,8 @@ def add(
     }
     wanted = {k: v for k, v in ({"extends": profile} | grants | {"network": network}).items() if v}
     server = {"lifetime": lifetime} if lifetime else {}
-    launch = resolve_package(as_container(launch, home), home)
-    addition = editor.include([name], launch, wanted, server)
+    source = remote or resolve_package(as_container(launch, home), home)
+    addition = editor.include([name], source, wanted, server)
     entry = shim(name)
     tables = masked_toml(addition.tables)
     notes = [f"{path.name} is kept in {path}" for path in addition.files] + addition.notes
@@ -85,3 +103,34 @@ def add(
     else:
         print(printable_lines(f"It is in {editor.dirs.config}. An MCP host's entry for it is:"))
         print(f"{json.dumps(name)}: {json.dumps(entry)}")
+
+
+def _name_for(url: str) -> str:
+    """`linear` for https://mcp.linear.app/mcp."""
+    from urllib.parse import urlsplit
+
+    if not _URL.match(url):
+        raise RequestError("after the name, give the server's URL, or -- and its command line")
+    try:
+        labels = (urlsplit(url.strip()).hostname or "").split(".")
+    except ValueError:
+        labels = []
+    named = (one for one in labels if re.fullmatch("[a-z][a-z0-9-]*", one))
+    return next((one for one in named if one not in ("mcp", "api", "www")), "remote")
+
+
+def _as_remote(launch: "Launch", headers: list[str]) -> "Remote | None":
+    from sandboxd.admin.importing.remote import Remote, read_bridge
+
+    remote, (first, *others) = Remote(launch), launch.command
+    if _URL.match(first):
+        if others:
+            raise RequestError("nothing may follow the URL; quote a header, as in --header 'A: b'")
+        remote.set_url(first)
+    elif not read_bridge(remote, launch.command, launch.env):
+        if headers:
+            raise RequestError("--header is for a server that has a URL")
+        return None
+    for line in headers:
+        remote.add_header_line(line)
+    return remote

@@ -14,6 +14,7 @@ import tomlkit
 from sandboxd.admin.importing import tokens
 from sandboxd.admin.importing.launch import Launch, Prompted
 from sandboxd.admin.importing.proposal import Proposal, propose
+from sandboxd.admin.importing.remote import Remote
 from sandboxd.base.errors import ConfigError, HostError, RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.config import loading
@@ -47,13 +48,17 @@ class ConfigEditor:
     def include(
         self,
         names: Iterable[str],
-        launch: Launch,
+        launch: Launch | Remote,
         profile: Mapping[str, Any] = {},
         server: Mapping[str, Any] = {},
     ) -> Addition:
         """Adds a server under the first free name. `profile` and `server` override the proposal."""
         for name in names:
-            proposal = propose(launch, self.home, self.dirs.config_dir / "secrets" / name)
+            secrets = self.dirs.config_dir / "secrets" / name
+            if isinstance(launch, Remote):
+                proposal = launch.propose(self.home, secrets)
+            else:
+                proposal = propose(launch, self.home, secrets)
             if self._has(name, proposal):
                 addition = Addition(name, {}, proposal.files)
                 break
@@ -196,7 +201,8 @@ class ConfigEditor:
 def _identity(table: Mapping[str, Any]) -> list[object]:
     """The keys that make two tables the same server. Profile, lifetime and HOME may differ."""
     env = {name: value for name, value in table.get("env", {}).items() if name != "HOME"}
-    return [env, *map(table.get, ("command", "args", "secrets", "projects", "package_directory"))]
+    keys = ("command", "args", "url", "headers", "secrets", "projects", "package_directory")
+    return [env, *map(table.get, keys)]
 
 
 def numbered(name: str) -> Iterator[str]:
@@ -217,6 +223,7 @@ def masked(tables: Tables) -> Tables:
     servers = {
         name: table
         | {key: list(map(mask, table[key])) for key in ("command", "args") if key in table}
+        | ({"url": mask(table["url"])} if "url" in table else {})
         for name, table in tables.get("servers", {}).items()
     }
     return tables | {"servers": servers} if servers else tables
@@ -228,7 +235,10 @@ def masked_toml(tables: Tables) -> str:
 
 def _credentials(tables: Tables) -> Iterator[str]:
     for table in tables.get("servers", {}).values():
-        yield from filter(None, tokens.within(table.get("command") or table.get("args", ())))
+        words = table.get("command") or table.get("args", ())
+        # What is left of a URL without its placeholders.
+        words = [re.sub(r"\{\w+\}", "", table["url"])] if "url" in table else words
+        yield from filter(None, tokens.within(words))
 
 
 def _as_toml(tables: Tables) -> str:

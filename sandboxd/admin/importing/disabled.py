@@ -6,6 +6,7 @@ import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -54,8 +55,13 @@ class DisabledServers:
     ) -> _Findings:
         keys = ["disabledMcpServers"]
         keys += ["disabledMcpjsonServers"] if self._file.path.name != ".claude.json" else []
-        command = [entry.table["command"], *_list(entry.table.get("args"))]
+        command = [entry.table.get("command"), *_list(entry.table.get("args"))]
         rules = ({"serverName": entry.name}, {"serverCommand": command})
+
+        def covers(rule: object) -> bool:
+            pattern = rule.get("serverUrl") if isinstance(rule, dict) else None
+            return rule in rules or bool(entry.url and fnmatchcase(entry.url, str(pattern)))
+
         allowed: dict[Path, bool] = {}
         for path in (self._file.path, *paths):
             data = table_at(self._read(path), ())
@@ -64,9 +70,9 @@ class DisabledServers:
             roots = [root for root in projects if _is_project(root, project, self._home)]
             for table in (data, *(table_at(projects, (root,)) for root in roots)):
                 yield path, any(entry.name in _list(table.get(key)) for key in keys)
-            yield path, any(rule in _list(data.get("deniedMcpServers")) for rule in rules)
+            yield path, any(map(covers, _list(data.get("deniedMcpServers"))))
             if isinstance(listed := data.get("allowedMcpServers"), list):
-                allowed[path] = any(rule in listed for rule in rules)
+                allowed[path] = any(map(covers, listed))
         yield from ((path, not any(allowed.values())) for path in allowed)
 
     def _codex(self, entry: Entry, project: Path) -> _Findings:

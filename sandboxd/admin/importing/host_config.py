@@ -1,7 +1,7 @@
 """Reads the server entries in an MCP host's config file, and rewrites them in place."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,12 @@ Location = tuple[str, ...]
 MAX_CHARACTERS = 64 * 1024**2  # Claude Code keeps much else in its file
 MAX_SERVERS = 200
 _SECTIONS = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp_servers",))
+_URL_KEYS = ("httpUrl", "url", "serverUrl")
+# What the hosts' entries say about reaching a remote server.
+REMOTE_KEYS = (
+    *(*_URL_KEYS, "type", "transport", "headers", "oauth", "auth", "authProviderType", "scopes"),
+    *("http_headers", "env_http_headers", "bearer_token", "bearer_token_env_var", "oauth_resource"),
+)
 _TOML_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|#([^\r\n]*)""")
 
 
@@ -29,6 +35,12 @@ class Entry:
     @property
     def name(self) -> str:
         return self.location[-1]
+
+    @property
+    def url(self) -> str | None:
+        """Set if the host connects to the server itself."""
+        urls = (self.table[key] for key in _URL_KEYS if self.table.get(key))
+        return None if "command" in self.table else next(map(str, urls), None)
 
     @property
     def is_sandboxed(self) -> bool:
@@ -50,9 +62,8 @@ class Entry:
     @property
     def skip_reason(self) -> str | None:
         """Why this entry needs no import, or None if it does."""
-        if "command" not in self.table:
-            remote = {"url", "httpUrl", "serverUrl"} & self.table.keys()
-            return "it is remote" if remote else "it has no command"
+        if "command" not in self.table and not self.url:
+            return "it has no command"
         if self.table.get("enabled") in (False, "false") or self.table.get("disabled") in (
             True,
             "true",
@@ -76,9 +87,17 @@ class HostConfig:
         """Returns the file's text with these keys set. Comments and other settings stay."""
         text, expected = self.text, self._parse(self.text)
         for location, values in changes.items():
-            update = _update_toml if self.host is hosts.CODEX else jsonc.update
-            text = update(text, location, values)
-            table_at(expected, location).update(values)
+            table = table_at(expected, location)
+            values, stale = _with_transport(table, values)
+            if self.host is hosts.CODEX:
+                text = _update_toml(text, location, values, stale)
+            else:
+                text = jsonc.update(text, location, values)
+                for key in stale:
+                    text = jsonc.put(text, (*location, key), None)
+            table.update(values)
+            for key in stale:
+                del table[key]
         if self._parse(text) != expected:
             raise ConfigError(f"{self.path}: is laid out in a way that cannot be rewritten safely")
         return text
@@ -124,10 +143,26 @@ def table_at(data: Any, location: Location) -> dict[str, Any]:
     return data if isinstance(data, dict) else {}
 
 
-def _update_toml(text: str, location: Location, values: Mapping[str, Any]) -> str:
+def _with_transport(
+    table: Mapping[str, Any], values: Mapping[str, Any]
+) -> tuple[Mapping[str, Any], list[str]]:
+    """The keys to set and to remove, where a command takes a URL's place or gives it back."""
+    stale: tuple[str, ...] = ()
+    if "command" in values and "command" not in table:
+        values, stale = {**values, **({"type": "stdio"} if "type" in table else {})}, REMOTE_KEYS
+    elif values.keys() & _URL_KEYS:
+        stale = ("command", "args", "env", "type")
+    return values, [key for key in stale if key in table and key not in values]
+
+
+def _update_toml(
+    text: str, location: Location, values: Mapping[str, Any], stale: Sequence[str] = ()
+) -> str:
     body = text.removeprefix("\ufeff")
     document = tomlkit.parse(body)
     entry = table_at(document, location)
+    for key in stale:
+        del entry[key]
     for key, value in values.items():
         old = entry.get(key)
         if isinstance(old, dict):

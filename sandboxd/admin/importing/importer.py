@@ -14,10 +14,11 @@ from sandboxd.admin.importing import clients
 from sandboxd.admin.importing.config_editor import Addition, ConfigEditor, Tables, numbered
 from sandboxd.admin.importing.disabled import DisabledServers
 from sandboxd.admin.importing.docker import as_container
-from sandboxd.admin.importing.host_config import Entry, HostConfig, Location
+from sandboxd.admin.importing.host_config import REMOTE_KEYS, Entry, HostConfig, Location
 from sandboxd.admin.importing.journal import Journal, Record, digest
 from sandboxd.admin.importing.launch import PROJECT, read_launch
 from sandboxd.admin.importing.packages import resolve_package
+from sandboxd.admin.importing.remote import read_remote
 from sandboxd.base.errors import HostError, RequestError, SandboxdError
 from sandboxd.config.files import write_text
 
@@ -47,10 +48,11 @@ def make_plan(
             if reason := "--skip names it" if entry.name in skip else disabled.skip_reason(entry):
                 plan.skipped[location] = reason
                 continue
-            launch = as_container(read_launch(file, entry, editor.home), editor.home)
-            plan.additions[location] = editor.include(
-                _names(file, entry), resolve_package(launch, editor.home)
+            home = editor.home
+            source = read_remote(file, entry, home) or resolve_package(
+                as_container(read_launch(file, entry, home), home), home
             )
+            plan.additions[location] = editor.include(_names(file, entry), source)
         except SandboxdError as error:
             plan.failed[location] = str(error)
         except ValueError:  # a NUL or a lone surrogate in a path
@@ -127,6 +129,8 @@ def undo_import(
                 blank: dict[str, Any] = {"command": "", "args": [], "env": {}}
                 old = then.entries[location].table
                 changes[location] = {k: old.get(k) or blank[k] for k in blank if k in entry.table}
+                if then.entries[location].url:
+                    changes[location] = {key: old[key] for key in REMOTE_KEYS if key in old}
                 say(f"{entry.name}: the host starts it itself again")
             else:
                 say(f"{location[-1]}: changed since the import; its old entry is in {backup}")

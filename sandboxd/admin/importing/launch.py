@@ -57,7 +57,7 @@ def read_launch(file: HostConfig, entry: Entry, home: str) -> Launch:
     table = entry.table
     project = os.path.realpath(entry.project) if entry.project else None
     launch = Launch([], directory=project or PROJECT, project=project)
-    variables = _Variables(file, launch, home)
+    variables = Variables(file, launch, home)
     command = variables.fill(_typed(table, "command", str))
     arguments = [variables.fill(_scalar(word, "args")) for word in _typed(table, "args", list)]
     try:  # Cursor takes a whole command line here
@@ -101,9 +101,9 @@ def env_file_path(launch: Launch, name: str, home: str) -> str:
     return path
 
 
-class _Variables:
+class Variables:
     def __init__(self, file: HostConfig, launch: Launch, home: str) -> None:
-        self._pattern = re.compile(file.host.variable or "(?!)")
+        self.pattern = re.compile(file.host.variable or "(?!)")
         self._launch = launch
         project = launch.project or PROJECT
         self._known = dict.fromkeys(("workspaceFolder", "workspaceRoot"), project)
@@ -120,7 +120,7 @@ class _Variables:
 
     def value(self, name: str, text: str) -> Value:
         """Fills in a variable's value, except for a token that the host prompts for or inherits."""
-        if found := self._pattern.fullmatch(text):
+        if found := self.pattern.fullmatch(text):
             variable = _name(found)
             described = self._inputs.get(variable, {})
             if variable.startswith("input:") and "default" not in described:
@@ -132,7 +132,7 @@ class _Variables:
         return self.fill(text)
 
     def fill(self, text: str) -> str:
-        return self._pattern.sub(self._lookup, text)
+        return self.pattern.sub(self._lookup, text)
 
     def _lookup(self, found: re.Match[str]) -> str:
         name, fallback = _name(found), found.groupdict().get("default")

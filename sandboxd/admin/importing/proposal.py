@@ -60,7 +60,7 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
         if isinstance(value, str) and not tokens.is_token(name, value):
             proposal.server.setdefault("env", {})[name] = value
         else:
-            secret = _secret(proposal, value, secrets / name, home)
+            secret = secret_table(proposal, value, secrets / name, home)
             if name in recipe.tokens and (hosts := proposal.profile.get("network")):
                 secret["hosts"] = hosts
             proposal.server.setdefault("secrets", {})[name] = secret
@@ -100,7 +100,7 @@ def _environment(
     return env
 
 
-def _secret(proposal: Proposal, value: Value, file: Path, home: str) -> dict[str, Any]:
+def secret_table(proposal: Proposal, value: Value, file: Path, home: str) -> dict[str, Any]:
     if isinstance(value, Inherited):
         proposal.notes.append(f"the daemon needs {value.variable} in its environment")
         return {"env": value.variable}

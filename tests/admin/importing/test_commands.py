@@ -28,7 +28,7 @@ def test_a_hosts_servers_work_under_their_old_names_after_an_import(own_daemon):
             [*node_tool("mcp-server-filesystem"), str(notes)], env={"TOKEN": TOKEN}
         ),
         "broken": as_entry(["sh", "-c", "echo no luck >&2"]),
-        "remote": {"url": "https://example.org/mcp"},
+        "remote": {"url": "https://example.org/mcp", "disabled": True},
     }
     (path := daemon.home / ".claude.json").write_text(
         original := json.dumps({"mcpServers": servers})
@@ -36,7 +36,7 @@ def test_a_hosts_servers_work_under_their_old_names_after_an_import(own_daemon):
 
     preview = daemon.cli("import")
     assert 'write = ["~/notes"]' in preview.stdout
-    assert "remote: left alone, as it is remote" in preview.stdout
+    assert "remote: left alone, as it is disabled" in preview.stdout
     assert TOKEN not in preview.stdout
 
     refused = daemon.cli("import", path, "--write")

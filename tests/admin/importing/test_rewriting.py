@@ -77,7 +77,8 @@ def test_an_import_keeps_the_rest_repeats_safely_and_undoes(machine, monkeypatch
         monkeypatch.setenv("SANDBOXD_HOME", str(machine.dirs.config_dir))
     path, config = machine.put(name, FILES[name]), machine.put(machine.dirs.config, OWN)
     original, before = path.read_bytes(), machine.entries(path)
-    assert unsandboxed(machine.home, machine.project)[0].servers == ("my time", "bare")
+    (found,) = unsandboxed(machine.home, machine.project)
+    assert sorted(found.servers) == ["bare", "my time", "remote"]
 
     backup = machine.write(path)
     after, text = machine.entries(path), path.read_text()
@@ -86,7 +87,7 @@ def test_an_import_keeps_the_rest_repeats_safely_and_undoes(machine, monkeypatch
     assert after["my time"]["args"][:3] == ["mcp", "--only", "my-time"]
     assert ("SANDBOXD_HOME" in after["bare"].get("env", {})) == own_place
     for server, entry in before.items():
-        kept = entry.keys() - {"command", "args", "env"}
+        kept = entry.keys() - {"command", "args", "env", "url", "httpUrl"}
         assert {key: after[server][key] for key in kept} == {key: entry[key] for key in kept}
     assert text.count("keep: ") == FILES[name].count("keep: ")
     assert config.read_text().startswith(OWN)
