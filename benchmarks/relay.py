@@ -24,12 +24,13 @@ def run(bench):
     with (
         tempfile.TemporaryDirectory() as directory,
         HttpMock(routes, tls=["127.0.0.1"]) as mock,
+        HttpMock(routes) as plain,
     ):
         authority, token = write_authority(directory), Path(directory, "token")
         token.write_text("0123456789abcdef0123456789abcdef")
         config = f"""
             [profiles.relayed]
-            network = ["localhost:{mock.port}"]
+            network = ["localhost:{mock.port}", "localhost:{plain.port}"]
             authorities = ["{authority}"]
             limits = {{ time = "10min", cpu_time = "10min" }}
             [profiles.inspected]
@@ -58,6 +59,7 @@ def run(bench):
                     "inspected": sandboxed(client, inside, profile="inspected"),
                 }
 
+            _plain_download(bench, client, plain.url(path=f"/big?{bench.size(500, 8)}"))
             _throughput(bench, ways)
             _latency(bench, ways, "on one connection")
             _latency(bench, ways, "each on a new connection", "-H", "Connection: close")
@@ -72,6 +74,13 @@ def _download(exchange):
     exchange.reply(headers={"Content-Length": mebibytes * MIB})
     for _ in range(mebibytes):
         exchange.wfile.write(_BLOCK)
+
+
+def _plain_download(bench, client, url):
+    curl = ["curl", "-fsS", "-o", "/dev/null", url]
+    contestants = {"direct": spawn(curl), "sandboxd": sandboxed(client, curl, profile="relayed")}
+    timings = bench.compare("curl fetches a large file over plain HTTP", contestants, rounds=7)
+    bench.ratio("a plain download", timings, "direct", at_most=2)
 
 
 def _throughput(bench, ways):

@@ -15,7 +15,7 @@ from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.resolver import Route
 from sandboxd.egress.shared import Egress
 from sandboxd.egress.sniffing import Sniffed, sniff_protocol
-from sandboxd.egress.tcp_stream import BROKEN, TcpStream, reset, splice
+from sandboxd.egress.tcp_stream import BROKEN, TcpStream, copy_both_ways, reset
 from sandboxd.egress.traffic import TrafficCounter
 from sandboxd.egress.upstream import Upstream
 from sandboxd.parsing.hostnames import WEB_PORTS
@@ -128,7 +128,7 @@ class Connection:
     async def _tls(self, route: Route) -> None:
         if not self._to.policy.inspects(route.hostname, route.port):
             await self._upstream.connect(route)
-            await splice(self._client, self._upstream.stream)
+            await copy_both_ways(self._client, self._upstream.stream)
             return
         context = self._egress.authority.server_context(route.hostname, str(self._to.address))
         try:
@@ -151,7 +151,7 @@ class Connection:
             raise Refusal(str(route), f"this is not HTTP/1, and the profile allows only {limit}")
         await self._upstream.connect(route)
         first = b"", self._upstream.greeting
-        await splice(
+        await copy_both_ways(
             self._client, self._upstream.stream, first, (_LateRequestCheck(route).feed, None)
         )
 

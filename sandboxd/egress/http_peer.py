@@ -8,6 +8,8 @@ import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSAttribute
 
+from sandboxd.egress.tcp_stream import TcpStream
+
 MAX_HEAD_BYTES = 128 * 1024
 _RECORD_BYTES = 16 * 1024
 
@@ -19,7 +21,7 @@ class HttpPeer:
         self.stream = stream
         self.http = h11.Connection(our_role, max_incomplete_event_size=MAX_HEAD_BYTES)
         self._tls = stream.extra(TLSAttribute.ssl_object, None)
-        self._cut_short = False
+        self._cut_short = self._is_bypassed = False
 
     async def next(self) -> h11.Event:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -46,8 +48,22 @@ class HttpPeer:
             await self.stream.send(data)
             self._cut_short = False
 
+    async def pass_body_on(self, sink: "HttpPeer", size: int) -> bool:
+        """Moves the rest of a response's body past h11. False, and nothing moved, if it cannot."""
+        if not (isinstance(self.stream, TcpStream) and isinstance(sink.stream, TcpStream)):
+            return False
+        self._is_bypassed = sink._is_bypassed = await self.stream.pass_on(sink.stream, size)
+        return self._is_bypassed
+
     def next_cycle(self) -> bool:
         """Readies the connection for another request, if it can carry one."""
+        if self._is_bypassed and self.http.states[h11.CLIENT] is h11.DONE:
+            # h11 still waits for that body, so a new state machine takes over.
+            (early, has_ended), self._is_bypassed = self.http.trailing_data, False
+            self.http = h11.Connection(self.http.our_role, max_incomplete_event_size=MAX_HEAD_BYTES)
+            for data in (*filter(None, [early]), *[b""] * has_ended):
+                self.http.receive_data(data)
+            return True
         if self._cut_short or set(self.http.states.values()) != {h11.DONE}:
             return False
         self.http.start_next_cycle()

@@ -20,7 +20,8 @@ from sandboxd.egress.redact import EchoRedactor, encodings
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.resolver import Route
 from sandboxd.egress.secret_store import SecretStore
-from sandboxd.egress.tcp_stream import BROKEN, TcpStream, splice
+from sandboxd.egress.splice_pipe import PIPE_BYTES
+from sandboxd.egress.tcp_stream import BROKEN, TcpStream, copy_both_ways
 from sandboxd.egress.upstream import BAD_GATEWAY, Upstream, proxy_login, proxy_refusal
 from sandboxd.egress.websocket import FrameRedactor
 
@@ -87,7 +88,7 @@ class HttpRelay:
         if server.http.their_state is h11.SWITCHED_PROTOCOL:
             first = self._client.http.trailing_data[0], server.http.trailing_data[0]
             frames = FrameRedactor(redactor).feed if outgoing.masks and inspected else None
-            await splice(self._client.stream, server.stream, first, (None, frames))
+            await copy_both_ways(self._client.stream, server.stream, first, (None, frames))
 
     async def _add_secrets(self, outgoing: OutgoingRequest, route: Route) -> None:
         secrets = self._policy.secrets_for(route.hostname, route.port)
@@ -174,6 +175,7 @@ class HttpRelay:
     async def _return_response(
         self, server: HttpPeer, route: Route, redactor: EchoRedactor, watch: IndexWatch | None
     ) -> None:
+        left = 0  # of a body that nothing here needs to see
         while self._client.http.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
             try:
                 event = await server.next()
@@ -181,6 +183,12 @@ class HttpRelay:
                     raise proxy_refusal(route, 407)
                 for one in await watch.feed(event) if watch else [event]:
                     await self._client.send(*self._masked(one, redactor))
+                if isinstance(event, h11.Response) and not (watch or redactor.has_values):
+                    left = _content_length(event)
+                elif isinstance(event, h11.Data):
+                    left -= len(event.data)
+                    if left > PIPE_BYTES and await server.pass_body_on(self._client, left):
+                        return
             except h11.ProtocolError:
                 if server.http.trailing_data[1]:
                     raise ConnectionAbortedError from None  # it hung up, and so do we
@@ -219,6 +227,12 @@ def _cannot_fill(name: str, where: str) -> str:
         f"the tool puts {name} in the request's {where}, where it stays a placeholder; to give "
         "the tool the real value, remove `ask`, `hosts` and `prefix` from that secret"
     )
+
+
+def _content_length(response: h11.Response) -> int:
+    """h11 has checked it. A chunked body has none, whatever the header says."""
+    headers = dict(response.headers)
+    return 0 if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
 
 
 def _data(data: bytes) -> list[h11.Event]:

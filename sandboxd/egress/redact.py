@@ -22,6 +22,10 @@ class Redactor:
         # The end of the input, while it may be the start of a value; and the same, masked.
         self._held = self._held_masked = b""
 
+    @property
+    def has_values(self) -> bool:
+        return bool(self._values)
+
     def feed(self, data: bytes) -> bytes:
         if not self._values:
             return data

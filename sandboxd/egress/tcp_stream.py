@@ -1,5 +1,6 @@
 """TCP connections as byte streams that hold no more than one chunk."""
 
+import math
 import socket
 import struct
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from contextlib import suppress
 import anyio
 from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint
+
+from sandboxd.egress.splice_pipe import SinkError, SplicePipe
 
 CHUNK_BYTES = 128 * 1024
 # How a connection fails, with or without TLS.
@@ -64,6 +67,31 @@ class TcpStream(ByteStream):
             except BlockingIOError:
                 await anyio.wait_writable(self.socket)
 
+    async def pass_on(self, sink: "TcpStream", limit: float = math.inf) -> bool:
+        """Moves `limit` bytes, or all, inside the kernel. False, and nothing moved, if it cannot.
+
+        Raises EndOfStream, and SinkError.
+        """
+        if self._unread or not (pipe := SplicePipe.take()):
+            return False
+        with pipe:
+            while limit:
+                await checkpoint()
+                try:
+                    size = pipe.fill(self.socket, limit)
+                except BlockingIOError:
+                    await self.wait_readable()
+                    continue
+                if not size:
+                    self.delivered = True
+                    raise anyio.EndOfStream
+                self.on_receive(size)
+                sink.on_send(size)
+                await pipe.empty(sink.socket, size)
+                self.last_used = sink.last_used = anyio.current_time()
+                limit -= size
+        return True
+
     async def send_eof(self) -> None:
         self.socket.shutdown(socket.SHUT_WR)
 
@@ -92,13 +120,13 @@ def reset(connected: socket.socket) -> None:
 Filter = Callable[[bytes], bytes]
 
 
-async def splice(
+async def copy_both_ways(
     client: ByteStream,
     server: ByteStream,
     first: tuple[bytes, bytes] = (b"", b""),
     filters: tuple[Filter | None, Filter | None] = (None, None),
 ) -> None:
-    """Copies both ways until both end. In each pair, the client's side is first."""
+    """Until both ways have ended. In each pair, the client's side is first."""
 
     async def copy(source: ByteStream, sink: ByteStream, data: bytes, by: Filter | None) -> None:
         try:
@@ -108,7 +136,11 @@ async def splice(
                     await sink.send(by(data) if by else data)
                 except BROKEN:
                     return  # what the sink already sent must still be relayed
-                data = b""
+                is_bulk, data = len(data) >= CHUNK_BYTES // 2 and not by, b""
+                if is_bulk and isinstance(source, TcpStream) and isinstance(sink, TcpStream):
+                    await source.pass_on(sink)
+        except SinkError:
+            return
         except anyio.EndOfStream:
             try:
                 await sink.send_eof()

@@ -44,6 +44,29 @@ def test_every_request_of_a_connection_has_its_host_checked(site):
     assert mock.bed.denials()[f"other.test:{mock.port}"] in refused.text
 
 
+def test_a_large_body_is_whole_and_counted_and_the_next_request_is_checked(site):
+    mock, client = site
+    text = random.Random(0).randbytes(3 << 20).hex()
+    mock.routes["/big"] = lambda exchange: exchange.reply(text.encode())
+    assert [fetch(client, "/big").text == text for _ in range(2)] == [True, True]
+    assert fetch(client, headers={"Host": "other.test"}).status == 403
+    assert (len(mock.requests), mock.connections) == (2, 1)
+    assert 0 < mock.bed.traffic().received_bytes - 2 * len(text) < len(text) // 10
+
+
+def test_a_large_body_that_is_cut_short_is_an_error(site):
+    mock, client = site
+
+    def cut_short(exchange):
+        exchange.reply(headers={"Content-Length": 8 << 20})
+        exchange.wfile.write(bytes(4 << 20))
+        exchange.close_connection = True
+
+    mock.routes["/"] = cut_short
+    with pytest.raises((OSError, http.client.IncompleteRead)):
+        fetch(client)
+
+
 def test_a_host_in_the_request_line_is_checked(site):
     mock, client = site
     assert fetch(client, "http://api.test/a?b", headers={"Host": "other.test"}).status == 200
