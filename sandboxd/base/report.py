@@ -151,6 +151,10 @@ class Denials:
             key = (kind, "(others)", f"only the first {self.MAX_TARGETS} targets are named")
         self._counts[key] += 1
 
+    def so_far(self) -> tuple[Denial, ...]:
+        counts = self._counts.items()
+        return tuple(Denial(kind, target, n, hint) for (kind, target, hint), n in counts)
+
     def drain(self) -> tuple[Denial, ...]:
-        counts, self._counts = self._counts, Counter()
-        return tuple(Denial(kind, target, n, hint) for (kind, target, hint), n in counts.items())
+        denials, self._counts = self.so_far(), Counter()
+        return denials

@@ -9,6 +9,7 @@ from sandboxd.audit.format import RUN as RUN
 from sandboxd.base.caller_environment import Variables
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Connection, Json, NoAnswerError
+from sandboxd.call.live import LiveUsage
 from sandboxd.egress.consent import Consent
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.subjects import Kind
@@ -65,6 +66,7 @@ class Call:
     # Sends a notification about this call, such as progress. Waits for a slow caller.
     notify: Callable[[str, Json], Awaitable[None]] = _ignore
     id: str = field(default_factory=new_id)
+    live: LiveUsage = field(default_factory=LiveUsage, compare=False)
 
     @property
     def kind(self) -> Kind:

@@ -30,6 +30,8 @@ class Options:
     project: str | None = None
     explain: bool = False
     json: bool = False
+    publish: list[str] = field(default_factory=list)
+    no_terminal: bool = False
 
 
 def parse(words: list[str]) -> Options | None:
@@ -37,9 +39,9 @@ def parse(words: list[str]) -> Options | None:
     options, rest = Options([]), list(words)
     while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
         name = word.removeprefix("--")
-        if name in ("explain", "json"):
-            setattr(options, name, True)
-        elif name in ("read", "write", "network", "env") and rest:
+        if name in ("explain", "json", "no-terminal"):
+            setattr(options, name.replace("-", "_"), True)
+        elif name in ("read", "write", "network", "publish", "env") and rest:
             getattr(options, name).append(rest.pop(0))
         elif name in ("profile", "timeout", "client", "project") and rest:
             setattr(options, name, rest.pop(0))
@@ -55,7 +57,7 @@ def run(options: Options) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     gc.disable()  # imports allocate much and free nothing
     from sandboxd.client import requests
-    from sandboxd.client.attached import AttachedCommand, die_of
+    from sandboxd.client.attached import AttachedCommand
 
     gc.freeze()
     gc.enable()
@@ -63,9 +65,10 @@ def run(options: Options) -> NoReturn:
     told: list[str] = []
 
     def tell(note: str) -> None:
-        told.append(note)
-        with suppress(BrokenPipeError):
-            warn(note)
+        flag = as_flag(note, options.profile)
+        told.append(f"{note}, or pass {flag}" if flag else note)
+        with suppress(BrokenPipeError), attached.line_mode():
+            warn(told[-1])
 
     try:
         wanted = requests.RunOptions(
@@ -73,6 +76,7 @@ def run(options: Options) -> NoReturn:
             read=options.read,
             write=options.write,
             network=options.network,
+            publish=options.publish,
             env=dict(map(variable, options.env)),
             timeout=seconds("--timeout", options.timeout),
             explain=options.explain,
@@ -80,7 +84,7 @@ def run(options: Options) -> NoReturn:
         request = requests.command(
             requests.caller(options.client, options.project), options.command, wanted
         )
-        attached = AttachedCommand(request)
+        attached = AttachedCommand(request, terminal=not (options.json or options.no_terminal))
         result = attached.run(capture=options.json, on_note=tell)
     except SandboxdError as error:
         warn(str(error))
@@ -94,8 +98,7 @@ def run(options: Options) -> NoReturn:
         else:
             print_notes(_with_flags(result.report, options.profile), "\n".join(told))
     status = OWN_FAILURE if result.exit_code is None else result.exit_code
-    if status - 128 in attached.signals:
-        die_of(status - 128)
+    attached.share_fate(status - 128)
     # Tearing down the interpreter and gRPC would take longer than the call did.
     os._exit(status)
 

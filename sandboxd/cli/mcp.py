@@ -8,7 +8,16 @@ from typing import Annotated
 import typer
 
 from sandboxd.base.errors import RequestError, SandboxdError
-from sandboxd.cli._options import ClientName, Env, Network, Project, Read, Write, repeatable
+from sandboxd.cli._options import (
+    ClientName,
+    Env,
+    Network,
+    Project,
+    Publish,
+    Read,
+    Write,
+    repeatable,
+)
 from sandboxd.cli._without_typer import variable
 
 app = typer.Typer()
@@ -27,7 +36,12 @@ def mcp(
     read: Read = None,
     write: Write = None,
     network: Network = None,
+    publish: Publish = None,
     env: Env = None,
+    keep: Annotated[
+        bool,
+        typer.Option("--keep", help="Let run_shell's sandbox last, with background jobs."),
+    ] = False,
     http: Annotated[
         str | None,
         typer.Option(
@@ -60,12 +74,13 @@ def mcp(
         read=read or (),
         write=write or (),
         network=network or (),
+        publish=publish or (),
         env=dict(map(variable, env or ())),
     )
-    if (shell := requests.shell_options(wanted, keep=False)).ByteSize():
+    if (shell := requests.shell_options(wanted, keep=keep)).ByteSize():
         if only:
             raise RequestError(
-                "--profile and the grants are for the built-in tools, which --only leaves out; "
+                "--profile, --keep and grants are for the built-in tools, which --only leaves out; "
                 f"a server's profile is set under [servers.{only}] in the config"
             )
         caller.shell.CopyFrom(shell)

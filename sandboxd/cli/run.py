@@ -13,6 +13,7 @@ from sandboxd.cli._options import (
     Json,
     Network,
     Project,
+    Publish,
     Read,
     Timeout,
     Write,
@@ -39,11 +40,15 @@ def run(
     read: Read = None,
     write: Write = None,
     network: Network = None,
+    publish: Publish = None,
     env: Env = None,
     timeout: Timeout = None,
     client: ClientName = None,
     project: Project = None,
     explain: Explain = False,
+    no_terminal: Annotated[
+        bool, typer.Option("--no-terminal", help="Give it pipes, even from a terminal.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run one command in a fresh sandbox.
@@ -52,4 +57,6 @@ def run(
     fails or refuses.
     """
     lists = (read or [], write or [], network or [], env or [])
-    _run.run(_run.Options(command, profile, *lists, timeout, client, project, explain, as_json))
+    options = _run.Options(command, profile, *lists, timeout, client, project, explain, as_json)
+    options.publish, options.no_terminal = publish or [], no_terminal
+    _run.run(options)

@@ -7,6 +7,7 @@ import signal
 import stat
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NoReturn
 
@@ -16,10 +17,11 @@ from sandboxd.client.connector import daemon_channel
 from sandboxd.client.request_stream import RequestStream
 from sandboxd.client.requests import STDIN_CHUNK
 from sandboxd.client.results import RunCollector, RunResult
+from sandboxd.client.terminal import CallersTerminal
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
-# Not SIGQUIT: Ctrl-\ ends this process, and so the sandbox, whatever the command ignores.
+# Not SIGQUIT: it ends this process, and so the sandbox, whatever the command ignores.
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
 _STREAMS = {1: wire.OUTPUT_STREAM_STDOUT, 2: wire.OUTPUT_STREAM_STDERR}
@@ -27,8 +29,14 @@ _STUCK_AFTER = 1.0
 
 
 class AttachedCommand:
-    def __init__(self, command: wire.RunRequest) -> None:
-        self._stream = RequestStream(command, _standard_input())
+    def __init__(self, command: wire.RunRequest, *, terminal: bool) -> None:
+        """With `terminal`, it gets one of its own if this process is used from one."""
+        self._terminal = CallersTerminal.find() if terminal else None
+        keys = _standard_input()
+        if self._terminal:
+            self._terminal.ask_for_one(command.command)
+            keys = self._terminal.watching(keys)
+        self._stream = RequestStream(command, keys)
         self._closed: set[int] = set()
         self._writing: int | None = None
         # The signals that this process would have met if it were the command.
@@ -38,7 +46,11 @@ class AttachedCommand:
         writers = (None, None) if capture else (partial(self._write, 1), partial(self._write, 2))
         output = RunCollector(*writers)
         output.on_note = on_note
-        with daemon_channel() as channel:
+        if terminal := self._terminal:
+            output.on_terminal = terminal.pass_keys
+            signal.signal(signal.SIGWINCH, lambda *_: self._stream.send(terminal.resized()))
+            signal.signal(signal.SIGQUIT, lambda number, _: self._die_of(number))
+        with daemon_channel() as channel, terminal or nullcontext():
             # In the background, reading the terminal would stop a command that wants no input.
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)
             for number in _FORWARDED:
@@ -47,6 +59,26 @@ class AttachedCommand:
             run_with_input(SandboxServiceStub(channel), self._stream, output)
         return output.result()
 
+    def line_mode(self) -> AbstractContextManager[None]:
+        """For a message of sandboxd's own."""
+        return self._terminal.as_it_was() if self._terminal else nullcontext()
+
+    def share_fate(self, number: int) -> None:
+        """Dies of the signal that ended the command, if it would have met that in its place."""
+        if self._terminal and number == signal.SIGINT and self._terminal.was_interrupted:
+            # As the terminal would have, so that a script around this process stops too.
+            signal.signal(number, signal.SIG_DFL)
+            os.killpg(0, number)
+        if number in self.signals:
+            self._die_of(number)
+
+    def _die_of(self, number: int) -> NoReturn:
+        """A shell stops a loop or a script only if its child really died of the signal."""
+        with self.line_mode():
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            os._exit(128 + number)
+
     def _forward(self, number: int, _: object) -> None:
         self.signals.add(number)
         self._stream.send(wire.RunRequest(signal=number))
@@ -54,7 +86,7 @@ class AttachedCommand:
         if number in _ENDING and (fd := self._writing):
             self._writing = None  # so that another signal does not restart the wait
             if not select.select([], [fd], [], _STUCK_AFTER)[1]:
-                die_of(number)
+                self._die_of(number)
             self._writing = fd
 
     def _write(self, fd: int, data: bytes) -> None:
@@ -72,13 +104,6 @@ class AttachedCommand:
             except OSError as error:
                 raise HostError(f"cannot write the command's output: {error.strerror}") from None
         self._writing = None
-
-
-def die_of(number: int) -> NoReturn:
-    """Dies of a signal. A shell stops a loop or a script only if its child really did."""
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
-    os._exit(128 + number)
 
 
 def _standard_input() -> Iterator[bytes]:

@@ -31,6 +31,7 @@ class RunOptions(TypedDict, total=False):
     read: Iterable[StrPath]
     write: Iterable[StrPath]
     network: Iterable[str]
+    publish: Iterable[int | str]
     env: Mapping[str, str]
     files: Mapping[str, bytes | str]
     return_files: bool
@@ -64,6 +65,7 @@ def command(who: Caller, argv: Sequence[StrPath | bytes], options: RunOptions) -
                 read=map(_grant, _list("read", options.get("read", ()))),
                 write=map(_grant, _list("write", options.get("write", ()))),
                 network=_list("network", options.get("network", ())),
+                publish=map(str, _list("publish", options.get("publish", ()))),
                 env=options.get("env"),
                 files=[
                     wire.File(path=path, content=as_bytes(content))
@@ -85,6 +87,7 @@ def shell_options(options: RunOptions, *, keep: bool) -> ShellOptions:
             read=map(_grant, options.get("read", ())),
             write=map(_grant, options.get("write", ())),
             network=options.get("network"),
+            publish=map(str, options.get("publish", ())),
             env=options.get("env"),
             keep=keep,
         )

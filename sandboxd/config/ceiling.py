@@ -79,6 +79,9 @@ class GrantSettings(Settings):
         default=False, description="Whether profiles may set it. Left out, only if `read` is too."
     )
     gpg_agent: bool = Field(default=False, description="The same.")
+    publish: bool = Field(
+        default=False, description="Whether profiles may. Left out, only if `network` is too."
+    )
     show_secrets: bool = Field(default=False, description="Whether profiles may set it.")
     write_auto_run: bool = Field(default=False, description="Whether profiles may set it.")
 
@@ -186,6 +189,7 @@ class Ceiling:
             write=self._paths(grants.write, project) if "write" in written else read,
             deny_paths=tuple(map(self._real, self._paths(grants.deny_paths, project))),
             network=_network_bound(grants, profile.network),
+            publish=profile.publish if grants.publish else (),
             allow_syscalls=profile.allow_syscalls if free else frozenset(grants.syscalls.allow),
             deny_syscalls=frozenset(grants.syscalls.deny),
             **{name: getattr(grants, name) for name in SWITCHES},
@@ -218,6 +222,7 @@ def _rule(found: ExtraAccess, written: set[str]) -> tuple[str, ...] | None:
         "gpg_agent": ["gpg_agent", "read"],
         "write": ["write", "read"],
         "resolve": ["network"],
+        "publish": ["publish", "network"],
         "internal_hosts": ["internal_hosts", "network"],
     }
     key, *rest = found.key

@@ -2,13 +2,13 @@
 
 import os
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import anyio
 from anyio.abc import ByteReceiveStream, ObjectReceiveStream, ObjectSendStream, TaskGroup
 
-from sandboxd.base.errors import RequestError
+from sandboxd.base.errors import HostError, RequestError
 from sandboxd.base.report import Denial, DenialKind
 from sandboxd.call.connection import Json
 from sandboxd.call.request import RUN, Call, Caller, Permit
@@ -20,10 +20,12 @@ from sandboxd.daemon.requests import Exchange, understood
 from sandboxd.policy.profile import Profile
 from sandboxd.rpc.convert import wire_text
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.sandbox.hints.sockets import UNREACHABLE
+from sandboxd.sandbox.backend import Streams
+from sandboxd.sandbox.hints.sockets import unreachable
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.sandbox.sandbox import Sandbox
+from sandboxd.sandbox.terminal import END_OF_FILE, Terminal, plain
 from sandboxd.tools.execution import Command, execute
 from sandboxd.tools.output import MAX_OUTPUT
 
@@ -43,7 +45,8 @@ class AdHocCommand(Tool):
         self._exchange = exchange
         self._config = config
         self._sandboxes = sandboxes
-        grants = {"read": command.read, "write": command.write, "network": command.network}
+        self._terminal: Terminal | None = None
+        grants = {key: getattr(command, key) for key in ("read", "write", "network", "publish")}
         self._grants = {key: list(values) for key, values in grants.items() if values}
 
     @property
@@ -65,8 +68,8 @@ class AdHocCommand(Tool):
         check_command_line(command.argv, command.env)
         if command.HasField("timeout_seconds") and not command.timeout_seconds > 0:
             raise RequestError("the timeout must be more than zero")
-        for file in command.files:
-            understood(file)
+        for part in (*command.files, command.terminal):
+            understood(part)
 
     async def run(self, call: Call, permit: Permit) -> Result:
         asked, limits = self._command, permit.profile.limits
@@ -83,6 +86,7 @@ class AdHocCommand(Tool):
             files=[(file.path, file.content) for file in asked.files],
             env=asked.env,
             seconds=min(asked.timeout_seconds or limits.time, limits.time),
+            streams=self._open_terminal if asked.HasField("terminal") else None,
         )
         result, files = await execute(self._sandboxes, call, permit, command)
         for path, content in files:
@@ -90,10 +94,33 @@ class AdHocCommand(Tool):
             await self._exchange.send(wire.RunResponse(file=returned))
         return result
 
+    def _open_terminal(self, sandbox: Sandbox, stack: ExitStack) -> list[int]:
+        asked = self._command.terminal
+        try:
+            pipes, (*unused, stderr) = Streams.open(stack, sandbox.handles.scratch.owner)
+            with ExitStack() as to_close:
+                for fd in (*unused, *[stderr] * asked.takes_stderr):
+                    to_close.callback(os.close, fd)
+                self._terminal = terminal = Terminal(sandbox, stack, asked.rows, asked.columns)
+        except OSError as error:
+            raise HostError(f"cannot make a terminal: {error}; pass --no-terminal") from None
+        pipes.stderr.redactor = sandbox.stderr.redactor
+        sandbox.stdin, sandbox.stdout, sandbox.stderr = (
+            terminal.input,
+            terminal.output,
+            pipes.stderr,
+        )
+        return [terminal.slave, terminal.slave, terminal.slave if asked.takes_stderr else stderr]
+
     async def _relay(self, field: str, stream: ByteReceiveStream) -> None:
+        screen = self._terminal.output if self._terminal and field == "stdout" else None
+        if screen:
+            await self._exchange.send(wire.RunResponse(terminal_ready=True))
         with suppress(*PIPE_CLOSED):
             async for chunk in stream:
                 await self._exchange.send(wire.RunResponse(**{field: chunk}))  # type: ignore[arg-type]
+        if screen:
+            screen.tail = plain(screen.tail)  # where the cause of a failure is looked for
 
     async def _serve_requests(self, sandbox: Sandbox) -> None:
         async with anyio.create_task_group() as tasks:
@@ -108,7 +135,7 @@ class AdHocCommand(Tool):
     async def _tell_of_port(self, sandbox: Sandbox, port: int) -> None:
         """A server runs until it is stopped, so its report would come too late."""
         if not (await sandbox.ends_within(_OWN_CLIENT_SECONDS) or sandbox.sockets.is_own(port)):
-            note = Denial(DenialKind.NETWORK, f"port {port}", 1, UNREACHABLE).note()
+            note = Denial(DenialKind.NETWORK, f"port {port}", 1, unreachable(port)).note()
             await self._exchange.send(wire.RunResponse(note=note))
 
     async def _read_requests(self, sandbox: Sandbox, tasks: TaskGroup) -> None:
@@ -123,7 +150,9 @@ class AdHocCommand(Tool):
                     with suppress(*PIPE_CLOSED):
                         await queue.send(request.stdin)
                 case "close_stdin":
-                    await (queue or sandbox.stdin).aclose()
+                    await (queue.aclose() if queue else self._end_input(sandbox))
+                case "resize" if self._terminal:
+                    self._terminal.resize(request.resize.rows, request.resize.columns)
                 case "signal" if request.signal in signal.valid_signals():
                     sandbox.signal(request.signal)
                 case "close_output" if request.close_output == wire.OUTPUT_STREAM_STDOUT:
@@ -132,7 +161,7 @@ class AdHocCommand(Tool):
                     await sandbox.stderr.aclose()
                 case event:
                     raise RequestError(f"a running command cannot take this `{event}`")
-        await (queue or sandbox.stdin).aclose()
+        await (queue.aclose() if queue else self._end_input(sandbox))
 
     async def _feed(self, sandbox: Sandbox, chunks: ObjectReceiveStream[bytes]) -> None:
         async with chunks:
@@ -140,4 +169,10 @@ class AdHocCommand(Tool):
                 with suppress(*PIPE_CLOSED):
                     await sandbox.stdin.send(chunk)
                 await self._exchange.send(wire.RunResponse(stdin_taken=len(chunk)))
+        await self._end_input(sandbox)
+
+    async def _end_input(self, sandbox: Sandbox) -> None:
+        if self._terminal:
+            with suppress(*PIPE_CLOSED):
+                await sandbox.stdin.send(END_OF_FILE)
         await sandbox.stdin.aclose()

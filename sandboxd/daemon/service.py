@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from sandboxd.base.errors import DeniedError, RequestError
-from sandboxd.base.report import Outcome
+from sandboxd.base.report import Outcome, Report
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Json
 from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller, ShellOptions
@@ -17,6 +17,7 @@ from sandboxd.daemon.daemon import VERSION, Daemon
 from sandboxd.daemon.replies import encode, notification, reply
 from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
 from sandboxd.daemon.run import AdHocCommand
+from sandboxd.daemon.slots import Slot
 from sandboxd.daemon.structured_notes import allowing_notes
 from sandboxd.gate.access import Clients, Decision, check_known, decide
 from sandboxd.parsing.arguments import ArgumentError, as_object, parse_object
@@ -258,19 +259,25 @@ def _status(daemon: Daemon) -> status_pb2.Status:
         queued_calls=queued,
         parked_sandboxes=sum(parked.values()) + daemon.catalog.instances.parked,
         connections=len(daemon.connections),
-        calls=[
-            status_pb2.CallInProgress(
-                call_id=slot.call.id,
-                client=slot.call.caller.client,
-                tool=slot.call.name,
-                seconds=now - slot.since,
-                queued=slot.queued,
-            )
-            for slot in slots
-        ],
+        calls=[_in_progress(slot, now) for slot in slots],
         pools=[status_pb2.Pool(profile=name, parked=n) for name, n in sorted(parked.items())],
         policy_sha256="" if daemon.live_config.error else policy_digest(snapshot.config),
         process_layers=daemon.sandboxes.layers(snapshot),
         templates={name: wire_text(why) for name, why in daemon.sandboxes.templates.items()},
         tools=daemon.stats.to_wire(),
+    )
+
+
+def _in_progress(slot: Slot, now: float) -> status_pb2.CallInProgress:
+    usage, hosts, denials = (call := slot.call).live.read()
+    so_far = report_to_wire(Report(call.id, Outcome.UNKNOWN, usage=usage, denials=tuple(denials)))
+    return status_pb2.CallInProgress(
+        call_id=call.id,
+        client=call.caller.client,
+        tool=call.name,
+        seconds=now - slot.since,
+        queued=slot.queued,
+        usage=so_far.usage,
+        hosts=map(wire_text, hosts),
+        denials=so_far.denials,
     )

@@ -131,6 +131,9 @@ class Gateway:
                 while not all(map(TcpStream.is_drained, self._clients)):  # noqa: ASYNC110
                     await anyio.sleep(0.001)
 
+    def traffic_so_far(self) -> Traffic:
+        return self._counter.so_far()
+
     def drain(self) -> Traffic:
         """Returns the traffic since the last call, and resets the count for `net_sent`."""
         return self._counter.drain()

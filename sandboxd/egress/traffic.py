@@ -55,10 +55,13 @@ class TrafficCounter:
     def is_empty(self) -> bool:
         return not self._hosts
 
+    def so_far(self) -> Traffic:
+        return Traffic(self._sent, self._received, tuple(self._hosts.values()))
+
     def drain(self) -> Traffic:
         if not self._hosts:
             return _NO_TRAFFIC
-        traffic = Traffic(self._sent, self._received, tuple(self._hosts.values()))
+        traffic = self.so_far()
         self._hosts = {}
         self._sent = self._received = self._requests = 0
         return traffic

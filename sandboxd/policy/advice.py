@@ -25,7 +25,7 @@ def as_flag(hint: str, profile: str = "default") -> str | None:
     if hint.endswith(TOOLCHAINS) and profile == "default":
         return "--profile project-read"
     key, entry = parse(hint) or ("", "")
-    if key not in ("read", "write", "network"):
+    if key not in ("read", "write", "network", "publish"):
         return None
     plain = re.sub(r"\{([{$*])(?:(?<=\{\{)|\})|\}(\})", r"\1\2", entry)  # undoes `literal`
     return f"--{key} {shlex.quote(plain)}"

@@ -63,6 +63,8 @@ def excess(
             found.append(ExtraAccess(("ask_network",), "has ask_network = true"))
         if profile.network.wants_registries > bound.network.wants_registries:
             found.append(ExtraAccess(("network",), 'has network = ["@registries"]'))
+    for outside, inside in sorted(set(profile.publish) - set(bound.publish)):
+        found.append(ExtraAccess(("publish",), f"publishes its port {inside} as {outside}"))
     for name in sorted(profile.allow_syscalls - bound.allow_syscalls):
         found.append(ExtraAccess(("syscalls", "allow"), f"allows the syscall {name}"))
     for name in sorted(bound.deny_syscalls - profile.deny_syscalls):

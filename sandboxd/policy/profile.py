@@ -42,6 +42,7 @@ class Profile:
     workdir: str = "/scratch"
     env: tuple[tuple[str, str], ...] = ()
     network: NetworkPolicy = field(default_factory=NetworkPolicy)
+    publish: tuple[tuple[int, int], ...] = ()  # ports: on the machine's loopback, and inside
     allow_syscalls: frozenset[str] = frozenset()
     deny_syscalls: frozenset[str] = frozenset()
     toolchains: bool = False  # what the caller's PATH leads to is readable

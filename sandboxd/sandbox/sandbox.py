@@ -25,6 +25,7 @@ from sandboxd.sandbox.hints.failure import Diagnosis, Failure
 from sandboxd.sandbox.hints.judge import Judge
 from sandboxd.sandbox.jobs import Job
 from sandboxd.sandbox.native.launcher_client import Launcher, failure, packet_pair
+from sandboxd.sandbox.ports import PublishedPorts
 from sandboxd.sandbox.scratch import MAX_FILES
 from sandboxd.sandbox.secrets import telling, trees
 from sandboxd.sandbox.supervisor_client import LOST, HeldWrites, SupervisorClient
@@ -56,7 +57,8 @@ class Sandbox:
         self.enforced = Enforced(profile.backend, profile.name, handles.layers)
         self._denials = Denials()
         self._supervisor = supervisor
-        self.sockets = sockets.Sockets()
+        self.ports = PublishedPorts(profile.publish, self.connect, self._start_task, self._denials)
+        self.sockets = sockets.Sockets(self.ports.open)
         self.gateway = Gateway(profile.network, self._denials, plan.spec.snapshot.egress)
         self.monitor = LimitMonitor(handles, profile.limits, self.kill)
         self._environment: Mapping[str, str] = {}
@@ -187,6 +189,9 @@ class Sandbox:
         with self.gateway.asking(consent._replace(ask=ask)):
             yield
 
+    def denials_so_far(self) -> tuple[Denial, ...]:
+        return self._denials.so_far()
+
     def is_idle(self) -> bool:
         """Whether it is certain to do nothing more until it gets input."""
         proc = self.handles.proc
@@ -202,6 +207,8 @@ class Sandbox:
         self._send_command(argv, env, self.plan.workdir, stdio)
         if self.is_alive():
             self.monitor.start()
+            if not self.plan.spec.observed >= sockets.SYSCALLS:  # so no `bind` will be seen
+                self.ports.open_all()
             if self.handles.draft:
                 self._start_task(self.monitor.watch_draft, self.handles.draft)
 
@@ -297,9 +304,11 @@ class Sandbox:
         is_own = self.plan.mount_plan.table.at("/tmp") is None
         return self.handles.scratch.changed(since_ns, tmp=tmp and is_own)
 
-    def output_files(self, max_bytes: int) -> list[tuple[str, bytes]]:
-        """What was left in /scratch/out. Nothing while a process could still be changing it."""
-        if isinstance(self._result, HostError):
+    def output_files(
+        self, max_bytes: int, *, while_running: bool = False
+    ) -> list[tuple[str, bytes]]:
+        """What was left in /scratch/out. By default nothing while it could be changing."""
+        if isinstance(self._result, HostError) and not while_running:
             return []
         files, left_out = self.handles.scratch.outputs(max_bytes)
         if left_out:
@@ -361,6 +370,7 @@ class Sandbox:
     def _end(self, exit_report: ExitReport | None) -> None:
         self._unwatch(self.handles.control.fileno())
         self.monitor.stop(exit_report)
+        self.ports.close()
         if self._deadline:
             self._deadline.cancel()
         for stream in self.handles.streams:

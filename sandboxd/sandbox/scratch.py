@@ -24,6 +24,11 @@ class Scratch:
         self._free_at_first = os.fstatvfs(fd).f_bfree
 
     @property
+    def owner(self) -> tuple[int, int]:
+        """The tool's user and group, on the machine."""
+        return self._owner
+
+    @property
     def device(self) -> int:
         return os.fstat(self._fd).st_dev
 

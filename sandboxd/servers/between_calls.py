@@ -10,8 +10,7 @@ from sandboxd.base.report import Denial, Outcome
 from sandboxd.call.result import Result
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.usage.call_meter import CallMeter
-from sandboxd.servers.activity import ActivityLog
-from sandboxd.servers.launch import Launch
+from sandboxd.servers.activity import ActivityLog, Owner
 
 # Seconds until traffic goes on record. It doubles with each entry, to bound a chatty server's.
 _SOONEST, _LATEST = 1.0, 600.0
@@ -19,7 +18,7 @@ _SOONEST, _LATEST = 1.0, 600.0
 
 class BetweenCalls:
     def __init__(
-        self, launch: Launch, sandbox: Sandbox, activity: ActivityLog, tasks: TaskGroup
+        self, launch: Owner, sandbox: Sandbox, activity: ActivityLog, tasks: TaskGroup
     ) -> None:
         self._launch, self._sandbox, self._activity, self._tasks = launch, sandbox, activity, tasks
         self.redact: Callable[[str], str] = launch.snapshot.egress.scrub  # then the last call's

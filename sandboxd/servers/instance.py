@@ -183,6 +183,7 @@ class Instance:
         began_ns = time.clock_gettime_ns(_FILE_CLOCK)
         try:
             with self.sandbox.meter() as meter, self.sandbox.asking(permit.consent, meter):
+                call.live.follow(self.sandbox, meter, permit.redact)
                 result = await self._exchange(call, meter, params)
                 if not self._connection and (self.launch.profile.overlay or self._can_be_killed):
                     await self._stop_before_replying(meter)

@@ -38,6 +38,8 @@ from sandboxd.servers.tool import ServerTool, Unavailable, qualified_name
 from sandboxd.tools.built_in import BuiltInTool
 from sandboxd.tools.command import CommandTool
 from sandboxd.tools.paging import ReadResult
+from sandboxd.tools.shell import tools as shell
+from sandboxd.tools.shell.sessions import Sessions
 
 # For each MCP list, the key of its result.
 LISTS = {method: kind.key for method, kind in KINDS.items()}
@@ -57,8 +59,11 @@ class Found:
 class Catalog:
     """It knows nothing of who may call what: the gate decides that."""
 
-    def __init__(self, sandboxes: Sandboxes, instances: Instances, discovery: Discovery) -> None:
+    def __init__(
+        self, sandboxes: Sandboxes, instances: Instances, discovery: Discovery, shells: Sessions
+    ) -> None:
         self._sandboxes, self.instances, self._discovery = sandboxes, instances, discovery
+        self._shells = shells
         self._commands = lru_cache(maxsize=1)(self._commands_of)
 
     @classmethod
@@ -76,16 +81,18 @@ class Catalog:
             cache = ListingCache(snapshot.dirs, announce)
             activity = ActivityLog(audit)
             instances = Instances(snapshot, sandboxes, activity, cache, tasks)
+            discovery = Discovery(cache, instances, starts, activity, tasks)
+            shells = Sessions(sandboxes, activity, tasks)
             try:
-                yield cls(
-                    sandboxes, instances, Discovery(cache, instances, starts, activity, tasks)
-                )
+                yield cls(sandboxes, instances, discovery, shells)
             finally:
+                shells.close()
                 instances.retire_outdated(None)
 
     def retire_outdated(self, newest: ConfigSnapshot) -> None:
         self.instances.retire_outdated(newest)
         self._discovery.retire_outdated(newest)
+        self._shells.end_outdated(newest)
 
     async def search(
         self, snapshot: ConfigSnapshot, caller: Caller, method: str = LIST_TOOLS
@@ -170,12 +177,14 @@ class Catalog:
         raise UnknownToolError(f"unknown {noun} {shorten(name, 80)!r}")
 
     def _own_tools(self, snapshot: ConfigSnapshot, caller: Caller) -> dict[str, Tool]:
-        names = [*snapshot.config.tools, ReadResult.name]
+        names = [*snapshot.config.tools, *shell.TOOLS, ReadResult.name]
         return {name: one for name in names if (one := self._own_tool(snapshot, caller, name))}
 
     def _own_tool(self, snapshot: ConfigSnapshot, caller: Caller, name: str) -> Tool | None:
         """One that no server offers."""
         tools = snapshot.config.tools
+        if caller.shell.keep and caller.connection and shell.is_offered(name, tools):
+            return shell.TOOLS[name](snapshot, self._shells, caller)
         if name in tools and name in built_in().data["tools"]:
             return BuiltInTool(name, snapshot, self._sandboxes, caller)
         if name in tools:

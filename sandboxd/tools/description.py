@@ -51,8 +51,10 @@ def _files(profile: Profile) -> str:
 def _network(profile: Profile, written: Mapping[str, Any]) -> str:
     hosts = [_HOSTS.get(host, host) for host in dict.fromkeys(written.get("network", ()))]
     text = f"Network: {_listed(hosts, '; ') or 'none'}."
-    if written.get("ask_network"):
+    if profile.network.asks:
         text += " For any other host the user is asked, and the connection waits."
+    if ports := [f"{inside} as {outside}" for outside, inside in profile.publish]:
+        text += f" Ports that the user reaches on localhost: {_listed(ports)}."
     if names := [secret.name for secret in profile.network.secrets]:
         text += f" Credentials are in {_listed(f'${name}' for name in names)}."
     return text

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from select import PIPE_BUF
@@ -47,23 +47,14 @@ class Command:
     seconds: float | None = None
     preload: Preload | None = None
     inputs: tuple[str, ...] = ()
+    # Replaces the sandbox's three streams, and gives the command's ends of the new ones.
+    streams: Callable[[Sandbox, ExitStack], Sequence[int]] | None = None
 
 
 async def execute(
     sandboxes: Sandboxes, call: Call, permit: Permit, command: Command
 ) -> tuple[Result, Files]:
-    spec = Spec(
-        call.snapshot,
-        permit.profile,
-        command.program,
-        call.caller.search_path,
-        call.caller.client,
-        inputs=command.inputs,
-        observed=file_syscalls.NAMES if call.explain else frozenset(),
-        explain=call.explain,
-        preload=command.preload,
-        environment=variables_for(permit.profile, call.caller.environment),
-    )
+    spec = spec_for(call, permit, command.program, command.inputs, command.preload)
     with call.cancellation.interrupts():
         # The next call is unlikely to name the same input files.
         sandbox = await sandboxes.take(spec, refill=not command.inputs)
@@ -71,6 +62,7 @@ async def execute(
         for path, content in command.files:
             sandbox.put_file(path, content)
         meter = sandbox.meter(command.seconds)
+        call.live.follow(sandbox, meter, permit.redact)
         try:
             with call.cancellation.interrupts(), sandbox.asking(permit.consent, meter):
                 exit_code, files = await _run(sandbox, meter, command)
@@ -79,34 +71,59 @@ async def execute(
         else:
             outcome = meter.outcome or (Outcome.FAILED if exit_code else Outcome.OK)
             result = Result(outcome, exit_code=exit_code, reason=meter.reason)
-            withheld = sandbox.plan.mount_plan.withheld if exit_code else ()
-            denials = tuple(Denial(DenialKind.FILE, path, 1, hint) for path, hint in withheld)
-            result = replace(result, denials=denials) if denials else result
         if sandbox.monitor.started:
             result = replace(result, draft=sandbox.claim_draft()).measured(sandbox, meter)
             result = result.with_held(await sandbox.collect_held(call.id, call.name))
-            if failure := _failure(sandbox, call, command, result.outcome):
-                result = result.with_hints(await sandbox.diagnose(failure))
-            asked = (command.argv, command.stdin if isinstance(command.stdin, bytes) else b"")
-            failed = result.outcome is Outcome.FAILED
-            result = result.with_hints(sandbox.hidden_files(asked, failed=failed))
+            stdin = command.stdin if isinstance(command.stdin, bytes) else b""
+            result = await with_causes(sandbox, call, command.argv, stdin, result)
         return result, files
 
 
-def _failure(sandbox: Sandbox, call: Call, command: Command, outcome: Outcome) -> Failure | None:
-    stderr, is_partial = os.fsdecode(sandbox.stderr.tail), outcome is Outcome.OK
-    if is_partial and not is_half_done(stderr):
-        return None
-    texts = [stderr] if is_partial else [stderr, os.fsdecode(sandbox.stdout.tail)]
-    stdin = command.stdin[:PIPE_BUF] if isinstance(command.stdin, bytes) else b""
-    arguments = [*map(os.fsdecode, command.argv[1:]), *strings_in(call.arguments.get("arguments"))]
-    return Failure(texts, [*arguments, os.fsdecode(stdin)], call.caller.project, is_partial)
+def spec_for(
+    call: Call,
+    permit: Permit,
+    program: str,
+    inputs: tuple[str, ...] = (),
+    preload: Preload | None = None,
+) -> Spec:
+    return Spec(
+        call.snapshot,
+        permit.profile,
+        program,
+        call.caller.search_path,
+        call.caller.client,
+        inputs=inputs,
+        observed=file_syscalls.NAMES if call.explain else frozenset(),
+        explain=call.explain,
+        preload=preload,
+        environment=variables_for(permit.profile, call.caller.environment),
+    )
+
+
+async def with_causes(
+    sandbox: Sandbox, call: Call, argv: Sequence[str | bytes], stdin: bytes, result: Result
+) -> Result:
+    """With the refusals that may explain how a command ended."""
+    if withheld := sandbox.plan.mount_plan.withheld if result.exit_code else ():
+        denials = tuple(Denial(DenialKind.FILE, path, 1, hint) for path, hint in withheld)
+        result = replace(result, denials=denials + result.denials)
+    stderr, is_partial = os.fsdecode(sandbox.stderr.tail), result.outcome is Outcome.OK
+    if not is_partial or is_half_done(stderr):
+        texts = [stderr] if is_partial else [stderr, os.fsdecode(sandbox.stdout.tail)]
+        arguments = [*map(os.fsdecode, argv[1:]), *strings_in(call.arguments.get("arguments"))]
+        arguments.append(os.fsdecode(stdin[:PIPE_BUF]))
+        failure = Failure(texts, arguments, call.caller.project, is_partial)
+        result = result.with_hints(await sandbox.diagnose(failure))
+    failed = result.outcome is Outcome.FAILED
+    return result.with_hints(sandbox.hidden_files((argv, stdin), failed=failed))
 
 
 async def _run(sandbox: Sandbox, meter: CallMeter, command: Command) -> tuple[int, Files]:
-    jobs = [partial(command.stdout, sandbox.stdout), partial(command.stderr, sandbox.stderr)]
     head_start = _HEAD_START_SECONDS
     async with AsyncExitStack() as until_read:
+        own = command.streams
+        stdio = own(sandbox, until_read.enter_context(ExitStack())) if own else ()
+        jobs = [partial(command.stdout, sandbox.stdout), partial(command.stderr, sandbox.stderr)]
         with meter:
             if isinstance(command.stdin, bytes) and len(command.stdin) <= PIPE_BUF:
                 await _feed(sandbox.stdin, command.stdin)  # any pipe has room for it
@@ -116,12 +133,18 @@ async def _run(sandbox: Sandbox, meter: CallMeter, command: Command) -> tuple[in
             else:
                 feeding = await until_read.enter_async_context(background_tasks())
                 feeding.start_soon(command.stdin, sandbox)
-            sandbox.start(command.argv, command.env)
+            try:
+                sandbox.start(command.argv, command.env, stdio)
+            finally:
+                for fd in set(stdio):
+                    os.close(fd)
             if not await sandbox.ends_within(head_start):
                 tasks = await until_read.enter_async_context(anyio.create_task_group())
                 while jobs:
                     tasks.start_soon(jobs.pop())
             exit_code = await sandbox.wait()
+            for stream in (sandbox.stdin, sandbox.stdout, sandbox.stderr) if own else ():
+                stream.tool_died()
             limit = command.max_file_bytes
             files = () if limit is None else sandbox.output_files(limit)
         for job in jobs:

@@ -3,6 +3,7 @@
 import base64
 import mimetypes
 import mmap
+from collections.abc import Callable
 from urllib.parse import quote
 
 from anyio.abc import ByteReceiveStream
@@ -15,6 +16,7 @@ from sandboxd.tools.execution import Files
 
 # Whatever the profile says, since a result is held in memory and sent as one message.
 MAX_OUTPUT = 32 << 20
+_END_BYTES = 128 << 10
 
 # A model's API refuses the whole conversation over an image that is not what it claims to be.
 _IMAGE_STARTS = {
@@ -46,6 +48,7 @@ class Capture:
         self._limit = limit
         self._kept = bytearray()
         self._tail = bytearray()
+        self.clean: Callable[[bytes], bytes] = bytes  # applied when it becomes text
 
     async def read(self, stream: ByteReceiveStream) -> None:
         async for chunk in stream:
@@ -62,12 +65,16 @@ class Capture:
     def whole(self) -> bytes | None:
         return bytes(self._kept + self._tail) if self.size <= self._limit else None
 
+    def end(self) -> bytes:
+        """Enough to hold the last two chunks."""
+        return bytes((self._kept[-_END_BYTES:] + self._tail[-_END_BYTES:])[-_END_BYTES:])
+
     def text(self, limit: int) -> str:
         data = self._kept + self._tail
         if self.size > limit:
             head, tail = data[: limit // 2], data[len(data) - (limit - limit // 2) :]
             data = head + b"\n[... %d bytes cut ...]\n" % (self.size - limit) + tail
-        return data.decode(errors="replace")
+        return self.clean(bytes(data)).decode(errors="replace")
 
 
 class Output:

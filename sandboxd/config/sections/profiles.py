@@ -1,10 +1,11 @@
 """The `[profiles.NAME]` section, and the effective profile that follows from it."""
 
+import re
 from collections.abc import Mapping
 from itertools import filterfalse
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 
 from sandboxd.config.paths import ConfigPath, PathOrPattern, PathVariables, is_pattern
 from sandboxd.config.sections import environment
@@ -22,6 +23,21 @@ def _check_deniable(name: str) -> str:
     return name
 
 
+def _ports(value: object) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(?:(\d{1,5})\s*:\s*)?(\d{1,5})\s*", str(value), re.ASCII)
+    if not found or not all(0 < int(port) < 65536 for port in filter(None, found.groups())):
+        raise ValueError(
+            f'{value!r} is not a port; write 3000, or "8080:3000" for port 3000 inside as 8080 on '
+            "this machine's loopback"
+        )
+    return int(found[1] or found[2]), int(found[2])
+
+
+_Ports = Annotated[
+    tuple[int, int],
+    PlainValidator(_ports),
+    WithJsonSchema({"type": ["string", "integer"], "x-kind": "port"}),
+]
 ProfileName = Annotated[
     str,
     matching(r"\w[\w.-]{0,63}", "a profile's name is up to 64 letters, digits, '_', '.' and '-'"),
@@ -106,6 +122,12 @@ class ProfileSettings(NetworkSettings):
         description="Do not hide `.env` files, private keys and the like in the project and in "
         "granted repositories.",
     )
+    publish: list[_Ports] = Field(
+        default=[],
+        max_length=256,
+        description="TCP ports inside that this machine can reach on its loopback, as `3000` or "
+        'as `"8080:3000"` for port 3000 inside.',
+    )
     syscalls: SyscallSettings = Field(
         default_factory=SyscallSettings, description="Changes to the syscall filter."
     )
@@ -137,6 +159,7 @@ class ProfileSettings(NetworkSettings):
             workdir=variables.path(self.workdir),
             env=environment.fill(self.env, variables),
             network=self.network_policy(self.limits.net_sent),
+            publish=tuple(dict(self.publish).items()),
             allow_syscalls=frozenset(self.syscalls.allow) - frozenset(self.syscalls.deny),
             deny_syscalls=frozenset(self.syscalls.deny),
             toolchains=self.toolchains,

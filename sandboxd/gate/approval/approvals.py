@@ -4,7 +4,7 @@ import json
 import math
 import secrets
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -65,6 +65,7 @@ class Approvals:
         self._used: LRUCache[str, list[Request]] = LRUCache(MAX_REQUESTS)  # by call
         self._last_listed = -math.inf
         self._requests: dict[str, Request] = {}
+        self.opened: Callable[[Request], None] = lambda request: None
 
     def pending(self) -> list[Request]:
         self.prune()
@@ -94,6 +95,7 @@ class Approvals:
         if len(own) >= MAX_REQUESTS or size > _MAX_BYTES:
             raise BusyError(f"{len(own)} calls already wait for approval; see `sandboxd approvals`")
         self._requests[request.id] = request
+        self.opened(request)
         return request
 
     async def answer(self, request_id: str, answer: Answer, lifetime: float) -> None:

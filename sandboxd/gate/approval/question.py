@@ -27,6 +27,7 @@ def reach(profile: Profile) -> list[str]:
         "proposes changes to": profile.overlay,
         "connects to": [str(rule) for rule in network.allow],
         "asks before it connects to": ["other hosts"] * network.asks,
+        "publishes the ports": [str(outside) for outside, _ in profile.publish],
         "uses the secrets": [secret.name for secret in network.secrets],
         "uses the keys of": [key for key in ("ssh_agent", "gpg_agent") if getattr(profile, key)],
     }

@@ -283,6 +283,7 @@ class RunRequest(_message.Message):
     CLOSE_STDIN_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
     CLOSE_OUTPUT_FIELD_NUMBER: _builtins.int
+    RESIZE_FIELD_NUMBER: _builtins.int
     stdin: _builtins.bytes
     close_stdin: _builtins.bool
     """The end of standard input, for a caller that may still send a signal."""
@@ -292,6 +293,10 @@ class RunRequest(_message.Message):
     """Nobody reads this output any more: the command's next write to it raises SIGPIPE."""
     @_builtins.property
     def command(self) -> Global___Command: ...
+    @_builtins.property
+    def resize(self) -> Global___Terminal:
+        """The new size of the command's terminal."""
+
     def __init__(
         self,
         *,
@@ -300,12 +305,13 @@ class RunRequest(_message.Message):
         close_stdin: _builtins.bool = ...,
         signal: _builtins.int = ...,
         close_output: Global___OutputStream.ValueType = ...,
+        resize: Global___Terminal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["close_output", b"close_output", "close_stdin", b"close_stdin", "command", b"command", "event", b"event", "signal", b"signal", "stdin", b"stdin"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["close_output", b"close_output", "close_stdin", b"close_stdin", "command", b"command", "event", b"event", "resize", b"resize", "signal", b"signal", "stdin", b"stdin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close_output", b"close_output", "close_stdin", b"close_stdin", "command", b"command", "event", b"event", "signal", b"signal", "stdin", b"stdin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close_output", b"close_output", "close_stdin", b"close_stdin", "command", b"command", "event", b"event", "resize", b"resize", "signal", b"signal", "stdin", b"stdin"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["command", "stdin", "close_stdin", "signal", "close_output"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["command", "stdin", "close_stdin", "signal", "close_output", "resize"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -347,6 +353,8 @@ class Command(_message.Message):
     EXPLAIN_FIELD_NUMBER: _builtins.int
     RETURN_FILES_FIELD_NUMBER: _builtins.int
     NO_INPUT_FIELD_NUMBER: _builtins.int
+    PUBLISH_FIELD_NUMBER: _builtins.int
+    TERMINAL_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """Empty means "default"."""
     timeout_seconds: _builtins.float
@@ -381,6 +389,14 @@ class Command(_message.Message):
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """Placed in /scratch before the command starts."""
 
+    @_builtins.property
+    def publish(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Ports to publish on top of the profile's, spelt as in the config."""
+
+    @_builtins.property
+    def terminal(self) -> Global___Terminal:
+        """Standard input and output are a new terminal inside the sandbox."""
+
     def __init__(
         self,
         *,
@@ -396,16 +412,44 @@ class Command(_message.Message):
         explain: _builtins.bool = ...,
         return_files: _builtins.bool = ...,
         no_input: _builtins.bool = ...,
+        publish: _abc.Iterable[_builtins.str] | None = ...,
+        terminal: Global___Terminal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "caller", b"caller", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "caller", b"caller", "terminal", b"terminal", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "argv", b"argv", "caller", b"caller", "env", b"env", "explain", b"explain", "files", b"files", "network", b"network", "no_input", b"no_input", "profile", b"profile", "read", b"read", "return_files", b"return_files", "timeout_seconds", b"timeout_seconds", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "argv", b"argv", "caller", b"caller", "env", b"env", "explain", b"explain", "files", b"files", "network", b"network", "no_input", b"no_input", "profile", b"profile", "publish", b"publish", "read", b"read", "return_files", b"return_files", "terminal", b"terminal", "timeout_seconds", b"timeout_seconds", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class Terminal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    TAKES_STDERR_FIELD_NUMBER: _builtins.int
+    rows: _builtins.int
+    columns: _builtins.int
+    takes_stderr: _builtins.bool
+    """Standard error goes there too, and so arrives as stdout. It counts only in a Command."""
+    def __init__(
+        self,
+        *,
+        rows: _builtins.int = ...,
+        columns: _builtins.int = ...,
+        takes_stderr: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows", "takes_stderr", b"takes_stderr"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Terminal: _TypeAlias = Terminal  # noqa: Y015
 
 @_typing.final
 class File(_message.Message):
@@ -440,6 +484,7 @@ class RunResponse(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     STDIN_TAKEN_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    TERMINAL_READY_FIELD_NUMBER: _builtins.int
     stdout: _builtins.bytes
     stderr: _builtins.bytes
     stdin_taken: _builtins.int
@@ -448,6 +493,8 @@ class RunResponse(_message.Message):
     """
     note: _builtins.str
     """For the user, and too urgent to wait for the report."""
+    terminal_ready: _builtins.bool
+    """The terminal that was asked for is there, and takes each key as it is typed."""
     @_builtins.property
     def file(self) -> Global___File: ...
     @_builtins.property
@@ -461,12 +508,13 @@ class RunResponse(_message.Message):
         report: _report_pb2.Report | None = ...,
         stdin_taken: _builtins.int = ...,
         note: _builtins.str = ...,
+        terminal_ready: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "file", b"file", "note", b"note", "report", b"report", "stderr", b"stderr", "stdin_taken", b"stdin_taken", "stdout", b"stdout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "file", b"file", "note", b"note", "report", b"report", "stderr", b"stderr", "stdin_taken", b"stdin_taken", "stdout", b"stdout", "terminal_ready", b"terminal_ready"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "file", b"file", "note", b"note", "report", b"report", "stderr", b"stderr", "stdin_taken", b"stdin_taken", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "file", b"file", "note", b"note", "report", b"report", "stderr", b"stderr", "stdin_taken", b"stdin_taken", "stdout", b"stdout", "terminal_ready", b"terminal_ready"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["stdout", "stderr", "file", "report", "stdin_taken", "note"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["stdout", "stderr", "file", "report", "stdin_taken", "note", "terminal_ready"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

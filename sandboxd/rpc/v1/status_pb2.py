@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from sandboxd.rpc.v1 import report_pb2 as sandboxd_dot_v1_dot_report__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandboxd/v1/status.proto\x12\x0bsandboxd.v1\"\xd4\x03\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x13\n\x0b\x63onfig_path\x18\x04 \x01(\t\x12\x14\n\x0c\x63onfig_error\x18\x05 \x01(\t\x12\x15\n\rrunning_calls\x18\x06 \x01(\r\x12\x14\n\x0cqueued_calls\x18\x07 \x01(\r\x12\x18\n\x10parked_sandboxes\x18\x08 \x01(\r\x12\x13\n\x0b\x63onnections\x18\t \x01(\r\x12*\n\x05\x63\x61lls\x18\n \x03(\x0b\x32\x1b.sandboxd.v1.CallInProgress\x12 \n\x05pools\x18\x0b \x03(\x0b\x32\x11.sandboxd.v1.Pool\x12\'\n\x05tools\x18\x0c \x03(\x0b\x32\x18.sandboxd.v1.ToolFigures\x12\x15\n\rpolicy_sha256\x18\r \x01(\t\x12\x16\n\x0eprocess_layers\x18\x0e \x03(\t\x12\x35\n\ttemplates\x18\x0f \x03(\x0b\x32\".sandboxd.v1.Status.TemplatesEntry\x1a\x30\n\x0eTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"`\n\x0e\x43\x61llInProgress\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x0e\n\x06queued\x18\x05 \x01(\x08\"\'\n\x04Pool\x12\x0f\n\x07profile\x18\x01 \x01(\t\x12\x0e\n\x06parked\x18\x02 \x01(\r\"\xb8\x01\n\x0bToolFigures\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x02 \x01(\x04\x12\x38\n\x08outcomes\x18\x03 \x03(\x0b\x32&.sandboxd.v1.ToolFigures.OutcomesEntry\x12\x11\n\tmedian_ms\x18\x04 \x01(\x01\x12\x0e\n\x06p99_ms\x18\x05 \x01(\x01\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandboxd/v1/status.proto\x12\x0bsandboxd.v1\x1a\x18sandboxd/v1/report.proto\"\xd4\x03\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x13\n\x0b\x63onfig_path\x18\x04 \x01(\t\x12\x14\n\x0c\x63onfig_error\x18\x05 \x01(\t\x12\x15\n\rrunning_calls\x18\x06 \x01(\r\x12\x14\n\x0cqueued_calls\x18\x07 \x01(\r\x12\x18\n\x10parked_sandboxes\x18\x08 \x01(\r\x12\x13\n\x0b\x63onnections\x18\t \x01(\r\x12*\n\x05\x63\x61lls\x18\n \x03(\x0b\x32\x1b.sandboxd.v1.CallInProgress\x12 \n\x05pools\x18\x0b \x03(\x0b\x32\x11.sandboxd.v1.Pool\x12\'\n\x05tools\x18\x0c \x03(\x0b\x32\x18.sandboxd.v1.ToolFigures\x12\x15\n\rpolicy_sha256\x18\r \x01(\t\x12\x16\n\x0eprocess_layers\x18\x0e \x03(\t\x12\x35\n\ttemplates\x18\x0f \x03(\x0b\x32\".sandboxd.v1.Status.TemplatesEntry\x1a\x30\n\x0eTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb8\x01\n\x0e\x43\x61llInProgress\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x0e\n\x06queued\x18\x05 \x01(\x08\x12!\n\x05usage\x18\x06 \x01(\x0b\x32\x12.sandboxd.v1.Usage\x12\r\n\x05hosts\x18\x07 \x03(\t\x12$\n\x07\x64\x65nials\x18\x08 \x03(\x0b\x32\x13.sandboxd.v1.Denial\"\'\n\x04Pool\x12\x0f\n\x07profile\x18\x01 \x01(\t\x12\x0e\n\x06parked\x18\x02 \x01(\r\"\xb8\x01\n\x0bToolFigures\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63\x61lls\x18\x02 \x01(\x04\x12\x38\n\x08outcomes\x18\x03 \x03(\x0b\x32&.sandboxd.v1.ToolFigures.OutcomesEntry\x12\x11\n\tmedian_ms\x18\x04 \x01(\x01\x12\x0e\n\x06p99_ms\x18\x05 \x01(\x01\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,16 +36,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUS_TEMPLATESENTRY']._serialized_options = b'8\001'
   _globals['_TOOLFIGURES_OUTCOMESENTRY']._loaded_options = None
   _globals['_TOOLFIGURES_OUTCOMESENTRY']._serialized_options = b'8\001'
-  _globals['_STATUS']._serialized_start=42
-  _globals['_STATUS']._serialized_end=510
-  _globals['_STATUS_TEMPLATESENTRY']._serialized_start=462
-  _globals['_STATUS_TEMPLATESENTRY']._serialized_end=510
-  _globals['_CALLINPROGRESS']._serialized_start=512
-  _globals['_CALLINPROGRESS']._serialized_end=608
-  _globals['_POOL']._serialized_start=610
-  _globals['_POOL']._serialized_end=649
-  _globals['_TOOLFIGURES']._serialized_start=652
-  _globals['_TOOLFIGURES']._serialized_end=836
-  _globals['_TOOLFIGURES_OUTCOMESENTRY']._serialized_start=789
-  _globals['_TOOLFIGURES_OUTCOMESENTRY']._serialized_end=836
+  _globals['_STATUS']._serialized_start=68
+  _globals['_STATUS']._serialized_end=536
+  _globals['_STATUS_TEMPLATESENTRY']._serialized_start=488
+  _globals['_STATUS_TEMPLATESENTRY']._serialized_end=536
+  _globals['_CALLINPROGRESS']._serialized_start=539
+  _globals['_CALLINPROGRESS']._serialized_end=723
+  _globals['_POOL']._serialized_start=725
+  _globals['_POOL']._serialized_end=764
+  _globals['_TOOLFIGURES']._serialized_start=767
+  _globals['_TOOLFIGURES']._serialized_end=951
+  _globals['_TOOLFIGURES_OUTCOMESENTRY']._serialized_start=904
+  _globals['_TOOLFIGURES_OUTCOMESENTRY']._serialized_end=951
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from sandboxd.rpc.v1 import report_pb2 as _report_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -126,6 +127,9 @@ class CallInProgress(_message.Message):
     TOOL_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    DENIALS_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     client: _builtins.str
     tool: _builtins.str
@@ -133,6 +137,14 @@ class CallInProgress(_message.Message):
     seconds: _builtins.float
     """Since it was taken on."""
     queued: _builtins.bool
+    @_builtins.property
+    def usage(self) -> _report_pb2.Usage:
+        """These three are as of now."""
+
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def denials(self) -> _containers.RepeatedCompositeFieldContainer[_report_pb2.Denial]: ...
     def __init__(
         self,
         *,
@@ -141,10 +153,13 @@ class CallInProgress(_message.Message):
         tool: _builtins.str = ...,
         seconds: _builtins.float = ...,
         queued: _builtins.bool = ...,
+        usage: _report_pb2.Usage | None = ...,
+        hosts: _abc.Iterable[_builtins.str] | None = ...,
+        denials: _abc.Iterable[_report_pb2.Denial] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "client", b"client", "queued", b"queued", "seconds", b"seconds", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "client", b"client", "denials", b"denials", "hosts", b"hosts", "queued", b"queued", "seconds", b"seconds", "tool", b"tool", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,7 +12,7 @@ from sandboxd.base.report import Denial, DenialKind, Denials
 from sandboxd.policy.advice import parse
 from sandboxd.sandbox.hints import complaints
 from sandboxd.sandbox.hints.judge import Judge, Use
-from sandboxd.sandbox.hints.sockets import UNREACHABLE, Sockets
+from sandboxd.sandbox.hints.sockets import Sockets, unreachable
 from sandboxd.sandbox.mounts.base_system import SCRATCH
 from sandboxd.sandbox.syscalls.explain import NOISE
 
@@ -51,7 +51,7 @@ class Diagnosis:
         for path, hint in self._hints.items():
             denials.add(DenialKind.FILE, path, hint)
         for port in () if self._failure.is_partial else ports[:_MAX_HINTS]:
-            denials.add(DenialKind.NETWORK, f"port {port}", UNREACHABLE)
+            denials.add(DenialKind.NETWORK, f"port {port}", unreachable(port))
         return denials.drain()
 
     def _find(self, writes: list[tuple[str, Use]], sockets: list[str]) -> None:

@@ -7,21 +7,27 @@ from collections.abc import Callable
 
 from cachetools import LRUCache
 
+from sandboxd.policy.advice import set_list
 from sandboxd.sandbox.syscalls.file_syscalls import absolute, peek
 from sandboxd.sandbox.syscalls.seccomp import Attempt
 
 SYSCALLS = frozenset({"bind", "connect", "listen"})
-UNREACHABLE = (
-    "the tool listens there, but the sandbox has a network of its own, which nothing outside can "
-    "reach; run the client in the same call, or serve on a unix socket under a `write` grant"
-)
 _MAX_NOTED = 64
+
+
+def unreachable(port: int, inside: str = "run the client in the same call") -> str:
+    return (
+        "the tool listens there, but the sandbox has a network of its own, which nothing outside "
+        f"can reach; {inside}. To open it to this machine, {set_list('publish', str(port))}"
+    )
 
 
 class Sockets:
     """This only watches, and each syscall goes on as it would."""
 
-    def __init__(self) -> None:
+    def __init__(self, publish: Callable[[int], bool]) -> None:
+        """`publish` is told of each port that is bound, and says whether it has a grant."""
+        self._publish = publish
         self.on_listen: Callable[[int], object] | None = None
         self._bound: LRUCache[tuple[int, int], int] = LRUCache(_MAX_NOTED)  # by thread, descriptor
         # By port or path: whether the tool both serves and uses it.
@@ -44,7 +50,7 @@ class Sockets:
         if family in (socket.AF_INET, socket.AF_INET6):
             port = int.from_bytes(address[2:4], "big")
             if attempt.name == "bind":
-                self._bound[key] = port
+                self._bound[key] = 0 if self._publish(port) else port
             elif port in self._ports:
                 self._own[port] = True
         elif family == socket.AF_UNIX and (name := address[2:].partition(b"\0")[0]):
@@ -57,6 +63,9 @@ class Sockets:
     def is_own(self, address: int | str) -> bool:
         """Of a path that the tool serves on, or a port of its own that it has connected to."""
         return address in self._own
+
+    def forget_ports(self) -> None:
+        self._ports.clear()
 
     def drain(self) -> tuple[list[str], list[int]]:
         """Since the last time: others' sockets that it tried, and ports that had no client."""

@@ -40,6 +40,8 @@ class CallMeter:
         self._loop = asyncio.get_running_loop()
         self._highest: Level | None = None
         self._was_full = False
+        # Gets the reason. If it is set, it stops the call, and the sandbox lives on.
+        self.on_timeout: Callable[[str], None] | None = None
         self._pauses, self._time_left, self._open = 0, self._timeout, False
 
     def __enter__(self) -> Self:
@@ -77,6 +79,15 @@ class CallMeter:
         self.outcome, self.reason = self._monitor.outcome, self._monitor.reason
         self.denials = self._denials.drain()
 
+    def so_far(self) -> Usage:
+        """As of the last sample. Empty unless the call is running."""
+        if not self._open:
+            return Usage()
+        memory, processes = self._highest or (None, None)
+        cpu = max(0, self._monitor.cpu_seconds - self._first.cpu_seconds)
+        wall = time.perf_counter() - self._began
+        return Usage(wall * 1000, cpu * 1000, peak_memory_bytes=memory, peak_processes=processes)
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Stops the clock of the time limit, as while a person answers a question."""
@@ -113,7 +124,9 @@ class CallMeter:
         reason = f"stopped after {limit}, the time-out that was asked for"
         if self._timeout == self._monitor.limits.time:
             reason = stopped_at(f"time limit of {limit}", "time")
-        if self._monitor.running:
+        if self.on_timeout:
+            self.on_timeout(reason)
+        elif self._monitor.running:
             self._monitor.end(Outcome.TIMEOUT, reason)
 
     def _reached(self, setting: str, limit: str) -> None:

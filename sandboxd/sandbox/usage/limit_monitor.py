@@ -90,6 +90,10 @@ class LimitMonitor:
                 self._watch_disks(self._disks, soon=True)
         return self._last
 
+    @property
+    def cpu_seconds(self) -> float:
+        return self._last.cpu_seconds
+
     def level(self) -> Level | None:
         return self._meter.level() if self.running else None
 

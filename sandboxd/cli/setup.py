@@ -1,0 +1,193 @@
+"""`sandboxd setup`."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from textwrap import indent
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sandboxd.base.errors import RequestError, SandboxdError
+from sandboxd.base.paths import Dirs
+from sandboxd.cli._options import Yes, repeatable
+from sandboxd.cli._output import printable_lines, warn
+
+if TYPE_CHECKING:
+    from sandboxd.admin.setup.edits import Edit
+    from sandboxd.admin.setup.hosts import Installed
+    from sandboxd.admin.setup.plan import Plan
+    from sandboxd.admin.setup.record import Setup
+
+app = typer.Typer()
+
+_SHELL = """\
+The shell can change the project that the host is started in, run your programs, and download from
+your package registries. It asks you about any other hostname, and sees none of your other files."""
+
+
+@app.command()
+def setup(
+    host: Annotated[
+        list[str] | None, repeatable("NAME", "Only this host, such as claude-code or codex.")
+    ] = None,
+    skip: Annotated[list[str] | None, repeatable("NAME", "Do not import this server.")] = None,
+    project: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The project of a host that has none: Claude Desktop."),
+    ] = None,
+    disable_host_shell: Annotated[
+        bool | None,
+        typer.Option(
+            "--disable-host-shell/--keep-host-shell",
+            help="Whether to turn off each host's own shell. Asked if absent; --yes keeps it.",
+            show_default=False,
+        ),
+    ] = None,
+    yes: Yes = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what it would do.")] = False,
+    undo: Annotated[bool, typer.Option("--undo", help="Take back all that it has done.")] = False,
+) -> None:
+    """Give each MCP host a sandboxed shell in its project, and sandbox the host's servers.
+
+    Shows what it would change, and asks first.
+    """
+    from sandboxd.admin.setup.plan import make_plan
+    from sandboxd.admin.setup.record import Setup
+
+    dirs, home = Dirs.find(), Path.home().resolve()
+    record = Setup(dirs, home)
+    if undo:
+        if host or skip or project or dry_run or disable_host_shell is not None:
+            raise RequestError("--undo takes back everything, and goes with no other option")
+        record.undo(_say)
+        return _say("Restart your hosts.")
+    found = _hosts(home, host or [])
+    if project and not (project := Path(os.path.abspath(project.expanduser()))).is_dir():
+        raise RequestError(f"--project: {project} is not a directory")
+
+    def planned(failed: list[str]) -> "Plan":
+        return make_plan(found, dirs, home, project, [*(skip or ()), *failed])
+
+    plan = planned([])
+    _check_skipped(plan, skip or [])
+    shells = {one.installed.host.title: one.shell_off for one in plan.hosts if one.shell_off}
+    _show(plan, {} if disable_host_shell is False else shells, bool(disable_host_shell))
+    has_work = plan.edits or any(one.changes for one in plan.imports)
+    if dry_run:
+        return _say("Nothing was written.")
+    if (has_work or (shells and disable_host_shell)) and not yes and not _agrees("Do this?"):
+        warn("nothing was changed")
+        raise typer.Exit(1)
+    record.apply(_import_servers(plan, planned, record).edits)
+    if shells and disable_host_shell is None and not yes and (has_work or sys.stdin.isatty()):
+        question = f"Also turn off the host's own unconfined shell, in {', '.join(shells)}?"
+        disable_host_shell = _agrees(question)
+    if disable_host_shell:
+        record.apply(list(shells.values()))
+    elif shells:
+        _say(f"The model can still use the own shell of {', '.join(shells)}, outside sandboxd.")
+        _say("`sandboxd setup --disable-host-shell` turns it off.")
+    if has_work or (shells and disable_host_shell):
+        _say("Done. Restart your hosts. `sandboxd setup --undo` takes this back.")
+    else:
+        _say("Nothing was changed.")
+    raise typer.Exit(1 if plan.problems else 0)
+
+
+def _hosts(home: Path, wanted: list[str]) -> "list[Installed]":
+    from sandboxd.admin.setup import hosts
+
+    found = hosts.find(home)
+    names = list(dict.fromkeys(one.host.client for one in found))
+    if not found:
+        raise RequestError(
+            "found none of Claude Code, Codex, Gemini CLI, Cursor, VS Code and Claude Desktop; "
+            "start yours once, or have it run `sandboxd mcp --profile project --keep`"
+        )
+    if unknown := [name for name in wanted if name not in names]:
+        raise RequestError(f"--host: {unknown[0]!r} was not found; there is {', '.join(names)}")
+    return [one for one in found if one.host.client in (wanted or names)]
+
+
+def _check_skipped(plan: "Plan", skip: list[str]) -> None:
+    from sandboxd.parsing.suggestions import suggest
+
+    names = {entry.name for one in plan.imports for entry in one.file.entries.values()}
+    if unknown := next((name for name in skip if name not in names), None):
+        raise RequestError(f"--skip: no server is called {unknown!r}{suggest(unknown, names)}")
+
+
+def _show(plan: "Plan", shells: "dict[str, Edit]", is_decided: bool) -> None:
+    from sandboxd.cli.import_ import describe
+
+    for one in plan.imports:
+        if one.changes or one.failed:
+            _say(describe(one, plan.editor.dirs))
+    if plan.config:
+        _say("sandboxd's config\n" + indent("\n".join(map(_edit, plan.config)), "    ") + "\n")
+    for host in plan.hosts:
+        title = host.installed.host.title
+        lines = [_edit(host.entry) if host.entry else "It has its shell already."]
+        if off := shells.get(title):
+            lines.append(f"To turn off its own shell{'' if is_decided else ', if you wish'}:")
+            lines.append(_edit(off))
+        lines += [f"Note: {note}." for note in host.notes]
+        _say(f"{title}\n" + indent("\n".join(lines), "    ") + "\n")
+    if plan.edits:
+        _say(_SHELL + "\n")
+    for problem in plan.problems:
+        warn(f"left alone: {problem}")
+
+
+def _edit(edit: "Edit") -> str:
+    value = edit.value
+    if isinstance(value, dict) and "env" in value:  # the user's own may hold tokens
+        value = value | {"env": dict.fromkeys(value["env"], "...")}
+    verb = "gets" if edit.is_item else "="
+    return f"{edit.path}: {'.'.join(edit.key)} {verb} {json.dumps(value, ensure_ascii=False)}"
+
+
+def _import_servers(
+    plan: "Plan", planned: "Callable[[list[str]], Plan]", record: "Setup"
+) -> "Plan":
+    """Leaves out each server that does not start in its sandbox. Returns the plan that holds."""
+    from sandboxd.admin.importing import importer
+    from sandboxd.cli._new_server import ask_secret, try_server
+
+    failed: list[str] = []
+    while True:
+        with ExitStack() as undo:
+            wanted = [pair for one in plan.imports for pair in one.additions.items()]
+            try:
+                plan.editor.write_secrets(undo, ask_secret)
+            except RequestError as error:
+                raise RequestError(f"{error}, or leave that server out with --skip") from None
+            known = len(failed)
+            for location, addition in wanted if not failed else ():
+                try:
+                    try_server(plan.editor, addition.name)
+                except SandboxdError as error:
+                    warn(f"{location[-1]} is left as it is, outside a sandbox: {error}")
+                    failed.append(location[-1])
+            if len(failed) == known:
+                for one in plan.imports:
+                    if one.changes:
+                        backup = importer.apply(one, plan.editor, undo)
+                        undo.pop_all()
+                        record.note_import(backup)
+                return plan
+        plan = planned(failed)
+
+
+def _agrees(question: str) -> bool:
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise RequestError("nothing was changed; run this on a terminal, or add --yes")
+    return typer.confirm(question, default=False)
+
+
+def _say(text: str) -> None:
+    print(printable_lines(text), flush=True)

@@ -1,0 +1,79 @@
+"""The terminal that `sandboxd run` was started from. Only bytes and its size go to the sandbox."""
+
+import os
+import termios
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+
+_VARIABLES = ("TERM", "COLORTERM")
+_CTRL_C = b"\x03"
+
+
+class CallersTerminal:
+    """Leaving its `with` block puts back its settings."""
+
+    def __init__(self) -> None:
+        self._settings = termios.tcgetattr(0)
+        self._is_raw = False
+        self.was_interrupted = False  # the last key was Ctrl-C
+
+    @classmethod
+    def find(cls) -> Self | None:
+        """None in a pipeline or in the background, where other programs have a use for the keys."""
+        if not (os.isatty(0) and _is_the_same(1)):
+            return None
+        with suppress(OSError):  # it is not this process's controlling terminal
+            if os.tcgetpgrp(0) != os.getpgrp():
+                return None
+        return cls()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_raw:
+            self._is_raw = False
+            with suppress(termios.error):  # it has hung up
+                termios.tcsetattr(0, termios.TCSANOW, self._settings)
+
+    def ask_for_one(self, command: wire.Command) -> None:
+        command.terminal.CopyFrom(self.resized().resize)
+        command.terminal.takes_stderr = _is_the_same(2)
+        for name in _VARIABLES:
+            if name not in command.env and (value := os.environ.get(name, "\0")).isprintable():
+                command.env[name] = value
+
+    def resized(self) -> wire.RunRequest:
+        rows = columns = 0
+        with suppress(termios.error):
+            rows, columns = termios.tcgetwinsize(0)
+        return wire.RunRequest(resize=wire.Terminal(rows=rows, columns=columns))
+
+    def pass_keys(self) -> None:
+        """From now on the terminal inside does the echoing, the editing and Ctrl-C."""
+        with suppress(termios.error):
+            tty.setraw(0, termios.TCSANOW)
+            self._is_raw = True
+
+    @contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        was_raw = self._is_raw
+        self.__exit__()
+        try:
+            yield
+        finally:
+            if was_raw:
+                self.pass_keys()
+
+    def watching(self, keys: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in keys:
+            self.was_interrupted = _CTRL_C in chunk
+            yield chunk
+
+
+def _is_the_same(fd: int) -> bool:
+    return os.isatty(fd) and os.fstat(fd).st_rdev == os.fstat(0).st_rdev
