@@ -1,15 +1,20 @@
 """A million calls on record: a call is no slower, and a filtered look-up stays quick."""
 
 import random
+import tempfile
 import time
 from contextlib import closing
+from pathlib import Path
 
 from benchmarks.frame import sandboxed, spawn
 from sandboxd.audit.format import COLUMNS, GENESIS, MIGRATIONS, Event, Kind, encode
 from sandboxd.base.database import Database
+from tests.release.releases import Release
+from tests.support import ROOT
 from tests.support.daemon import BIN, Daemon
 
 DAYS = 30
+RELEASE = "d6a5aaf"
 
 
 def run(bench):
@@ -39,9 +44,16 @@ def run(bench):
         timings = bench.compare("`sandboxd audit`, as a process", commands, rounds=5)
         slowest = max(timing.median for timing in timings.values())
         bench.target("the slowest look-up, in seconds", slowest / 1000, at_most=1)
-        start = time.perf_counter()
-        spawn([BIN / "sandboxd", "audit", "verify"], env=full.env)()
-        bench.figure("`audit verify`", time.perf_counter() - start, "s")
+        _verify(bench, full)
+
+
+def _verify(bench, daemon):
+    with tempfile.TemporaryDirectory() as directory:
+        release = Release(ROOT / f"tests/release/{RELEASE}.tar.xz", Path(directory))
+        programs = {RELEASE: release.program, "sandboxd": BIN / "sandboxd"}
+        commands = {n: spawn([p, "audit", "verify"], env=daemon.env) for n, p in programs.items()}
+        timings = bench.compare("`sandboxd audit verify`", commands, rounds=1)
+    bench.ratio("verify", timings, RELEASE, at_most=1 / 3)
 
 
 def _fill(path, count):

@@ -5,11 +5,18 @@ from contextlib import closing
 
 import pytest
 
+from sandboxd.audit import verification
 from sandboxd.audit.format import GENESIS, Event
 from sandboxd.audit.verification import verify
 from sandboxd.base.errors import HostError, UnavailableError
 from sandboxd.base.report import Outcome
 from tests.audit.records import edit, ids, intent, record
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    """Only a full batch is checked in one go."""
+    monkeypatch.setattr(verification, "_BATCH", 2)
 
 
 @pytest.fixture(params=["whole", "pruned"])
