@@ -29,6 +29,9 @@ def mcp(
     only: Annotated[
         str, typer.Option(metavar="SERVER", help="Offer only this server, under its own names.")
     ] = "",
+    on_demand: Annotated[
+        bool, typer.Option("--on-demand", help="Offer a search tool in place of all definitions.")
+    ] = False,
     project: Project = None,
     profile: Annotated[
         str, typer.Option(metavar="NAME", help="What run_shell and run_python may reach.")
@@ -68,7 +71,7 @@ def mcp(
     from sandboxd.client.connector import Connector
 
     caller = requests.caller(client, project)
-    caller.only_server = only
+    caller.only_server, caller.on_demand = only, on_demand
     wanted = requests.RunOptions(
         profile=profile,
         read=read or (),

@@ -12,6 +12,7 @@ from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Json
 from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller, ShellOptions
 from sandboxd.config.system_config import policy_digest
+from sandboxd.daemon import on_demand
 from sandboxd.daemon.call import perform, refuse
 from sandboxd.daemon.daemon import VERSION, Daemon
 from sandboxd.daemon.replies import encode, notification, reply
@@ -60,6 +61,8 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
     async def ListTools(self, request: wire.ListToolsRequest, _: Exchange) -> Any:
         snapshot, caller = await admit(self.daemon, understood(request).caller)
         listing = await self.daemon.gate.offered(snapshot, caller, LIST_TOOLS)
+        if request.caller.on_demand:
+            listing = on_demand.stand_ins(self.daemon.gate, listing)
         tools = listing.definitions
         return wire.ListToolsResponse(
             tools_json=map(encode, map(allowing_notes, tools) if caller.connection else tools),
@@ -87,8 +90,9 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
             explain=request.explain,
             notify=partial(_notify, exchange, wire.CallToolResponse),
         )
+        run = on_demand.perform_on_demand if request.caller.on_demand else perform
         end = await (
-            refuse(self.daemon, call, unreadable) if unreadable else perform(self.daemon, call)
+            refuse(self.daemon, call, unreadable) if unreadable else run(self.daemon, call)
         )
         answer = reply(CALL_TOOL, *end, to_host=caller.connection is not None)
         await exchange.send(wire.CallToolResponse(reply=answer))

@@ -45,6 +45,9 @@ from sandboxd.servers.listing import LIST_RESOURCES, LIST_TOOLS
 from sandboxd.servers.packages.callers_registries import CallersRegistries
 from sandboxd.tools.catalog import Catalog
 
+# In a call's `_meta`: refuse the call unless its tool only reads.
+READS_ONLY = "sandboxd/reads_only"
+
 _PRUNE_SECONDS = 300
 _FOLLOWS_UP = Verdict(Decision.ALLOW, "it follows up on this connection's own calls")
 _NO_NAME = "clients are defined, and this caller has no name; give it one with --client"
@@ -55,6 +58,8 @@ class VisibleListing:
     definitions: list[Json] = field(default_factory=list)
     instructions: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    subjects: list[Subject] = field(default_factory=list)  # one for each definition
+    instructions_of: dict[str, str] = field(default_factory=dict)  # by server
 
 
 class Gate:
@@ -98,6 +103,7 @@ class Gate:
                 continue
             try:
                 offered.definitions.append(await self._definition(snapshot, caller, tool, method))
+                offered.subjects.append(subject)
                 servers.add(tool.server)
             except (DeniedError, HostError) as error:
                 offered.problems.append(f"{tool.name}: {error}")
@@ -112,6 +118,7 @@ class Gate:
                 continue
             if text and (server in servers or whole.decision is not Decision.DENY):
                 offered.instructions.append(text)
+                offered.instructions_of[server] = text
         if clients and not caller.client and not offered.definitions:
             offered.problems.append(_NO_NAME)
         if clients and caller.token is not None:
@@ -138,6 +145,9 @@ class Gate:
             listed = access.decide(clients, caller.client, subject, None).decision != Decision.DENY
             visible = listed or subject.kind == "command"
             return authz.denied(verdict, None if visible else _unknown(call))
+        if call.meta.get(READS_ONLY) and tool.is_defined and not subject.read_only:
+            reason = "this tool may change something, so call it with call_write_tool"
+            return authz.denied(Verdict(Decision.DENY, reason, "call_read_tool"))
         if rate := access.settings_of(clients, caller.client).rate:
             recent = self._recent[caller.client]
             if refusal := access.decide_rate(caller.client, rate, recent, time.monotonic()):

@@ -53,6 +53,7 @@ class Caller(_message.Message):
     CAPABILITIES_JSON_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    ON_DEMAND_FIELD_NUMBER: _builtins.int
     SHELL_FIELD_NUMBER: _builtins.int
     client: _builtins.str
     """The client's name, as in the config's [clients.NAME]."""
@@ -72,6 +73,8 @@ class Caller(_message.Message):
     """The host's MCP ClientCapabilities object: which questions it can answer."""
     token: _builtins.str
     """A bearer token. If present, even empty, it alone says who the client is."""
+    on_demand: _builtins.bool
+    """List a search tool and two call tools in place of all the others."""
     @_builtins.property
     def environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The caller's variables for its locale, certificates, toolchains, git and agents.
@@ -94,11 +97,12 @@ class Caller(_message.Message):
         capabilities_json: _builtins.bytes = ...,
         token: _builtins.str | None = ...,
         environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        on_demand: _builtins.bool = ...,
         shell: Global___ShellOptions | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "shell", b"shell", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "environment", b"environment", "host_process", b"host_process", "only_server", b"only_server", "project", b"project", "search_path", b"search_path", "shell", b"shell", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "environment", b"environment", "host_process", b"host_process", "on_demand", b"on_demand", "only_server", b"only_server", "project", b"project", "search_path", b"search_path", "shell", b"shell", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__token: _TypeAlias = _typing.Literal["token"]  # noqa: Y015
     _WhichOneofArgType__token: _TypeAlias = _typing.Literal["_token", b"_token"]  # noqa: Y015
