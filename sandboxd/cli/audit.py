@@ -116,7 +116,7 @@ def show(
     fields = {name: _text(value) for name, value in call.items() if value not in _EMPTY}
     fields |= {name: _local(call[name]) for name in ("started", "ended") if call[name]}
     if call["arguments"] is not None:
-        fields["arguments"] = _arguments(call)
+        fields["arguments"] = arguments_of(call)
     if call["usage"]:
         fields["usage"] = ", ".join(_figure(*item) for item in call["usage"].items())
     if call["hosts"]:
@@ -175,7 +175,7 @@ def _outcomes(options: Iterable[str]) -> tuple[str, ...]:
 
 def _row(call: Call) -> tuple[str, ...]:
     wall_ms = call["usage"].get("wall_ms")
-    arguments = _arguments(call)
+    arguments = arguments_of(call)
     return (
         _local(call["started"], "%Y-%m-%d %H:%M:%S"),
         call["call_id"],
@@ -195,7 +195,7 @@ def _local(timestamp: str, layout: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     return datetime.fromisoformat(timestamp).astimezone().strftime(layout)
 
 
-def _arguments(call: Call) -> str:
+def arguments_of(call: Call) -> str:
     match call["arguments"]:
         case None:
             return "-"

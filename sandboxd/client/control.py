@@ -10,7 +10,9 @@ from sandboxd.base.errors import HostError, UnavailableError
 from sandboxd.base.paths import Dirs
 from sandboxd.client import running, starter
 from sandboxd.client.connector import Connector, converted_errors
+from sandboxd.rpc.convert import report_from_wire
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.rpc.v1.report_pb2 import OUTCOME_UNKNOWN, Report
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
 _ANSWER_TIME = 30.0
@@ -34,6 +36,10 @@ def status(dirs: Dirs) -> dict[str, Any] | None:
     # Protobuf's JSON spells 64-bit numbers as strings.
     for figures, tool in zip(fields["tools"], found.tools, strict=True):
         figures.update(calls=tool.calls, outcomes=dict(tool.outcomes))
+    for figures, call in zip(fields["calls"], found.calls, strict=True):
+        so_far = Report(outcome=OUTCOME_UNKNOWN, usage=call.usage, denials=call.denials)
+        as_in_a_report = report_from_wire(so_far).to_json()
+        figures.update(usage=as_in_a_report["usage"], denials=as_in_a_report["denials"])
     return fields
 
 

@@ -17,6 +17,7 @@ from sandboxd.base.paths import Dirs
 from sandboxd.daemon.call_stats import CallStats
 from sandboxd.daemon.changes import HeldChanges
 from sandboxd.daemon.connections import Connections
+from sandboxd.daemon.desktop import Desktop
 from sandboxd.daemon.live_config import LiveConfig
 from sandboxd.daemon.requests import Requests
 from sandboxd.daemon.slots import Slots
@@ -57,6 +58,7 @@ class Daemon:
             if interrupted := audit.audit.recover():
                 event("recovered", interrupted_calls=interrupted)
             approvals = Approvals(audit, dirs.config)
+            approvals.opened = Desktop(dirs, approvals).announce
             sandboxes = await stack.enter_async_context(Sandboxes.open(live.snapshot))
             catalog = await stack.enter_async_context(
                 Catalog.open(

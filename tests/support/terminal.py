@@ -53,6 +53,15 @@ class Screen:
     def type(self, keys):
         os.write(self.fd, keys.encode())
 
+    def type_until(self, key, is_done):
+        """For a program that ignores a key which comes too soon."""
+
+        def has_worked():
+            self.type(key)
+            return is_done()
+
+        wait_until(has_worked)
+
     def resize(self, rows, columns):
         termios.tcsetwinsize(self.fd, (rows, columns))
 

@@ -29,6 +29,7 @@ KITS = {
     "conda": _CONDA,
     "compilers": _CONDA,
     "npm": _NPM,
+    "hosts": _NPM,
     "oauth": _NPM,
     "tool-lists": _NPM,
     "pypi": ("venv/bin", [f"{PYTHON} -m venv venv", "venv/bin/pip install -qr requirements.txt"]),
