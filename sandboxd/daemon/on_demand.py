@@ -18,7 +18,7 @@ from sandboxd.parsing.arguments import ArgumentError, as_object, parse_object
 from sandboxd.policy.subjects import Subject
 from sandboxd.servers.listing import LIST_TOOLS
 from sandboxd.tools.follow_up import FollowUp, input_schema
-from sandboxd.tools.paging import PAGE_BYTES, READ_RESULT, Pages, ReadResult
+from sandboxd.tools.paging import READ_RESULT, Pages, ReadResult
 from sandboxd.tools.tool_index import ToolIndex
 
 CALL_READ_TOOL, CALL_WRITE_TOOL = "call_read_tool", "call_write_tool"
@@ -184,7 +184,7 @@ def _paged(body: Json, pages: Pages) -> Json:
                 others.append(block)
     text, structured = "\n".join(texts), body.get("structuredContent")
     as_text = "" if structured is None else _json(structured)
-    if max(len(one.encode(errors="replace")) for one in (text, as_text)) <= PAGE_BYTES:
+    if max(len(one.encode(errors="replace")) for one in (text, as_text)) <= pages.page_bytes:
         return body
     if as_text and not _repeats(structured, texts):
         text = f"{text}\n{as_text}" if text else as_text

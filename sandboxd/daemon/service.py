@@ -189,7 +189,10 @@ def _check_shell_options(clients: Clients, caller: Caller) -> None:
 
 async def _identify(daemon: Daemon, snapshot: ConfigSnapshot, caller: caller_pb2.Caller) -> Caller:
     found = await daemon.gate.identities.identify(_described(daemon, caller), snapshot.config)
-    return daemon.connections.join(caller.connection_id, found) if caller.connection_id else found
+    found = daemon.connections.join(caller.connection_id, found) if caller.connection_id else found
+    if found.connection:
+        found.connection.host_name = caller.host_name
+    return found
 
 
 def _described(daemon: Daemon, caller: caller_pb2.Caller) -> Caller:

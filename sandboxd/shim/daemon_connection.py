@@ -49,6 +49,11 @@ class DaemonConnection:
         self._outbox: asyncio.Queue[wire.ConnectRequest] = asyncio.Queue()
         self._reader: asyncio.Task[None] | None = None
 
+    @property
+    def id(self) -> str:
+        """Empty while there is none."""
+        return self._id
+
     def start(self, request: wire.CallToolRequest | wire.ForwardRequest) -> PendingRequest:
         """Sends a request. The last event in its queue is a reply or an exception."""
         check_size(request.ByteSize())

@@ -29,7 +29,7 @@ from mcp_types import (
     SubscriptionsListenResult,
 )
 
-from sandboxd.base.errors import SandboxdError
+from sandboxd.base.errors import SandboxdError, UnavailableError
 from sandboxd.client import requests
 from sandboxd.client.asynchronous import AsyncConnector
 from sandboxd.client.results import CallResult
@@ -48,6 +48,10 @@ _LEVELS = get_args(LoggingLevel)
 # These describe the hop between the host and the shim.
 _ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
 _NOT_FORWARDED = ("_meta", "requestState", "inputResponses")
+_SHELL_LOST = (
+    "nothing was run: the daemon was restarted, and the shell has ended with its jobs. Its "
+    "directory, variables and /tmp are as at first. Set them up again, and repeat the command"
+)
 _LIST_CHANGES: dict[str, ServerEvent] = {
     "notifications/tools/list_changed": ToolsListChanged(),
     "notifications/prompts/list_changed": PromptsListChanged(),
@@ -68,6 +72,7 @@ class Host:
         self._bus = InMemorySubscriptionBus()
         self._listen = ListenHandler(self._bus)
         self._problems: set[str] = set()
+        self._shell_connection: str | None = None  # the one that holds its lasting shell
 
     def close(self) -> None:
         self._listen.close()
@@ -86,6 +91,10 @@ class Host:
             tools = map(load, (await self.listing(caller)).tools_json)
             return {"tools": [payloads.tool_for(ctx.protocol_version, tool) for tool in tools]}
         self._connection.caller = caller
+        is_shell = caller.shell.keep and (ctx.params or {}).get("name") == "run_shell"
+        if is_shell and self._shell_connection not in (None, self._connection.id):
+            self._shell_connection = None
+            raise UnavailableError(_SHELL_LOST)
         pending = self._waiting.resume(ctx) or self._connection.start(_request(ctx, caller))
         try:
             end = await self._follow(ctx, pending)
@@ -96,6 +105,8 @@ class Host:
             raise
         if isinstance(end, Exception):
             raise end
+        if is_shell:
+            self._shell_connection = self._connection.id
         return payloads.result_for(ctx.protocol_version, _result(end))
 
     async def listen(

@@ -14,6 +14,7 @@ from mcp.shared.message import ServerMessageMetadata
 from mcp_types import INVALID_PARAMS, ClientCapabilities, Request
 from pydantic import RootModel
 
+from sandboxd.base.text import printable
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.shim.daemon_connection import DaemonConnection, PendingRequest
 from sandboxd.shim.payloads import Json, error_object, has, is_modern, load
@@ -40,6 +41,11 @@ def capabilities(ctx: Context) -> Json:
         declared = ClientCapabilities.model_validate((ctx.params or {})["capabilities"])
     found = declared.model_dump(by_alias=True, mode="json", exclude_none=True) if declared else {}
     return {name: value for name, value in found.items() if has(ctx.protocol_version, name)}
+
+
+def host_name(ctx: Context) -> str:
+    client = ctx.session.client_params
+    return printable(client.client_info.name[:64]) if client else ""
 
 
 def can_answer(ctx: Context, question: wire.Question) -> bool:
@@ -82,8 +88,7 @@ def _pass_on(
     if (
         answer.get("action") in ("decline", "cancel")
         and time.monotonic() - since < _READING_SECONDS
-        and (client := ctx.session.client_params) is not None
-        and client.client_info.name.startswith(_DECLINE_UNASKED)
+        and host_name(ctx).startswith(_DECLINE_UNASKED)
         and str(load(question.params_json).get("message")).startswith("sandboxd:")
     ):
         connection.refuse(question, error_object("the host declined without asking its user"))

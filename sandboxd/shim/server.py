@@ -27,7 +27,7 @@ from sandboxd.client.requests import as_json
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.shim.host import Host
 from sandboxd.shim.payloads import Json, is_modern
-from sandboxd.shim.questions import Context, capabilities
+from sandboxd.shim.questions import Context, capabilities, host_name
 
 _CACHE_NOTHING = {"ttlMs": 0, "cacheScope": "private"}
 # The relayed methods, each with the smallest result that the SDK accepts.
@@ -135,7 +135,7 @@ class Shim(Server[Any]):
             return await host.listen(ctx, self._caller_of(ctx), params)
 
     def _caller_of(self, ctx: Context) -> Caller:
-        caller = Caller(capabilities_json=as_json(capabilities(ctx)))
+        caller = Caller(capabilities_json=as_json(capabilities(ctx)), host_name=host_name(ctx))
         caller.MergeFrom(self._caller)
         if bearer := _bearer(ctx):
             caller.token = bearer.token

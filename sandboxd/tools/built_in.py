@@ -5,7 +5,6 @@ from typing import Any
 
 from sandboxd.base.errors import RequestError
 from sandboxd.call.request import Call, Caller
-from sandboxd.call.result import Result
 from sandboxd.config.layers import merge
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
@@ -19,6 +18,7 @@ _KEPT_BYTES = 8 << 20
 
 
 class BuiltInTool(CommandTool):
+    is_always_summarised = True
     lasts = description.FRESH
 
     def __init__(
@@ -32,7 +32,10 @@ class BuiltInTool(CommandTool):
         try:
             profile = with_repository(self.profile(self._caller), self._snapshot)
             written = merge(self._layers())
-            facts = description.describe(profile, written, self.lasts)
+            is_apart = self._caller.shell.keep and not self.keeps_sandbox
+            facts = description.describe(
+                profile, written, self.lasts + description.APART * is_apart
+            )
         except RequestError as error:
             facts = f"Every call fails until the user has mended this: {error}"
         self.definition["description"] = f"{self.settings.description}\n{facts}".strip()
@@ -45,6 +48,3 @@ class BuiltInTool(CommandTool):
 
     def _output_limit(self, call: Call, profile: Profile) -> int:
         return max(profile.limits.output, _KEPT_BYTES if call.caller.connection else 0)
-
-    def _is_summarised(self, result: Result) -> bool:
-        return True

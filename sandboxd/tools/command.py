@@ -27,6 +27,7 @@ from sandboxd.tools.summary import is_long, summarised
 class CommandTool(Tool):
     settings: ToolSettings
     is_confined = True
+    is_always_summarised = False  # and not only when its result is long
 
     def __init__(self, name: str, config: Config, sandboxes: Sandboxes) -> None:
         self.name = name
@@ -78,12 +79,11 @@ class CommandTool(Tool):
     def present(self, call: Call, result: Result, report: Report) -> Result:
         """A program gets the streams apart, and a model gets a summary."""
         connection = call.caller.connection
-        if not connection or self.settings.output_schema or not self._is_summarised(result):
+        if not connection or self.settings.output_schema:
+            return result
+        if not (self.is_always_summarised or is_long(result, connection)):
             return result
         return summarised(result, report, connection, self.profile(call.caller).limits.output)
-
-    def _is_summarised(self, result: Result) -> bool:
-        return is_long(result)
 
     def _profile_name(self) -> str:
         return self.settings.profile

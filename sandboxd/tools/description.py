@@ -15,6 +15,7 @@ FRESH = (
     "Each call gets a fresh sandbox: no variable, process or file in /scratch or /tmp outlasts "
     "it, so do dependent steps in one call."
 )
+APART = " It does not share run_shell's directory, variables, /tmp or servers."
 
 
 def describe(profile: Profile, written: Mapping[str, Any], lasts: str) -> str:

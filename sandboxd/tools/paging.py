@@ -17,6 +17,9 @@ from sandboxd.tools.follow_up import FollowUp
 READ_RESULT = "read_result"
 # With markers, and escaped as JSON by a host, this comes to about 30 KB.
 PAGE_BYTES = 24_000
+# Past about 10 KB Claude Code cuts the middle out of an error, and with it our marker. Codex does
+# so to every result, for a model that it does not know.
+_SHORT_PAGE_BYTES = 9_000
 _MAX_KEPT_BYTES = 64 << 20  # for each connection
 _MAX_LINE_BYTES = 400  # how far a cut moves to meet a line's end, and how much a match shows
 
@@ -30,19 +33,22 @@ class _Text:
 class Pages:
     """The long texts that one connection was shown in part. The least recently read go first."""
 
-    def __init__(self) -> None:
+    def __init__(self, host_name: str = "") -> None:
+        self.page_bytes = _SHORT_PAGE_BYTES if host_name.startswith("codex") else PAGE_BYTES
+        self.error_bytes = _SHORT_PAGE_BYTES if host_name == "claude-code" else self.page_bytes
         self._texts: LRUCache[str, _Text] = LRUCache(_MAX_KEPT_BYTES, lambda one: len(one.data))
         self._numbers = itertools.count(1)
 
     @classmethod
     def of(cls, connection: Connection) -> "Pages":
-        pages: Pages = connection.state.setdefault(READ_RESULT, cls())
+        pages: Pages = connection.state.setdefault(READ_RESULT, cls(connection.host_name))
         return pages
 
     def fit(
         self, texts: Sequence[str], budget: int = PAGE_BYTES, page_bytes: int = PAGE_BYTES
     ) -> list[str]:
         """The texts within `budget` bytes together. Each gets what the shorter ones leave."""
+        budget, page_bytes = min(budget, self.page_bytes), min(page_bytes, self.page_bytes)
         encoded = [text.encode(errors="replace") for text in texts]
         fitted, left = list(texts), budget
         by_size = sorted(range(len(texts)), key=lambda index: len(encoded[index]))

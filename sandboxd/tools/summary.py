@@ -7,10 +7,7 @@ from sandboxd.base.text import printable, rounded_size
 from sandboxd.call.connection import Connection, Json
 from sandboxd.call.result import Result, text_block
 from sandboxd.tools.output import DISCARDED, NO_OUTPUT, exit_line
-from sandboxd.tools.paging import PAGE_BYTES, Pages
-
-# Claude Code cuts the middle out of an error of over 10,000 characters, and so our marker too.
-_ERROR_BYTES = 9_000
+from sandboxd.tools.paging import Pages
 
 
 def summarised(result: Result, report: Report, connection: Connection, limit: int) -> Result:
@@ -32,23 +29,21 @@ def summarised(result: Result, report: Report, connection: Connection, limit: in
                 files.append(f"[{uri}]\n{text}")
             case {"type": kind} if kind != "text":
                 others.append(block)
-    pages, budget = Pages.of(connection), _budget(result)
+    pages = Pages.of(connection)
+    budget = pages.error_bytes if result.body.get("isError") else pages.page_bytes
     (told,) = pages.fit(["\n".join(notes)], budget // 2)
     room = min(limit, budget - len(told.encode(errors="replace")))
     texts = [*streams, _lines(files)] if files else streams
-    output = pages.fit(texts, room, min(limit, PAGE_BYTES))
+    output = pages.fit(texts, room, limit)
     parts = [result.status or _status(result), told, *(output or [NO_OUTPUT]), _usage(report.usage)]
     body: Json = result.body | {"content": [text_block(_lines(parts).rstrip("\n")), *others]}
     return replace(result, body=body, has_notes=True)
 
 
-def is_long(result: Result) -> bool:
+def is_long(result: Result, connection: Connection) -> bool:
     blocks = result.body["content"] if result.body else ()
-    return sum(len(block.get("resource", block).get("text", "")) for block in blocks) > PAGE_BYTES
-
-
-def _budget(result: Result) -> int:
-    return _ERROR_BYTES if result.body and result.body.get("isError") else PAGE_BYTES
+    size = sum(len(block.get("resource", block).get("text", "")) for block in blocks)
+    return size > Pages.of(connection).page_bytes
 
 
 def _lines(parts: list[str]) -> str:

@@ -39,6 +39,8 @@ GITHUB = 'network = ["api.github.com"]\n'
         ('grants.write = ["/a"]', 'write = ["/a", "/a/.git"]', 'write = ["/a/.git/hooks"]'),
         ('grants.read = ["~"]', "repository = true", "ssh_agent = true"),
         ("grants.gpg_agent = false", "ssh_agent = true", "gpg_agent = true"),
+        ("grants.network = []", "", "publish = [3000]"),
+        ("grants.publish = false", GITHUB, 'publish = ["8080:3000"]'),
         ("grants.write = []", 'overlay = ["/srv"]', 'write = ["/srv"]'),
         ('grants.deny_paths = ["/a/b"]', 'read = ["/a"]\ndeny_paths = ["/a/b"]', 'read = ["/a"]'),
         ('grants.deny_paths = ["/a/b"]', 'read = ["/a/c"]', 'read = ["/a/b/c"]'),

@@ -63,7 +63,9 @@ def test_all_that_the_model_must_know_reaches_it(own_daemon, agent):
         assert re.search(".*".join(map(re.escape, told)), said, re.DOTALL), said
         name, offset = re.search(r"read_result with id (\w+) and offset (\d+)", said).groups()
         said = yield "read_result", {"id": name, "offset": int(offset)}
-        assert "".join(f"{number}\n" for number in range(1500, 5000)) in said
+        start, end = map(int, re.search(r"bytes (\d+) to (\d+)", said).groups())
+        assert (start, end - start > 8000) == (int(offset), True)
+        assert "".join(f"{number}\n" for number in range(1, 20000))[start:end] in said
         said = yield shell("pwd; seq 300000")
         assert ("/tmp\n1\n" in said, "read_result" in said, len(said) < 32_000) == (True,) * 3
 

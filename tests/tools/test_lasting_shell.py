@@ -154,8 +154,8 @@ def test_the_shell_follows_the_config_and_hides_a_new_secret(daemon):
         daemon.configure("")
         daemon.run(["true"])
         wait_until(lambda: not sleepers("7007") + sleepers("7008"))
-        said = shell.sh(f"cat {notes}")
-        assert ("allows it less" in said, "milk" in said) == (True, False)
+        assert re.search("nothing was run: .* allows it less", shell.sh(f"cat {notes}"))
+        assert "refused file" in shell.sh(f"cat {notes}")
 
 
 def test_a_shell_that_runs_out_of_memory_says_so_and_the_next_call_works(daemon):
@@ -163,7 +163,7 @@ def test_a_shell_that_runs_out_of_memory_says_so_and_the_next_call_works(daemon)
     with Shell(daemon) as shell:
         said = shell.sh("python3 -c 'import time; a = b\"x\" * (300 << 20); time.sleep(60)'")
         assert (report(shell.last)["outcome"], "limits.memory" in said) == ("out_of_memory", True)
-        assert shell.sh("echo fine").endswith("\nfine\n")
+        assert shell.sh("echo fine") == "fine\n"
 
 
 def test_the_rules_for_run_shell_cover_typing_into_a_job(daemon):
@@ -175,3 +175,23 @@ def test_the_rules_for_run_shell_cover_typing_into_a_job(daemon):
         assert "did not approve" in shell.job("write", job, input="touch made\n")
         assert "was stopped" in shell.job("stop", job)
     assert not (daemon.project / "made").exists()
+
+
+def test_after_a_restart_of_the_daemon_no_command_runs_in_the_wrong_directory(own_daemon):
+    with Shell(own_daemon.start()) as shell:
+        shell.sh("cd /tmp")
+        own_daemon.stop()
+        assert "nothing was run" in shell.sh("touch harm")
+        assert shell.sh("pwd; ls") == f"{own_daemon.project}\n"
+
+
+def test_what_a_job_does_between_calls_is_recorded_held_and_told(daemon):
+    script = "echo up; until test -e go; do sleep 0.05; done; mkdir .vscode; echo >.vscode/a.json"
+    with Shell(daemon) as shell:
+        job, _ = shell.start_job(f"{script}; curl -s between.test; touch done")
+        (daemon.project / "go").touch()
+        wait_until((daemon.project / "done").exists)
+        said = shell.job("read", job, wait=60)
+        assert ("refused network between.test" in said, "held for review" in said) == (True, True)
+        assert not (daemon.project / ".vscode/a.json").exists()
+    wait_until(lambda: "between.test" in daemon.cli("audit", "--tool", "(*", "--json").stdout)

@@ -39,7 +39,7 @@ def test_a_long_failure_is_one_short_block_with_the_news_first_and_can_be_paged(
         assert lines[1].startswith("sandboxd: refused network blocked.test")
         assert lines[-4:-2] == ["300000", "[stderr]"]
         assert re.fullmatch(r"\[usage: [\d.]+ s, [\d.]+ s CPU.*\]", lines[-1])
-        assert 8_000 < len(block["text"]) < 10_000
+        assert 20_000 < len(block["text"]) < 30_000
 
         def read(name, offset, **more):
             return text(host.call("read_result", {"id": name, "offset": offset, **more}))

@@ -55,6 +55,7 @@ class Caller(_message.Message):
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
     ON_DEMAND_FIELD_NUMBER: _builtins.int
     SHELL_FIELD_NUMBER: _builtins.int
+    HOST_NAME_FIELD_NUMBER: _builtins.int
     client: _builtins.str
     """The client's name, as in the config's [clients.NAME]."""
     project: _builtins.str
@@ -75,6 +76,8 @@ class Caller(_message.Message):
     """A bearer token. If present, even empty, it alone says who the client is."""
     on_demand: _builtins.bool
     """List a search tool and two call tools in place of all the others."""
+    host_name: _builtins.str
+    """The name in the MCP host's clientInfo. It decides only how much of a result is sent at once."""
     @_builtins.property
     def environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The caller's variables for its locale, certificates, toolchains, git and agents.
@@ -99,10 +102,11 @@ class Caller(_message.Message):
         environment: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         on_demand: _builtins.bool = ...,
         shell: Global___ShellOptions | None = ...,
+        host_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "shell", b"shell", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "environment", b"environment", "host_process", b"host_process", "on_demand", b"on_demand", "only_server", b"only_server", "project", b"project", "search_path", b"search_path", "shell", b"shell", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "environment", b"environment", "host_name", b"host_name", "host_process", b"host_process", "on_demand", b"on_demand", "only_server", b"only_server", "project", b"project", "search_path", b"search_path", "shell", b"shell", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__token: _TypeAlias = _typing.Literal["token"]  # noqa: Y015
     _WhichOneofArgType__token: _TypeAlias = _typing.Literal["_token", b"_token"]  # noqa: Y015

@@ -18,6 +18,7 @@ from sandboxd.tools.output import Output
 from sandboxd.tools.shell import scripts
 
 _UNREAD_BYTES = 2 << 20  # of a job in the background
+_FLOOD_BYTES = 64 << 20
 _LAST_OUTPUT_SECONDS = 0.25  # for a child that ends just after the command, as in `> >(tee log)`
 _QUIET_SECONDS = 0.4
 _TERM_SECONDS = 2.0
@@ -160,8 +161,10 @@ class ShellJob:
 
     async def _read(self, reader: Reader, name: str) -> None:
         async for chunk in reader:
-            getattr(self._output, name).add(chunk)
+            (capture := getattr(self._output, name)).add(chunk)
             self._tell()
+            if capture.size > _FLOOD_BYTES and (self._terminal or self.exited.is_set()):
+                await anyio.sleep(0.01)  # or a job such as `yes` would keep the daemon busy all day
 
     def _tell(self) -> None:
         news, self._news = self._news, anyio.Event()

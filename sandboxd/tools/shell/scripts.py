@@ -6,9 +6,9 @@ from importlib import resources
 # Each is one line, so that bash numbers the lines of the caller's command from 1.
 _FOREGROUND = (
     'eval "$SANDBOXD_PRELUDE"; __sandboxd_saved=$(__sandboxd_print); '
-    "trap '{ __sandboxd_save; } 2>/dev/null' EXIT; "
+    "trap '{ [[ -v __sandboxd_status ]] || __sandboxd_save; } 2>/dev/null' EXIT; "
     'eval "$__sandboxd_command"; '
-    # Again, as the command may have set a trap of its own.
+    # Here too, as the command may have replaced the trap with its own.
     '{ __sandboxd_status=$?; __sandboxd_save; } 2>/dev/null; exit "$__sandboxd_status"'
 )
 # Without the wait, its terminal would hang up on what the command has started with `&`.

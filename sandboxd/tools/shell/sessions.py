@@ -8,13 +8,14 @@ from dataclasses import replace
 import anyio
 from anyio.abc import TaskGroup
 
-from sandboxd.base.errors import DeniedError, SandboxdError
+from sandboxd.base.errors import DeniedError, RequestError, SandboxdError
 from sandboxd.call.request import Call, Caller, Permit
 from sandboxd.policy.compare import excess
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.repository import with_repository
+from sandboxd.sandbox.spec import Spec
 from sandboxd.servers.activity import ActivityLog
 from sandboxd.tools.built_in import BuiltInTool
 from sandboxd.tools.execution import spec_for
@@ -87,37 +88,53 @@ class Session:
                 self._turn.release()
 
     async def ready(self, call: Call, permit: Permit) -> tuple[Shell, tuple[str, ...]]:
-        """A shell that fits the call, and what the model must know if it is a new one."""
+        """A shell that fits the call, and what the model must know if it is a new one.
+
+        Raises RequestError if the last one was lost: the command may count on its directory.
+        """
         async with self._replacing:
             spec, old = spec_for(call, permit, "bash"), self.shell
-            reason = None
-            if old and old.is_alive:
-                await old.collect_held()
-                plan = await self._sessions.sandboxes.plan(spec)
-                if not _can_serve(old.profile, permit.profile):
-                    reason = "its profile has changed"
-                elif not old.masks.cover(plan.mount_plan.table):
-                    reason = "there is a new file to hide"
-                elif old.is_alive:
-                    old.snapshot = call.snapshot
-                    return old, ()
+            reason = old and await self._reason_to_replace(old, spec)
+            if old and not old.is_alive:
+                reason = old.end_reason or f"it was {old.sandbox.monitor.reason or 'lost'}"
+                self.reset(reason)
+                raise RequestError(_lost(old, reason))
+            if old and not reason:
+                old.snapshot = call.snapshot
+                return old, ()
             with call.cancellation.interrupts():
                 sandbox = await self._sessions.sandboxes.take(spec, refill=False)
             self.shell = new = Shell(sandbox, call)
             await self._sessions.tasks.start(new.run, self._sessions.activity)
-            if self not in self._sessions.open:
+            if self not in self._sessions.open:  # the connection has ended meanwhile
                 self.release()
-            if not old:
+            if not (old and reason):
                 return new, ()
-            stopped = ", ".join(str(job.number) for job in old.jobs.values())
-            is_kept = old.is_alive and await new.take_files_from(old)
-            old.end(reason or f"it was {old.sandbox.monitor.reason or 'lost'}")
-            return new, (
-                f"the shell was started anew, as {old.end_reason}. Its processes have ended"
-                + (f", with job {stopped}" if stopped else "")
-                + "; its directory, variables and /tmp "
-                + ("carry over" if is_kept else "are as at first"),
-            )
+            is_copied = await new.take_files_from(old)
+            old.end(reason)
+            if not is_copied:
+                raise RequestError(_lost(old, reason))
+            return new, (f"{_ended(old, reason)}; its directory, variables and /tmp carry over",)
+
+    async def _reason_to_replace(self, shell: Shell, spec: Spec) -> str | None:
+        await shell.collect_held()
+        plan = await self._sessions.sandboxes.plan(spec)
+        if not _can_serve(shell.profile, spec.profile):
+            return "its profile has changed"
+        return None if shell.masks.cover(plan.mount_plan.table) else "there is a new file to hide"
+
+
+def _ended(shell: Shell, reason: str) -> str:
+    jobs = ", ".join(map(str, shell.jobs))
+    ended = f"the shell starts anew, as {reason}. Its processes have ended"
+    return f"{ended}, with job {jobs}" if jobs else ended
+
+
+def _lost(shell: Shell, reason: str) -> str:
+    return (
+        f"nothing was run: {_ended(shell, reason)}; its directory, variables and /tmp are as at "
+        "first. Set them up again, and repeat the command"
+    )
 
 
 def _can_serve(old: Profile, new: Profile) -> bool:

@@ -159,7 +159,7 @@ class Shell:
         for port in sorted(ports.listening(self.sandbox.handles.proc) - self._ports_told)[:5]:
             self._ports_told.add(port)
             if not self.sandbox.ports.open(port):
-                remarks.append(f"port {port}: {unreachable(port, 'later calls can reach it')}")
+                remarks.append(f"port {port}: {unreachable(port, 'only this shell can')}")
             for outside in self.sandbox.ports.outside(port):
                 remarks.append(
                     f"port {port} is published: the user reaches it at localhost:{outside}"

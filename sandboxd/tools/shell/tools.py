@@ -28,6 +28,10 @@ from sandboxd.tools.shell.sessions import Session, Sessions
 from sandboxd.tools.shell.shell import Shell, outcome_of
 
 _FIRST_OUTPUT_SECONDS, _NEXT_OUTPUT_SECONDS, _UNTIL_SECONDS = 3.0, 5.0, 60.0
+_ENDED = (
+    "the shell has ended with all its jobs; the next call gets the first directory and variables, "
+    "and an empty /tmp"
+)
 _JOB: Json = {"type": "integer", "minimum": 1, "description": "The job's number."}
 _WAITING: dict[str, Json] = {
     "wait": {
@@ -88,7 +92,8 @@ class _InShell(ShellTool):
             shell, remarks = await session.ready(call, permit)
             result = await self._run(call, permit, session, shell)
         if not shell.is_alive and session.shell is shell:
-            remarks += ("the shell has ended with all its jobs; the next call starts a new one",)
+            session.reset("it was lost")
+            remarks += (_ENDED,)
         if result.body is None:  # only the reason is told then
             return replace(result, reason="; ".join([*remarks, result.reason or ""]) or None)
         body = result.body | {"isError": result.outcome is not Outcome.OK}
