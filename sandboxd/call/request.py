@@ -93,6 +93,7 @@ class Permit:
     approved: bool  # a person said yes to this one call, so nothing may be started ahead like it
     consent: Consent | None  # for hosts that the profile does not name
     redact: Callable[[str], str]  # takes the call's sensitive values out of text for the record
+    outputs: tuple[str, ...] = ()  # paths that the call names and may create
 
 
 def kind_of(method: str, params: Json) -> Kind:

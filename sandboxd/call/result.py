@@ -43,6 +43,7 @@ class Result:
     annotate: bool = False  # the report's notes join the body's text even if the outcome is ok
     usage: Usage = Usage()  # noqa: RUF009 (it is frozen)
     denials: tuple[Denial, ...] = ()
+    unrelated: frozenset[Denial] = frozenset()  # those that the report has, and the text leaves out
     enforced: Enforced | None = None  # None if it never reached a sandbox
     hosts: Sequence[Mapping[str, Any]] = ()  # reached, for the audit record
     received: bool = False  # it may hold something from the network

@@ -15,6 +15,7 @@ from sandboxd.call.tool import Tool
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.slots import milliseconds_since
 from sandboxd.gate.approval.network import NetworkQuestions
+from sandboxd.gate.approval.paths import PathQuestions
 from sandboxd.gate.authorization import Authorization, label
 from sandboxd.gate.exposure.unnamed_hosts import UnnamedHosts
 from sandboxd.gate.idempotency.replay import LockedKey
@@ -23,7 +24,7 @@ from sandboxd.gate.record import AuditEntry
 
 async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple[Result, Report]:
     """The caller is already identified. An ad-hoc command brings its own `tool`."""
-    gate, authz = daemon.gate, None
+    gate, authz, paths = daemon.gate, None, None
     async with AsyncExitStack() as stack:
         # Only `call.cancellation` stops it, so that nothing comes between a call and its record.
         stack.enter_context(anyio.CancelScope(shield=True))
@@ -35,12 +36,16 @@ async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple
                 tool.check(call)
                 key = await stack.enter_async_context(gate.idempotency.lock(call, authz))
                 if not (result := await key.replay() if key else None):
+                    if paths := PathQuestions.of(call, authz):
+                        asked = AuditEntry(daemon.audit, call, authz)
+                        authz = await paths.grant(gate.approvals, asked)
                     authz = await gate.exposures.check_combination(call, authz)
             record = AuditEntry(daemon.audit, call, authz)
             if result:
                 await record.begin(replay=True)
             else:
                 result = await _approve_and_run(daemon, call, authz, record, key)
+                result = paths.end(result) if paths else result
         except Exception as error:
             return await refuse(daemon, call, error, authz)
         result = await gate.exposures.note(call, authz, result)
@@ -66,7 +71,7 @@ async def _approve_and_run(
             await record.begin()
         wildcards = unnamed.consent if unnamed else None
         questions = NetworkQuestions(call, authz, record, gate.approvals, wildcards)
-        permit = Permit(profile, approved, questions.consent, record.redact)
+        permit = Permit(profile, approved, questions.consent, record.redact, authz.outputs)
         try:
             result = await daemon.changes.run(tool, call, permit)
         except Exception as error:

@@ -1,6 +1,7 @@
 """Converts a call's result to its gRPC reply."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from sandboxd.base.report import META_KEY, Outcome, Report
@@ -27,7 +28,12 @@ def notification(method: str, params: Json) -> wire.Notification:
 
 def reply(method: str, result: Result, report: Report, *, to_host: bool = False) -> wire.Reply:
     worth_telling = result.outcome is not Outcome.OK or result.annotate or report.changes
-    message = _body(method, result, report.notes() if worth_telling else [], to_host)
+    told = report
+    if result.unrelated:
+        told = replace(
+            report, denials=tuple(d for d in report.denials if d not in result.unrelated)
+        )
+    message = _body(method, result, told.notes() if worth_telling else [], to_host)
     if (size := message.ByteSize()) > _MAX_BODY_BYTES:
         note = f"the result is {size} bytes, and a reply holds 63 MiB; ask for less"
         message = _body(method, Result(Outcome.FAILED), [note], to_host)

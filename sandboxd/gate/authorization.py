@@ -25,6 +25,7 @@ class Authorization:
     refusal: SandboxdError | None = None
     flags: tuple[Flag, ...] = ()
     combination_verdict: Verdict | None = None  # the dangerous combination needs approval
+    outputs: tuple[str, ...] = ()  # as in a Permit
 
     def denied(self, verdict: Verdict, error: SandboxdError | None = None) -> "Authorization":
         return replace(self, verdict=verdict, refusal=error or DeniedError(verdict.reason))

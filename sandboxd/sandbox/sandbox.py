@@ -299,11 +299,6 @@ class Sandbox:
         level = self.monitor.level()
         return level.memory if level else None
 
-    def scratch_files(self, since_ns: int, *, tmp: bool) -> list[str]:
-        """The files in its own scratch space that have changed, caches aside."""
-        is_own = self.plan.mount_plan.table.at("/tmp") is None
-        return self.handles.scratch.changed(since_ns, tmp=tmp and is_own)
-
     def output_files(
         self, max_bytes: int, *, while_running: bool = False
     ) -> list[tuple[str, bytes]]:

@@ -4,7 +4,7 @@ import ctypes
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 
@@ -39,7 +39,7 @@ class Scratch:
     def open_terminal(self) -> tuple[int, int]:
         """A master and its slave, from the sandbox's devpts. No tool can change that path."""
         flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
-        with self._as_tool(), ExitStack() as unless_opened:
+        with self.as_tool(), ExitStack() as unless_opened:
             master = os.open("../dev/pts/ptmx", flags, dir_fd=self._fd)
             unless_opened.callback(os.close, master)
             fcntl.ioctl(master, _TIOCSPTLCK, bytes(4))
@@ -60,7 +60,7 @@ class Scratch:
         if len(parts) > MAX_DEPTH or "\0" in path or {"", ".", ".."} & set(parts):
             raise RequestError(f"{printable(path)!r} is not a plain relative path, like data/a.csv")
         try:
-            with self._as_tool(), ExitStack() as opened:
+            with self.as_tool(), ExitStack() as opened:
                 directory = self._fd
                 for parent in parents:
                     with suppress(FileExistsError):
@@ -80,7 +80,7 @@ class Scratch:
         """The regular files in /scratch/out that fit, and the names of those that don't."""
         files: list[tuple[str, bytes]] = []
         left_out = []
-        with self._as_tool():
+        with self.as_tool():
             for directory, name, path in islice(_walk(self._fd, "out", ""), 4 * MAX_FILES):
                 with suppress(OSError):
                     info = os.stat(name, dir_fd=directory, follow_symlinks=False)
@@ -95,18 +95,19 @@ class Scratch:
                     max_bytes -= info.st_size
         return files, left_out
 
-    def changed(self, since_ns: int, *, tmp: bool) -> list[str]:
+    def changed(self, since_ns: int, *, tmp: bool, more: Sequence[str] = ()) -> list[str]:
         """The regular files, caches aside, that were written since then. /tmp is optional."""
-        if not self.used_bytes():
+        if not (more or self.used_bytes()):
             return []
         dirs = {"/scratch": ".", **({"/tmp": "../tmp"} if tmp else {})}
-        with self._as_tool():
+        dirs |= {path: f"..{path}" for path in more}
+        with self.as_tool():
             found = (_files(self._fd, name, path) for path, name in dirs.items())
             seen = islice(chain.from_iterable(found), 4 * MAX_FILES)
             return [path for path, changed in seen if changed >= since_ns]
 
     @contextmanager
-    def _as_tool(self) -> Iterator[None]:
+    def as_tool(self) -> Iterator[None]:
         """A root daemon takes the tool's rights, in this thread alone."""
         if os.geteuid() or not self._owner[0]:
             yield

@@ -39,6 +39,8 @@ class Spec:
     explain: bool = False  # name refused files; needs the file syscalls to be `observed`
     preload: Preload | None = None
     environment: Variables = ()  # the caller's, as far as the profile has a use for them
+    # Directories of its own at the user's paths, the home among them, and where each is kept.
+    private: tuple[tuple[str, str | None], ...] = ()
 
 
 def variables_for(profile: Profile, sent: Variables) -> Variables:

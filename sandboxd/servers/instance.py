@@ -17,6 +17,7 @@ from anyio.abc import TaskGroup
 from sandboxd.audit.format import BETWEEN_CALLS, START
 from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.base.json_values import strings_in
+from sandboxd.base.pathnames import is_within
 from sandboxd.base.report import Denial, Outcome
 from sandboxd.base.tasks import background_tasks
 from sandboxd.base.text import printable
@@ -29,17 +30,18 @@ from sandboxd.sandbox.pipes import TAIL_BYTES
 from sandboxd.sandbox.sandbox import Sandbox
 from sandboxd.sandbox.syscalls.startup_watch import StartupWatch
 from sandboxd.sandbox.usage.call_meter import CallMeter
-from sandboxd.servers import shutdown
+from sandboxd.servers import false_leads, shutdown
 from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.between_calls import BetweenCalls
 from sandboxd.servers.failure import ProtocolError, ServerError, Tail
 from sandboxd.servers.listing import ALWAYS_LISTED, KINDS, LIST_CHANGES, Listing
+from sandboxd.servers.outputs import Outputs
 from sandboxd.servers.program import Program
 from sandboxd.servers.protocol.session import CallerChannel, ServerExited, Session
 from sandboxd.servers.protocol.stdio import StdioTransport
 
 _ANSWER_SECONDS = 600.0
-_MAX_NAMED = 1024
+_MAX_NAMED, _MAX_SAID = 1024, 65536
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files
 _KILLED = "had to be killed, as it ignored the end of its input and SIGTERM; it may not have saved"
 
@@ -75,6 +77,7 @@ class Instance:
         self._transport = StdioTransport(self.launch.name, sandbox.stdin, sandbox.stdout)
         self._session = Session(self._transport, json.loads(self.launch.declared), self._notice)
         self._stderr = Tail()
+        self.outputs = Outputs(self.launch, sandbox)
         self._starting = anyio.CancelScope()
         self._claimed, self._done = anyio.Event(), anyio.Event()
         self._ending = self._received = self._interrupted = False
@@ -180,6 +183,8 @@ class Instance:
         self.has_served = True
         self.sandbox.stderr.tail = b""
         self.sandbox.sockets.drain()
+        if permit.outputs:
+            self.outputs.expect(permit.outputs)
         began_ns = time.clock_gettime_ns(_FILE_CLOCK)
         try:
             with self.sandbox.meter() as meter, self.sandbox.asking(permit.consent, meter):
@@ -196,15 +201,22 @@ class Instance:
                     self.end()
         result = replace(result, denials=self.denials, draft=self.sandbox.claim_draft())
         result = result.measured(self.sandbox, meter).with_usage(startup_ms=self._startup_ms)
+        if result.exit_code is None:  # one that exits may have died of what it was refused earlier
+            unrelated = false_leads.unrelated(result, self.denials, result.denials)
+            result = replace(result, unrelated=frozenset(unrelated))
         self.denials, self._startup_ms = (), None
         result = result.with_held(await self.sandbox.collect_held(call.id, call.name))
         if result.outcome is not Outcome.OK:
-            said = strings_in([(result.body or {}).get("content"), result.error])
+            said = false_leads.said(result)
             result = result.with_hints(await self._diagnose(said, strings_in(params)))
+        elif complaint := false_leads.complaint(result):
+            failure = Failure([complaint], strings_in(params), is_partial=True)
+            result = result.with_hints(await self.sandbox.diagnose(failure))
         failed = result.outcome is not Outcome.OK
         result = result.with_hints(self.sandbox.hidden_files(params, failed=failed))
-        if not result.reason and (lost := self._lost_files(began_ns)):
-            result = replace(result, reason=lost, annotate=True)
+        if notes := await self._files_made(result, call.id, began_ns):
+            reason = "; ".join(filter(None, [result.reason, *notes]))
+            result = replace(result, reason=reason, annotate=True)
         return replace(result, received=result.received or self._received)
 
     async def _start(self, activity: ActivityLog, tasks: TaskGroup) -> None:
@@ -309,6 +321,10 @@ class Instance:
             await shutdown.kill(self.sandbox)
         elif not await shutdown.shut_down(self.sandbox, self._last_reply):
             log.warning("%s", failure := f"server {self.launch.name!r} {_KILLED}")
+        if self.outputs.awaited:  # it may have saved after its reply
+            problems = await anyio.to_thread.run_sync(self.outputs.deliver)
+            failure = "; ".join(filter(None, [failure, *problems])) or None
+            self.outputs.close()
         held = await self.sandbox.collect_held(new_id(), f"{BETWEEN_CALLS} {self.launch.name}")
         self._between.end(failure, held.denials)
 
@@ -340,9 +356,43 @@ class Instance:
         self.denials += outside_calls.denials
         self._received |= outside_calls.received
 
-    def _lost_files(self, since_ns: int) -> str | None:
-        """What the caller must know of files that the call left in the sandbox itself."""
-        written = self.sandbox.scratch_files(since_ns, tmp=not self._connection)
+    async def _files_made(self, result: Result, call_id: str, since_ns: int) -> list[str]:
+        """Hands over the files that the call made. Returns what the caller must know of them."""
+        outputs, plan = self.outputs, self.sandbox.plan.mount_plan
+        notes = await anyio.to_thread.run_sync(outputs.deliver) if outputs.awaited else []
+        private = plan.private.sources if self.launch.private else {}
+        own_tmp = plan.table.at("/tmp") is None
+        written = [
+            path
+            for path in self.sandbox.handles.scratch.changed(
+                since_ns, tmp=own_tmp, more=list(private)
+            )
+            if not (plan.table.at(path) or any(is_within(path, one) for one in outputs.awaited))
+        ]
+        if not written:
+            return notes
+        said = "\n".join(one[:_MAX_SAID] for one in false_leads.said(result)[:16])
+        saved = await anyio.to_thread.run_sync(outputs.save_named, written, said, call_id)
+        notes += [
+            printable(f"{path} is only in the sandbox; the user has a copy at {copy}")
+            for path, copy in saved.items()
+        ]
+        unnamed = [path for path in written if path not in saved]
+        kept = {path: at for path in unnamed if (at := plan.private.kept_at(path, plan.table))}
+        workdir = self.launch.profile.workdir
+        in_project = [
+            p for p in kept if workdir != self.launch.caller.home and is_within(p, workdir)
+        ]
+        for path in sorted(set(in_project) - self._files_named)[:3]:
+            self._files_named.add(path)
+            notes.append(
+                printable(f"{path} is only in the server's own copy, at {'/'.join(kept[path])}")
+            )
+        temporary = "/tmp/" if self._connection else ()  # which a kept server goes on using
+        lost = self._lost_files([p for p in unnamed if not (p in kept or p.startswith(temporary))])
+        return [*notes, lost] if lost and not result.reason else notes
+
+    def _lost_files(self, written: list[str]) -> str | None:
         if not (files := sorted(set(written) - self._files_named)):
             return None
         self._files_named.update(files[: _MAX_NAMED - len(self._files_named)])

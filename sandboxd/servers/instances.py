@@ -114,6 +114,9 @@ class Instances:
         async with self.locks[connection, _kept_key(launch)]:
             if instance := self.kept(launch):
                 await self._check_kept(instance, launch.snapshot)
+            if instance and _grants(instance.launch) != _grants(launch):
+                instance.end()  # a running sandbox cannot be given another path
+                await instance.gone.wait()
             if not (instance and instance.is_alive):
                 await self.until_saved(launch.paths)
                 instance = await self.take(launch, refill=False)
@@ -259,6 +262,7 @@ class Instances:
         if snapshot and settings and is_offered(settings, old.caller) and instance.masks:
             with suppress(SandboxdError, OSError):
                 new = Launch.plan(snapshot, old.name, old.caller)
+                new.under(old.profile, explain=False).admit()
                 new.admit()
                 if new.is_kept and (old.origin or old).is_kept_by(new):
                     spec = replace(instance.program.spec, snapshot=snapshot, preload=None)
@@ -273,4 +277,8 @@ def _key(launch: Launch) -> Hashable:
 
 def _kept_key(launch: Launch) -> Hashable:
     """Not the whole launch: a host may describe itself anew with each request."""
-    return launch.name, launch.profile.without_answers(), launch.argv
+    return launch.name, (launch.origin or launch).profile.without_answers(), launch.argv
+
+
+def _grants(launch: Launch) -> tuple[set[str], set[str]]:
+    return set(launch.profile.read), set(launch.profile.write)

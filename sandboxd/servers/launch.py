@@ -22,6 +22,8 @@ from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.servers import ServerSettings
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.sandbox.mounts.base_system import SCRATCH
+from sandboxd.sandbox.mounts.grants import RESERVED
 from sandboxd.sandbox.mounts.runtimes import SYSTEM_PATH
 from sandboxd.sandbox.repository import with_repository
 from sandboxd.sandbox.spec import variables_for
@@ -82,7 +84,7 @@ class Launch:
             explain=False,
             caller=caller,
             snapshot=snapshot,
-            project=project,
+            project=caller.project if settings.ask_paths else project,
         )
 
     def under(self, profile: Profile, explain: bool) -> "Launch":
@@ -118,6 +120,17 @@ class Launch:
         return self.settings.lifetime == "connection"
 
     @property
+    def private(self) -> tuple[tuple[str, str | None], ...]:
+        """As in a Spec. With `state`, the home is that directory, and each project gets another."""
+        home, workdir = self.caller.home, self.profile.workdir
+        if not self.settings.ask_paths or self.profile.image:
+            return ()
+        trees = [(home, str(self.state) if self.state else None)]
+        if workdir == project_of(self.caller):
+            trees.append((workdir, f"{self.state}-{digest(workdir)[:16]}" if self.state else None))
+        return tuple(trees)
+
+    @property
     def writes(self) -> tuple[str, ...]:
         """The host paths that it can change."""
         return (*self.profile.write, *([str(self.state)] if self.state else []))
@@ -142,21 +155,21 @@ class Launch:
     @property
     def saves_before_reply(self) -> bool:
         said = self.settings.saves_before_reply
-        return bool(self._recipe and self._recipe.saves_before_reply) if said is None else said
+        return bool(self.recipe and self.recipe.saves_before_reply) if said is None else said
 
     @property
     def rereads_files(self) -> bool:
         said = self.settings.rereads_files
-        return bool(self._recipe and self._recipe.rereads_files) if said is None else said
+        return bool(self.recipe and self.recipe.rereads_files) if said is None else said
 
     @property
     def environment(self) -> dict[str, str]:
         """What its recipe adds to the profile's variables."""
-        wanted, own = self._recipe.env if self._recipe else {}, dict(self.profile.env)
+        wanted, own = self.recipe.env if self.recipe else {}, dict(self.profile.env)
         return {name: value for name, value in wanted.items() if name not in own}
 
     @cached_property
-    def _recipe(self) -> Recipe | None:
+    def recipe(self) -> Recipe | None:
         return recipe_for(self.argv, self.profile.image)
 
     @property
@@ -222,7 +235,17 @@ def profile_of(
     profile = snapshot.config.profile(
         name, home=caller.home, project=caller.project, extra=settings.layer
     )
+    if settings.ask_paths and profile.workdir == SCRATCH and not profile.image:
+        profile = replace(profile, workdir=project_of(caller) or caller.home)
     return with_repository(profile, snapshot)
+
+
+def project_of(caller: Caller) -> str | None:
+    """None if the caller has none, or if it would cover the home directory."""
+    with suppress(RequestError):
+        project = PathVariables(caller.home, caller.project).use_project()
+        return None if any(is_within(project, own) for own in RESERVED) else project
+    return None
 
 
 def is_offered(settings: ServerSettings, caller: Caller) -> bool:

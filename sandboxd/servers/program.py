@@ -47,6 +47,7 @@ class Program:
             explain=launch.explain,
             preload=Preload(launch.name, argv) if launch.settings.preload else None,
             environment=variables_for(launch.profile, launch.caller.environment),
+            private=launch.private,
         )
         return cls(launch, package, spec, argv)
 

@@ -29,6 +29,8 @@ class Recipe:
     saves_before_reply: bool = False
     rereads_files: bool = False
     env: dict[str, str] = field(default_factory=dict)
+    path_arguments: Sequence[str] | None = None
+    output_arguments: Sequence[str] = ()
     paths: str = ""
     fallback: str | None = None
     file: str | None = None

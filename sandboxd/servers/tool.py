@@ -22,8 +22,8 @@ from sandboxd.servers.listing import ALWAYS_LISTED, KINDS, LIST_TOOLS, Listing
 from sandboxd.servers.names import qualify
 
 _RESTARTED = (
-    "the server was started anew, as it had exited or its config or hidden files had changed; "
-    "what it held in memory is gone"
+    "the server was started anew, as it had exited or its config, paths or hidden files had "
+    "changed; what it held in memory is gone"
 )
 
 
@@ -65,7 +65,9 @@ class _OfServer(Tool):
     def lock_key(self, call: Call, profile: Profile) -> Hashable | None:
         # A kept instance is one process, which orders its own calls as it would anywhere.
         if self.keeps_sandbox and call.caller.connection:
-            return None
+            # But a call that brings a path replaces it, and must not do that under another.
+            follows = self._launch.settings.ask_paths and profile != self._launch.profile
+            return (self.server, call.caller.connection) if follows else None
         return self._launch.under(profile, explain=False).lock_key
 
     def paths(self, profile: Profile) -> tuple[str, ...]:
@@ -89,6 +91,15 @@ class ServerTool(_OfServer):
         self.pin = definitions.key(KINDS[kind].noun, own_name)
         self.offered = listing.definitions(launch.project)
 
+    @property
+    def launch(self) -> Launch:
+        return self._launch
+
+    def has_own_copy(self, path: str) -> bool:
+        """Whether the connection's instance made this file, and so needs no grant for it."""
+        kept = self._instances.kept(self._launch)
+        return bool(kept and kept.outputs.is_current(path))
+
     async def run(self, call: Call, permit: Permit) -> Result:
         if call.method == "resources/subscribe" and not self.keeps_sandbox:
             raise RequestError(
@@ -103,7 +114,9 @@ class ServerTool(_OfServer):
                     instance = await instances.keep(launch, connection)
                 else:
                     harmless = launch.without_effects() is launch
-                    instance = await instances.take(launch, refill=harmless or not permit.approved)
+                    is_usual = set(launch.paths) == set(self.paths(self.profile(call.caller)))
+                    refill = is_usual and (harmless or not permit.approved)
+                    instance = await instances.take(launch, refill=refill)
                 await self._check_unchanged(instance, self.lock_key(call, permit.profile))
             setup_ms = round(1000 * (time.perf_counter() - began), 3)
             result = await instance.serve(call, permit, self._params(call))

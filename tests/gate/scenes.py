@@ -104,3 +104,15 @@ def service(daemon, stub=TrustServiceStub):
 def listing(daemon, **caller):
     with service(daemon, SandboxServiceStub) as stub:
         return stub.ListTools(ListToolsRequest(caller=Caller(**caller)))
+
+
+class Person:
+    """Gives the answers in turn: "no", "once", "remember" or "always"."""
+
+    def __init__(self, *answers):
+        self.answers, self.asked = list(answers), []
+
+    def __call__(self, question):
+        self.asked.append(question["message"].split("\n")[0])
+        answer = self.answers.pop(0)
+        return {"action": "accept", "content": {"approve": answer != "no", answer: True}}

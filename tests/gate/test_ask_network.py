@@ -11,23 +11,11 @@ from sandboxd.config.ceiling import Ceiling
 from sandboxd.config.document import Document
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest
-from tests.gate.scenes import fresh, server, service, tool
+from tests.gate.scenes import Person, fresh, server, service, tool
 from tests.servers import fixtures
 from tests.support import need, wait_until
 from tests.support.mcp_host import LEGACY, MODERN, Host, report, text
 from tests.support.mocks import HttpMock, public_address, write_authority
-
-
-class Person:
-    """Gives the answers in turn: "no", "once", "remember" or "always"."""
-
-    def __init__(self, *answers):
-        self.answers, self.asked = list(answers), []
-
-    def __call__(self, question):
-        self.asked.append(question["message"].split("\n")[0])
-        answer = self.answers.pop(0)
-        return {"action": "accept", "content": {"approve": answer != "no", answer: True}}
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def origins(config: Config, name: str, variables: PathVariables) -> list[Origin]
         found[key,] = Origin((key,), ProfileSettings.model_fields[key].default, "default", BUILT_IN)
     for layer in config.layers(name):
         for path, value, adds in _leaves(layer.values):
-            if path[0] in (*PATH_LISTS, "workdir") and not is_pattern(value):
+            if path[0] in (*PATH_LISTS, "also_read", "workdir") and not is_pattern(value):
                 with suppress(RequestError):
                     value = variables.path(value)
             origin = Origin(path, value, layer.profile, _source(layer, path))

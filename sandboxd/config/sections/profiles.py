@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 
+from sandboxd.base.pathnames import is_within
 from sandboxd.config.paths import ConfigPath, PathOrPattern, PathVariables, is_pattern
 from sandboxd.config.sections import environment
 from sandboxd.config.sections.environment import Environment
@@ -66,6 +67,10 @@ class ProfileSettings(NetworkSettings):
     )
     read: list[ConfigPath] = Field(
         default=[], description="Files and directories that can be read."
+    )
+    also_read: list[ConfigPath] = Field(
+        default=[],
+        description="Like `read`, but a `write` or `overlay` around one still holds there.",
     )
     write: list[ConfigPath] = Field(
         default=[], description="Files and directories that can be read and changed."
@@ -149,6 +154,10 @@ class ProfileSettings(NetworkSettings):
             )
             for key in PATH_LISTS
         }
+        wider = (*paths["write"], *paths["overlay"])
+        also = map(variables.path, self.also_read)
+        also_read = [path for path in also if not any(is_within(path, tree) for tree in wider)]
+        paths["read"] = tuple(dict.fromkeys([*paths["read"], *also_read]))
         return Profile(
             name=name,
             limits=Limits(**dict(self.limits)),

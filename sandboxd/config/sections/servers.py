@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from sandboxd.config.paths import PathVariables
+from sandboxd.config.paths import ConfigPath, PathVariables
 from sandboxd.config.sections.environment import Environment
 from sandboxd.config.sections.fields import WORDS, Key, SettingError, Text, matching, name_of
 from sandboxd.config.sections.gate import GateSettings
@@ -112,6 +112,17 @@ class ServerSettings(GateSettings):
         default=False,
         description=f"Provide `{STATE_DIRECTORY}`, a private directory that lasts between calls.",
     )
+    ask_paths: bool = Field(
+        default=False,
+        description="Grant the paths that a call's arguments name: at once inside the project, and "
+        "elsewhere after a yes. `~` and the working directory get the caller's paths.",
+    )
+    may_read: list[ConfigPath] = Field(
+        default=[], description="With `ask_paths`: where a named path is readable with no question."
+    )
+    may_write: list[ConfigPath] = Field(
+        default=[], description="With `ask_paths`: where a named path is writable with no question."
+    )
     parallel: bool = Field(
         default=False,
         description="Let calls overlap even if they can write to the same files.",
@@ -162,7 +173,9 @@ class ServerSettings(GateSettings):
         "default the profile's `workdir`, the one entry of `projects`, or the home directory.",
     )
     download_network: list[HostnamePattern] = Field(
-        default=["*"], description="Hostnames a download may reach besides `registry`."
+        default=["*"],
+        description="Hostnames a download may reach besides its registry. If it is left out, "
+        "`add` and `import` ask about each and record it here.",
     )
     enabled: bool = Field(default=True, description="Whether the server is offered.")
 

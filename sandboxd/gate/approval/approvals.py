@@ -56,7 +56,7 @@ class Request:
 
     @property
     def saves_to(self) -> str:
-        return " and ".join(map(str, self.edits))
+        return " and ".join(dict.fromkeys(map(str, self.edits)))
 
 
 class Approvals:

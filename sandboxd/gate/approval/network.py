@@ -20,6 +20,7 @@ from sandboxd.gate.record import AuditEntry
 from sandboxd.parsing.addresses import parse_address
 from sandboxd.parsing.hostnames import WEB_PORTS, endpoint
 from sandboxd.policy import advice, telemetry
+from sandboxd.servers import false_leads
 
 # A tool chooses the hostnames, and must not bury the user in questions.
 MAX_QUESTIONS = 16
@@ -68,6 +69,9 @@ class NetworkQuestions:
                 hint, self._approval_id = self._instructions(need, request), request.id
             unanswered = Denial(DenialKind.NETWORK, endpoint(need.hostname, need.port), 1, hint)
             result = replace(result, denials=(*result.denials, unanswered))
+            if self._authz.tool.server:  # it replied without waiting, as for an update check
+                unrelated = false_leads.unrelated(result, [unanswered], [unanswered])
+                result = replace(result, unrelated=result.unrelated | unrelated)
         elif not refused:
             return result
         return replace(result, approval_id=result.approval_id or self._approval_id, annotate=True)

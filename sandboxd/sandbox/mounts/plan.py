@@ -104,7 +104,8 @@ def plan_mounts(
     # After the guards, which would hide them as part of sandboxd's state.
     for mount in spec.mounts:
         grants.mount(table, mount, host_fs)
-    if host_programs:
+    is_private = any(is_within(profile.workdir, tree) for tree in setup.private.sources)
+    if host_programs and not (is_private and profile.workdir in dict(spec.private)):
         _check_workdir(profile.workdir, table, host_fs)
     setup.finish(dry_run)
     files |= setup.files

@@ -80,6 +80,8 @@ class UserSetup:
             for path in self._toolchains.withheld:
                 hint = "it is the source of an editable install that a tool could have named"
                 self.withheld.append((path, f"{hint}; {to_allow(path)}"))
+        for path, source in self._spec.private:
+            self._add_private(path, source)
         if profile.cache:
             self._add_cache()
         missing_agents = self._add_agents()
@@ -149,6 +151,16 @@ class UserSetup:
             if path:
                 self._make_private(path)
 
+    def _add_private(self, path: str, source: str | None) -> None:
+        """So that `~` and a relative path name what they name outside."""
+        if path != self._user.home:
+            self._make_private(path, source)
+        elif self._table.at(path):
+            self.environment["HOME"] = path
+        elif self._may_have_home() and not self.home:
+            self.home = self.environment["HOME"] = path
+            self.private.sources[path] = source
+
     def _forget_places(self) -> None:
         """With no private home, tools could not write where the caller's variables point."""
         places = {*facts().variables["private"], "XDG_CONFIG_HOME"}
@@ -187,7 +199,7 @@ class UserSetup:
     def _add_cache(self) -> None:
         self._cache.mkdir(0o700, parents=True, exist_ok=True)
         self.mounts.append(Mount(str(self._cache), CACHE, writable=True))
-        if not self.home:
+        if not (self.home and self._toolchains):
             self.environment["XDG_CACHE_HOME"] = CACHE
             for name, one in facts().in_cache.items():
                 self.environment[one["variable"]] = f"{CACHE}/{name}"
@@ -199,7 +211,7 @@ class UserSetup:
     def _move_old_caches(self) -> None:
         """What was downloaded before there was a private home goes where tools now look."""
         home, done = self.private.sources.get(self.home or ""), self._kept / "moved"
-        if home and self._profile.cache and not done.exists():
+        if home and self._toolchains and self._profile.cache and not done.exists():
             os.makedirs(home, 0o700, exist_ok=True)
             for name, one in facts().in_cache.items():
                 inside = f"{self.home}/{one['in_home']}"

@@ -45,6 +45,7 @@ class StartupWatch:
             for path in paths
             for spelling in (path, os.path.realpath(path))
         } | {mount.target: (mount.source, True) for mount in spec.mounts if mount.writable}
+        self._roots = {path: (kept, True) for path, kept in spec.private if kept} | self._roots
         self._stamps: dict[tuple[str, bool], _Stamp] = {}
         self._complete = True
 

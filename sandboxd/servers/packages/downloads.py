@@ -136,7 +136,8 @@ def _resolve(launch: Launch, runner: Runner, variables: dict[str, str]) -> Sourc
     """Raises RequestError unless it is certain which package the command means."""
     profile, settings, home = launch.profile, launch.settings, launch.caller.home
     workdir = None if profile.workdir in (*SCRATCH_SPACES, STATE_DIRECTORY) else profile.workdir
-    fixed = settings.package_directory or (None if profile.project else workdir)
+    follows_caller = profile.project or (settings.ask_paths and workdir == launch.caller.project)
+    fixed = settings.package_directory or (None if follows_caller else workdir)
     shared = fixed or (settings.projects[0] if len(settings.projects) == 1 else home)
     shared = os.path.realpath(home + shared[1:] if shared.startswith("~") else shared)
     own = shared if fixed else workdir or launch.caller.project or shared

@@ -6,6 +6,7 @@ import pytest
 from sandboxd.admin.importing.config_editor import masked_toml
 
 DESKTOP = ".config/Claude/claude_desktop_config.json"
+GIT = {"git_identity": True, "repository": True}
 TOKEN = "ghp_0123456789abcdefghij"
 
 
@@ -34,8 +35,8 @@ def proposed(make_plan):
     ("line", "profile"),
     [
         ("npx -y @modelcontextprotocol/server-filesystem@1.2 @HOME/app", {"write": ["~/app"]}),
-        ("uvx mcp-server-git --repository=@HOME/app", {"write": ["~/app"], "git_identity": True}),
-        ("python3 -m mcp_server_git", {"write": ["{project}"], "git_identity": True}),
+        ("uvx mcp-server-git --repository=@HOME/app", {"write": ["~/app"], **GIT}),
+        ("python3 -m mcp_server_git", GIT),
         ("uvx mcp-server-fetch==2025.1.1", {"network": ["*"]}),
         ("/opt/venv/bin/mcp-server-time --local-timezone Europe/Oslo", {}),
         ("npx @modelcontextprotocol/server-memory", {}),

@@ -1,0 +1,247 @@
+"""Lets a server's grants follow its call: to the paths that the arguments name."""
+
+import json
+import os
+import re
+import time
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import anyio
+
+from sandboxd.base.errors import DeniedError
+from sandboxd.base.pathnames import ancestors, is_within
+from sandboxd.base.report import Denial, DenialKind, Outcome
+from sandboxd.base.text import shorten
+from sandboxd.call import annotations
+from sandboxd.call.request import CALL_TOOL, Call
+from sandboxd.call.result import ApprovalRequiredError, Result
+from sandboxd.config.paths import PathVariables
+from sandboxd.config.saving import Edit
+from sandboxd.config.toml_writer import config_path
+from sandboxd.gate.approval import question
+from sandboxd.gate.approval.approvals import Approvals, Request
+from sandboxd.gate.approval.question import Answer
+from sandboxd.gate.authorization import Authorization
+from sandboxd.gate.record import AuditEntry
+from sandboxd.policy import advice
+from sandboxd.policy.compare import access
+from sandboxd.policy.profile import Profile
+from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
+from sandboxd.sandbox.mounts.named import NamedGuards, is_database
+from sandboxd.sandbox.repository import with_repository
+from sandboxd.servers import named_paths
+from sandboxd.servers.launch import project_of
+from sandboxd.servers.named_paths import Named
+from sandboxd.servers.tool import ServerTool
+
+_ALWAYS_THERE = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/dev", "/proc", "/scratch", "/state")
+# A file that is granted by itself cannot be removed or renamed.
+_NEEDS_DIRECTORY = re.compile(r"(?<![a-z])(move|rename|delete|remove)", re.IGNORECASE)
+_MAX_ASKED = 16
+
+
+class Wish(NamedTuple):
+    verb: Literal["read", "write", "create"]  # what is created is copied out after the call
+    path: str  # with its links resolved
+    spelt: str  # a grant of this brings the links along
+
+    def is_there(self) -> bool:
+        return os.path.realpath(self.spelt) == self.path and os.path.exists(self.path)
+
+
+class PathQuestions:
+    """For one call to a server with `ask_paths`."""
+
+    def __init__(self, call: Call, authz: Authorization, tool: ServerTool) -> None:
+        self._call, self._authz, self._tool = call, authz, tool
+        self._profile, self._project = authz.require_allowed(), project_of(call.caller)
+        self._home, connection = call.caller.home, call.caller.connection
+        state = connection.state if connection else {}
+        owner = tool.server, call.caller.project
+        # What the user allowed for the connection, and what its kept instance has been given.
+        self._allowed: set[Wish] = state.setdefault(("allowed paths", owner), set())
+        self._held: set[Wish] = state.setdefault(("held paths", owner), set())
+        self._replaced: set[str] = state.setdefault(("replaced files", owner), set())
+        self._named: list[Named] = []
+        self._guarded: list[Denial] = []
+
+    @classmethod
+    def of(cls, call: Call, authz: Authorization) -> "PathQuestions | None":
+        tool = authz.tool
+        if isinstance(tool, ServerTool) and tool.launch.settings.ask_paths:
+            return None if authz.require_allowed().image else cls(call, authz, tool)
+        return None
+
+    async def grant(self, approvals: Approvals, record: AuditEntry) -> Authorization:
+        """Raises DeniedError unless the user and the ceiling allow all that the call names."""
+        call, tool, recipe = self._call, self._tool, self._tool.launch.recipe
+        if call.method == CALL_TOOL:
+            schema, only = (
+                tool.definition.get("inputSchema"),
+                recipe.path_arguments if recipe else None,
+            )
+            workdir = self._profile.workdir
+            self._named = named_paths.find(call.arguments, schema, self._home, workdir, only)
+        self._held -= {one for one in self._held if not one.is_there()}
+        wishes = await anyio.to_thread.run_sync(self._wishes) if self._named else []
+        granted = [one for one in wishes if one.verb != "create"]
+        profile = self._widened([*self._held, *granted])
+        outputs = tuple(one.path for one in wishes if one.verb == "create")
+        if wishes:
+            most = replace(profile, write=(*profile.write, *outputs))
+            call.snapshot.ceiling.admit(most, project=call.caller.project)
+        if unsure := [one for one in wishes if not self._is_allowed(one)]:
+            await self._ask(unsure, profile, approvals, record)
+        if tool.keeps_sandbox:  # so that it is not started anew for each call
+            self._held.update(filter(self._is_allowed, granted))
+        return replace(self._authz, profile=profile, outputs=outputs)
+
+    def end(self, result: Result) -> Result:
+        """Names the guarded paths, and readies a repeat for a file that the server replaces."""
+        files, denials = {os.path.realpath(one.path) for one in self._named}, []
+        for denial in result.denials:
+            beside = {f for f in files if os.path.dirname(f) == os.path.dirname(denial.target)}
+            wants_directory = (advice.parse(denial.hint) or ("", ""))[0] == "write"
+            is_new = beside - self._replaced and denial.target in files
+            if wants_directory and is_new and self._call.caller.connection and not self._guarded:
+                self._replaced |= beside
+                denial = replace(denial, hint="the server needs its directory too; repeat the call")
+            denials.append(denial)
+        result = replace(result, denials=tuple(denials))
+        failed = result.outcome is not Outcome.OK
+        return result.with_hints(
+            tuple(d for d in self._guarded if failed or "read-only" not in d.hint)
+        )
+
+    def _wishes(self) -> list[Wish]:
+        guards = NamedGuards(self._profile, self._call.snapshot.protected, self._project)
+        with guards.opened():
+            found = [wish for named in self._named if (wish := self._wish(named, guards))]
+        now = self._widened(list(self._held))
+        wishes = [one for one in dict.fromkeys(found) if not self._has(now, one)]
+        own = [one for one in wishes if one.verb != "create" and self._tool.has_own_copy(one.path)]
+        if all(one in own or one.verb == "create" for one in wishes):  # the instance can stay
+            return [one for one in wishes if one not in own]
+        # What will lie in a granted directory needs nothing of its own.
+        wider = self._widened([*self._held, *(one for one in wishes if one.verb == "write")])
+        return [one for one in wishes if one.verb == "write" or not self._has(wider, one)]
+
+    def _wish(self, named: Named, guards: NamedGuards) -> Wish | None:
+        tool, recipe = self._tool, self._tool.launch.recipe
+        found = HostSnapshot().resolve(named.path)
+        path = os.path.realpath(named.path)
+        if any(is_within(path, tree) for tree in _ALWAYS_THERE) and not self._is_inside(path):
+            return None
+        parent = next(filter(os.path.lexists, ancestors(path)), "/")
+        if not found.info and (parent == "/" or not os.access(parent, os.W_OK | os.X_OK)):
+            return None  # more likely a path of some API
+        if self._has(self._profile, Wish("write", path, path)):
+            return None
+        if why := guards.hidden(path):
+            self._guard(path, f"{why}, so naming it in a call does not grant it")
+            return None
+        writes = not annotations.claims_read_only(tool.definition, tool.labels)
+        writes |= bool(recipe and named.argument in recipe.output_arguments and not found.info)
+        if writes and (why := guards.read_only(path)):
+            self._guard(path, f"{why}, so it is {'read-only' if found.info else 'not made'}")
+            writes = False
+        # A link in the project may be a tool's work, and no grant leads through such a one.
+        spelt = path if any(map(self._is_inside, found.links)) else named.path
+        if not writes:
+            return Wish("read", path, spelt) if found.info else None
+        if found.info:
+            is_replaced = path in self._replaced or bool(_NEEDS_DIRECTORY.search(tool.own_name))
+            needs_parent = is_replaced or (is_database(path) and os.path.isfile(path))
+        else:
+            now = self._widened(list(self._held))
+            has_room = (
+                self._is_inside(path) or is_within(path, self._home) or is_within(path, "/tmp")
+            )
+            needs_parent = (
+                not has_room or is_database(path) or bool(access(now, parent, self._home))
+            )
+        if needs_parent and not (guards.hidden(parent) or guards.read_only(parent)):
+            return Wish("write", parent, parent)
+        return Wish("write", path, spelt) if found.info else Wish("create", path, path)
+
+    def _guard(self, path: str, hint: str) -> None:
+        self._guarded.append(Denial(DenialKind.FILE, path, 1, hint))
+
+    def _has(self, profile: Profile, wish: Wish) -> bool:
+        real = replace(
+            profile,
+            read=tuple(map(os.path.realpath, profile.read)),
+            write=tuple(map(os.path.realpath, profile.write)),
+        )
+        # Beneath a write grant the sandbox's own guards decide.
+        if any(is_within(wish.path, tree) for tree in real.write):
+            return access(real, wish.path, self._home) is not None
+        enough = ("read", "overlay") if wish.verb == "read" else ("overlay",)
+        return access(real, wish.path, self._home) in enough
+
+    def _widened(self, wishes: list[Wish]) -> Profile:
+        if not wishes:
+            return self._profile
+        profile, writes = self._profile, {one.spelt for one in wishes if one.verb == "write"}
+        reads = {one.spelt for one in wishes if not any(is_within(one.spelt, w) for w in writes)}
+        wider = replace(
+            profile,
+            read=(*profile.read, *sorted(reads)),
+            write=(*profile.write, *sorted(writes)),
+            project=profile.project or self._project,  # in which secrets are hidden
+        )
+        return with_repository(wider, self._call.snapshot)
+
+    def _is_inside(self, path: str) -> bool:
+        return self._project is not None and is_within(path, self._project)
+
+    def _is_allowed(self, wish: Wish) -> bool:
+        settings, variables = self._tool.launch.settings, PathVariables(self._home, self._project)
+        listed = [*settings.may_write, *(settings.may_read if wish.verb == "read" else ())]
+        trees = [variables.path(one) for one in listed if self._project or "{project}" not in one]
+        trees += [one.path for one in self._allowed if wish.verb == "read" or one.verb != "read"]
+        # As with a grant, a yes to the home directory leaves out its dot-entries.
+        allowed = replace(self._profile, read=tuple(trees), write=(), overlay=())
+        return self._is_inside(wish.path) or access(allowed, wish.path, self._home) == "read"
+
+    async def _ask(
+        self, wishes: list[Wish], profile: Profile, approvals: Approvals, record: AuditEntry
+    ) -> None:
+        call, server, name = self._call, str(self._tool.server), self._authz.subject.name
+        config, connection = call.snapshot.config, call.caller.connection
+        if len(wishes) > _MAX_ASKED:
+            raise DeniedError(f"a call may name {_MAX_ASKED} paths outside the project; name fewer")
+        verbs = {"read": "read", "write": "read and change", "create": "create"}
+        what = ", ".join(f"{verbs[one.verb]} {record.redact(one.path)}" for one in wishes)
+        edits = [
+            Edit(
+                ("servers", server, "may_read" if one.verb == "read" else "may_write"),
+                config_path(one.path, self._home),
+            )
+            for one in wishes
+            if server in config.document.data.get("servers", {})
+        ]
+        request = approvals.open(
+            Request(
+                (call.caller.client, server, connection and connection.id, tuple(wishes)),
+                call.id,
+                call.caller.client,
+                name,
+                f"let {server} {what}",
+                json.dumps(record.arguments),
+                question.reach(profile),
+                f"the arguments of {name} name a path outside the project",
+                time.time() + config.settings.trust.approval_expires,
+                can_remember=connection is not None,
+                edits=edits,
+            )
+        )
+        match await approvals.obtain(call, request):
+            case None:
+                reason = f"it would {shorten(what, 500)}"
+                raise ApprovalRequiredError(question.instructions(request.id, reason), request.id)
+            case Answer.NO:
+                raise DeniedError("the user did not allow that path; do not retry unless asked to")
+            case Answer.CONNECTION | Answer.ALWAYS:
+                self._allowed.update(wishes)
