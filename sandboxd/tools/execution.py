@@ -18,6 +18,7 @@ from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result
 from sandboxd.sandbox.hints.complaints import is_half_done
 from sandboxd.sandbox.hints.failure import Failure
+from sandboxd.sandbox.hints.sockets import unreachable
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.pipes import PIPE_CLOSED
 from sandboxd.sandbox.sandbox import Sandbox
@@ -28,6 +29,7 @@ from sandboxd.sandbox.usage.call_meter import CallMeter
 # Tasks that read the output cost more than a short command does. So the output waits in its
 # pipes this long, and if the command has ended by then, it is read with no task at all.
 _HEAD_START_SECONDS = 0.005
+_MAX_PORTS_TOLD = 5
 
 Files = Sequence[tuple[str, bytes]]
 Reader = Callable[[ByteReceiveStream], Coroutine[Any, Any, None]]
@@ -114,6 +116,9 @@ async def with_causes(
         arguments.append(os.fsdecode(stdin[:PIPE_BUF]))
         failure = Failure(texts, arguments, call.caller.project, is_partial)
         result = result.with_hints(await sandbox.diagnose(failure))
+    elif ports := sandbox.sockets.drain()[1]:
+        remarks = (f"port {port}: {unreachable(port)}" for port in ports[:_MAX_PORTS_TOLD])
+        result = replace(result, remarks=(*result.remarks, *remarks))
     failed = result.outcome is Outcome.FAILED
     return result.with_hints(sandbox.hidden_files((argv, stdin), failed=failed))
 

@@ -83,7 +83,8 @@ def test_undo_keeps_what_was_changed_since(own_daemon, setup):
         home := own_daemon.home,
         FILES | {".claude.json": json.dumps({"mcpServers": {"sandboxd": old}})},
     )
-    setup("--yes", "--disable-host-shell")
+    write(own_daemon.project, {".mcp.json": json.dumps({"mcpServers": {"sandboxd": old}})})
+    assert ".mcp.json wins" in setup("--yes", "--disable-host-shell")
     claude, codex, gemini = (home / name for name in (".claude.json", *list(FILES)[2:4]))
     assert "--keep" in read(claude)["mcpServers"]["sandboxd"]["args"]
     claude.write_text(json.dumps(read(claude) | {"numStartups": 4}))

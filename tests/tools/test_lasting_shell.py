@@ -90,6 +90,7 @@ def test_a_limit_or_a_cancellation_stops_one_command_and_the_connection_ends_all
 
 
 @pytest.mark.also_root
+@pytest.mark.slow
 def test_jobs_are_read_written_to_and_stopped_and_see_the_hosts_edits(daemon):
     with Shell(daemon) as shell:
         job, said = shell.start_job(WATCH)
@@ -158,6 +159,7 @@ def test_the_shell_follows_the_config_and_hides_a_new_secret(daemon):
         assert "refused file" in shell.sh(f"cat {notes}")
 
 
+@pytest.mark.slow
 def test_a_shell_that_runs_out_of_memory_says_so_and_the_next_call_works(daemon):
     daemon.configure('profiles.project.limits.memory = "64MiB"')
     with Shell(daemon) as shell:
@@ -177,6 +179,7 @@ def test_the_rules_for_run_shell_cover_typing_into_a_job(daemon):
     assert not (daemon.project / "made").exists()
 
 
+@pytest.mark.slow
 def test_after_a_restart_of_the_daemon_no_command_runs_in_the_wrong_directory(own_daemon):
     with Shell(own_daemon.start()) as shell:
         shell.sh("cd /tmp")
@@ -185,6 +188,7 @@ def test_after_a_restart_of_the_daemon_no_command_runs_in_the_wrong_directory(ow
         assert shell.sh("pwd; ls") == f"{own_daemon.project}\n"
 
 
+@pytest.mark.slow
 def test_what_a_job_does_between_calls_is_recorded_held_and_told(daemon):
     script = "echo up; until test -e go; do sleep 0.05; done; mkdir .vscode; echo >.vscode/a.json"
     with Shell(daemon) as shell:

@@ -53,6 +53,8 @@ def test_a_long_failure_is_one_short_block_with_the_news_first_and_can_be_paged(
             assert "no result" in text(other.call("read_result", {"id": name}))
         success = text(host.call("run_python", {"code": "print('é' * 99999)"}))
         assert 20_000 < len(success.encode()) < 30_000
+        listen = "import socket; socket.create_server(('', 3000))"
+        assert 'publish = ["3000"]' in text(host.call("run_python", {"code": listen}))
 
 
 @given(st.lists(st.text("aé😀\n", max_size=300), min_size=1, max_size=3), st.integers(1, 200))

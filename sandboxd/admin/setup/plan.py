@@ -62,6 +62,8 @@ def make_plan(
             plan.hosts.append(_plan_host(installed, options, project, plan.problems))
         except ConfigError as error:
             plan.problems.append(str(error))
+    for host in plan.hosts:
+        host.notes += _shadowing(host, plan.imports)
     if not any(host.entry for host in plan.hosts):
         plan.config.clear()
     plan.problems = list(dict.fromkeys(plan.problems))
@@ -120,6 +122,17 @@ def _plan_host(
     except ConfigError as error:
         problems.append(str(error))
     return plan
+
+
+def _shadowing(host: HostPlan, imports: list[ImportPlan]) -> list[str]:
+    """A host prefers a project's entry to the user's of the same name."""
+    return [
+        f"in {entry.project}, the entry {entry.name} of {one.file.path} wins; remove that one"
+        for one in imports
+        if host.entry and one.file.host == host.installed.host
+        for entry in one.file.entries.values()
+        if entry.project and entry.name == host.entry.key[-1]
+    ]
 
 
 def _shim_options(table: Any) -> list[str] | None:
