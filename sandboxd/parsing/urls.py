@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from urllib.parse import quote, urljoin, urlsplit
 
-from sandboxd.parsing.hostnames import canonical_hostname, endpoint
+from sandboxd.parsing.addresses import parse_address
+from sandboxd.parsing.hostnames import LOCALHOST, canonical_hostname, endpoint
 
 _PORTS = {"http": 80, "https": 443}
 _MAX_LENGTH = 8192
@@ -47,6 +48,11 @@ class Url:
     @property
     def path(self) -> str:
         return self.target.partition("?")[0]
+
+    @property
+    def is_local(self) -> bool:
+        address = parse_address(self.hostname)
+        return address.is_loopback if address else self.hostname == LOCALHOST
 
     def join(self, reference: str) -> "Url":
         """Resolves a link, such as a redirect's. Raises ValueError."""

@@ -38,6 +38,9 @@ class StartApprovals(Protocol):
 
     def is_needed(self, launch: Launch) -> bool: ...
 
+    def is_refused(self, launch: Launch) -> bool:
+        """Whether the client may use nothing of the server."""
+
     def is_given(self, launch: Launch) -> bool: ...
 
     def ask(self, launch: Launch) -> str:
@@ -84,6 +87,10 @@ class Discovery:
     def retire_outdated(self, newest: ConfigSnapshot) -> None:
         if "remotes" in vars(self):
             self.remotes.retire_outdated(newest)
+
+    def is_left_alone(self, launch: Launch) -> bool:
+        """A remote server is not contacted for a client that may not use it."""
+        return bool(launch.settings.url) and self._starts.is_refused(launch)
 
     def look_up(self, launch: Launch, method: str, *, listing: bool = False) -> Lookup:
         """Starts nothing if nothing has changed."""

@@ -215,7 +215,8 @@ class Catalog:
         for name in servers:
             try:
                 launch = Launch.plan(snapshot, name, caller)
-                lookups.append(self._discovery.look_up(launch, method, listing=listing))
+                if not self._discovery.is_left_alone(launch):
+                    lookups.append(self._discovery.look_up(launch, method, listing=listing))
             except SandboxdError as error:
                 errors[name] = error
         return lookups, errors

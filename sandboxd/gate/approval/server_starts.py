@@ -21,19 +21,15 @@ class Starts:
 
     def is_needed(self, launch: Launch) -> bool:
         """Its tools are not known yet, so a rule counts if it could match one of them."""
-        clients = launch.config.settings.clients
-        settings = access.settings_of(clients, launch.client)
+        settings = access.settings_of(launch.config.settings.clients, launch.client)
         asking = (rule.tool for rule in (*settings.ask, *launch.snapshot.ceiling.ask))
         if any(_may_cover(pattern, launch) for pattern in asking):
             return True
         # Nor may a server do more in a listing than this client could have it do in a call.
-        refusing = {rule.tool for rule in settings.deny if not rule.argument}
-        return bool(clients) and (
-            bool(refusing & {"*", f"server:{launch.name}"})
-            or not any(
-                _may_cover(pattern, launch) for pattern in settings.allow if pattern != "@read_only"
-            )
-        )
+        return _is_refused(launch, ignored="@read_only")
+
+    def is_refused(self, launch: Launch) -> bool:
+        return _is_refused(launch)
 
     def is_given(self, launch: Launch) -> bool:
         request = self._approvals.find(_binding(launch))
@@ -58,6 +54,17 @@ class Starts:
         if request.answer is Answer.NO:
             return "that is because the user has declined to start it so"
         return f"the user can run `sandboxd approve {request.id}`, and then list the tools again"
+
+
+def _is_refused(launch: Launch, ignored: str = "") -> bool:
+    """Whether the client may use nothing of the server, leaving out one entry of its `allow`."""
+    clients = launch.config.settings.clients
+    settings = access.settings_of(clients, launch.client)
+    refusing = {rule.tool for rule in settings.deny if not rule.argument}
+    return bool(clients) and (
+        bool(refusing & {"*", f"server:{launch.name}"})
+        or not any(_may_cover(pattern, launch) for pattern in settings.allow if pattern != ignored)
+    )
 
 
 def _binding(launch: Launch) -> Hashable:

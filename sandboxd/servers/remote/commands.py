@@ -25,7 +25,6 @@ from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.failure import ServerError
 from sandboxd.servers.launch import Launch
 from sandboxd.servers.listing import Listing
-from sandboxd.servers.remote.errors import LoginNeededError
 from sandboxd.servers.remote.http import traffic
 from sandboxd.servers.remote.login_store import LoginStore
 from sandboxd.servers.remote.servers import narrowed
@@ -75,7 +74,7 @@ async def log_in(
         logins.delete()
     # A call that lacked a scope has left its challenge, which says more than a handshake's.
     earlier = logins.notes.get("challenge")
-    with suppress(LoginNeededError):
+    with suppress(ServerError):
         await list_once(launch)
     is_step_up = earlier and earlier[1] == 403
     url, status, header = (is_step_up and earlier) or logins.notes.get("challenge") or ("", 0, "")

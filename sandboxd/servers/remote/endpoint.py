@@ -15,8 +15,7 @@ from sandboxd.base.json_values import map_strings
 from sandboxd.base.report import Denial, DenialKind
 from sandboxd.base.text import shorten
 from sandboxd.egress.redact import Redactor, encodings
-from sandboxd.parsing.addresses import parse_address
-from sandboxd.parsing.hostnames import LOCALHOST, endpoint
+from sandboxd.parsing.hostnames import endpoint
 from sandboxd.parsing.placeholders import Template
 from sandboxd.parsing.urls import Url
 from sandboxd.policy import advice
@@ -124,9 +123,7 @@ class Endpoint:
         secret, url = self.launch.settings.secrets[name].secret(name), self.url
         if secret.hosts and not secret.is_for(url.hostname, url.port):
             raise RemoteError(self.name, f"is not among the `hosts` of its secret {name}")
-        address = parse_address(url.hostname)
-        is_local = url.hostname == LOCALHOST or (address and address.is_loopback)
-        if url.scheme == "http" and not (is_local or secret.plain_http):
+        if url.scheme == "http" and not (url.is_local or secret.plain_http):
             fix = f'use https, or give the secret hosts = ["{url.hostname}"] and plain_http = true'
             raise RemoteError(self.name, f"would get {name} without TLS; {fix}")
         return self._remember(await self.launch.snapshot.egress.secret_store.value(secret))

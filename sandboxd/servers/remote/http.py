@@ -150,7 +150,10 @@ class Http:
         launch.snapshot.ceiling.admit(
             replace(launch.profile, network=allowing(url.hostname)), None, launch.caller.project
         )
-        return allowing("*")  # which, unlike the hostname, never covers an internal address
+        oauth = launch.settings.oauth
+        configured = (Url.parse(one).origin for one in (oauth.issuer, oauth.idp_token_url) if one)
+        # Unlike the hostname, `*` never covers an internal address.
+        return allowing(url.hostname if url.origin in configured else "*")
 
     async def _route(self, policy: NetworkPolicy, url: Url) -> Route:
         target = endpoint(url.hostname, url.port)

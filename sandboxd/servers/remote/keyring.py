@@ -28,7 +28,7 @@ class KeyringItem:
     """Its methods block, and raise KeyringError. None of them prompts for a password."""
 
     def __init__(self, bus: str, key: str, label: str) -> None:
-        self._bus, self._label = bus, label
+        self.bus, self._label = bus, label
         self._attributes = {"application": "sandboxd", "login": key}
 
     def read(self) -> str | None:
@@ -53,7 +53,7 @@ class KeyringItem:
         from jeepney.io.blocking import open_dbus_connection
 
         try:
-            with closing(open_dbus_connection(self._bus)) as bus:
+            with closing(open_dbus_connection(self.bus)) as bus:
                 # The library would wait for ever on a keyring that hangs.
                 bus.send_and_get_reply = partial(bus.send_and_get_reply, timeout=_SECONDS)
                 collection = secretstorage.Collection(bus)

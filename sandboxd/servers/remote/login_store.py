@@ -100,11 +100,11 @@ class LoginStore:
         """False if the tokens stay behind in a keyring that is locked or absent."""
         is_gone = True
         with self._locked():
-            if (record := self.notes).get("keyring"):
-                try:
-                    self._in_keyring(record, KeyringItem.delete)
-                except KeyringError:
-                    is_gone = False
+            record = self.notes
+            try:  # also if the file has them now, as older ones may have stayed there
+                self._in_keyring(record, KeyringItem.delete)
+            except KeyringError:
+                is_gone = not record.get("keyring")
             with os_error_as(HostError, f"cannot remove {self.path}"):
                 self.path.unlink(missing_ok=True)
         return is_gone
@@ -124,11 +124,15 @@ class LoginStore:
 
     def _save(self, record: Json, values: _Values) -> None:
         """If the keyring fails, the file takes over: a rotated refresh token must not be lost."""
+
+        def write(item: KeyringItem) -> str:
+            item.write(json.dumps(values))
+            return item.bus
+
         bus, record = record.get("keyring"), record | {"version": secrets.token_hex(8)}
         record |= {"keyring": None, "values": values}
         with suppress(KeyringError):
-            self._in_keyring({"keyring": bus}, lambda item: item.write(json.dumps(values)))
-            record |= {"keyring": session_bus() or bus, "values": {}}
+            record |= {"keyring": self._in_keyring({"keyring": bus}, write), "values": {}}
         self._write(record)
         self._cached = record["version"], values
 

@@ -1,5 +1,6 @@
 """OAuth for one client and one server: the SDK's client, on our network rules and our store."""
 
+import math
 import re
 import secrets
 import time
@@ -16,7 +17,12 @@ from sandboxd.base.text import printable, shorten
 from sandboxd.config.sections.oauth import SCOPE
 from sandboxd.parsing.urls import Url
 from sandboxd.servers.launch import Launch
-from sandboxd.servers.remote.errors import LoginNeededError, RemoteError
+from sandboxd.servers.remote.errors import (
+    LoginNeededError,
+    NoReplyError,
+    RemoteError,
+    login_command,
+)
 from sandboxd.servers.remote.http import Http
 from sandboxd.servers.remote.keyring import KeyringError
 from sandboxd.servers.remote.login_store import LoginStore
@@ -84,6 +90,8 @@ class OAuth:
             if isinstance(cause_of, KeyringError):
                 why = f"has its login in the keyring, but {cause_of}"
                 raise LoginNeededError(name, client, why, ", or to unlock the keyring") from None
+            if isinstance(cause_of, NoReplyError):
+                cause_of = cause_of.of_no_call()
             raise (cause_of or self._error_for(error)) from None
 
     def _error_for(self, error: sdk.OAuthError) -> RemoteError:
@@ -100,6 +108,9 @@ class OAuth:
                 f"Register a client at {error.issuer} with a redirect URI such as "
                 "http://127.0.0.1:8976/callback, and set `oauth.client_id` and `oauth.redirect_uri`"
             )
+        elif error.retry_after and not advice:
+            wait, now = math.ceil(error.retry_after), login_command(name, client)
+            advice = f"It is tried again in {wait} s, or at once by `{now}`"
         what = ". ".join(filter(None, [_without_api_advice(str(error)), advice]))
         said = self._launch.snapshot.egress.scrub(error.description or "")
         return RemoteError(name, f"could not be authorised: {printable(what)}", said=said)

@@ -33,14 +33,14 @@ class RemoteServer:
 
     def __init__(self, launch: Launch, activity: ActivityLog, tasks: TaskGroup) -> None:
         self.launch = launch
-        self.logins = LoginStore(launch.dirs, launch.name, launch.client)
+        self._logins = LoginStore(launch.dirs, launch.name, launch.client)
         self.error: SandboxdError | None = None  # why `listing` is only what was last seen
         self.released = anyio.Event()
         self._listing: Listing | None = None
         self._activity, self._tasks = activity, tasks
         self._session: RemoteSession | None = None
         self._lock = anyio.Lock(fast_acquire=True)
-        self._login_id = self.logins.login_id
+        self.login_id = self._logins.login_id
         self._outdated: set[str] = set()
         self._listed_at = -math.inf
         self._used_at = anyio.current_time()
@@ -158,7 +158,7 @@ class RemoteServer:
     async def _open(self) -> RemoteSession:
         self._end_session()
         self._outdated.clear()
-        session = RemoteSession(self.launch, self.logins, self._activity, self._notice)
+        session = RemoteSession(self.launch, self._logins, self._activity, self._notice)
         await session.open(self._tasks)
         self._session, self._listed_at = session, anyio.current_time()
         if self.released.is_set():  # meanwhile; the call that waits for it may still use it
@@ -176,8 +176,8 @@ class RemoteServer:
 
     def _notice_login(self) -> None:
         """A session belongs to whoever was logged in when it began."""
-        if (login_id := self.logins.login_id) != self._login_id:
-            self._login_id, self.error = login_id, None
+        if (login_id := self._logins.login_id) != self.login_id:
+            self.login_id, self.error = login_id, None
             self._end_session()
             self._announce()
 

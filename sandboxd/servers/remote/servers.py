@@ -8,12 +8,14 @@ from functools import lru_cache
 
 from anyio.abc import TaskGroup
 
-from sandboxd.base.errors import SandboxdError
+from sandboxd.base.errors import RequestError, SandboxdError
+from sandboxd.parsing.arguments import as_object
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.launch import Launch, is_offered
 from sandboxd.servers.remote.server import RemoteServer
+from sandboxd.servers.remote.session import OWN_MARK
 
 
 class RemoteServers:
@@ -22,15 +24,17 @@ class RemoteServers:
         self._servers: dict[Hashable, RemoteServer] = {}
 
     def of(self, launch: Launch) -> RemoteServer:
-        """Raises RequestError if the caller's connection has ended."""
-        connection, launch = launch.caller.connection, narrowed(launch)
-        key = (connection, launch.name, launch.client, launch.declared)
+        """Raises RequestError."""
+        if OWN_MARK in as_object(launch.caller.capabilities.get("experimental")):
+            raise RequestError("this daemon has called itself; remove its own URL from the config")
+        connection = launch.caller.connection
+        key = (connection, launch.name, launch.client, _questions_only(launch.declared))
         server = self._servers.get(key)
         if server and not server.released.is_set() and _is_same(server.launch, launch):
             return server
         if server:
             server.release()
-        server = RemoteServer(launch, self._activity, self._tasks)
+        server = RemoteServer(narrowed(launch), self._activity, self._tasks)
         if connection:
             connection.keep(key, server)
         self._servers[key] = server
@@ -59,14 +63,17 @@ class RemoteServers:
 
 def narrowed(launch: Launch) -> Launch:
     """Without what only a sandbox could be given: files, variables and other servers' secrets."""
-    profile = _network_only(launch.profile, frozenset(launch.settings.secrets))
-    return replace(launch, profile=profile, declared=_questions_only(launch.declared))
+    return replace(launch, profile=network_only(launch), declared=_questions_only(launch.declared))
+
+
+def network_only(launch: Launch) -> Profile:
+    return _network_only(launch.profile, frozenset(launch.settings.secrets))
 
 
 @lru_cache(maxsize=256)
 def _network_only(profile: Profile, names: frozenset[str]) -> Profile:
     secrets = tuple(secret for secret in profile.network.secrets if secret.name in names)
-    network = replace(profile.network, secrets=secrets)
+    network = replace(profile.network, secrets=secrets, asks=False, wants_registries=False)
     return Profile(profile.name, profile.limits, profile.backend, profile.image, network=network)
 
 
@@ -82,7 +89,11 @@ def _is_same(old: Launch, new: Launch) -> bool:
         return True
     keys = {"url", "transport", "headers", "oauth", "secrets", "revision"}
     before, after = (
-        (one.settings.model_dump(include=keys), one.profile.network, one.config.settings.proxy)
+        (
+            one.settings.model_dump(include=keys),
+            network_only(one).network,
+            one.config.settings.proxy,
+        )
         for one in (old, new)
     )
     return before == after

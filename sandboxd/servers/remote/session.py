@@ -2,6 +2,7 @@
 
 import json
 import logging
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,6 +33,8 @@ from sandboxd.servers.remote.http_sse import HttpSse
 from sandboxd.servers.remote.login_store import LoginStore
 from sandboxd.servers.remote.streamable_http import StreamableHttp
 from sandboxd.servers.remote.transport import HttpTransport
+
+OWN_MARK = f"sandboxd/{secrets.token_hex(8)}"
 
 _CLOSE_SECONDS = 1.0
 
@@ -192,10 +195,15 @@ class RemoteSession:
         shared = (self.endpoint, self._tasks, self._background)
         transport = HttpSse(*shared) if kind == "sse" else StreamableHttp(*shared, self._schema_of)
         self._transport = transport
-        self._session = Session(transport, json.loads(self.launch.declared), self._notice)
+        self._session = Session(transport, self._capabilities(), self._notice)
         self._tasks.start_soon(self._session.peer.read)
         await transport.open()
         await self._session.open(revision)
+
+    def _capabilities(self) -> Json:
+        """A server on this machine may be our own `sandboxd mcp --http`, which hands them back."""
+        declared: Json = json.loads(self.launch.declared)
+        return declared | ({"experimental": {OWN_MARK: {}}} if self.endpoint.url.is_local else {})
 
     def _schema_of(self, tool: str) -> object:
         return self.listing.tools.get(tool, {}).get("inputSchema")

@@ -16,7 +16,7 @@ from sandboxd.servers.failure import ProtocolError
 from sandboxd.servers.listing import KINDS
 from sandboxd.servers.protocol.session import MODERN
 from sandboxd.servers.remote.endpoint import Endpoint, import_in_thread
-from sandboxd.servers.remote.errors import NoReplyError, RemoteError
+from sandboxd.servers.remote.errors import LoginNeededError, NoReplyError, RemoteError
 from sandboxd.servers.remote.event_stream import EventStream
 from sandboxd.servers.remote.http import Response, traffic
 from sandboxd.servers.remote.transport import (
@@ -212,7 +212,7 @@ class StreamableHttp(HttpTransport):
 
 def _is_final(error: SandboxdError) -> bool:
     """Whether the server has said no, rather than being away for a while."""
-    status = getattr(error, "status", None)
+    status = 401 if isinstance(error, LoginNeededError) else getattr(error, "status", None)
     return bool(status and status < 500 and status not in (408, 429))
 
 

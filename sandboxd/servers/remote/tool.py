@@ -3,10 +3,11 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cached_property
 
 import anyio
 
-from sandboxd.base.errors import RequestError
+from sandboxd.base.errors import RequestError, SandboxdError
 from sandboxd.base.report import Outcome
 from sandboxd.call.connection import Json, NoAnswerError
 from sandboxd.call.request import Call, Caller, Permit
@@ -20,7 +21,7 @@ from sandboxd.servers.failure import ServerError
 from sandboxd.servers.listing import ALWAYS_LISTED, KINDS, Listing
 from sandboxd.servers.protocol.session import CallerChannel
 from sandboxd.servers.remote.errors import RemoteError
-from sandboxd.servers.remote.servers import narrowed
+from sandboxd.servers.remote.servers import network_only
 from sandboxd.servers.remote.session import measured
 from sandboxd.servers.tool import ServerTool
 
@@ -30,7 +31,7 @@ _ANSWER_SECONDS = 600.0
 class RemoteTool(ServerTool):
     is_confined = False
 
-    @property
+    @cached_property
     def labels(self) -> Labels:
         """Untrusted and sending. With a credential, it also opens private data."""
         launch, settings = self._launch, self._launch.settings
@@ -38,13 +39,13 @@ class RemoteTool(ServerTool):
             settings.secrets
             or settings.headers
             or settings.oauth.client_id
-            or self._discovery.remotes.of(launch).logins.login_id
+            or self._discovery.remotes.of(launch).login_id
         )
         given = self.settings.labels.model_dump(exclude_none=True)
         return Labels(**{"untrusted": True, "sends": True, "private": has_credential} | given)
 
     def profile(self, caller: Caller) -> Profile:
-        return narrowed(self._launch).profile
+        return network_only(self._launch)
 
     def lock_key(self, call: Call, profile: Profile) -> Hashable | None:
         return None
@@ -73,6 +74,8 @@ class RemoteTool(ServerTool):
             result = self._timed_out(permit) if clock.scope.cancelled_caught else _of_reply(reply)
         except ServerError as error:
             result = error.result(call.method)
+        except SandboxdError as error:  # as when a secret cannot be read
+            result, is_sent = Result.of_error(error), False
         except Exception as error:
             result = Result.of_error(error)
         return measured(replace(result, unsent=result.unsent or not is_sent), counter, began)

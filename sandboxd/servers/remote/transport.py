@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -30,6 +31,12 @@ _MAX_ERROR_BYTES = 64 << 10
 _NOTIFICATION_SECONDS = 30.0
 # After its reply, a stream has this long to end, which frees its connection for the next request.
 _DRAIN_SECONDS = 1.0
+_TRANSPORT_CODES = (None, -32000, -32001, -32600)
+_NO_SESSION = re.compile(
+    r"(no valid|invalid|unknown|missing|expired) (mcp-)?session|server not initialized"
+    r"|session (id )?(not found|(has )?expired)|no transport found",
+    re.IGNORECASE,
+)
 _ADVICE = {
     401: "check the credential in its `headers`",
     403: "check that the account or the key may do this",
@@ -171,9 +178,7 @@ class HttpTransport(ABC):
         error = self._endpoint.without_credentials(error, body)
         said = self._endpoint.without_credentials(body.decode(errors="replace"), body)
         said = str(error.get("message") or ("" if "html" in response.media_type else said))
-        # The spec says 404. Servers that follow the TypeScript SDK's examples say 400.
-        about_session = "session" in said.lower() or "not initialized" in said.lower()
-        if in_session and (status == 404 or (status == 400 and about_session)):
+        if in_session and _means_expired(status, error.get("code"), said):
             self.expired.set()
             raise SessionExpiredError(name, "forgets its sessions at once", said=said)
         if request and type(error.get("code")) is int and status in (400, 404):
@@ -193,6 +198,14 @@ class HttpTransport(ABC):
             what += f"; {_ADVICE[status]}"
         kind = NoReplyError if status >= 500 else RemoteError
         return kind(self._endpoint.name, what, said=said, status=status)
+
+
+def _means_expired(status: int, code: object, said: str) -> bool:
+    """The request will be sent again, so an error that a handler could raise is not enough."""
+    if code not in _TRANSPORT_CODES:
+        return False
+    # The spec says 404. Servers that follow the TypeScript SDK's examples say 400.
+    return status == 404 or (status == 400 and bool(_NO_SESSION.search(said[:200])))
 
 
 def encode(message: Json) -> bytes:
