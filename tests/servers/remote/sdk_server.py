@@ -9,7 +9,7 @@ import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 from pydantic import BaseModel, Field
 
-server = MCPServer("python")
+server = MCPServer("python", log_level="CRITICAL")
 cancellations = []
 
 

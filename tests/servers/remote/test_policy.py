@@ -12,7 +12,7 @@ from sandboxd.config.ceiling import Ceiling
 from sandboxd.config.config import parse
 from sandboxd.config.document import Document
 from tests.servers.remote.beds import McpMock, configure, reply_to, said
-from tests.support.mcp_host import Host, report
+from tests.support.mcp_host import Host, http_shim, report
 from tests.support.mocks import ProxyMock, public_address, write_authority
 
 KEY = "k3y/+with-odd=characters"
@@ -96,14 +96,23 @@ def test_tls_is_verified_and_goes_through_the_company_proxy(daemon, tmp_path):
 
 
 def test_client_lists_and_approval_apply(daemon, mock):
-    rest = '[clients.a]\nallow = ["*"]\nask = ["act"]\n[clients.b]\nallow = ["run_shell"]'
+    rest = '[clients.a]\nallow = ["*"]\nask = ["act"]\n[clients.b]\nallow = ["server:other"]'
     configure(daemon, mock.mcp(), rest=rest)
     with pytest.raises(UnknownToolError):
         daemon.client(name="b").call("act", {})
+    assert not mock.connections
     waiting = daemon.client(name="a").call("act", {}).report
     assert (waiting.outcome, mock.calls) == ("approval_required", [])
     assert daemon.cli("approve", waiting.approval_id, "--yes").returncode == 0
     assert said(daemon.client(name="a").call("act", {})) == "done"
+
+
+@pytest.mark.slow
+def test_the_daemons_own_url_does_not_loop(daemon):
+    with http_shim(daemon, "--no-auth") as url:
+        name = configure(daemon, url)
+        assert "run_shell" in daemon.cli("tools").stdout
+        assert daemon.cli("audit", "--json").stdout.count(f"(start) {name}") == 1
 
 
 def test_it_counts_as_untrusted_and_as_sending(daemon, mock):

@@ -30,6 +30,14 @@ def test_an_expired_session_is_replaced_and_the_call_runs_once(daemon, mock, ans
     assert len(mock.calls) == 2
 
 
+def test_a_tools_own_error_about_a_session_is_not_taken_for_an_expiry(daemon, mock):
+    error = {"jsonrpc": "2.0", "error": {"code": -32602, "message": "invalid session for the cart"}}
+    mock.on_call = lambda exchange, _: exchange.reply(json.dumps(error).encode(), 400, mock.JSON)
+    configure(daemon, mock.mcp())
+    assert "for the cart" in daemon.cli("call", "act").stderr
+    assert len(mock.calls) == 1
+
+
 def test_a_tool_that_changed_with_the_session_is_not_called(daemon, mock):
     configure(daemon, mock.mcp())
     daemon.call("act")
