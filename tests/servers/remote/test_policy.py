@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -12,7 +13,7 @@ from sandboxd.config.ceiling import Ceiling
 from sandboxd.config.config import parse
 from sandboxd.config.document import Document
 from tests.servers.remote.beds import McpMock, configure, reply_to, said
-from tests.support.mcp_host import Host, http_shim, report
+from tests.support.mcp_host import MODERN, Host, http_shim, report
 from tests.support.mocks import ProxyMock, public_address, write_authority
 
 KEY = "k3y/+with-odd=characters"
@@ -105,6 +106,23 @@ def test_client_lists_and_approval_apply(daemon, mock):
     assert (waiting.outcome, mock.calls) == ("approval_required", [])
     assert daemon.cli("approve", waiting.approval_id, "--yes").returncode == 0
     assert said(daemon.client(name="a").call("act", {})) == "done"
+
+
+@pytest.mark.slow
+def test_a_hosts_token_is_not_passed_on(own_daemon, mock):
+    configure(own_daemon, mock.mcp())
+    token = own_daemon.cli("tokens", "create").stdout.split()[0]
+    with http_shim(own_daemon) as url:
+        headers = dict(mock.JSON) | {"Accept": "application/json, text/event-stream"}
+        headers |= {"Authorization": f"Bearer {token}", "Mcp-Name": "act"}
+        headers |= {"MCP-Protocol-Version": MODERN, "Mcp-Method": "tools/call"}
+        envelope = {"protocolVersion": MODERN, "clientCapabilities": {}}
+        meta = {f"io.modelcontextprotocol/{key}": value for key, value in envelope.items()}
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+        call["params"] = {"name": "act", "_meta": meta}
+        with urlopen(Request(url, json.dumps(call).encode(), headers)) as response:
+            assert b"done" in response.read()
+    assert not any(token in f"{one.headers}{one.body}" for one in mock.requests)
 
 
 @pytest.mark.slow
