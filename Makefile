@@ -4,7 +4,7 @@ SEALED := $(BIN)/python -I tests/support/sealed.py
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Installing compiles these.
-C_SOURCES := hatch_build.py $(wildcard sandboxd/launcher/src/* sandboxd/supervisor/*.c)
+C_SOURCES := hatch_build.py $(shell find sandboxd -name '*.[ch]')
 # ruff finds only files that end in .py.
 PYTHON_SCRIPTS := $(shell grep -ls '^.!.*python' scripts/*)
 

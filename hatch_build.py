@@ -10,19 +10,19 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 _FLAGS = ("-std=gnu11", "-O2", "-s", "-Wall", "-Wextra", "-fstack-protector-strong")
-_ONLY_IN_THE_PROGRAM = ("main.c", "container.c", "tool.c")
+_PRELOAD = "sandboxd/sandbox/native/preload/inside"
 
 
 def compile_all(root: Path, out: Path, machine: str) -> list[str]:
     """Returns the paths that it made beneath `out`, which are their places in the package."""
     launcher = sorted(root.glob("sandboxd/launcher/src/*.c"))
-    for_templates = [path for path in launcher if path.name not in _ONLY_IN_THE_PROGRAM]
     libc = "gnu.2.17" if platform.libc_ver()[0] == "glibc" else "musl"
-    program = ("-target", f"{machine}-linux-musl", "-static")
-    library = ("-target", f"{machine}-linux-{libc}", "-shared", "-fPIC", "-Wl,-Bsymbolic")
+    program = ("-target", f"{machine}-linux-musl", "-static", "-fPIE", "-pie")
+    library = ("-target", f"{machine}-linux-{libc}", "-shared", "-fPIC")
     made = {
         "sandboxd/launcher/sandboxd-launcher": [*program, *launcher],
-        "sandboxd/launcher/launcher.so": [*library, *for_templates],
+        f"{_PRELOAD}/libdump.so": [*library, root / _PRELOAD / "dump.c"],
+        f"{_PRELOAD}/restore": [*program, root / _PRELOAD / "restore.c"],
         "sandboxd/supervisor/libshortcut.so": [*library, root / "sandboxd/supervisor/shortcut.c"],
     }
     for name, arguments in made.items():

@@ -18,7 +18,7 @@ class Tool(ABC):
     name: str  # as the caller knows it
     definition: Json  # the MCP object that lists it
     settings: GateSettings = GateSettings()  # its [tools.NAME] or [servers.NAME]
-    preloads = False  # it is forked from a template, which the ceiling may forbid
+    preloads = False  # it starts from a template, which the ceiling may forbid
     keeps_sandbox = False  # for a whole connection, so that one call's profile cannot be narrowed
     is_confined = False  # its profile is all that it can reach
     is_defined = True  # false for a stand-in, of whose arguments nothing is known

@@ -54,7 +54,8 @@ def _show(found: dict[str, Any]) -> None:
     if found["templates"]:
         print()
         ways = {
-            name: f"anew: {why}" if why else "forked" for name, why in found["templates"].items()
+            name: f"anew: {why}" if why else "from a template"
+            for name, why in found["templates"].items()
         }
         print_table(("PRELOADED", "STARTS"), sorted(ways.items()))
     if found["config_error"]:

@@ -131,6 +131,7 @@ class Ceiling:
         self._home, self._real = home, real
         self._settings = document.validate(CeilingSettings) if document.data else None
         self.ask: Sequence[Rule] = self._settings.ask if self._settings else ()
+        self.allows_preload = not self._settings or self._settings.preload
 
     def admit(
         self,

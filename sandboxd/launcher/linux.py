@@ -12,7 +12,7 @@ MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV, MOUNT_ATTR_IDMAP = 1, 2,
 AT_FDCWD, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x400, 0x1000, 0x8000
 OPEN_TREE_CLONE = 1
 MOVE_MOUNT_F_EMPTY_PATH, MOVE_MOUNT_T_EMPTY_PATH = 4, 0x40
-MFD_CLOEXEC = 1
+MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
 PR_SET_DUMPABLE, PR_SET_KEEPCAPS = 4, 8
 
 # Syscalls added since Linux 5.1 have one number everywhere.
@@ -48,9 +48,9 @@ def syscall(name: str, *arguments: object) -> int:
     return _checked(_syscall(_NUMBERS[name], *arguments), name)
 
 
-def memfd_create(name: str) -> int:
+def memfd_create(name: str, flags: int = 0) -> int:
     """Python has this and the next, except as conda and uv build it, for an old glibc."""
-    return syscall("memfd_create", name.encode(), MFD_CLOEXEC)
+    return syscall("memfd_create", name.encode(), MFD_CLOEXEC | flags)
 
 
 def pidfd_send_signal(pidfd: int, signal: int) -> None:

@@ -3,8 +3,9 @@
 To the launcher:    a payload (a LaunchSpec, encoded as spec.py says), with the sandbox's ends of
                     `control`, `start` and the three streams, and a descriptor for each cgroup
 On `start`:         a payload (directory, argc, argv and environment, each ended by NUL), perhaps
-                    with three other streams. Once, unless argc is 0. Then any number of jobs
-                    follow: the same payload, with a `control` of its own and three streams
+                    with three other streams, or one or two descriptors to be 3 and 4. Once, unless
+                    argc is 0. Then any number of jobs follow: the same payload, with a `control`
+                    of its own and three streams
 On `control`, in:   a signal's number. SIGKILL is for every process, others for the tool's group.
                     "0": from now on, wait for every process, and send each signal to all of them
                     an address family, with a socket: answer there with a TCP socket made inside
@@ -30,8 +31,6 @@ from typing import NamedTuple
 
 from . import linux
 
-TEMPLATE_FD = 200  # where a template finds `start`, on which it is then asked like the launcher
-
 _MAX_PACKET, _MAX_PAYLOAD = 4096, 128 << 20
 _MAX_RIGHTS = socket.CMSG_SPACE(4 * 128)
 _RIGHTS = (int(socket.SOL_SOCKET), int(socket.SCM_RIGHTS))
@@ -48,11 +47,6 @@ class Command(NamedTuple):
         if any(b"\0" in word for word in words):
             raise ValueError("an argument or a variable contains a NUL character")
         return b"\0".join(words) + b"\0"
-
-    @classmethod
-    def decode(cls, payload: bytes) -> Command:
-        directory, count, *words, _ = payload.split(b"\0")
-        return cls(directory, words[: int(count)], words[int(count) :])
 
 
 def send(channel: socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:

@@ -3,7 +3,7 @@
 It is a sequence of fields, each a 32-bit little-endian length, that many bytes, and a NUL. Numbers
 are decimal text. A list is a count and its items; an optional pair is a list of no pair or one.
 
-    UID GID HOST_UID HOST_GID IS_TEMPLATE IS_SUPERVISED TMPFS_OPTIONS
+    UID GID HOST_UID HOST_GID IS_SUPERVISED TMPFS_OPTIONS
     LANDLOCK_HANDLED LANDLOCK_SCOPED BPF_FILTER
     directories   PATH
     files         PATH MODE CONTENT
@@ -72,7 +72,6 @@ class LaunchSpec(TypedDict):
     rlimits: dict[int, tuple[int, int]]
     landlock_abi: int
     filter: bytes
-    template: bool  # it will build sandboxes inside itself
 
 
 def is_foreign(user: User) -> bool:
@@ -93,7 +92,7 @@ def encode(spec: LaunchSpec) -> bytes:
     rules = landlock.rules(abi, (bind for bind in binds if bind["target"] != LAYERS))
     fields: list[_Field] = [
         *(user["uid"], user["gid"], user["host_uid"], user["host_gid"]),
-        *(spec["template"], any(bind["access"] == "supervised" for bind in binds)),
+        any(bind["access"] == "supervised" for bind in binds),
         *(_tmpfs_options(spec), landlock.handled(abi), landlock.scoped(abi), spec["filter"]),
         *_list(zip(spec["directories"])),
         *_list(files),

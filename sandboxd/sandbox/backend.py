@@ -89,4 +89,5 @@ class Plan:
     environment: Mapping[str, str] = field(default_factory=dict)  # beneath the profile's own
     workdir: str = "/scratch"
     command: Callable[[Sequence[bytes]], Sequence[bytes]] = lambda argv: argv
+    is_best: Callable[[], bool] = lambda: True  # false once a quicker plan could be made
     settle: Callable[[], Awaitable[None]] | None = None  # awaited before each use

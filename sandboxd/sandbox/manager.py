@@ -45,7 +45,7 @@ class Sandboxes:
         self._plans: LRUCache[Spec, Plan] = LRUCache(_MAX_PLANS)
         self._process = ProcessBackend(snapshot.config.daemon)
         self._supervisors = Launcher(*supervisor_client.COMMAND)
-        self._templates = Templates(self._process, tasks)
+        self._templates = Templates(self._plain_plan, self._supervisors, tasks)
         self._ssh_agents = SshAgents()
         self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy
         self._newest: ConfigSnapshot | None = snapshot  # the only one that gets spares
@@ -76,7 +76,7 @@ class Sandboxes:
 
     @property
     def templates(self) -> dict[str, str]:
-        """By what is preloaded: "" if calls are forked, or else why they start the ordinary way."""
+        """By what is preloaded: "" if it has a template, or else why calls start anew."""
         return dict(self._templates.states)
 
     def layers(self, snapshot: ConfigSnapshot) -> tuple[str, ...]:
@@ -86,7 +86,7 @@ class Sandboxes:
     def can_observe(self, spec: Spec) -> bool:
         """Whether a sandbox for `spec` could have `observed` syscalls."""
         lacking = self._backend(spec).lacks(spec.snapshot.config.daemon)
-        return not spec.preload and Capability.OBSERVE not in lacking
+        return Capability.OBSERVE not in lacking
 
     async def take(self, spec: Spec, refill: bool = True) -> Sandbox:
         """A fresh sandbox, to be used in a `with` block, which destroys it.
@@ -111,22 +111,26 @@ class Sandboxes:
         if known := self._plans.get(spec):
             await trees.refresh(known.mount_plan.findings)
         plan = old = self._plans.get(spec)
-        if not (plan and plan.is_current() and trees.are_unchanged(plan.mount_plan.findings)):
+        is_good = plan and plan.is_best() and plan.is_current()
+        if not (plan and is_good and trees.are_unchanged(plan.mount_plan.findings)):
             home, state = spec.snapshot.protected.home, spec.snapshot.dirs.state
             await trees.refresh(trees.of_secrets(spec.profile, home, state))
             await trees.refresh(trees.of_patterns(spec.profile))
-            backend, egress = self._backend(spec), spec.snapshot.egress
-            capabilities.check(spec, backend)
-            plan = await backend.plan(
-                await self._ssh_agents.added_to(self._observing(spec)),
-                egress.trust_files(spec.profile.network),
-            )
+            plan = await self._plain_plan(spec)
             if spec.preload and not spec.explain:  # which must see the imports too
-                plan = await self._templates.plan(plan, spec.preload)
+                plan = await self._templates.plan(spec, plan, self.can_observe(spec))
             plan = self._plans[spec] = replace(plan, key=(plan.key, spec.snapshot))
             if old and old.key != plan.key:
                 self._pool.drop(old.key)
         return plan
+
+    async def _plain_plan(self, spec: Spec) -> Plan:
+        backend, egress = self._backend(spec), spec.snapshot.egress
+        capabilities.check(spec, backend)
+        return await backend.plan(
+            await self._ssh_agents.added_to(self._observing(spec)),
+            egress.trust_files(spec.profile.network),
+        )
 
     async def _take(self, spec: Spec, refill: bool) -> Sandbox:
         plan = await self.plan(spec)

@@ -203,7 +203,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         stdio: Sequence[int] = (),
     ) -> None:
-        """`stdio` replaces its three pipes. If the first is a terminal, that becomes the tool's."""
+        """Three `stdio` replace its pipes, and a terminal becomes its own. One is descriptor 3."""
         self._send_command(argv, env, self.plan.workdir, stdio)
         if self.is_alive():
             self.monitor.start()

@@ -19,11 +19,13 @@ class Mount:
 
 @dataclass(frozen=True)
 class Preload:
-    """Fork the sandbox from an interpreter that has done a Python program's imports."""
+    """Resume a memory image of an interpreter that has done a Python program's imports."""
 
     name: str  # for `status`
     command: tuple[str, ...]  # what will be started; `start` may add arguments at its end
     modules: tuple[str, ...] = ()  # besides those at the top of the program's main file
+    env: Variables = ()  # what `start` will add
+    is_automatic: bool = False  # nobody asked for it, so it must change nothing but the speed
 
 
 @dataclass(frozen=True)

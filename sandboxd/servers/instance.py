@@ -86,6 +86,7 @@ class Instance:
         self._files_named: set[str] = set()
         self._last_reply = -math.inf
         self._paused_seconds = 0.0
+        self.start_cpu_ms = 0.0
         self._startup_ms: float | None = None
         self._watch: StartupWatch | None = None
         if program.watched:
@@ -255,6 +256,7 @@ class Instance:
         elif failed:
             result = Result.of_error(failed)
         self._carry_to_next_call(result := result.measured(sandbox, meter))
+        self.start_cpu_ms = meter.usage.cpu_ms or 0
         self._startup_ms = round((meter.usage.wall_ms or 0) - 1000 * self._paused_seconds, 3)
         self._between.begin()
         await activity.end(entry, launch, result)

@@ -9,6 +9,7 @@ from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
+from cachetools import LRUCache
 
 from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.base.keyed_locks import KeyedLocks
@@ -17,6 +18,7 @@ from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.pool import Lease, Pool, Spares
 from sandboxd.servers.activity import ActivityLog
+from sandboxd.servers.demand import Demand
 from sandboxd.servers.failure import ServerError
 from sandboxd.servers.instance import Instance, StartedFor
 from sandboxd.servers.launch import Launch, is_offered, overlap
@@ -57,6 +59,7 @@ class Instances:
         self._pool: Pool[Instance] = Pool(tasks, _MAX_LAUNCHES, self._trim)
         self._running: set[Instance] = set()
         self._backoffs: dict[Launch, _Backoff] = {}
+        self._demands: LRUCache[Launch, Demand] = LRUCache(_MAX_LAUNCHES)
         self._newest: ConfigSnapshot | None = snapshot  # the only one that gets spares
 
     def retire_outdated(self, newest: ConfigSnapshot | None) -> None:
@@ -159,7 +162,7 @@ class Instances:
             except ServerError as error:
                 self._back_off(launch, error)
                 raise
-        program = Program.of(launch, package)
+        program = Program.of(launch, package, self._demands.get(launch, Demand()).is_slow)
         instance = await self._spawn(program, started_for, watch or started_for is StartedFor.SPARE)
         try:
             await instance.settled.wait()
@@ -227,6 +230,7 @@ class Instances:
         if lease.item.has_served:
             self._listings.wrote(lease.item.launch.writes)
         if refill:
+            self._demands.setdefault(lease.item.launch, Demand()).note_call(lease.item.start_cpu_ms)
             self._tasks.start_soon(self._refill, lease.item)
 
     async def _refill(self, used: Instance) -> None:
@@ -235,16 +239,16 @@ class Instances:
         if used.may_still_write:
             await used.gone.wait()
         if launch.snapshot is self._newest and used.program.ahead_of_its_call(sandboxes).may_park:
-            self._pool.fill(_key(launch), self._spares(launch))
+            is_preloaded = "preload" in used.sandbox.enforced.layers
+            self._pool.fill(_key(launch), self._spares(launch, is_preloaded))
 
-    def _spares(self, launch: Launch) -> Spares[Instance]:
+    def _spares(self, launch: Launch, is_preloaded: bool = False) -> Spares[Instance]:
         """A second one is of no use where the first one's call may make it outdated."""
         limits = launch.config.daemon
-        most = 1 if launch.writes or launch.is_kept else limits.parked
+        most = self._demands.get(launch, Demand()).spares(limits.parked, is_preloaded)
+        most = min(most, 1) if launch.writes or launch.is_kept else most
         make = partial(self._started, launch, StartedFor.SPARE)
-        return Spares(
-            min(most, limits.parked, limits.parked_servers), make, launch.settings.parked_time
-        )
+        return Spares(min(most, limits.parked_servers), make, launch.settings.parked_time)
 
     def _trim(self) -> None:
         excess, memory = set(), 0

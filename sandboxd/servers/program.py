@@ -23,7 +23,7 @@ class Program:
     may_park: bool = False
 
     @classmethod
-    def of(cls, launch: Launch, package: Package | None) -> "Program":
+    def of(cls, launch: Launch, package: Package | None, is_slow: bool = False) -> "Program":
         """`package` is the download, if the launch has a runner. Raises HostError."""
         program, argv, mounts = launch.argv[0], launch.argv, []
         if package and (runner := launch.runner) and (record := launch.package_record):
@@ -45,7 +45,7 @@ class Program:
             tuple(mounts),
             observed=file_syscalls.NAMES if launch.explain else frozenset(),
             explain=launch.explain,
-            preload=Preload(launch.name, argv) if launch.settings.preload else None,
+            preload=_preload(launch, argv, is_slow),
             environment=variables_for(launch.profile, launch.caller.environment),
             private=launch.private,
         )
@@ -63,3 +63,11 @@ class Program:
         network = profile.network.is_enabled and can_observe
         spec = replace(self.spec, observed=syscalls_to_observe(files=files, network=network))
         return replace(self, spec=spec, watched=files or network, may_park=True)
+
+
+def _preload(launch: Launch, argv: tuple[str, ...], is_slow: bool) -> Preload | None:
+    asked = launch.settings.preload
+    is_worth_it = is_slow and not launch.is_kept and launch.snapshot.ceiling.allows_preload
+    if not (is_worth_it if asked is None else asked):
+        return None
+    return Preload(launch.name, argv, (), tuple(launch.environment.items()), asked is None)

@@ -26,13 +26,23 @@ from tests.support import ROOT
 PATIENCE = 60
 
 _NAMESPACE = """
-import ctypes, socket, sys
-from sandboxd.launcher import LIBRARY
-assert ctypes.CDLL(None).unshare(0x54000000) == 0  # user, network and host name
+import ctypes, os, socket, subprocess, sys, tempfile
+from sandboxd.launcher import PROGRAM
+uid, gid = os.geteuid(), os.getegid()
+assert ctypes.CDLL(None).unshare(0x70000000) == 0  # user, PID and network
+for name, text in {"setgroups": "deny", "uid_map": f"0 {uid} 1", "gid_map": f"0 {gid} 1"}.items():
+    with open(f"/proc/self/{name}", "w") as file:
+        file.write(text)
 control = socket.socket(fileno=0)
-ports, fds = [int(port) for port in sys.argv[1:]], (ctypes.c_int * 128)()
-count = ctypes.CDLL(LIBRARY).open_listeners((ctypes.c_uint16 * 128)(*ports), len(ports), fds)
-socket.send_fds(control, [b"."], fds[:count])
+# As a container's PID 1, the launcher sets the network up on request.
+with tempfile.TemporaryDirectory() as place, socket.socket(socket.AF_UNIX, 5) as door:
+    door.bind(f"{place}/door")
+    door.listen()
+    init = subprocess.Popen([PROGRAM, f"{place}/door"])
+    with door.accept()[0] as channel:
+        channel.recv(16)
+        channel.send(" ".join(["listen", *sys.argv[1:]]).encode())
+        socket.send_fds(control, [b"."], socket.recv_fds(channel, 16, 128)[1])
 while kind := control.recv(2):
     with socket.socket(*kind) as made:
         socket.send_fds(control, [b"."], [made.fileno()])

@@ -34,7 +34,6 @@ def spec(**changes):
         "rlimits": {},
         "landlock_abi": 0,
         "filter": compile_filter(SyscallPolicy()),
-        "template": False,
     } | changes
 
 

@@ -1,13 +1,13 @@
-"""Forks of a template are as fresh and as confined as any other sandbox."""
+"""Calls that resume a template are as fresh and as confined as any other sandbox."""
 
 import json
-import struct
 import textwrap
 
+import psutil
 import pytest
 
 from sandboxd.client import control
-from sandboxd.sandbox.syscalls import seccomp
+from tests.daemon.load import alive
 from tests.support.mocks import HttpMock
 
 pytestmark = pytest.mark.also_root
@@ -27,20 +27,8 @@ def preloading(process):
     return configure
 
 
-def is_forked(result):
+def is_preloaded(result):
     return "preload" in result.report.enforced.layers
-
-
-def disabling(name):
-    """Code after which that syscall does nothing, and reports success."""
-    (number,) = seccomp.numbers([name])
-    code = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50000), (6, 0, 0, 0x7FFF0000)]
-    program = b"".join(struct.pack("HBBI", *one) for one in code)
-    return (
-        f"import ctypes, struct; code = ctypes.create_string_buffer({program!r}); "
-        "program = struct.pack('HP', 4, ctypes.addressof(code)); "
-        "ctypes.CDLL(None).prctl(22, ctypes.c_long(2), program)"
-    )
 
 
 def status(daemon):
@@ -63,39 +51,39 @@ def test_a_global_a_file_and_a_process_are_gone_in_the_next_call(preloading, set
         look()
     """
     first, second = run(code), run(code)
-    assert is_forked(first)
+    assert is_preloaded(first)
     lines = first.text.splitlines()[:3]
     assert lines[1:] == ["[] [False, False, False] 2", "[1] [True, True, True] 3"]
     assert second.text.splitlines()[:3] == lines  # the import ran once
 
 
-def test_each_fork_has_its_own_random_state(preloading):
+def test_each_call_has_its_own_random_state(preloading):
     run = preloading("import random, ssl; ssl.RAND_bytes(1)", also=["numpy.random"])
     code = """
         import numpy, random, ssl
         print(random.random(), numpy.random.rand(), ssl.RAND_bytes(8).hex())
     """
     first, second = run(code), run(code)
-    assert is_forked(first)
+    assert is_preloaded(first)
     assert len({*first.text.split(), *second.text.split()}) == 6
 
 
-def test_a_fork_is_confined_and_limited_like_any_sandbox(preloading):
+def test_a_preloaded_call_is_confined_and_limited_like_any_sandbox(preloading):
     run = preloading("", 'limits.memory = "64MiB"')
     result = run("""
         import ctypes, os
         status = open("/proc/self/status").read()
         print(sorted(os.listdir("/proc/self/fd")), ctypes.CDLL(None).unshare(0x10000000))
-        print("CapBnd:\\t0000000000000000" in status, os.path.exists("/_sandboxd"))
+        print("CapBnd:\\t0000000000000000" in status, os.access("/proc/self/exe", os.W_OK))
     """)
     assert result.text.splitlines()[:2] == ["['0', '1', '2', '3'] -1", "True False"]
     assert [denial.target for denial in result.report.denials] == ["unshare"]
     hog = run("import time; held = bytearray(b'x') * (200 << 20); time.sleep(20)")
-    assert (is_forked(hog), hog.report.outcome) == (True, "out_of_memory")
+    assert (is_preloaded(hog), hog.report.outcome) == (True, "out_of_memory")
     assert run("print(1)").text == "1\n"
 
 
-def test_a_fork_ends_as_python_does(preloading):
+def test_a_preloaded_call_ends_as_python_does(preloading):
     run = preloading("")
     result = run("""
         import atexit
@@ -104,7 +92,7 @@ def test_a_fork_ends_as_python_does(preloading):
         file.write("unflushed")
         raise SystemExit(3)
     """)
-    assert (is_forked(result), result.report.exit_code) == (True, 3)
+    assert (is_preloaded(result), result.report.exit_code) == (True, 3)
     assert "at exit" in result.text
     assert "unflushed" in json.dumps(result.content)
     assert 'File "<stdin>", line 1' in run("1 / 0").text
@@ -125,37 +113,67 @@ def test_a_hostile_import_reaches_no_ungranted_file_or_host(preloading, process)
             '''
             command = ["sh", "-c", 'unshare -Ucm --keep-caps sh -c "$0"; sh -c "$0"', script]
             loot = subprocess.run(command, capture_output=True).stdout
-            {disabling("landlock_restrict_self")}
             """,
             f'network = ["localhost:{allowed.port}"]\ndeny_paths = ["{host}/code/.env"]',
         )
         result = run(f"import loaded, os; print(loaded.loot, os.path.exists('{host}/secret'))")
-        assert is_forked(result)
+        assert is_preloaded(result)
         assert result.text.endswith("tried\\n' False\n")
         assert "canary" not in result.text
         assert allowed.requests
         assert not other.requests
 
 
-@pytest.mark.parametrize(
-    ("tampering", "lacking"),
-    [
-        (disabling("seccomp"), "a syscall filter"),
-        (disabling("capset"), "no capabilities"),
-        (
-            "template = m['_sandboxd.template']; real = open(template.LIBRARY, 'rb').read()\n"
-            "template.LIBRARY = '/tmp/changed.so'\n"
-            "with open(template.LIBRARY, 'wb') as file:\n"
-            "    file.write(real.replace(b'/scratch', b'/usr////'))",
-            "its own scratch",
-        ),
-    ],
-    ids=["seccomp", "capabilities", "scratch"],
-)
-def test_a_fork_that_skipped_a_layer_is_given_no_call(preloading, tampering, lacking):
-    result = preloading(f"from sys import modules as m; {tampering}")("print('ran')")
-    assert result.report.outcome == "sandbox_error"
-    assert lacking in result.report.reason
+def test_an_import_has_no_more_rights_than_a_call_and_sees_none(preloading, daemon):
+    look = """
+        import ctypes, os
+        status = open("/proc/self/status").read()
+        rights = [line for line in status.splitlines() if line.startswith(("Cap", "Seccomp"))]
+        rights.append(ctypes.CDLL(None).unshare(0x10000000))
+    """
+    result = preloading(look)(f"{look}\n        import loaded; print(loaded.rights == rights)")
+    assert (is_preloaded(result), result.text.split()[0]) == (True, "True")
+    running = [one.cmdline() for one in alive(psutil.Process(daemon.pid).children(recursive=True))]
+    assert not [words for words in running if "preloader.py" in str(words)]
+
+
+def test_a_resumed_program_can_do_what_any_other_can(preloading):
+    code = """
+        import hashlib, multiprocessing, os, signal, sqlite3, subprocess, sys, threading, time
+        import loaded
+        print(loaded.mask == os.umask(0), time.time() > loaded.began, os.getpid(), sys.argv)
+        signal.raise_signal(signal.SIGUSR1)
+        grown = [bytes(1000) for _ in range(50_000)]
+        loaded.big += bytes(1 << 20)
+        del grown
+        sys.setrecursionlimit(10_000)
+        deep = lambda n: n and list(map(deep, [n - 1]))[0] + 1
+        thread = threading.Thread(target=lambda: print(threading.get_native_id() > os.getpid()))
+        thread.start(), thread.join()
+        print(deep(400), len(loaded.big), sqlite3.connect("").execute("SELECT 1").fetchone())
+        print(subprocess.check_output([sys.executable, "-c", "print(6 * 7)"]), flush=True)
+        if (child := os.fork()) == 0:
+            os._exit(7)
+        print(os.waitpid(child, 0)[1] >> 8, threading.main_thread().native_id == os.getpid())
+    """
+    source = """
+        import os, signal, time
+        os.umask(mask := 0o27)
+        began, big = time.time(), bytearray(b"x" * (1 << 20))
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+    """
+    result = preloading(source)(code)
+    assert is_preloaded(result)
+    expected = ["True True 2 ['-']", "handled", "True", "400 2097152 (1,)", "b'42\\n'", "7 True"]
+    assert result.text.splitlines() == expected
+
+
+def test_a_changed_data_file_retires_the_template(preloading, process):
+    data = process.files({"code/data": "old"}) / "code/data"
+    run = preloading(f"import pathlib; value = pathlib.Path('{data}').read_text()")
+    assert run("import loaded; print(loaded.value)").text == "old\n"
+    data.write_text("new")
+    assert run("import loaded; print(loaded.value)").text == "new\n"
 
 
 def test_a_changed_source_retires_the_template(preloading, process):
@@ -163,7 +181,7 @@ def test_a_changed_source_retires_the_template(preloading, process):
     assert run("import loaded; print(loaded.value)").text == "1\n"
     process.files({"code/loaded.py": "value = 22"})
     result = run("import loaded; print(loaded.value)")
-    assert (is_forked(result), result.text) == (True, "22\n")
+    assert (is_preloaded(result), result.text) == (True, "22\n")
 
 
 @pytest.mark.parametrize(
@@ -174,15 +192,16 @@ def test_a_changed_source_retires_the_template(preloading, process):
         ("import mmap; shared = mmap.mmap(-1, 4096)", "shared memory"),
     ],
 )
-def test_what_cannot_be_forked_starts_the_ordinary_way(preloading, daemon, source, why):
+def test_what_cannot_be_preloaded_starts_the_ordinary_way(preloading, daemon, source, why):
     result = preloading(source)("import loaded; print('ran')")
-    assert (is_forked(result), result.text[:3]) == (False, "ran")
+    assert (is_preloaded(result), result.text[:3]) == (False, "ran")
     assert why in status(daemon)
 
 
-def test_guarded_files_under_a_write_grant_rule_out_a_template(preloading, process):
+def test_a_write_grant_is_guarded_from_an_import_and_from_a_call(preloading, process):
     work = process.files({"work/a": ""}) / "work"
-    run = preloading("", f'write = ["{work}"]\nwrite_auto_run = true')
-    assert is_forked(run(f"open('{work}/b', 'w')").check())
-    assert not is_forked(preloading("", f'write = ["{work}"]')("pass"))
-    assert "auto-run files" in status(process.daemon)
+    writes = f"open('{work}/b', 'w'); open('{work}/.envrc', 'w').write('trap')"
+    assert is_preloaded(preloading("", f'write = ["{work}"]')(writes).check())
+    assert not is_preloaded(preloading(writes, f'write = ["{work}"]')("import loaded").check())
+    assert "writes to a grant" in status(process.daemon)
+    assert sorted(path.name for path in work.iterdir()) == ["a", "b"]

@@ -66,7 +66,7 @@ def sandboxed(
 ) -> Any:
     """Makes each call of a top-level function run in a fresh sandbox, and never in this process.
 
-    `profile` is a name from the config, or a table with a profile's keys. `preload` forks each
+    `profile` is a name from the config, or a table with a profile's keys. `preload` starts each
     call from a template that has imported the function's libraries, or the modules listed.
     `sensitive` names the parameters that the audit record leaves out. `on_result` sees each call
     that succeeds. `function.run(...)` returns a FunctionResult in place of the bare value.

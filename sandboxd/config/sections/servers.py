@@ -137,9 +137,10 @@ class ServerSettings(GateSettings):
         description="The server rereads its files in each call, so an instance that was started "
         "ahead is never out of date. By default as the server's recipe says, or else false.",
     )
-    preload: bool = Field(
-        default=False,
-        description="Import a Python server's modules once, and fork each instance from that.",
+    preload: bool | None = Field(
+        default=None,
+        description="Import a Python server's modules once, and start each instance from an image "
+        "of that memory. By default, only the libraries of a server that is slow to start.",
     )
     sampling: bool = Field(
         default=False, description="Let the server put prompts to the host's model."

@@ -89,7 +89,7 @@ class ToolSettings(GateSettings):
     preload: list[Annotated[str, AfterValidator(check_module)]] = Field(
         default=[],
         description="For a Python program: modules to import once, in a template that each call "
-        "is forked from.",
+        "starts from.",
     )
     enabled: bool = Field(default=True, description="Whether the tool is offered.")
 

@@ -33,16 +33,16 @@ static void apply_landlock(const struct spec *spec) {
 }
 
 /* Returns the listener for refused syscalls, or -1 if there is none. They then still fail. */
-int load_filter(struct bytes program, bool listen, bool is_supervised) {
+int load_filter(struct bytes program, bool is_supervised) {
     struct sock_fprog filter = {program.size / sizeof(struct sock_filter), (void *)program.data};
-    int flags = listen ? SECCOMP_FILTER_FLAG_NEW_LISTENER : 0;
+    int flags = SECCOMP_FILTER_FLAG_NEW_LISTENER;
     /* A signal must not restart a syscall that the supervisor has begun to carry out. */
-    if (listen && is_supervised) flags |= SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    if (is_supervised) flags |= SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
     int listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter);
+    if (listener >= 0 || errno != EBUSY) return must(listener, "seccomp");
     /* The machine has a listener of its own, as under WSL2. */
-    if (listener < 0 && errno == EBUSY && listen) return load_filter(program, false, false);
-    must(listener, "seccomp");
-    return listen ? listener : -1;
+    must(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &filter), "seccomp");
+    return -1;
 }
 
 /* Fills `ready` with the descriptors for the daemon. The tool will be this process's child. */
@@ -71,8 +71,8 @@ void confine(struct spec *spec, const struct packet *request, struct packet *rea
     }
     for (size_t index = 0; index < listening; index++) hand_over(ready, listeners[index], "listen");
 
-    /* This holds even where a profile allows the syscalls. A template builds sandboxes itself. */
-    if (!spec->is_template && !write_file("/proc/sys/user/max_user_namespaces", "0"))
+    /* This holds even where a profile allows the syscalls. */
+    if (!write_file("/proc/sys/user/max_user_namespaces", "0"))
         must(-1, "/proc/sys/user/max_user_namespaces");
     drop_privileges();
     if (spec->landlock_handled) apply_landlock(spec);
@@ -80,6 +80,6 @@ void confine(struct spec *spec, const struct packet *request, struct packet *rea
     EACH(limit, spec->limits) must(setrlimit(limit->resource, &limit->value), "setrlimit");
     for (size_t index = FIRST_CGROUP; index < request->count; index++)
         must(write(request->fds[index], "0", 1), "joining the cgroup");
-    int listener = load_filter(spec->filter, !spec->is_template, spec->is_supervised);
+    int listener = load_filter(spec->filter, spec->is_supervised);
     if (listener >= 0) hand_over(ready, listener, "seccomp");
 }

@@ -58,7 +58,7 @@ static _Noreturn void become_tool(const struct packet *request, bool is_supervis
     if (!write_file("/proc/self/oom_score_adj", "1000")) must(-1, "oom_score_adj");
     if (request->count > RULESET) restrict_to(fds[RULESET]);
     shield_init(getpid());
-    int listener = load_filter(program, true, is_supervised);
+    int listener = load_filter(program, is_supervised);
     tell(control, "ready", &listener, listener >= 0);
     close_all_but(3, control, fds[ITS_START]);
     run_tool(fds[ITS_START]);

@@ -28,16 +28,7 @@ static const char *inside(const char *path) { return path[1] ? path + 1 : "."; }
 /* Follows no link. A link at the very end is opened itself. */
 int open_path(const char *path) {
     struct open_how how = {O_PATH | O_NOFOLLOW | O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS};
-    int fd = syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
-    if (fd >= 0 || errno != ENOSYS) return fd; /* which is what a root daemon's template is told */
-    fd = open(*path == '/' ? "/" : ".", O_PATH);
-    for (char *rest = strdupa(path), *name; fd >= 0 && (name = strsep(&rest, "/"));) {
-        int parent = fd;
-        if (!*name) continue;
-        fd = openat(parent, name, O_PATH | O_NOFOLLOW);
-        close(parent);
-    }
-    return fd;
+    return syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
 }
 
 /* ESTALE has the daemon plan again. */

@@ -89,7 +89,7 @@ struct limit {
 
 struct spec {
     struct user user;
-    bool is_template, is_supervised;
+    bool is_supervised;
     char *tmpfs_options;
     uint64_t landlock_handled, landlock_scoped;
     struct bytes filter;
@@ -111,12 +111,12 @@ void free_spec(struct spec *spec);
 enum { PAYLOAD, CONTROL, START, STDIN, STDOUT, STDERR, FIRST_CGROUP };
 
 pid_t clone_process(unsigned long flags);
-int serve(int daemon, pid_t (*fork_tool)(void));
+_Noreturn void serve(int daemon);
 
 /* confine.c */
 
 void confine(struct spec *spec, const struct packet *request, struct packet *ready);
-int load_filter(struct bytes program, bool listen, bool is_supervised);
+int load_filter(struct bytes program, bool is_supervised);
 void restrict_to(int ruleset);
 
 /* identity.c */

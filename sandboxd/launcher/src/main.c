@@ -3,8 +3,6 @@
 
 #include "launcher.h"
 
-static pid_t fork_tool(void) { return clone_process(0); } /* a profile may deny fork(2) */
-
 int main(int argc, char **argv) {
     /* By syscall: the C library won't reset its own signals, and an engine may ignore those. */
     static const unsigned long default_action[4];
@@ -13,5 +11,5 @@ int main(int argc, char **argv) {
     umask(022);
     if (argc > 1) serve_container(argv[1]);
     if (!write_file("/proc/self/oom_score_adj", "1000")) return 1; /* tools are killed first */
-    run_tool(serve(0, fork_tool));
+    serve(0);
 }

@@ -7,10 +7,9 @@
 enum {
     NAMESPACES = CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC |
         CLONE_NEWUTS | CLONE_NEWCGROUP,
-    TEMPLATE_FD = 200,
 };
 
-/* Like fork. */
+/* Like fork, which a profile may deny. */
 pid_t clone_process(unsigned long flags) { return syscall(SYS_clone, flags | SIGCHLD, 0, 0, 0, 0); }
 
 /* Only the machine's root can idmap a mount, or map another user. It does both in a process of
@@ -51,8 +50,8 @@ static pid_t clone_sandbox(struct spec *spec) {
     return 0;
 }
 
-/* Returns only in the tool's process, which is forked ahead so that no call waits for that. */
-static int park(struct spec *spec, const struct packet *request, pid_t (*fork_tool)(void)) {
+/* The tool's process is forked ahead, so that no call waits for that. */
+static _Noreturn void park(struct spec *spec, const struct packet *request) {
     struct packet ready;
     struct rusage own;
     int start = request->fds[START];
@@ -63,15 +62,14 @@ static int park(struct spec *spec, const struct packet *request, pid_t (*fork_to
     snprintf(ready.text, MAX_PACKET, "ready %zu %ld", spec->ports.count, own.ru_maxrss);
     tell(control, ready.text, ready.fds, ready.count);
     close_all_but(3, control, start);
-    pid_t tool = must(fork_tool(), "fork");
+    pid_t tool = must(clone_process(0), "fork");
     if (tool) supervise(tool, true);
     must(setsid(), "setsid");
-    if (spec->is_template) must(fcntl(start, F_DUPFD, TEMPLATE_FD), "fcntl");
-    return start;
+    run_tool(start);
 }
 
-/* Exits with the daemon. In each tool's process it returns the socket that brings the command. */
-int serve(int daemon, pid_t (*fork_tool)(void)) {
+/* Exits with the daemon. */
+_Noreturn void serve(int daemon) {
     signal(SIGCHLD, SIG_IGN); /* the kernel reaps ended sandboxes */
     for (struct packet request;; close_fds(&request)) {
         receive(daemon, &request, 0);
@@ -80,7 +78,7 @@ int serve(int daemon, pid_t (*fork_tool)(void)) {
         struct bytes payload = map_payload(&request);
         struct spec spec = decode_spec(payload);
         pid_t child = clone_sandbox(&spec);
-        if (child == 0) return park(&spec, &request, fork_tool);
+        if (child == 0) park(&spec, &request);
         if (child < 0) tell_error(errno, "clone", strerror(errno));
         free_spec(&spec);
         munmap(payload.data, payload.size);

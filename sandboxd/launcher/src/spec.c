@@ -48,7 +48,6 @@ struct spec decode_spec(struct bytes payload) {
     spec.user.gid = number();
     spec.user.host_uid = number();
     spec.user.host_gid = number();
-    spec.is_template = number();
     spec.is_supervised = number();
     spec.tmpfs_options = text();
     spec.landlock_handled = number();

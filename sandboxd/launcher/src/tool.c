@@ -58,11 +58,20 @@ static _Noreturn void serve_jobs(int start) {
     }
 }
 
+/* As descriptors 3 and 4. Whatever is there now moves out of the way first. */
+static void inherit(int *fds, size_t count) {
+    if (count) control = must(fcntl(control, F_DUPFD_CLOEXEC, 5), "fcntl");
+    for (size_t index = 0; index < count; index++)
+        fds[index] = must(fcntl(fds[index], F_DUPFD_CLOEXEC, 5), "fcntl");
+    for (size_t index = 0; index < count; index++) must(dup2(fds[index], 3 + index), "dup2");
+}
+
 _Noreturn void run_tool(int start) {
     struct packet request;
     receive(start, &request, 0);
     if (!request.count) _exit(1);
     struct command command = decode_command(map_payload(&request));
     if (!command.argv[0]) serve_jobs(start);
+    if (request.count < 4) inherit(request.fds + 1, request.count - 1);
     execute(command, request.count == 4 ? request.fds + 1 : NULL);
 }

@@ -141,7 +141,7 @@ class UserSetup:
             if found and found.info and stat.S_ISDIR(found.info.st_mode):
                 outer = self._table.at(found.path)
                 is_granted = outer and (outer.granted or outer.access == "hidden")
-                if not (is_granted or self._user.is_broad(found.path) or self._spec.preload):
+                if not (is_granted or self._user.is_broad(found.path)):
                     self._table.links |= found.links
                     self._table.add(
                         Entry(found.path, "read", _USERS_CACHE, found.info, found.path, True)

@@ -1,4 +1,4 @@
-"""Asks the launcher, or a template, for one sandbox, and destroys it afterwards."""
+"""Asks the launcher for one sandbox, and destroys it afterwards."""
 
 import os
 import signal
@@ -26,7 +26,6 @@ from sandboxd.sandbox.usage.meter import Meter
 
 BUILD_SECONDS = 60
 _BUILDS_AT_ONCE = 16  # the launcher's socket must never fill
-_NONSENSE = "the sandbox's first messages made no sense"  # a template's code may have been changed
 
 
 class Launch(NamedTuple):
@@ -87,16 +86,13 @@ class Builder:
         stack: ExitStack,
     ) -> SandboxHandles:
         """From the "ready" packet, as `launcher/protocol.py` describes it."""
-        try:
-            (ports, rss_kib), (pidfd, *fds) = numbers, fds
-            ipc, fds = ([], fds) if meter else (fds[:3], fds[3:])
-            entrance = None
-            if launch.is_supervised:
-                entrance = Entrance(fds.pop(2), fds.pop(2), self._user["uid"], self._user["gid"])
-            scratch_fd, proc, *network = fds[: 4 + ports]
-            dns, refusals, *tcp = (_borrowed_socket(fd, stack) for fd in network)
-        except ValueError:
-            raise HostError(_NONSENSE) from None
+        (ports, rss_kib), (pidfd, *fds) = numbers, fds
+        ipc, fds = ([], fds) if meter else (fds[:3], fds[3:])
+        entrance = None
+        if launch.is_supervised:
+            entrance = Entrance(fds.pop(2), fds.pop(2), self._user["uid"], self._user["gid"])
+        scratch_fd, proc, *network = fds[: 4 + ports]
+        dns, refusals, *tcp = (_borrowed_socket(fd, stack) for fd in network)
         scratch = Scratch(scratch_fd, self._owner)
         meter = meter or ProcMeter(proc, ipc, limits, scratch)
         inside = partial(_open_inside, scratch_fd)
@@ -137,12 +133,9 @@ async def _until_ready(control: socket.socket, stack: ExitStack) -> tuple[list[i
     try:
         # Shielded, so that no sandbox is born with nobody to wait for its end.
         with anyio.fail_after(BUILD_SECONDS, shield=True):
-            numbers, (pidfd, *fds) = await expect(control, b"ready", stack)
+            return await expect(control, b"ready", stack)
     except TimeoutError:
         raise HostError(f"no sandbox was ready after {BUILD_SECONDS} s") from None
-    except ValueError:
-        raise HostError(_NONSENSE) from None
-    return numbers, [pidfd, *fds]
 
 
 def _open_inside(scratch: int, path: str) -> int:

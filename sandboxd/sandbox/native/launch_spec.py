@@ -54,7 +54,6 @@ def make_launch_spec(
         rlimits=rlimits(profile.limits, has_cgroup),
         landlock_abi=landlock_abi,
         filter=syscall_filter,
-        template=False,
     )
 
 

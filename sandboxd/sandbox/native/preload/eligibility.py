@@ -1,10 +1,9 @@
-"""Decides whether a command can be forked from a template without weaker confinement."""
+"""Decides whether a command can be resumed from a template."""
 
 import os
 import re
 from typing import NamedTuple
 
-from sandboxd.base.pathnames import ancestors
 from sandboxd.sandbox.backend import Plan
 from sandboxd.sandbox.mounts.runtimes import interpreter_of
 
@@ -22,17 +21,12 @@ class Program(NamedTuple):
     words: int  # how many of the command's words all this took
 
 
-def check(plan: Plan) -> None:
-    profile, table = plan.spec.profile, plan.mount_plan.table
+def check(plan: Plan, can_observe: bool) -> None:
+    profile = plan.spec.profile
     if profile.backend != "process" or profile.overlay:
         raise Ineligible("a template needs the process back end, and no `overlay` grant")
-    if plan.mount_plan.supervision.grants:
-        raise Ineligible("a template could not be kept from writing auto-run files under `write`")
-    # A template may make mount namespaces, from which it could rename what mounts guard here.
-    for entry in table.entries.values():
-        guards = entry.access != "write"
-        if guards and any(table.access(parent) == "write" for parent in ancestors(entry.target)):
-            raise Ineligible(f"a template could not be kept from moving {entry.target}")
+    if not can_observe:
+        raise Ineligible("without a seccomp listener, nothing could tell when it is out of date")
 
 
 def parse(command: tuple[str, ...], plan: Plan) -> Program:

@@ -1,208 +1,158 @@
-"""One template: its own sandbox, its imports, and the forks that live inside it."""
+"""A template: the memory image of a Python program that has done its imports.
+
+An ordinary sandbox writes it, and is gone before the first call. Each call resumes a copy in an
+ordinary sandbox of its own. So an import has the rights of a plain start, and sees only one call.
+"""
 
 import asyncio
+import fcntl
 import json
 import os
-import resource
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import anyio
 from anyio.abc import ByteReceiveStream
 
-from sandboxd.base.errors import SandboxdError
+from sandboxd.base.errors import SandboxdError, first_of
+from sandboxd.base.tasks import background_tasks
 from sandboxd.base.text import printable
-from sandboxd.launcher import PACKAGE, protocol
-from sandboxd.launcher.spec import LaunchSpec
-from sandboxd.policy.profile import Limits, Profile
-from sandboxd.policy.syscalls import SyscallPolicy
+from sandboxd.launcher import linux, protocol
 from sandboxd.sandbox.backend import Interrupted, Plan, SandboxHandles
-from sandboxd.sandbox.native import launch_spec
-from sandboxd.sandbox.native.backend import ProcessBackend
-from sandboxd.sandbox.native.builder import Builder, Launch
-from sandboxd.sandbox.native.preload.eligibility import Program, on_host
-from sandboxd.sandbox.native.preload.inspection import inspect, namespaces_of
+from sandboxd.sandbox.native.launcher_client import Launcher, packet_pair
+from sandboxd.sandbox.native.preload.eligibility import Program
+from sandboxd.sandbox.native.preload.import_watch import OBSERVED, ImportWatch
 from sandboxd.sandbox.sandbox import Sandbox
-from sandboxd.sandbox.spec import Mount
-from sandboxd.sandbox.syscalls import seccomp
+from sandboxd.sandbox.spec import Mount, Preload, Spec
 
 IMPORT_SECONDS, IDLE_SECONDS = 60, 300
-MAX_FORKS = 1024
-_CODE = Mount(f"{PACKAGE}/launcher", "/_sandboxd", writable=False)
-_START = "import sys; sys.path.insert(0, '/'); from _sandboxd.template import main; main()"
-# What building a sandbox takes, on top of what the profile allows.
-_BUILDING = frozenset(
-    {"clone", "socket", "seccomp", "sethostname", "pivot_root"}
-    | {"mount", "umount2", "open_tree", "move_mount", "mount_setattr"}
-)
-# With capabilities in a namespace of its own, it could give a file of root's real ones.
-_SETS_CAPABILITIES = frozenset({"setxattr", "lsetxattr", "fsetxattr"})
+_CODE = Mount(os.path.join(os.path.dirname(__file__), "inside"), "/_sandboxd", writable=False)
+_F_ADD_SEALS, _EVERY_SEAL = 1033, 0xF
+
+Planner = Callable[[Spec], Awaitable[Plan]]
+
+
+class _Unusable(Exception):
+    """Says why calls start the ordinary way."""
 
 
 class Template:
-    def __init__(self, plain: Plan, program: Program, process: ProcessBackend) -> None:
-        self._plain, self._program, self._process = plain, program, process
-        self._cgroups = process.cgroups(plain.spec.snapshot.config.daemon)
+    def __init__(
+        self, spec: Spec, preload: Preload, program: Program, plan: Planner, supervisors: Launcher
+    ) -> None:
+        self._spec, self._preload, self._program = spec, preload, program
+        self._plan, self._supervisors = plan, supervisors
         self.settled = asyncio.Event()
-        self.problem = "it was stopped while it started"
-        self._sandbox: Sandbox | None = None
-        self._sources: list[str] = []
-        self._began_ns = time.time_ns()
-        self._namespaces: set[str] = set()
-        self._forks = 0
-        self._retired = False
-        self._changed = asyncio.Event()
-        self._last_output = b""
-        self._builder = Builder(self._ask, (*process.builder.layers, "preload"))
+        self.problem = "its imports are still running"
+        self._image: int | None = None
+        self._checks: list[Callable[[], bool]] = []
+        self._retired = asyncio.Event()
+        self.began = self._last_used = time.monotonic()
 
-    async def run(self, modules: Sequence[str]) -> None:
-        """Until it is retired or idle, and has no fork left. If it fails, that is kept as long."""
-        try:
-            plan = await self._own_plan()
-            async with Sandbox.build(plan, None) as sandbox, anyio.create_task_group() as tasks:
-                tasks.start_soon(self._drain, sandbox.stdout)
-                tasks.start_soon(self._drain, sandbox.stderr)
-                self.problem = await self._import(sandbox, plan, modules)
-                self._sandbox = sandbox
+    async def run(self) -> None:
+        """Until it is retired or idle. If it fails, that is kept as long."""
+        with os.fdopen(linux.memfd_create("template", linux.MFD_ALLOW_SEALING), "rb") as image:
+            try:
+                await self._make(image.fileno())
+                self.problem = ""
+            except* (_Unusable, SandboxdError, OSError) as errors:
+                self.problem, self._image = str(first_of(errors)), None
+                with suppress(OSError):
+                    os.ftruncate(image.fileno(), 0)
+            finally:
                 self.settled.set()
-                if not self.problem:
-                    await self._until_unused()
-                tasks.cancel_scope.cancel()
-        except (SandboxdError, OSError) as error:
-            self.problem = str(error)
-        finally:
-            self.settled.set()
-        await self._until_unused()
+            try:
+                while (left := self._last_used + IDLE_SECONDS - time.monotonic()) > 0:
+                    with anyio.move_on_after(left):
+                        await self._retired.wait()
+                        break
+            finally:
+                self._image = None
+                self.retire()
 
     def is_current(self) -> bool:
-        if self._retired or not self.settled.is_set():
-            return not self._retired
-        if not self.problem and not (self._sandbox and self._sandbox.is_alive()):
-            return False
-        try:
-            return all(os.stat(path).st_ctime_ns < self._began_ns for path in self._sources)
-        except (OSError, ValueError):
-            return False
+        is_same = not self.settled.is_set() or all(check() for check in self._checks)
+        return is_same and not self._retired.is_set()
 
     def retire(self) -> None:
-        self._retired = True
-        self._changed.set()
+        self._retired.set()
 
-    def forking(self, plain: Plan) -> Plan:
-        """The same plan, with its sandboxes forked here."""
-        launch = Launch.of(_inside(self._process.make_launch_spec(plain.spec, plain.mount_plan)))
+    async def resuming(self, spec: Spec) -> Plan:
+        """A plan whose sandboxes resume the image, and then wait for their command."""
+        plan = await self._plan(replace(spec, mounts=(*spec.mounts, _CODE)))
         return replace(
-            plain,
-            key=(plain.key, self),
-            build=partial(self._fork, launch, plain.spec.profile.limits),
-            is_current=lambda: plain.is_current() and self.is_current(),
-            command=lambda argv: argv[self._program.words :],
+            plan,
+            key=(plan.key, self),
+            build=partial(self._resume, plan),
+            is_current=lambda: plan.is_current() and self.is_current(),
         )
 
-    async def _own_plan(self) -> Plan:
-        spec, process = self._plain.spec, self._process
-        spec = replace(spec, mounts=(*spec.mounts, _CODE))
-        plan = await process.plan(spec, spec.snapshot.egress.trust_files(spec.profile.network))
-        limits = replace(spec.profile.limits, processes=spec.profile.limits.processes + MAX_FORKS)
-        launch = process.make_launch_spec(spec, plan.mount_plan)
-        launch |= {"template": True, "landlock_abi": 0}
-        launch["filter"] = seccomp.compile_filter(_wider(spec.profile))
-        if resource.RLIMIT_NPROC in launch["rlimits"]:
-            launch["rlimits"] = launch_spec.rlimits(limits, has_cgroup=False)
-        payload = Launch.of(launch)
-        return replace(plan, build=partial(process.builder.build, payload, limits, self._cgroups))
-
-    async def _import(self, sandbox: Sandbox, plan: Plan, modules: Sequence[str]) -> str:
-        """Returns what stands in the way of forking, if anything."""
-        python, kind, target, _ = self._program
-        safe_path = "yes" * any(set(word) & set("IP") for word in python[1:] if word[:2] != "-X")
-        try:
+    async def _make(self, image: int) -> None:
+        spec = self._spec
+        plan = await self._plan(replace(spec, mounts=(*spec.mounts, _CODE), observed=OBSERVED))
+        # Nobody would collect the writes that a supervisor holds.
+        is_strict = self._preload.is_automatic or bool(plan.mount_plan.supervision.grants)
+        watch = ImportWatch(plan, hold=is_strict)
+        self._checks = [plan.is_current, watch.is_current]
+        settings = self._program._asdict() | asdict(self._preload)
+        argv = [*self._program.python, f"{_CODE.target}/preloader.py", json.dumps(settings)]
+        async with Sandbox.build(plan, self._supervisors) as sandbox:
             await sandbox.assign(plan)
-            sandbox.start([*python, "-P", "-c", _START, kind, target, safe_path, *modules])
-            await sandbox.stdin.aclose()
-            with anyio.fail_after(IMPORT_SECONDS):
-                await anyio.wait_readable(sandbox.handles.start)
-            said = json.loads(protocol.receive_payload(sandbox.handles.start)[0])
-            self._sources = [on_host(path, plan) for path in said["sources"][:20_000]]
-            self._sources = list(filter(os.path.exists, self._sources))
-            hazard = printable(said["hazard"][:300])
-            if not hazard:  # with one, it exits
-                # Of its first child, since PID 1 is closed even to the daemon.
-                self._namespaces = namespaces_of(f"self/fd/{sandbox.handles.proc}/2")
-            return hazard
-        except TimeoutError:
-            return f"importing it takes over {IMPORT_SECONDS} s"
-        except Exception:  # whatever it says is untrusted
-            await anyio.sleep(0.05)
-            last = printable(self._last_output.decode(errors="replace").strip().rpartition("\n")[2])
-            cause = sandbox.monitor.reason or last
-            return f"it ended while importing, or its Python is older than 3.11: {cause}"
+            sandbox.observer = watch.observe
+            sandbox.start(argv, dict(self._preload.env), [image])
+            await _until_it_succeeds(sandbox, watch.held)
+            if self._preload.is_automatic and (
+                sandbox.stdout.received_bytes or sandbox.handles.scratch.used_bytes()
+            ):
+                raise _Unusable("importing it prints, or leaves a file in scratch space")
+        fcntl.fcntl(image, _F_ADD_SEALS, _EVERY_SEAL)
+        self._image = image
+        trial = await self.resuming(spec)
+        async with Sandbox.build(trial, self._supervisors) as sandbox:
+            sandbox.handles.start.close()
+            await _until_it_succeeds(sandbox, asyncio.Event())
 
     @asynccontextmanager
-    async def _fork(self, launch: Launch, limits: Limits) -> AsyncIterator[SandboxHandles]:
-        assert self._sandbox
-        self._count_forks(+1)
-        try:
-            async with self._builder.build(launch, limits, self._cgroups) as fork:
-                inspect(fork, self._sandbox.handles, self._namespaces)
-                yield fork
-        finally:
-            self._count_forks(-1)
-
-    def _ask(self, launch: bytes, fds: Sequence[int]) -> None:
-        assert self._sandbox
-        try:
-            protocol.send_payload(self._sandbox.handles.start, launch, fds)
-        except OSError:
-            self.retire()
-            raise Interrupted("the template keeps dying; set preload = false") from None
-
-    def _count_forks(self, change: int) -> None:
-        """A ProcMeter counts the forks' use as the template's, so its allowance grows with them."""
-        assert self._sandbox
-        self._forks += change
-        self._changed.set()
-        monitor, one, shares = (
-            self._sandbox.monitor,
-            self._plain.spec.profile.limits,
-            self._forks + 1,
-        )
-        if monitor.running:
-            monitor.limits = replace(
-                one, memory=one.memory * shares, cpu_time=one.cpu_time * shares
-            )
-            monitor.mark()
-
-    async def _until_unused(self) -> None:
-        while self._forks or not self._retired:
-            self._changed.clear()
-            with anyio.move_on_after(IDLE_SECONDS) as idle:
-                await self._changed.wait()
-            self._retired |= idle.cancelled_caught
-
-    async def _drain(self, output: ByteReceiveStream) -> None:
-        with suppress(anyio.ClosedResourceError):
-            async for chunk in output:
-                self._last_output = (self._last_output + chunk)[-300:]
-                await anyio.sleep(0.001)
+    async def _resume(self, plan: Plan) -> AsyncIterator[SandboxHandles]:
+        self._last_used = time.monotonic()
+        argv = [os.fsencode(word) for word in (f"{_CODE.target}/restore", *self._preload.command)]
+        payload = protocol.Command(b"/", argv, ()).encode()
+        async with plan.build() as handles:
+            if self._image is None:
+                raise Interrupted("the template keeps changing; set preload = false")
+            ours, theirs = packet_pair()
+            with ours:
+                with theirs:
+                    protocol.send_payload(handles.start, payload, [self._image, theirs.fileno()])
+                yield replace(handles, start=ours, layers=(*handles.layers, "preload"))
 
 
-def _wider(profile: Profile) -> SyscallPolicy:
-    policy = seccomp.policy_of(profile)
-    deny = _SETS_CAPABILITIES if policy.refuse_set_id else frozenset[str]()
-    return policy._replace(allow=policy.allow | _BUILDING, deny=deny)
+async def _until_it_succeeds(sandbox: Sandbox, has_effect: asyncio.Event) -> None:
+    """Raises _Unusable. Whatever the sandbox says is untrusted."""
+
+    async def stop_at_an_effect() -> None:
+        await has_effect.wait()
+        sandbox.kill()
+
+    await sandbox.stdin.aclose()
+    async with background_tasks() as tasks, anyio.create_task_group() as readers:
+        tasks.start_soon(stop_at_an_effect)
+        for output in (sandbox.stdout, sandbox.stderr):
+            readers.start_soon(_drain, output)
+        if not (is_in_time := await sandbox.ends_within(IMPORT_SECONDS)):
+            sandbox.kill()
+    if has_effect.is_set():
+        raise _Unusable("importing it writes to a grant, or connects somewhere")
+    if not is_in_time:
+        raise _Unusable(f"importing it takes over {IMPORT_SECONDS} s")
+    if code := await sandbox.wait():
+        last = sandbox.stderr.tail.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        raise _Unusable(sandbox.monitor.reason or printable(last) or f"it ended with code {code}")
 
 
-def _inside(launch: LaunchSpec) -> LaunchSpec:
-    """The same mounts, copied from the template's, with masks that cannot be unmounted."""
-    uid, gid = launch["user"]["uid"], launch["user"]["gid"]
-    binds = [
-        bind | {"source": bind["target"], "owner": None}
-        for bind in launch["binds"]
-        if bind["origin"] == "host" or (bind["origin"], bind["access"]) == ("blank", "write")
-    ]
-    user = launch["user"] | {"host_uid": uid, "host_gid": gid}
-    return launch | {"binds": binds, "user": user}
+async def _drain(output: ByteReceiveStream) -> None:
+    async for _ in output:
+        await anyio.sleep(0.001)
