@@ -144,8 +144,8 @@ def test_no_listed_schema_refuses_the_notes(schema):
 
 
 def test_under_only_the_shim_has_the_servers_name_and_questions_name_it(daemon):
-    daemon.configure(server("s") + '\n[clients.default]\nallow = ["*"]\nask = ["s_eval"]')
-    with Host(daemon, "--only", "s", on_elicit=lambda _: {"action": "decline"}) as host:
-        assert host.opening["serverInfo"]["name"] == "s"
+    daemon.configure(server("named") + '\n[clients.default]\nallow = ["*"]\nask = ["named_eval"]')
+    with Host(daemon, "--only", "named", on_elicit=lambda _: {"action": "decline"}) as host:
+        assert host.opening["serverInfo"]["name"] == "named"
         assert report(host.call("eval"))["outcome"] == "denied"
-        assert "of the server s?" in host.questions[0]["params"]["message"]
+        assert "of the server named?" in host.questions[0]["params"]["message"]
