@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 import anyio
 from anyio.abc import TaskGroup
 
-from sandboxd.base.errors import SandboxdError
+from sandboxd.base.errors import DeniedError, SandboxdError
 from sandboxd.call.result import explained
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.servers.activity import ActivityLog
@@ -58,6 +58,7 @@ class Lookup:
     done: anyio.Event = field(default_factory=anyio.Event)
     doing: str = "starting"
     missed: bool = False  # a listing has gone out without it
+    last_seen: Listing | None = None  # of a remote server: stands in if it is slow or away
 
     @property
     def is_pending(self) -> bool:
@@ -108,8 +109,13 @@ class Discovery:
             return Lookup(launch, cached)
         if (lookup := self._pending.get(source or launch)) is None:
             lookup = self._pending[source or launch] = Lookup(launch)
+            # A person who reviews the pins must see what the server offers now.
+            if source and not isinstance(source, Instance) and (listing or not method):
+                lookup.last_seen = source.last_seen()
             if launch in self._slow:
                 lookup.began -= LIST_WAIT_SECONDS - 1
+            elif lookup.last_seen:
+                lookup.began -= LIST_WAIT_SECONDS / 2
             self._tasks.start_soon(self._fetch, lookup, source, method)
         return lookup
 
@@ -159,7 +165,7 @@ class Discovery:
     async def _fetch(
         self, lookup: Lookup, source: "Instance | RemoteServer | None", method: str
     ) -> None:
-        launch = lookup.launch
+        launch, failure = lookup.launch, None
 
         def progress(line: str) -> None:
             lookup.doing = f"starting ({line})"
@@ -180,12 +186,14 @@ class Discovery:
             else:
                 lookup.listing = await self._start_and_list(launch, progress)
         except Exception as error:
-            lookup.error = explained(error)
+            failure = explained(error)
+            lookup.listing = None if isinstance(failure, DeniedError) else lookup.last_seen
+            lookup.error = None if lookup.listing else failure
         del self._pending[source or launch]
         lookup.done.set()
-        if lookup.listing:
+        if lookup.listing and not failure:
             self._slow.discard(launch)
-            if lookup.missed:
+            if lookup.missed and not lookup.last_seen:
                 self._cache.announce()
         elif lookup.missed:
             self._slow.add(launch)
@@ -198,3 +206,5 @@ async def wait_for(lookups: Iterable[Lookup], seconds: float) -> None:
             with anyio.CancelScope(deadline=lookup.began + seconds):
                 await lookup.done.wait()
             lookup.missed |= lookup.is_pending
+            if lookup.is_pending:
+                lookup.listing = lookup.last_seen

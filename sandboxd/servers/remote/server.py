@@ -8,7 +8,7 @@ from contextlib import suppress
 import anyio
 from anyio.abc import TaskGroup
 
-from sandboxd.base.errors import DeniedError, HostError, SandboxdError
+from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.call.connection import Json
 from sandboxd.egress.traffic import TrafficCounter
 from sandboxd.servers import state_files
@@ -53,16 +53,18 @@ class RemoteServer:
         self._notice_login()
         return self._listing if self.error or not self._due() else None
 
+    def last_seen(self) -> Listing | None:
+        """With it a host keeps its tools while the server is away, and a call can say why."""
+        self._listing = self._listing or self._recall()
+        return self._listing
+
     async def list_anew(self, method: str) -> Listing:
-        """Falls back on what was last seen, so that a host keeps its tools and a call says why."""
+        """Raises SandboxdError."""
         try:
             await self._ready([method] if method else ())
-        except DeniedError:
-            raise
         except SandboxdError as error:
-            self.error, self._listing = error, self._listing or self._recall()
-            if not self._listing:
-                raise
+            self.error = error
+            raise
         assert self._listing
         return self._listing
 

@@ -96,6 +96,14 @@ def test_tls_is_verified_and_goes_through_the_company_proxy(daemon, tmp_path):
         assert proxy.heads[-1].startswith(f"CONNECT mcp.corp.test:{mock.port} ")
 
 
+def test_plain_http_goes_through_the_proxy_too(daemon, mock):
+    with ProxyMock({"mcp.corp.test": "127.0.0.1"}, "Basic dTpw") as proxy:
+        for login, expected in (("u:wrong", "the proxy said 407"), ("u:p", "done")):
+            rest = f'[proxy]\nurl = "http://{login}@127.0.0.1:{proxy.port}"'
+            configure(daemon, mock.mcp("mcp.corp.test"), rest=rest)
+            assert expected in said(daemon.call("act"))
+
+
 def test_client_lists_and_approval_apply(daemon, mock):
     rest = '[clients.a]\nallow = ["*"]\nask = ["act"]\n[clients.b]\nallow = ["server:other"]'
     configure(daemon, mock.mcp(), rest=rest)
@@ -133,7 +141,8 @@ def test_the_daemons_own_url_does_not_loop(daemon):
         assert daemon.cli("audit", "--json").stdout.count(f"(start) {name}") == 1
 
 
-def test_it_counts_as_untrusted_and_as_sending(daemon, mock):
+def test_it_counts_as_untrusted_and_as_sending(own_daemon, mock):
+    daemon = own_daemon  # the shared one remembers what this process's other shims were shown
     rest = '[trust]\ncombination = "deny"\n[tools.run_shell]\nlabels.private = true'
     configure(daemon, mock.mcp(), rest=rest)
     with Host(daemon) as host:

@@ -130,6 +130,26 @@ def test_a_call_past_its_time_is_cancelled_at_the_server(daemon, mock):
     wait_until(lambda: any(b"notifications/cancelled" in one.body for one in mock.requests))
 
 
+def test_a_server_that_is_away_keeps_its_tools_and_says_why(daemon, mock):
+    name = configure(daemon, mock.mcp())
+    assert said(daemon.call("act")) == "done"
+    mock.refuse = lambda exchange: not exchange.reply(status=503)
+    listed = daemon.cli("tools")
+    assert "act" in listed.stdout.split()
+    assert "HTTP 503" in listed.stderr
+    assert "HTTP 503" in daemon.cli("pins", "diff", name).stderr
+    mock.refuse = lambda exchange: False
+    assert said(daemon.call("act")) == "done"
+
+
+@pytest.mark.slow
+def test_a_server_that_hangs_keeps_its_tools(daemon, mock):
+    configure(daemon, mock.mcp())
+    daemon.call("act")
+    mock.refuse = lambda exchange: not exchange.connection.recv(1)
+    assert "act" in daemon.cli("tools").stdout.split()
+
+
 def test_a_session_ends_when_its_server_leaves_the_config(daemon, mock):
     configure(daemon, mock.mcp())
     daemon.call("act")
