@@ -21,7 +21,11 @@ from tests.support.daemon import Daemon
 
 HERE = Path(__file__).parent
 # Each was changed on purpose, and CHANGELOG.md gives the step to take.
-ANNOUNCED = {".keys.trust.keys.combination.default was 'flag', and is 'ask_per_host'"}
+ANNOUNCED = {
+    ".keys.trust.keys.combination.default was 'flag', and is 'ask_per_host'",
+    ".keys.servers.additionalProperties.keys.preload.default was False, and is None",
+    ".commands.image.commands.build.arguments.0.choices.init is gone",
+}
 
 
 def newly_required(old, new, path=""):
@@ -83,7 +87,10 @@ def described(release):
 def test_the_commands_and_their_options_only_grew(described):
     old, new = (one["cli"] for one in described)
     assert "--allow-executed" in old["commands"]["changes"]["commands"]["apply"]["options"]
-    assert (lost(old, new), newly_required(old, new)) == ([], [])
+    changed = {
+        one for one in lost(old, new) if not one.endswith(".required was True, and is False")
+    }
+    assert (changed - ANNOUNCED, newly_required(old, new)) == (set(), [])
 
 
 def test_the_python_api_and_the_reports_fields_only_grew(described):
