@@ -41,6 +41,8 @@ JOBS = {
 # The slow tests in tests/NAME are a job, which covers them, sandboxd/NAME and these.
 SLOW = {
     "admin": "sandboxd/servers/packages sandboxd/servers/recipes.toml sandboxd/sandbox/syscalls",
+    "cli": "sandboxd/daemon/desktop.py sandboxd/gate/approval sandboxd/client/control.py",
+    "hosts": "sandboxd/admin/setup sandboxd/tools sandboxd/shim sandboxd/daemon/replies.py",
     "compat": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py sandboxd/config/builtin.toml",
     "daemon": "protos sandboxd/launcher",
     "packaging": "hatch_build.py images protos systemd sandboxd/base/paths.py",
