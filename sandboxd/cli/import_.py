@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sandboxd.base.errors import RequestError, SandboxdError
+from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json, repeatable
-from sandboxd.cli._output import print_json, printable_lines, warn
+from sandboxd.cli._output import print_json, printable_lines
 
 if TYPE_CHECKING:
     from sandboxd.admin.importing.config_editor import ConfigEditor
@@ -32,6 +32,9 @@ def import_(
     undo: Annotated[bool, typer.Option("--undo", help="Give the servers back.")] = False,
     skip: Annotated[list[str] | None, repeatable("NAME", "Leave this server as it is.")] = None,
     ask: Annotated[bool, typer.Option(help="Have destructive calls wait for approval.")] = True,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Allow the hosts and paths that a trial start asks for.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Move an MCP host's servers into sandboxes. Without --write, only show how.
@@ -65,7 +68,7 @@ def import_(
         plans.append(plan := importer.make_plan(one, editor, skip or (), ask=ask))
         if not as_json:
             _say(describe(plan, dirs))
-    backups = _write(plans, editor) if write else {}
+    backups = _write(plans, editor, yes=yes) if write else {}
     if as_json:
         print_json({"files": [_as_json(plan, backups.get(plan.file.path)) for plan in plans]})
     elif backups:
@@ -74,32 +77,24 @@ def import_(
         _say("Restart the host. `sandboxd import --undo FILE` takes this back.")
     elif any(plan.changes for plan in plans):
         _say("Nothing was written. Add --write to do this.")
-    else:
+    elif not any(plan.failed for plan in plans):
         _say("Nothing to import.")
+    if write and (failed := dict.fromkeys(at[-1] for plan in plans for at in plan.failed)):
+        raise RequestError(
+            f"not imported: {', '.join(failed)}. To grant a server more, `sandboxd add` it under "
+            "the same name, and import again. To leave it alone, add "
+            + " ".join(f"--skip {shlex.quote(name)}" for name in failed)
+        )
 
 
-def _write(plans: "list[ImportPlan]", editor: "ConfigEditor") -> dict[Path, Path]:
-    """Starts every server, and rewrites the files only if all of them start."""
+def _write(plans: "list[ImportPlan]", editor: "ConfigEditor", *, yes: bool) -> dict[Path, Path]:
+    """Starts every server, and rewrites the entries of those that start."""
     from sandboxd.admin.importing import importer
-    from sandboxd.cli._new_server import ask_secret, try_server
+    from sandboxd.cli._new_server import ask_secret, try_plans
 
-    failed = [location[-1] for plan in plans for location in plan.failed]
     with ExitStack() as undo:
-        if not failed:
-            editor.write_secrets(undo, ask_secret)
-            for plan in plans:
-                for location, addition in plan.additions.items():
-                    try:
-                        try_server(editor, addition.name)
-                    except SandboxdError as error:
-                        warn(f"{location[-1]}: {error}")
-                        failed.append(location[-1])
-        if failed:
-            raise RequestError(
-                "nothing was written. To import the rest, add "
-                + " ".join(f"--skip {shlex.quote(name)}" for name in dict.fromkeys(failed))
-                + ". To grant a server more, `sandboxd add` it under the same name first"
-            )
+        editor.write_secrets(undo, ask_secret)
+        try_plans(plans, editor, yes=yes)
         backups = {}
         for plan in plans:
             if plan.changes:

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from textwrap import indent
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sandboxd.base.errors import RequestError, SandboxdError
+from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Yes, repeatable
 from sandboxd.cli._output import printable_lines, warn
@@ -69,10 +68,7 @@ def setup(
     if project and not (project := Path(os.path.abspath(project.expanduser()))).is_dir():
         raise RequestError(f"--project: {project} is not a directory")
 
-    def planned(failed: list[str]) -> "Plan":
-        return make_plan(found, dirs, home, project, [*(skip or ()), *failed])
-
-    plan = planned([])
+    plan = make_plan(found, dirs, home, project, skip or [])
     _check_skipped(plan, skip or [])
     shells = {one.installed.host.title: one.shell_off for one in plan.hosts if one.shell_off}
     _show(plan, {} if disable_host_shell is False else shells, bool(disable_host_shell))
@@ -82,7 +78,8 @@ def setup(
     if (has_work or (shells and disable_host_shell)) and not yes and not _agrees("Do this?"):
         warn("nothing was changed")
         raise typer.Exit(1)
-    record.apply(_import_servers(plan, planned, record).edits)
+    _import_servers(plan, record)
+    record.apply(plan.edits)
     if shells and disable_host_shell is None and not yes and (has_work or sys.stdin.isatty()):
         question = f"Also turn off the host's own unconfined shell, in {', '.join(shells)}?"
         disable_host_shell = _agrees(question)
@@ -151,36 +148,22 @@ def _edit(edit: "Edit") -> str:
     return f"{edit.path}: {'.'.join(edit.key)} {verb} {json.dumps(value, ensure_ascii=False)}"
 
 
-def _import_servers(
-    plan: "Plan", planned: "Callable[[list[str]], Plan]", record: "Setup"
-) -> "Plan":
-    """Leaves out each server that does not start in its sandbox. Returns the plan that holds."""
+def _import_servers(plan: "Plan", record: "Setup") -> None:
+    """Leaves out each server that does not start in its sandbox."""
     from sandboxd.admin.importing import importer
-    from sandboxd.cli._new_server import ask_secret, try_server
+    from sandboxd.cli._new_server import ask_secret, try_plans
 
-    failed: list[str] = []
-    while True:
-        with ExitStack() as undo:
-            wanted = [pair for one in plan.imports for pair in one.additions.items()]
-            try:
-                plan.editor.write_secrets(undo, ask_secret)
-            except RequestError as error:
-                raise RequestError(f"{error}, or leave that server out with --skip") from None
-            known = len(failed)
-            for location, addition in wanted if not failed else ():
-                try:
-                    try_server(plan.editor, addition.name)
-                except SandboxdError as error:
-                    warn(f"{location[-1]} is left as it is, outside a sandbox: {error}")
-                    failed.append(location[-1])
-            if len(failed) == known:
-                for one in plan.imports:
-                    if one.changes:
-                        backup = importer.apply(one, plan.editor, undo)
-                        undo.pop_all()
-                        record.note_import(backup)
-                return plan
-        plan = planned(failed)
+    with ExitStack() as undo:
+        try:
+            plan.editor.write_secrets(undo, ask_secret)
+        except RequestError as error:
+            raise RequestError(f"{error}, or leave that server out with --skip") from None
+        try_plans(plan.imports, plan.editor)
+        for one in plan.imports:
+            if one.changes:
+                backup = importer.apply(one, plan.editor, undo)
+                undo.pop_all()
+                record.note_import(backup)
 
 
 def _agrees(question: str) -> bool:

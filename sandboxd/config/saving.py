@@ -45,24 +45,27 @@ def secret_edit(
 
 def save(path: Path, edits: Sequence[Edit]) -> None:
     """Raises SandboxdError, with the file unchanged, unless the result is a valid config."""
+    loading.load(path, text := loading.read(path))
+    loading.load(path, text := edited(path, text, edits))
+    write_text(path, text)
+
+
+def edited(path: Path, text: str, edits: Sequence[Edit]) -> str:
     import tomlkit  # slow to import, and rarely needed
 
-    text = loading.read(path)
-    loading.load(path, text)
     mark = "\ufeff" * text.startswith("\ufeff")
     try:
         for edit in edits:
             document = tomlkit.parse(text.removeprefix(mark).replace("\r\n", "\n"))
-            _apply(document, edit)
+            apply(document, edit)
             line_end = "\r\n" if "\r\n" in text else "\n"
             text = mark + document.as_string().replace("\n", line_end)
     except tomlkit.exceptions.TOMLKitError as error:
         raise ConfigError(f"{path}: cannot be edited: {error}") from None
-    loading.load(path, text)
-    write_text(path, text)
+    return text
 
 
-def _apply(table: Any, edit: Edit) -> None:
+def apply(table: Any, edit: Edit) -> None:
     *tables, last = edit.key
     for depth, name in enumerate(tables):
         if name not in table:

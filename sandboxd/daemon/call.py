@@ -16,6 +16,7 @@ from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.slots import milliseconds_since
 from sandboxd.gate.approval.network import NetworkQuestions
 from sandboxd.gate.approval.paths import PathQuestions
+from sandboxd.gate.approval.ports import ask_about_ports, with_allowed_ports
 from sandboxd.gate.authorization import Authorization, label
 from sandboxd.gate.exposure.unnamed_hosts import UnnamedHosts
 from sandboxd.gate.idempotency.replay import LockedKey
@@ -36,6 +37,7 @@ async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple
                 tool.check(call)
                 key = await stack.enter_async_context(gate.idempotency.lock(call, authz))
                 if not (result := await key.replay() if key else None):
+                    authz = await with_allowed_ports(call, authz, gate.approvals)
                     if paths := PathQuestions.of(call, authz):
                         asked = AuditEntry(daemon.audit, call, authz)
                         authz = await paths.grant(gate.approvals, asked)
@@ -45,7 +47,8 @@ async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple
                 await record.begin(replay=True)
             else:
                 result = await _approve_and_run(daemon, call, authz, record, key)
-                result = paths.end(result) if paths else result
+                result = await paths.end(result, gate.approvals, record) if paths else result
+                result = await ask_about_ports(call, authz, record, gate.approvals, result)
         except Exception as error:
             return await refuse(daemon, call, error, authz)
         result = await gate.exposures.note(call, authz, result)

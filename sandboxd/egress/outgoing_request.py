@@ -14,6 +14,7 @@ from sandboxd.egress.resolver import Route
 from sandboxd.parsing.hostnames import endpoint, split_port
 from sandboxd.parsing.request_rules import normalise_path
 from sandboxd.policy.network import NetworkPolicy
+from sandboxd.policy.registries import READING
 from sandboxd.policy.secrets import Secret
 
 _ABSOLUTE = re.compile(r"https?://(?P<authority>[^/?#]*)/?(?P<rest>.*)", re.IGNORECASE)
@@ -115,7 +116,15 @@ class OutgoingRequest:
             verdict = policy.decide_request(route.hostname, route.port, method, path)
             if not verdict.allowed:
                 raise Refusal(f"{method} {route}{path}", verdict.reason)
-        self.target = path + mark + query
+        limit = policy.request_limit(route.hostname, route.port)
+        # Where every path may be read, it goes as written: registries tell %2f from %2F.
+        if not (
+            limit
+            and READING in limit.rules
+            and self.method in READING.methods
+            and policy.registries
+        ):
+            self.target = path + mark + query
         # A server that expects no body may read one as the next request.
         has_body = set(self._values(b"content-length", b"transfer-encoding")) - {b"0"}
         if has_body and self.method not in ("POST", "PUT", "PATCH"):

@@ -118,7 +118,7 @@ class Instances:
             if instance := self.kept(launch):
                 await self._check_kept(instance, launch.snapshot)
             if instance and _grants(instance.launch) != _grants(launch):
-                instance.end()  # a running sandbox cannot be given another path
+                instance.end()  # a running sandbox cannot be given another path or port
                 await instance.gone.wait()
             if not (instance and instance.is_alive):
                 await self.until_saved(launch.paths)
@@ -284,5 +284,6 @@ def _kept_key(launch: Launch) -> Hashable:
     return launch.name, (launch.origin or launch).profile.without_answers(), launch.argv
 
 
-def _grants(launch: Launch) -> tuple[set[str], set[str]]:
-    return set(launch.profile.read), set(launch.profile.write)
+def _grants(launch: Launch) -> Hashable:
+    profile = launch.profile
+    return frozenset(profile.read), frozenset(profile.write), profile.network.without_answers()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 from collections.abc import Hashable, Iterable
@@ -25,9 +26,10 @@ from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.mounts.base_system import SCRATCH
 from sandboxd.sandbox.mounts.grants import RESERVED
 from sandboxd.sandbox.mounts.runtimes import SYSTEM_PATH
+from sandboxd.sandbox.mounts.user_files import read_text
 from sandboxd.sandbox.repository import with_repository
 from sandboxd.sandbox.spec import variables_for
-from sandboxd.servers.packages.runners import Runner, recognise
+from sandboxd.servers.packages.runners import Runner, UvEnvironment, recognise
 from sandboxd.servers.recipes import Recipe, recipe_for
 
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".rb", ".php", ".pl", ".sh", ".dll")
@@ -60,6 +62,8 @@ class Launch:
         profile = profile_of(snapshot, settings, settings.profile, caller)
         anchors = PathVariables(caller.home, caller.project)
         argv = tuple(settings.argv(anchors))
+        if isinstance(runner := None if profile.image else _runner(argv), UvEnvironment):
+            profile = replace(profile, workdir=runner.directory or profile.workdir)
         if not argv[0] and not profile.image:
             raise RequestError("it needs a `command`, since its profile has no image")
         if profile.overlay and settings.lifetime == "connection":
@@ -191,7 +195,8 @@ class Launch:
     def package_record(self) -> Path | None:
         if not (runner := self.runner):
             return None
-        wanted = digest([type(runner).__name__, runner.options, runner.packages, runner.command])
+        told = [type(runner).__name__, runner.options, runner.packages, runner.command]
+        wanted = digest([*told, *((path, _content(path)) for path in runner.inputs)])
         return self.dirs.state / "packages" / self.name / wanted / "current.json"
 
     def stamp(self) -> str:
@@ -222,6 +227,22 @@ class Launch:
         """The same in every process. PATH is left out: the stamp tells where it leads."""
         told = [self.name, asdict(self.profile), self.argv, self.client, self.declared]
         return digest([*told, self.state, self.settings.revision])
+
+
+def _runner(argv: tuple[str, ...]) -> Runner | None:
+    with suppress(RequestError):  # which a start reports
+        return recognise(argv)
+    return None
+
+
+def _content(path: str) -> str:
+    """Of a script, only the part that lists its dependencies."""
+    text = read_text(path) or ""
+    return (
+        "".join(re.findall(r"(?ms)^# /// script$.*?^# ///$", text))
+        if path.endswith(".py")
+        else text
+    )
 
 
 def overlap(paths: Iterable[str], others: Iterable[str]) -> bool:

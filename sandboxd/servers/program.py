@@ -30,6 +30,8 @@ class Program:
             mounts.append(Mount(str(record.parent / package.directory), PACKAGES, False))
             # The installer's runtime is the one that the package was installed for.
             program, argv = runner.installer, (f"{PACKAGES}/{package.program}", *runner.arguments)
+            if launcher := runner.launcher(record.parent / package.directory, package.program):
+                program, argv = launcher[0], (*launcher, *argv)
         if launch.state:
             try:
                 launch.state.mkdir(0o700, parents=True, exist_ok=True)

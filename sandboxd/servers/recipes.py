@@ -10,7 +10,7 @@ from importlib import resources
 from typing import Any
 
 from sandboxd.base.errors import RequestError
-from sandboxd.servers.packages.runners import recognise
+from sandboxd.servers.packages.runners import UvEnvironment, recognise
 
 # Programs that run another one, and the words that come before its name.
 _LAUNCHER = re.compile(
@@ -47,6 +47,11 @@ def recipe_for(argv: Sequence[str], image: str | None = None) -> Recipe | None:
     return locate(tuple(argv), image)[0]
 
 
+def program_name(argv: tuple[str, ...]) -> str:
+    """The package, module or program that a command runs."""
+    return _program(argv)[0] if argv[0] else ""
+
+
 @lru_cache(maxsize=256)
 def locate(argv: tuple[str, ...], image: str | None = None) -> tuple[Recipe | None, int]:
     """The recipe, and the index of the word that names the server. Its arguments follow that."""
@@ -64,9 +69,11 @@ def _program(argv: tuple[str, ...]) -> tuple[str, int]:
         runner = recognise(argv)
     except RequestError:
         return "", 0
-    if runner:
+    if runner and not isinstance(runner, UvEnvironment):
         name = runner.command or _without_version(runner.packages[0])
         return name, len(argv) - len(runner.arguments) - 1
+    if runner and runner.command.startswith("python") and runner.arguments[:1] == ("-m",):
+        return "".join(runner.arguments[1:2]), len(argv) - len(runner.arguments) + 1
     launcher, position = os.path.basename(argv[0]), 1
     while position < len(argv):
         word = argv[position]

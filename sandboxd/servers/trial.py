@@ -1,8 +1,10 @@
 """Starts a server once in the command line's own process, for `add`, `import` and `update`."""
 
-from collections.abc import Awaitable, Callable
+import os
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import anyio
@@ -16,9 +18,11 @@ from sandboxd.base.tasks import background_tasks
 from sandboxd.call.connection import Json
 from sandboxd.call.request import Caller
 from sandboxd.config.config import Config
+from sandboxd.egress.consent import Consent
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.servers.activity import ActivityLog
+from sandboxd.servers.failure import ServerError
 from sandboxd.servers.instance import Instance, StartedFor
 from sandboxd.servers.launch import Launch
 from sandboxd.servers.packages import downloads
@@ -26,32 +30,82 @@ from sandboxd.servers.packages.downloads import Package, Progress
 from sandboxd.servers.program import Program
 
 T = TypeVar("T")
+_SIDE_BY_SIDE = 8
 
 
 @dataclass(frozen=True)
 class Trial:
-    tools: list[Json]
-    version: str | None  # of its package
-    denials: tuple[Denial, ...]
+    tools: list[Json] = field(default_factory=list)
+    denials: tuple[Denial, ...] = ()  # of its start
+    error: SandboxdError | None = None
 
 
-def try_start(dirs: Dirs, config: Config, name: str, caller: Caller, progress: Progress) -> Trial:
-    """Downloads it if need be. The config need not be on disk. Raises SandboxdError."""
-    if config.settings.servers[name].url:
-        from sandboxd.servers.remote import commands
+def try_all(
+    dirs: Dirs,
+    config: Config,
+    callers: Mapping[str, Caller],
+    progress: Callable[[str, str], None],
+    consent: Callable[[str], Consent | None],
+) -> dict[str, Trial]:
+    """Starts servers side by side, and downloads them if need be. The config need not be on disk.
 
-        listing = anyio.run(commands.list_once, commands.plan(dirs, config, name, caller))
-        return Trial(list(listing.tools.values()), None, ())
-    launch = Launch.plan(ConfigSnapshot.of(dirs, config), name, caller)
-    launch.admit()
+    `consent` gives, for a server, whom its download asks about hosts.
+    """
+    snapshot, trials = ConfigSnapshot.of(dirs, config), dict.fromkeys(callers, Trial())
 
-    async def start(sandboxes: Sandboxes, activity: ActivityLog) -> Trial:
-        package = None
+    async def start(sandboxes: Sandboxes, activity: ActivityLog, name: str) -> Trial:
+        if config.settings.servers[name].url:
+            from sandboxd.servers.remote import commands
+
+            listing = await commands.list_once(commands.plan(dirs, config, name, callers[name]))
+            return Trial(list(listing.tools.values()))
+        launch, package = Launch.plan(snapshot, name, callers[name]), None
+        launch.admit()
         if record := launch.package_record:
-            package = await downloads.ensure(sandboxes, activity, launch, record, progress)
-        return await _start(sandboxes, activity, launch, package)
+            told = partial(progress, name)
+            package = await downloads.ensure(
+                sandboxes, activity, launch, record, told, consent(name)
+            )
+        return await _start_watched(sandboxes, activity, launch, package)
 
-    return _run(launch, start)
+    async def start_all(sandboxes: Sandboxes, activity: ActivityLog) -> None:
+        limit = anyio.Semaphore(min(_SIDE_BY_SIDE, 2 * len(os.sched_getaffinity(0))))
+
+        async def attempt(name: str) -> None:
+            async with limit:
+                try:
+                    trials[name] = await start(sandboxes, activity, name)
+                except SandboxdError as error:
+                    trials[name] = Trial(error=error)
+
+        async with anyio.create_task_group() as tasks:
+            for name in callers:
+                tasks.start_soon(attempt, name)
+
+    _run(snapshot, start_all)
+    return trials
+
+
+async def _start_watched(
+    sandboxes: Sandboxes, activity: ActivityLog, launch: Launch, package: Package | None
+) -> Trial:
+    """Also finds the files that a server without a recipe looks for."""
+    missed: tuple[Denial, ...] = ()
+    if (
+        launch.private
+        and not launch.recipe
+        and sandboxes.can_observe(Program.of(launch, package).spec)
+    ):
+        try:
+            return await _start(
+                sandboxes, activity, launch.under(launch.profile, explain=True), package
+            )
+        except ServerError as error:  # its message would list every file that was tried
+            missed = error.denials
+    try:
+        return await _start(sandboxes, activity, launch, package)
+    except ServerError as error:
+        return Trial(denials=(*missed, *error.denials), error=error)
 
 
 def update(
@@ -81,7 +135,7 @@ def update(
             downloads.commit(record, new)
         return old.version if old else None, new.version
 
-    return _run(launch, replace_package)
+    return _run(launch.snapshot, replace_package)
 
 
 def _update_image(launch: Launch, image: str, progress: Progress) -> tuple[str | None, str]:
@@ -89,7 +143,7 @@ def _update_image(launch: Launch, image: str, progress: Progress) -> tuple[str |
 
     old, new = images.update(launch.config.daemon, launch.dirs, image, progress)
     try:
-        _run(launch, lambda sandboxes, activity: _start(sandboxes, activity, launch, None))
+        _run(launch.snapshot, lambda sandboxes, activity: _start(sandboxes, activity, launch, None))
     except SandboxdError:
         if old:
             images.fix(launch.dirs, image, old, move=True)
@@ -111,15 +165,14 @@ async def _start(
             instance.end()
     if instance.error:
         raise instance.error
-    version = package.version if package else None
-    return Trial(list(instance.listing.tools.values()), version, instance.denials)
+    return Trial(list(instance.listing.tools.values()), instance.denials)
 
 
-def _run(launch: Launch, work: Callable[[Sandboxes, ActivityLog], Awaitable[T]]) -> T:
+def _run(snapshot: ConfigSnapshot, work: Callable[[Sandboxes, ActivityLog], Awaitable[T]]) -> T:
     async def main() -> T:
-        with closing(AuditThread(AuditWriter(launch.dirs.database, writer="cli"))) as audit:
-            async with Sandboxes.open(launch.snapshot) as sandboxes:
+        with closing(AuditThread(AuditWriter(snapshot.dirs.database, writer="cli"))) as audit:
+            async with Sandboxes.open(snapshot) as sandboxes:
                 return await work(sandboxes, ActivityLog(audit))
 
-    launch.dirs.create()
+    snapshot.dirs.create()
     return anyio.run(main)

@@ -177,3 +177,16 @@ def test_saving_keeps_the_file_as_the_user_wrote_it(tmp_path, before):
     )
     assert tomllib.loads(after.removeprefix("\ufeff")) == expected
     assert [after.count(mark) for mark in "#\ufeff"] == [before.count(mark) for mark in "#\ufeff"]
+
+
+def test_another_port_is_asked_about_afterwards_and_open_for_the_repeat(daemon, web):
+    configure(daemon, web)
+    with Host(daemon, on_elicit=(person := Person("once", "no"))) as host, HttpMock() as local:
+        said = [text(fetch(host, f"localhost:{local.port}")) for _ in range(3)]
+    assert ("repeat the call" in said[0], "hello" in said[1], "did not allow" in said[2]) == (
+        True,
+    ) * 3
+    assert (len(local.requests), f"connect to localhost:{local.port}" in person.asked[0]) == (
+        1,
+        True,
+    )

@@ -129,13 +129,28 @@ def test_a_file_that_the_result_names_can_be_had(daemon, start, path):
 def test_only_the_cause_of_a_failure_is_named(daemon, start, tmp_path):
     file = put(tmp_path / "settings.json")
     check = "import socket\ntry: socket.gethostbyname('latest.test')\nexcept OSError: pass"
-    with start(first=check) as host:
+    with start("no", first=check) as host:
         said = f"Error: ENOENT: no such file or directory, open '{file}'"
         result = fixtures.run(
             host, f"Reply(result={{'content': [{{'type': 'text', 'text': {said!r}}}]}})", "eval"
         )
     assert (f"refused file {file}" in text(result), "latest.test" in text(result)) == (True, False)
     assert "latest.test" in str(report(result)["denials"])
+
+
+def test_a_file_that_no_argument_names_is_asked_about_afterwards(daemon, start):
+    file = put(daemon.home / "data/a.txt")
+    code = f"""
+try: said = open('{file}').read()
+except OSError as e: failed = {{'type': 'text', 'text': 'Error: ' + str(e)}}; said = None
+said or Reply(result={{'content': [failed]}})"""
+    with start("once", "no") as host:
+        said = [text(fixtures.run(host, code, "eval")) for _ in range(3)]
+    assert ("repeat the call" in said[0], said[1], "did not allow" in said[2]) == (
+        True,
+        '"content"',
+        True,
+    )
 
 
 def test_what_counts_as_a_path(tmp_path):

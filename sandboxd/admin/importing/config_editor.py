@@ -1,12 +1,10 @@
 """Edits sandboxd.toml in memory, validating each step. Only `save` writes the file."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import tomlkit
@@ -17,11 +15,10 @@ from sandboxd.admin.importing.proposal import Proposal, propose
 from sandboxd.admin.importing.remote import Remote
 from sandboxd.base.errors import ConfigError, HostError, RequestError
 from sandboxd.base.paths import Dirs
-from sandboxd.config import loading
+from sandboxd.config import loading, saving
 from sandboxd.config.document import DocumentError
 from sandboxd.config.files import read_text, write_text
 from sandboxd.config.layers import merge
-from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.clients import DEFAULT
 from sandboxd.config.toml_writer import toml_key, toml_table
 
@@ -34,6 +31,8 @@ class Addition:
     tables: Tables  # none if the config has this server already
     files: dict[Path, str | Prompted] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    create: list[str] = field(default_factory=list)  # these two as in a Proposal
+    questions: dict[str, str] = field(default_factory=dict)
 
 
 class ConfigEditor:
@@ -42,6 +41,8 @@ class ConfigEditor:
         self._saved = self._text = loading.read(dirs.config)
         self.config = loading.load(dirs.config, self._text)
         self._files: dict[Path, str | Prompted] = {}
+        self.added: dict[str, Addition] = {}  # the servers that are new, by name
+        self._made: dict[str, ExitStack] = {}  # by server: removes what `write_secrets` made
         self._holds_credential = False
         self.new_clients: set[str] = set()
 
@@ -64,12 +65,32 @@ class ConfigEditor:
                 break
             taken = name in self.config.settings.servers or not self._can_keep(proposal.files)
             if not taken:
-                addition = self._new(name, proposal, profile, server)
+                addition = self.added[name] = self._new(name, proposal, profile, server)
                 break
         else:
             raise RequestError(f"another server is called {name!r}; choose another name")
         self._files |= addition.files
         return addition
+
+    def amend(self, name: str, section: str, key: str, value: str) -> bool:
+        """Adds to a list of a new server or of its own profile. False if it has no such table."""
+        tables = self.added[name].tables if name in self.added else {}
+        edits = [saving.Edit((section, own, key), value) for own in tables.get(section, {})]
+        self._set_text(saving.edited(self.dirs.config, self._text, edits))
+        for edit in edits:
+            saving.apply(tables, edit)
+        return bool(edits)
+
+    def withdraw(self, name: str) -> None:
+        """Takes a new server out again, with its profile and the files that were made for it."""
+        if addition := self.added.pop(name, None):
+            for client in self.config.settings.clients:
+                for key in ("allow", "deny"):
+                    self.list_server(client, key, name, listed=False)
+            for section in ("servers", "profiles"):
+                for own, table in addition.tables.get(section, {}).items():
+                    self.remove(section, own, table)
+            self._made.pop(name, ExitStack()).close()
 
     def add_client(self, name: str, table: Mapping[str, Any]) -> Tables:
         """Adds a client, and returns the new tables."""
@@ -113,30 +134,23 @@ class ConfigEditor:
         return False
 
     def write_secrets(self, undo: ExitStack, ask: Callable[[str, Path], str]) -> None:
+        """Also makes the missing paths that the new servers are to be granted."""
         for path, value in self._files.items():
             if not path.exists():
                 text = ask(value.prompt, path) if isinstance(value, Prompted) else value
+                made = self._undo_of(path.parent.name, undo)
                 for directory in (path.parent.parent, path.parent):
                     if not directory.exists():
-                        undo.callback(_remove_if_empty, directory)
+                        made.callback(_remove_if_empty, directory)
                 write_text(path, text)
-                undo.callback(path.unlink)
+                made.callback(path.unlink)
+        for name, addition in self.added.items():
+            for spelt in addition.create:
+                with suppress(OSError):  # the trial start says that it is missing
+                    _create(spelt, self._undo_of(name, undo))
 
-    def try_start(self, name: str, project: str, progress: Callable[[str], None]) -> int:
-        """Starts the server once and returns its number of tools. Raises SandboxdError."""
-        from sandboxd.call.request import Caller
-        from sandboxd.servers.trial import try_start
-
-        with TemporaryDirectory() as empty:
-            projects = self.config.settings.servers[name].projects
-            try:
-                project = PathVariables(
-                    self.home, projects[0] if projects else project
-                ).use_project()
-            except RequestError:
-                project = empty
-            caller = Caller(self.home, project=project, search_path=os.environ.get("PATH", ""))
-            return len(try_start(self.dirs, self.config, name, caller, progress).tools)
+    def _undo_of(self, name: str, undo: ExitStack) -> ExitStack:
+        return undo.enter_context(self._made.setdefault(name, ExitStack()))
 
     def save(self, undo: ExitStack) -> None:
         path, before = self.dirs.config, self._saved
@@ -178,7 +192,9 @@ class ConfigEditor:
         tables["servers"] = {name: proposal.server | {"profile": own} | dict(server)}
         self._append(tables)
         self._holds_credential |= any(_credentials(tables))
-        return Addition(name, tables, proposal.files, proposal.notes)
+        return Addition(
+            name, tables, proposal.files, proposal.notes, proposal.create, proposal.questions
+        )
 
     def _append(self, tables: Tables) -> None:
         line_end = "\r\n" if "\r\n" in self._text else "\n"
@@ -201,8 +217,12 @@ class ConfigEditor:
 def _identity(table: Mapping[str, Any]) -> list[object]:
     """The keys that make two tables the same server. Profile, lifetime and HOME may differ."""
     env = {name: value for name, value in table.get("env", {}).items() if name != "HOME"}
-    keys = ("command", "args", "url", "headers", "secrets", "projects", "package_directory")
-    return [env, *map(table.get, keys)]
+    keys = ("command", "args", "url", "headers", "projects", "package_directory")
+    sources = {  # where a secret may go follows the user's answers
+        name: {key: value for key, value in one.items() if key not in ("hosts", "ask", "prefix")}
+        for name, one in table.get("secrets", {}).items()
+    }
+    return [env, sources, *map(table.get, keys)]
 
 
 def numbered(name: str) -> Iterator[str]:
@@ -247,6 +267,17 @@ def _as_toml(tables: Tables) -> str:
         for section, named in tables.items()
         for name, table in named.items()
     )
+
+
+def _create(spelt: str, undo: ExitStack) -> None:
+    path = Path(spelt)
+    for step in reversed([one for one in (path, *path.parents) if not one.exists()]):
+        if step == path and not spelt.endswith("/"):
+            step.touch(exist_ok=False)
+            undo.callback(step.unlink, missing_ok=True)
+        else:
+            step.mkdir()
+            undo.callback(_remove_if_empty, step)
 
 
 def _remove_if_empty(directory: Path) -> None:

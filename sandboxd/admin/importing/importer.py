@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,6 +65,20 @@ def make_plan(
         plan.changes[location] = _rewritten(plan, file.entries[location], addition, editor)
     file.changed(plan.changes)  # raises now if the file cannot be rewritten
     return plan
+
+
+def leave_out(
+    plans: Iterable[ImportPlan], editor: ConfigEditor, failed: Mapping[str, object]
+) -> None:
+    """Takes servers out of the plans, by their names in the config. The others go ahead."""
+    for name in failed:
+        editor.withdraw(name)
+    for plan in plans:
+        for location, addition in list(plan.additions.items()):
+            if addition.name in failed:
+                plan.failed[location] = str(failed[addition.name])
+                del plan.additions[location], plan.changes[location]
+                plan.hidden.pop(addition.name, None)
 
 
 def shim(server: str, *options: str) -> dict[str, Any]:

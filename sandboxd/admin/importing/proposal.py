@@ -1,20 +1,26 @@
 """Proposes a profile and a `[servers]` table for one launch."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from sandboxd.admin.importing import tokens
-from sandboxd.admin.importing.inferred_grants import PathGrants, network_grants
+from sandboxd.admin.importing.inferred_grants import PathGrants, address_grants, network_grants
 from sandboxd.admin.importing.launch import PROJECT, Inherited, Launch, Prompted, Value
 from sandboxd.base.pathnames import is_within, literal
 from sandboxd.config.layers import merge
 from sandboxd.config.sections.servers import STATE_DIRECTORY
 from sandboxd.config.toml_writer import config_path
+from sandboxd.policy.secrets import Secret
+from sandboxd.servers.packages.registries import SETTING
 from sandboxd.servers.recipes import Recipe, locate
 
-_UNKNOWN = Recipe("", (), server={"lifetime": "connection"})
+_UNKNOWN = Recipe(
+    "", (), profile={"ask_network": True}, server={"lifetime": "connection", "ask_paths": True}
+)
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
 
@@ -24,6 +30,8 @@ class Proposal:
     server: dict[str, Any]
     files: dict[Path, str | Prompted] = field(default_factory=dict)  # secret files to write
     notes: list[str] = field(default_factory=list)
+    create: list[str] = field(default_factory=list)  # these two as in PathGrants
+    questions: dict[str, str] = field(default_factory=dict)
 
 
 def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
@@ -36,33 +44,70 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
     # A container sees only what was mounted, so its arguments grant nothing.
     command = list(launch.command) if image else named.of_command(launch.command, position, recipe)
     command += [flag for flag in recipe.flags if flag not in command]
+    withheld: dict[str, str] = {}
+    command = _with_placeholders(command, withheld, launch.env)
     proposal.server = {"command": command} if command[0] else {"args": command[1:]}
     proposal.server |= {"lifetime": "call", **recipe.server}
+    if image:
+        proposal.server.pop("ask_paths", None)
     env = _environment(proposal, launch, recipe, None if image else named)
     # A container's named volume is its state directory already.
     needs_home = not found and not launch.state
     if needs_home:
         proposal.server["state"] = True
         if env.get("HOME", home) in (home, "~"):  # which is never granted
-            env["HOME"] = STATE_DIRECTORY
+            env.pop("HOME", None)
+            env |= {"HOME": STATE_DIRECTORY} if image else {}
 
     texts = [*command[position + 1 :], *(one for one in env.values() if isinstance(one, str))]
-    profile = merge([launch.profile, recipe.profile, named.paths, network_grants(texts)])
+    settings = dict(pairwise(command)) | {k: v for k, v in env.items() if isinstance(v, str)}
+    profile = merge(
+        [
+            launch.profile,
+            recipe.profile,
+            named.paths,
+            network_grants(texts),
+            address_grants(settings),
+        ]
+    )
     if launch.profile.get("network") == []:
-        profile |= {"network": [], "internal_hosts": []}
+        profile |= {"network": [], "internal_hosts": [], "ask_network": False}
     if launch.enter_directory and any(is_within(launch.directory, p) for p in named.all()):
         profile["workdir"] = launch.directory
-    elif needs_home and not image:  # an image's program expects the image's directory
-        profile["workdir"] = STATE_DIRECTORY
     proposal.profile = _as_config(profile, home)
 
+    proposal.create, proposal.questions = named.create, named.questions
     for name, value in env.items():
-        if isinstance(value, str) and not tokens.is_token(name, value):
+        if (
+            isinstance(value, str)
+            and not tokens.can_be_withheld(name, value)
+            and not SETTING.fullmatch(name)
+        ):
+            (env[name],) = _with_placeholders([value], withheld, env)  # such as a JSON header
+    for name, value in (env | withheld).items():
+        is_left = (
+            isinstance(value, str)
+            and name not in withheld
+            and "sandboxd_" in value
+            and not any(tokens.within([value]))
+        )
+        if isinstance(value, str) and (
+            is_left or not (name in withheld or tokens.is_token(name, value))
+        ):
             proposal.server.setdefault("env", {})[name] = value
         else:
             secret = secret_table(proposal, value, secrets / name, home)
+            text = value if isinstance(value, str) else None
             if name in recipe.tokens and (hosts := proposal.profile.get("network")):
                 secret["hosts"] = hosts
+            elif name in withheld or SETTING.fullmatch(name) or tokens.can_be_withheld(name, text):
+                secret |= {"ask": True} | (
+                    {"prefix": start} if (start := tokens.prefix_of(text or "")) else {}
+                )
+            else:
+                proposal.notes.append(
+                    f"it gets the real {name}, which cannot be swapped in transit"
+                )
             proposal.server.setdefault("secrets", {})[name] = secret
     if launch.project:
         proposal.server["projects"] = [launch.project]
@@ -71,10 +116,28 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
     if any(tokens.within(command)):
         proposal.notes.append("its arguments hold a credential, which stays in the config")
     if needs_home:
-        proposal.notes.append(f"what it writes to its home lasts, in a private {STATE_DIRECTORY}")
+        proposal.notes.append("what it writes to its home lasts, in a directory of its own")
     if not found:
-        proposal.notes.append("sandboxd does not know it; if a call fails, try `profile learn`")
+        proposal.notes.append("sandboxd does not know it, and asks before it gets a host or a path")
+    proposal.notes += [
+        f"it needs a yes to write in {path}: {why}" for path, why in named.questions.items()
+    ]
     return proposal
+
+
+def _with_placeholders(
+    words: list[str], withheld: dict[str, str], taken: Collection[str]
+) -> list[str]:
+    """Moves the tokens among the words to `withheld`, each under the name of a new secret."""
+    for label, value in list(tokens.named_within(words)):
+        if tokens.can_be_withheld(label, value) and any(value in word for word in words):
+            name = re.sub(r"\W+|^(?=\d)", "_", label.strip("-").upper())
+            while name in taken or withheld.setdefault(name, value) != value:
+                name += "_"
+            placeholder = Secret(name, "file", (), prefix=tokens.prefix_of(value)).placeholder
+            whole = rf"(?<![\w-]){re.escape(value)}(?![\w-])"
+            words = [re.sub(whole, placeholder, word) for word in words]
+    return words
 
 
 def _environment(
@@ -86,7 +149,9 @@ def _environment(
         proposal.notes.append(f"{name} is left out; the daemon's own proxy carries its traffic")
     variable = recipe.file or ""
     if named:
-        named.of_variables([v for k, v in env.items() if isinstance(v, str) and k != variable])
+        for name, value in env.items():
+            if isinstance(value, str) and name != variable:
+                env[name] = named.of_variable(name, value)
         for path, variables in recipe.if_present.items():
             if found := named.if_present(path):
                 env = dict.fromkeys(variables, found) | env
@@ -121,6 +186,8 @@ def _as_config(profile: dict[str, Any], home: str) -> dict[str, Any]:
     profile["read"] = [p for p in profile["read"] if not any(is_within(p, w) for w in written)]
     for key in ("read", "write"):
         profile[key] = list(map(spell, profile[key]))
+    if "image" not in profile:  # so that a `write` that the user adds around one of these holds
+        profile["also_read"] = profile.pop("read")
     if "workdir" in profile:
         profile["workdir"] = spell(profile["workdir"])
     return {

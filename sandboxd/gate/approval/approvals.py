@@ -71,6 +71,11 @@ class Approvals:
         self.prune()
         return [request for request in self._requests.values() if not request.answer]
 
+    def answered(self) -> list[Request]:
+        """Those whose answer no call has used yet."""
+        self.prune()
+        return [request for request in self._requests.values() if request.answer]
+
     def listed(self) -> list[Request]:
         """The pending requests, for a person who can answer them."""
         self._last_listed = time.monotonic()
@@ -126,11 +131,8 @@ class Approvals:
 
         With `wait`, a terminal gets that many seconds, or longer while somebody is watching.
         """
-        caller = call.caller
-        settings = access.settings_of(call.snapshot.config.settings.clients, caller.client)
-        in_host &= settings.approve_in == "host" and question.can_elicit(caller.capabilities)
-        if in_host and caller.connection and not request.answer:
-            await self._ask_host(call, request)
+        if in_host:
+            await self.put_to_host(call, request)
         if wait:
             await self._wait_for_terminal(request, time.time() + wait)
         if not request.answer:
@@ -142,6 +144,14 @@ class Approvals:
             if request.answer is not Answer.NO and request.call_id != call.id:
                 await self._record(call.id, request, request.answer, asked_in=request.call_id)
         return request.answer
+
+    async def put_to_host(self, call: Call, request: Request) -> None:
+        """Has the MCP host ask, if it can and may. Raises DeniedError."""
+        caller = call.caller
+        settings = access.settings_of(call.snapshot.config.settings.clients, caller.client)
+        in_host = settings.approve_in == "host" and question.can_elicit(caller.capabilities)
+        if in_host and caller.connection and not request.answer:
+            await self._ask_host(call, request)
 
     async def _wait_for_terminal(self, request: Request, until: float) -> None:
         while not request.answer:

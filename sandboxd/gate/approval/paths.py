@@ -4,12 +4,14 @@ import json
 import os
 import re
 import time
+from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-import anyio
+from anyio.to_thread import run_sync
 
-from sandboxd.base.errors import DeniedError
+from sandboxd.base.errors import DeniedError, SandboxdError
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.base.report import Denial, DenialKind, Outcome
 from sandboxd.base.text import shorten
@@ -17,9 +19,9 @@ from sandboxd.call import annotations
 from sandboxd.call.request import CALL_TOOL, Call
 from sandboxd.call.result import ApprovalRequiredError, Result
 from sandboxd.config.paths import PathVariables
-from sandboxd.config.saving import Edit
+from sandboxd.config.saving import Edit, profile_edit
 from sandboxd.config.toml_writer import config_path
-from sandboxd.gate.approval import question
+from sandboxd.gate.approval import afterwards, question
 from sandboxd.gate.approval.approvals import Approvals, Request
 from sandboxd.gate.approval.question import Answer
 from sandboxd.gate.authorization import Authorization
@@ -63,6 +65,9 @@ class PathQuestions:
         self._allowed: set[Wish] = state.setdefault(("allowed paths", owner), set())
         self._held: set[Wish] = state.setdefault(("held paths", owner), set())
         self._replaced: set[str] = state.setdefault(("replaced files", owner), set())
+        # What the server missed although no call named it, and the user has allowed since.
+        self._missed: set[Wish] = state.setdefault(("missed paths", owner), set())
+        self._whose = "paths", call.caller.client, owner, connection.id if connection else None
         self._named: list[Named] = []
         self._guarded: list[Denial] = []
 
@@ -84,20 +89,68 @@ class PathQuestions:
             workdir = self._profile.workdir
             self._named = named_paths.find(call.arguments, schema, self._home, workdir, only)
         self._held -= {one for one in self._held if not one.is_there()}
-        wishes = await anyio.to_thread.run_sync(self._wishes) if self._named else []
+        wishes = await run_sync(self._wishes) if self._named else []
         granted = [one for one in wishes if one.verb != "create"]
-        profile = self._widened([*self._held, *granted])
+        if missed := await self._allowed_since(approvals):
+            call.snapshot.ceiling.admit(self._widened(missed), project=call.caller.project)
+        profile = self._widened([*self._held, *granted, *missed])
         outputs = tuple(one.path for one in wishes if one.verb == "create")
         if wishes:
             most = replace(profile, write=(*profile.write, *outputs))
             call.snapshot.ceiling.admit(most, project=call.caller.project)
         if unsure := [one for one in wishes if not self._is_allowed(one)]:
-            await self._ask(unsure, profile, approvals, record)
+            await self._ask(unsure, approvals, record)
         if tool.keeps_sandbox:  # so that it is not started anew for each call
             self._held.update(filter(self._is_allowed, granted))
         return replace(self._authz, profile=profile, outputs=outputs)
 
-    def end(self, result: Result) -> Result:
+    async def end(self, result: Result, approvals: Approvals, record: AuditEntry) -> Result:
+        """Asks about the first file whose refusal may have made the call fail."""
+        call, result = self._call, self._explained(result)
+        for denial in afterwards.causes(result):
+            key, entry = advice.parse(denial.hint) or ("", "")
+            if key in ("read", "write") and (wish := await run_sync(self._advised, key, entry)):
+                edit = profile_edit(
+                    call.snapshot.config,
+                    self._profile.name,
+                    key,
+                    config_path(wish.path, self._home),
+                )
+                reason = "was refused that and failed. A yes holds for when it is repeated"
+                request = self._request(
+                    (self._whose, wish), [wish], reason, [edit] if edit else [], record
+                )
+                return await afterwards.ask(call, approvals, request, result, denial)
+        return result
+
+    def _advised(self, key: str, entry: str) -> Wish | None:
+        """The grant that a hint advises, unless a guard or the ceiling is against it."""
+        snapshot, spelt = self._call.snapshot, PathVariables(self._home, None).path(entry)
+        wish = Wish("read" if key == "read" else "write", os.path.realpath(spelt), spelt)
+        with (
+            suppress(SandboxdError),
+            NamedGuards(self._profile, snapshot.protected, self._project).opened() as guards,
+        ):
+            is_guarded = guards.hidden(wish.path) or (
+                key == "write" and guards.read_only(wish.path)
+            )
+            only_reads = annotations.claims_read_only(self._tool.definition, self._tool.labels)
+            if wish.is_there() and not (is_guarded or (key == "write" and only_reads)):
+                snapshot.ceiling.admit(self._widened([wish]), project=self._call.caller.project)
+                return wish
+        return None
+
+    async def _allowed_since(self, approvals: Approvals) -> list[Wish]:
+        once = []
+        for request in approvals.answered():
+            match request.binding:
+                case (whose, Wish() as wish) if whose == self._whose:
+                    answer = await approvals.obtain(self._call, request)
+                    once += [wish] if answer is Answer.ONCE else []
+                    self._missed.update([wish] if answer is Answer.CONNECTION else [])
+        return [wish for wish in (*self._missed, *once) if wish.is_there()]
+
+    def _explained(self, result: Result) -> Result:
         """Names the guarded paths, and readies a repeat for a file that the server replaces."""
         files, denials = {os.path.realpath(one.path) for one in self._named}, []
         for denial in result.denials:
@@ -187,7 +240,7 @@ class PathQuestions:
         reads = {one.spelt for one in wishes if not any(is_within(one.spelt, w) for w in writes)}
         wider = replace(
             profile,
-            read=(*profile.read, *sorted(reads)),
+            read=(*(path for path in profile.read if path not in writes), *sorted(reads)),
             write=(*profile.write, *sorted(writes)),
             project=profile.project or self._project,  # in which secrets are hidden
         )
@@ -205,43 +258,54 @@ class PathQuestions:
         allowed = replace(self._profile, read=tuple(trees), write=(), overlay=())
         return self._is_inside(wish.path) or access(allowed, wish.path, self._home) == "read"
 
-    async def _ask(
-        self, wishes: list[Wish], profile: Profile, approvals: Approvals, record: AuditEntry
-    ) -> None:
-        call, server, name = self._call, str(self._tool.server), self._authz.subject.name
-        config, connection = call.snapshot.config, call.caller.connection
+    async def _ask(self, wishes: list[Wish], approvals: Approvals, record: AuditEntry) -> None:
+        call, server = self._call, str(self._tool.server)
         if len(wishes) > _MAX_ASKED:
             raise DeniedError(f"a call may name {_MAX_ASKED} paths outside the project; name fewer")
-        verbs = {"read": "read", "write": "read and change", "create": "create"}
-        what = ", ".join(f"{verbs[one.verb]} {record.redact(one.path)}" for one in wishes)
         edits = [
             Edit(
                 ("servers", server, "may_read" if one.verb == "read" else "may_write"),
                 config_path(one.path, self._home),
             )
             for one in wishes
-            if server in config.document.data.get("servers", {})
+            if server in call.snapshot.config.document.data.get("servers", {})
         ]
+        reason = "names a path outside the project"
         request = approvals.open(
-            Request(
-                (call.caller.client, server, connection and connection.id, tuple(wishes)),
-                call.id,
-                call.caller.client,
-                name,
-                f"let {server} {what}",
-                json.dumps(record.arguments),
-                question.reach(profile),
-                f"the arguments of {name} name a path outside the project",
-                time.time() + config.settings.trust.approval_expires,
-                can_remember=connection is not None,
-                edits=edits,
-            )
+            self._request((self._whose, tuple(wishes)), wishes, reason, edits, record)
         )
         match await approvals.obtain(call, request):
             case None:
-                reason = f"it would {shorten(what, 500)}"
+                reason = f"it would {shorten(request.action, 500)}"
                 raise ApprovalRequiredError(question.instructions(request.id, reason), request.id)
             case Answer.NO:
                 raise DeniedError("the user did not allow that path; do not retry unless asked to")
-            case Answer.CONNECTION | Answer.ALWAYS:
+            case Answer.CONNECTION:
                 self._allowed.update(wishes)
+            case Answer.ALWAYS:  # later calls find it in the config
+                self._allowed = self._allowed | set(wishes)
+
+    def _request(
+        self,
+        binding: Hashable,
+        wishes: list[Wish],
+        reason: str,
+        edits: list[Edit],
+        record: AuditEntry,
+    ) -> Request:
+        call, name = self._call, self._authz.subject.name
+        verbs = {"read": "read", "write": "read and change", "create": "create"}
+        what = ", ".join(f"{verbs[one.verb]} {record.redact(one.path)}" for one in wishes)
+        return Request(
+            binding,
+            call.id,
+            call.caller.client,
+            name,
+            f"let {self._tool.server} {what}",
+            json.dumps(record.arguments),
+            question.reach(self._profile),
+            f"{name} {reason}",
+            time.time() + call.snapshot.config.settings.trust.approval_expires,
+            can_remember=call.caller.connection is not None,
+            edits=edits,
+        )

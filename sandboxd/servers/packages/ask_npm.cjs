@@ -68,8 +68,8 @@ Config.prototype.load = async function () {
       if (!["default", "cli"].includes(this.find(key))) settings[key] = this.get(key);
     }
     const specs = packages.map((one) => parseSpec(one));
-    const program = specs.length ? localProgram(this, specs) : null;
     const isPath = specs.some((spec) => ["file", "directory"].includes(spec.type));
+    const program = specs.length && !isPath ? localProgram(this, specs) : null;
     const scopes = specs.map((spec) => (spec.subSpec ?? spec).scope ?? null);
     answer = { settings, program, isPath, scopes, registry: this.get("registry") };
   } catch (error) {

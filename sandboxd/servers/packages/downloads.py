@@ -2,33 +2,43 @@
 
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import anyio
 
 from sandboxd.audit.format import DOWNLOAD
 from sandboxd.base.errors import DeniedError, HostError, RequestError
+from sandboxd.base.pathnames import is_within
 from sandboxd.base.report import Outcome
 from sandboxd.base.text import printable, shorten
 from sandboxd.call.result import Result
 from sandboxd.config.sections.network import NetworkSettings
 from sandboxd.config.sections.servers import STATE_DIRECTORY
-from sandboxd.parsing.addresses import parse_address
-from sandboxd.parsing.hostnames import LOCALHOST, HostnameRule, endpoint
+from sandboxd.egress.consent import Consent
+from sandboxd.parsing.hostnames import WEB_PORTS, HostnameRule, endpoint
+from sandboxd.policy import advice
+from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Profile
+from sandboxd.policy.registries import endpoint_of
 from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.mounts import harmless
 from sandboxd.sandbox.mounts.base_system import SCRATCH_SPACES
 from sandboxd.sandbox.spec import Mount, Spec
 from sandboxd.servers import state_files
 from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.failure import ServerError, Tail
 from sandboxd.servers.launch import Launch
+from sandboxd.servers.packages.callers_registries import (
+    certificate_files,
+    with_other_ports,
+    with_registries,
+)
 from sandboxd.servers.packages.registries import SETTING, Resolver, Source, without_passwords
 from sandboxd.servers.packages.runners import CONFIG, LEFTOVERS, PACKAGES, Runner
 
@@ -36,6 +46,7 @@ Progress = Callable[[str], None]
 
 _PROGRESS_SECONDS = 1.0
 _LOCK_SECONDS = 0.2
+_NOT_FOR_DOWNLOADS = re.compile(r"HOME|PATH|NODE_(OPTIONS|ENV|PATH)|LD_.*|PYTHON.*|XDG_.*")
 
 
 @dataclass(frozen=True)
@@ -54,13 +65,18 @@ def installed(record: Path) -> Package | None:
 
 
 async def ensure(
-    sandboxes: Sandboxes, activity: ActivityLog, launch: Launch, record: Path, progress: Progress
+    sandboxes: Sandboxes,
+    activity: ActivityLog,
+    launch: Launch,
+    record: Path,
+    progress: Progress,
+    consent: Consent | None = None,
 ) -> Package:
     if package := installed(record):
         return package
     async with locked(record):
         if not (package := installed(record)):
-            package = await download(sandboxes, activity, launch, record, progress)
+            package = await download(sandboxes, activity, launch, record, progress, consent)
             commit(record, package)
     return package
 
@@ -96,19 +112,27 @@ async def locked(record: Path) -> AsyncIterator[None]:
 
 
 async def download(
-    sandboxes: Sandboxes, activity: ActivityLog, launch: Launch, record: Path, progress: Progress
+    sandboxes: Sandboxes,
+    activity: ActivityLog,
+    launch: Launch,
+    record: Path,
+    progress: Progress,
+    consent: Consent | None = None,
 ) -> Package:
-    """Into a new directory, which nothing uses before `commit`. Hold the lock."""
+    """Into a new directory, which nothing uses before `commit`. Hold the lock.
+
+    With `consent`, the user is asked about each host beyond the registry.
+    """
     runner = launch.runner
     assert runner
-    what = " ".join(runner.packages)
+    what = without_passwords(" ".join(runner.local_paths[:1] or runner.packages))
     source = await anyio.to_thread.run_sync(_resolve, launch, runner, await _variables(launch))
     root = Path(tempfile.mkdtemp(prefix="download-", dir=record.parent))
     try:
         (root / LEFTOVERS).mkdir()
         (root / CONFIG).write_text(source.config, "utf-8")
         progress(f"downloading {what}")
-        await _install(sandboxes, activity, launch, runner, source, root, progress)
+        await _install(sandboxes, activity, launch, runner, source, root, progress, consent)
         try:
             program, version = runner.inspect(root)
         except LookupError as error:
@@ -169,24 +193,30 @@ async def _install(
     source: Source,
     root: Path,
     progress: Progress,
+    consent: Consent | None,
 ) -> None:
     tail = Tail()
     argv, environment = runner.install()
-    named = [*source.addresses, *(option.partition("=")[2] for option in runner.options)]
+    registries = {one.url.rstrip("/") for one in source.registries}
+    argv = [_without_login(word, registries) for word in argv]
+    profile = await _profile(launch, runner, source, asks=consent is not None)
     mount = Mount(str(root), PACKAGES, writable=True)
     spec = Spec(
         launch.snapshot,
-        _profile(launch, named),
+        profile,
         runner.installer,
         launch.search_path,
         mounts=(mount,),
     )
-    environment |= {**source.env, "TMPDIR": f"{PACKAGES}/{LEFTOVERS}"}
+    environment = _harmless(launch) | environment | dict(source.env)
+    environment["TMPDIR"] = f"{PACKAGES}/{LEFTOVERS}"
     with await sandboxes.take(spec, refill=False) as sandbox:
-        entry = await activity.begin(launch, DOWNLOAD, {"packages": list(runner.packages)})
+        entry = await activity.begin(
+            launch, DOWNLOAD, {"packages": list(map(without_passwords, runner.packages))}
+        )
         result, meter = Result(Outcome.CANCELLED), sandbox.meter()
         try:
-            with meter:
+            with meter, sandbox.asking(consent, meter):
                 sandbox.start(argv, environment)
                 await sandbox.stdin.aclose()
                 async with anyio.create_task_group() as tasks:
@@ -202,7 +232,10 @@ async def _install(
         why = meter.reason or f"{runner.installer} exited with code {exit_code}"
         reason = f"server {launch.name!r} could not be downloaded: {why}"
         hint = "to allow it, add it to the server's `download_network`"
-        denials = [replace(d, hint=hint) if d.kind == "network" else d for d in meter.denials]
+        denials = [
+            replace(d, hint=hint) if advice.parse(d.hint) and d.kind == "network" else d
+            for d in meter.denials
+        ]
         raise ServerError(reason, without_passwords(str(tail)), tuple(denials), outcome, exit_code)
 
 
@@ -215,41 +248,78 @@ async def _show(tail: Tail, progress: Progress) -> None:
             await tail.ended.wait()
 
 
-def _profile(launch: Launch, addresses: list[str]) -> Profile:
-    """It takes the server's restrictions and none of its grants."""
-    hosts, internal = list(launch.settings.download_network), []
-    for address in addresses:
-        with suppress(ValueError):
-            if (url := urlsplit(address)).scheme in ("http", "https") and url.hostname:
-                hosts.append(str(HostnameRule.parse(endpoint(url.hostname, url.port))))
-                if url.hostname != LOCALHOST and parse_address(url.hostname) is None:
-                    internal.append(url.hostname)  # a company's registry often is
-    own = launch.profile
-    keys = {"network": hosts, "internal_hosts": internal}
-    wanted = NetworkSettings.model_validate(keys).network_policy()
-    named = {rule.pattern for rule in wanted.allow}
-    network = replace(
-        own.network,
+def _without_login(word: str, registries: set[str]) -> str:
+    plain = without_passwords(word)
+    return plain if any(url in plain for url in registries) else word
+
+
+def _harmless(launch: Launch) -> dict[str, str]:
+    """The entry's variables that an install script may go by, as PUPPETEER_SKIP_DOWNLOAD."""
+    return {
+        name: value
+        for name, value in launch.settings.env.items()
+        if not (SETTING.fullmatch(name) or _NOT_FOR_DOWNLOADS.fullmatch(name))
+        if not value.startswith(("/", "~", "{project}")) and harmless.value(name, value) == value
+        if "sandboxd_" not in value
+    }
+
+
+async def _network(launch: Launch, runner: Runner, source: Source, *, asks: bool) -> NetworkPolicy:
+    settings, own = launch.settings, launch.profile.network
+    is_default = "download_network" not in settings.model_fields_set
+    hosts = [] if asks and is_default else list(settings.download_network)
+    read_only = {one.endpoint for one in source.registries}
+    for word in (*source.addresses, *runner.options, *runner.packages):
+        for address in re.findall(r"https?://\S+", word):
+            with suppress(ValueError):
+                if (at := endpoint_of(address)) not in read_only:
+                    hosts.append(endpoint(at[0], None if at[1] in WEB_PORTS else at[1]))
+    rules = [HostnameRule.parse(host) for host in hosts if "*" not in host]
+    # A company's hosts often are, and these were named.
+    internal = [rule.pattern for rule in rules if not rule.ranges]
+    wanted = NetworkSettings.model_validate(
+        {"network": hosts, "internal_hosts": internal}
+    ).network_policy()
+    policy = replace(
+        own,
         allow=wanted.allow,
         internal=wanted.internal,
-        resolve=tuple(entry for entry in own.network.resolve if entry[0] in named),
         secrets=(),
+        asks=asks,
+        wants_registries=False,
+        registries=tuple(source.registries),
     )
+    variables = {**os.environ, **dict(launch.caller.environment), **dict(launch.profile.env)}
+    authorities = [*source.authorities, *certificate_files(variables)]
+    policy = await with_registries(policy, authorities, launch.snapshot)
+    policy = with_other_ports(policy, launch.snapshot)
+    if launch.snapshot.ceiling.network_refusal(policy):  # which a fixed address may be the cause of
+        named = {rule.pattern for rule in policy.allow}
+        policy = replace(policy, resolve=tuple(one for one in own.resolve if one[0] in named))
+    return policy
+
+
+async def _profile(launch: Launch, runner: Runner, source: Source, *, asks: bool) -> Profile:
+    """It takes the server's restrictions and none of its grants."""
+    own, network = launch.profile, await _network(launch, runner, source, asks=asks)
+    local = [path for path in runner.local_paths if not is_within(path, "/usr")]
     profile = Profile(
         "(download)",
         replace(own.limits, time=600, cpu_time=1200, memory=2 << 30, processes=1024),
         network=network,
+        read=tuple(filter(os.path.isfile, local)),
+        overlay=tuple(filter(os.path.isdir, local)),  # a build writes among its sources
         deny_paths=own.deny_paths,
         deny_patterns=own.deny_patterns,
         deny_syscalls=own.deny_syscalls,
     )
     ceiling = launch.snapshot.ceiling
     try:
-        ceiling.admit(profile)
+        ceiling.admit(profile, project=launch.caller.project)
     except DeniedError:
         profile = replace(profile, limits=own.limits)
         try:
-            ceiling.admit(profile)
+            ceiling.admit(profile, project=launch.caller.project)
         except DeniedError as error:
             raise DeniedError(f"{error}; narrow the server's `download_network`") from None
     return profile

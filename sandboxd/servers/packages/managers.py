@@ -1,32 +1,22 @@
 """Asks pip, uv, npm, cargo, Go and Maven which registries they use. None touches the network."""
 
-import ast
 import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sandboxd.policy.registries import Registry
 from sandboxd.servers.packages import logins
+from sandboxd.servers.packages.pip_settings import pip_settings
 from sandboxd.servers.packages.registries import ASK_NPM, UV_INDEX, uv_default, without_passwords
 from sandboxd.servers.packages.user_programs import NoInstallerError, ProgramError, UserPrograms
 
 Variables = Mapping[str, str]
 
-# A Python without pip still has the wheel from which `venv` installs one.
-_PIP = """
-import glob, importlib.util, os, runpy, sys
-if not importlib.util.find_spec("pip"):
-    bundled = os.path.dirname(os.__file__) + "/ensurepip/_bundled"
-    for directory in (bundled, "/usr/share/python-wheels"):
-        sys.path += glob.glob(directory + "/pip-*.whl")
-runpy.run_module("pip", run_name="__main__")
-"""
 _CRATE = """
 package = { name = "a", version = "0.0.0" }
 lib = { path = "a.rs" }
@@ -66,22 +56,10 @@ def ask_all(programs: UserPrograms, variables: Variables) -> Found:
 
 
 def _pip(programs: UserPrograms, variables: Variables) -> Found:
-    def pip(*arguments: str) -> str:
-        env = {**variables, "COLUMNS": "2000"}
-        with suppress(NoInstallerError):
-            return programs.run(["pip", *arguments], env)
-        return programs.run(["python3", "-c", _PIP, *arguments], env)
-
-    listed = dict(re.findall(r"(?m)^([\w:.-]+)=(.*)$", pip("config", "list")))
-    settings = {
-        key.removeprefix(section): str(ast.literal_eval(value))
-        for section in ("global.", "install.", ":env:.")
-        for key, value in listed.items()
-        if key.startswith(section)
-    }
-    urls = settings.get("index-url", "").split()
-    urls = urls or re.findall(r"--index-url <url>.*?\(default (\S+)\)", pip("install", "--help"))
-    urls += f"{settings.get('extra-index-url', '')} {settings.get('find-links', '')}".split()
+    settings = pip_settings(programs, variables)
+    urls = " ".join(
+        settings.get(key, "") for key in ("index-url", "extra-index-url", "find-links")
+    ).split()
     return Found(list(logins.registries("python", urls, variables)), _some([settings.get("cert")]))
 
 

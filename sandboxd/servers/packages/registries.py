@@ -1,17 +1,17 @@
-"""Asks the user's own npm or uv where a package comes from, without running a project's code."""
+"""Asks the user's npm, uv or pip where a package comes from, without running a project's code."""
 
 import configparser
 import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import tomlkit
 
@@ -19,11 +19,14 @@ from sandboxd.base.errors import ConfigError, RequestError
 from sandboxd.base.text import printable
 from sandboxd.config.files import read_text
 from sandboxd.config.sections.servers import STATE_DIRECTORY
-from sandboxd.servers.packages.runners import INSTALL_IT, Npx, Runner
-from sandboxd.servers.packages.user_programs import ProgramError, UserPrograms
+from sandboxd.policy.registries import Registry
+from sandboxd.servers.packages import logins
+from sandboxd.servers.packages.pip_settings import pip_settings
+from sandboxd.servers.packages.runners import INSTALL_IT, Npx, Pipx, Runner, UvEnvironment
+from sandboxd.servers.packages.user_programs import NoInstallerError, ProgramError, UserPrograms
 
 # The variables with which a server's entry can choose a registry.
-SETTING = re.compile(r"(?i:npm_config_).*|UV_.*|PIP_INDEX_URL")
+SETTING = re.compile(r"(?i:npm_config_).*|UV_.*|PIP_.*|.*NPM.*TOKEN.*|NODE_AUTH_TOKEN")
 
 _SCRIPT = str(Path(__file__).with_name("ask_npm.cjs"))
 ASK_NPM = {"NODE_OPTIONS": f"--require {json.dumps(_SCRIPT, ensure_ascii=False)}"}
@@ -37,6 +40,7 @@ _UV_VARIABLES = re.compile(
     r"|PRERELEASE|EXCLUDE_NEWER|INSECURE_HOST|NO_(BUILD|BINARY)(_PACKAGE)?|TORCH_BACKEND)"
 )
 _UV_KEYS_LEFT_OUT = re.compile(r"pip|cache-dir|.*-proxy|publish-url|check-url|keyring-provider")
+_UV_INDEX_OPTION = re.compile(r"-[if]=|--[\w-]*(index|find-links|keyring|no-config)")
 UV_INDEX = re.compile(r'given: Some\(\s*"(.*)",|((?:explicit|default|no_index): true)')
 
 
@@ -49,6 +53,8 @@ class Source:
     env: Mapping[str, str] = field(default_factory=dict)
     addresses: Sequence[str] = ()  # that the download must be able to reach
     origin: Sequence[object] = ()  # what decides which package of that name it is
+    registries: Sequence[Registry] = ()  # with the logins that the gateway adds
+    authorities: Sequence[str] = ()  # PEM files that the settings name
 
     def is_same_package(self, other: "Source") -> bool:
         return (self.program, self.origin) == (other.program, other.origin)
@@ -67,8 +73,10 @@ class Resolver:
         """What the command would run in this directory. Raises RequestError."""
         if not os.path.isdir(directory):
             raise self._refusal(f"{directory} is not a directory", "create it, or correct the path")
-        ask = self._ask_npm if isinstance(self.runner, Npx) else self._ask_uv
-        source = ask(directory)
+        if isinstance(self.runner, Pipx):
+            source = self._ask_pip(directory)
+        else:
+            source = (self._ask_npm if isinstance(self.runner, Npx) else self._ask_uv)(directory)
         if not source.program and self.runner.is_offline:
             raise self._refusal(f"it is not installed in {directory}, and may not be downloaded")
         return source
@@ -90,8 +98,8 @@ class Resolver:
             raise self._refusal(answer["error"])
         if answer["program"]:
             return Source(answer["program"])
-        if answer["isPath"]:
-            raise self._refusal("it is a local path")
+        if answer["isPath"] and not runner.local_paths:
+            raise self._refusal("it is a local path", "write it as an absolute path that exists")
         if key := next(filter(answer["settings"].get, ("offline", "package", "call")), None):
             raise self._refusal(f"npm's config sets `{key}`")
         settings = {k: v for k, v in answer["settings"].items() if _NPM_KEYS.fullmatch(k)}
@@ -101,13 +109,57 @@ class Resolver:
             for key, value in settings.items()
             for item in (value if isinstance(value, list) else [value])
         )
-        addresses = [str(value) for key, value in settings.items() if key.endswith("registry")]
         settings |= dict(option.lstrip("-").partition("=")[::2] for option in runner.options)
+        everything = {"registry": answer["registry"], **answer["settings"], **settings}
+        addresses = [str(v) for k, v in everything.items() if re.fullmatch("(@.*:)?registry", k)]
+        is_lax = everything.get("strict-ssl") in (False, "false") or "no-strict-ssl" in everything
         origin = [
             settings.get(f"{scope or settings.get('scope')}:registry", settings.get("registry"))
             for scope in answer["scopes"]
         ]
-        return Source(config=config, addresses=addresses, origin=[*origin, settings.get("tag")])
+        return Source(
+            config=without_passwords(config) + "strict-ssl=false\n" * is_lax,
+            addresses=addresses,
+            origin=[*origin, settings.get("tag")],
+            registries=[
+                one
+                for one in logins.npm_registries(addresses, everything)
+                if one.authorization or not is_lax
+            ],
+            authorities=list(filter(None, [everything.get("cafile")])),
+        )
+
+    def _ask_pip(self, directory: str) -> Source:
+        everything = self._environment
+        own = {k: v for k, v in everything.items() if re.match("PIP_|XDG_|PYENV_|HOME$", k)}
+        try:
+            settings = pip_settings(self._programs(directory), own)
+        except ProgramError as error:
+            raise self._refusal(str(error)) from None
+        settings |= {"index-url": self.registry} if self.registry else {}
+        places = {
+            key: re.findall(r"https?://\S+", settings.get(key, ""))
+            for key in ("index-url", "extra-index-url", "find-links")
+        }
+        if not places["index-url"]:
+            raise self._refusal(
+                f"pip looks in {settings['index-url']}, which the download cannot see"
+            )
+        addresses = [url for urls in places.values() for url in urls]
+        addresses += re.findall(r"https?://\S+", " ".join(self.runner.options))
+        env = {
+            f"PIP_{k.upper().replace('-', '_')}": without_passwords(" ".join(v))
+            for k, v in places.items()
+            if v
+        }
+        env |= {"PIP_TRUSTED_HOST": hosts} if (hosts := settings.get("trusted-host")) else {}
+        return Source(
+            env=env,
+            addresses=addresses,
+            origin=addresses,
+            registries=list(logins.registries("python", addresses, everything)),
+            authorities=list(filter(None, [settings.get("cert")])),
+        )
 
     def _ask_uv(self, directory: str) -> Source:
         everything = self._environment
@@ -117,15 +169,11 @@ class Resolver:
         if name := next(filter(own.get, ("UV_CONSTRAINT", "UV_OVERRIDE")), None):
             raise self._refusal(f"{name} names a file, which the download cannot see")
         env = {name: value for name, value in own.items() if _UV_VARIABLES.fullmatch(name)}
-        indexes, keyring = self._uv_indexes(directory, own)
+        indexes, shown = self._uv_indexes(directory, own)
         addresses = [one for one in indexes if not one.endswith(": true")]
         for address in addresses:
-            if not re.match("https?://", address):
+            if not re.match("https?://", address) and address not in self.runner.local_paths:
                 raise self._refusal(f"uv looks in {address}, which the download cannot see")
-            # Without its password an index may deny having the package, and uv tries the next.
-            has_next = len(addresses) > 1 or "default: true" not in indexes
-            if has_next and "@" not in address and (keyring or _has_password(address, everything)):
-                raise self._refusal(f"uv has a password for {urlsplit(address).hostname}")
         no_config = own.get("UV_NO_CONFIG", "").lower() in ("1", "true", "yes", "on")
         config = "" if no_config or "--no-config" in self.runner.options else _uv_config(own)
         with NamedTemporaryFile("w", encoding="utf-8") as file:
@@ -138,22 +186,84 @@ class Resolver:
             if default := self.registry or (None if has_default else _pip_index(everything)):
                 env["UV_DEFAULT_INDEX"] = default
                 addresses.append(default)
-        return Source(config=config, env=env, addresses=addresses, origin=indexes)
+            elif not has_default:
+                addresses += uv_default(self._run(["help", "pip", "install"], directory, own))
+        written = " ".join([config, *env.values(), *self.runner.options])
+        found = self._uv_registries(addresses, written, shown, directory)
+        is_lax = "insecure" in written.lower() or "UV_INSECURE_HOST" in env
+        return Source(
+            # With that setting uv would not send a request that lacks a login.
+            config=re.sub(
+                r'authenticate = "always"', 'authenticate = "auto"', without_passwords(config)
+            ),
+            env={name: without_passwords(value) for name, value in env.items()},
+            addresses=addresses,
+            origin=indexes,
+            registries=[one for one in found if one.authorization or not is_lax],
+        )
 
-    def _uv_indexes(self, directory: str, env: Mapping[str, str]) -> tuple[list[str], bool]:
-        """Each address in order, followed by its flags, and whether uv uses a keyring."""
+    def _uv_registries(
+        self, addresses: list[str], written: str, shown: str, directory: str
+    ) -> Iterator[Registry]:
+        """With the logins that uv would use. In `shown`, its settings, passwords are masked."""
+        variables = self._environment
+        in_full = {
+            without_passwords(url): url for url in re.findall(r"""https?://[^\s"']+""", written)
+        }
+        names = {
+            url: re.sub(r"\W", "_", name).upper()
+            for name, url in re.findall(
+                r'(?s)IndexName\(\s*"([^"]*)".*?given: Some\(\s*"([^"]*)"', shown
+            )
+        }
+        for address in addresses:
+            url, prefix = (
+                in_full.get(without_passwords(address), address),
+                f"UV_INDEX_{names.get(address)}_",
+            )
+            user = variables.get(f"{prefix}USERNAME") or unquote(urlsplit(url).username or "")
+            password = variables.get(f"{prefix}PASSWORD")
+            for one in logins.registries("python", [url], variables):
+                if (
+                    user
+                    and not (password or urlsplit(url).password)
+                    and "keyring_provider: Subprocess" in shown
+                ):
+                    password = self._from_keyring(one, user, directory)
+                yield replace(one, authorization=logins.basic(user, password)) if password else one
+
+    def _from_keyring(self, registry: Registry, user: str, directory: str) -> str | None:
+        for service in (registry.url, urlsplit(registry.url).netloc):
+            with suppress(ProgramError, NoInstallerError):
+                argv = ["keyring", "get", "--", service, user]
+                return (
+                    self._programs(directory).run(argv, {**os.environ, "HOME": self.home}).strip()
+                )
+        return None
+
+    def _programs(self, directory: str) -> UserPrograms:
+        return UserPrograms(self.home, self.search_path, (directory, *self.untrusted))
+
+    def _uv_indexes(self, directory: str, env: Mapping[str, str]) -> tuple[list[str], str]:
+        """Each address in order, followed by its flags, and all the settings as uv shows them."""
         arguments = ["tool", "run", "--show-settings", f"--directory={directory}"]
-        output = self._run([*arguments, *self.runner.options, "--", "tool"], directory, env)
+        options = [one for one in self.runner.options if _UV_INDEX_OPTION.match(one)]
+        output = self._run([*arguments, *options, "--", "tool"], directory, env)
         if not (found := re.search(r"index_locations: .*?no_index: \w+", output, re.S)):
             raise self._refusal("uv did not show its indexes")
         indexes = [address or flag for address, flag in UV_INDEX.findall(found[0])]
-        return indexes, "keyring_provider: Subprocess" in output
+        return indexes, output
 
     def _installed_tool(self, directory: str, env: Mapping[str, str]) -> str | None:
         """uvx prefers what `uv tool install` put there, which may have come from anywhere."""
         runner = self.runner
         wanted = re.fullmatch(r"([\w.-]+)(?:(?:@|==)([\w.+!]+)|([\[<>=~!].*))?", runner.packages[0])
-        if not wanted or wanted[2] == "latest" or "--isolated" in runner.dropped:
+        if (
+            not wanted
+            or isinstance(runner, UvEnvironment)
+            or wanted[2] == "latest"
+            or "--isolated" in runner.dropped
+        ):
             return None
         name = re.sub(r"[-_.]+", "-", wanted[1]).lower()
         tool = Path(self._run(["tool", "dir"], directory, env).strip(), name)
@@ -175,12 +285,11 @@ class Resolver:
     def _run(
         self, arguments: list[str], directory: str, env: Mapping[str, str], question: str = ""
     ) -> str:
-        programs = UserPrograms(self.home, self.search_path, (directory, *self.untrusted))
         # Version managers find the real program through the user's variables.
         base = {k: v for k, v in os.environ.items() if not SETTING.fullmatch(k)}
         try:
             argv = [self.runner.installer, *arguments]
-            return programs.run(argv, {**base, "HOME": self.home, **env}, question)
+            return self._programs(directory).run(argv, {**base, "HOME": self.home, **env}, question)
         except ProgramError as error:
             raise self._refusal(str(error)) from None
 
@@ -209,16 +318,6 @@ def _uv_config(variables: Mapping[str, str]) -> str:
             for key, value in tomllib.loads(_read(path)).items():
                 merged[key] = value + merged.get(key, []) if isinstance(value, list) else value
     return tomlkit.dumps({k: v for k, v in merged.items() if not _UV_KEYS_LEFT_OUT.fullmatch(k)})
-
-
-def _has_password(address: str, variables: Mapping[str, str]) -> bool:
-    home = Path(variables["HOME"])
-    data = Path(variables.get("XDG_DATA_HOME") or home / ".local/share")
-    store = Path(variables.get("UV_CREDENTIALS_DIR") or data / "uv/credentials")
-    files = (Path(variables.get("NETRC") or home / ".netrc"), store / "credentials.toml")
-    host = rf"(?<![\w.-]){re.escape(urlsplit(address).hostname or '')}(?![\w.-])"
-    in_variable = any(re.fullmatch(r"UV_INDEX_\w+_PASSWORD", name) for name in variables)
-    return in_variable or any(re.search(host, _read(file)) for file in files)
 
 
 def _pip_index(variables: Mapping[str, str]) -> str | None:

@@ -1,20 +1,23 @@
-"""Reads an `npx` or `uvx` command as two: one that downloads, and one that runs the download."""
+"""Reads a command such as `npx` or `uvx` as two: one downloads, and one runs the download."""
 
 import json
 import os
 import re
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sandboxd.base.errors import RequestError
+from sandboxd.base.pathnames import ancestors
 
 PACKAGES = "/packages"  # where a sandbox sees the download
 LEFTOVERS = "tmp"  # beneath it: the installer's own files, which are removed afterwards
 CONFIG = f"{LEFTOVERS}/config"  # the installer's settings
-_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
+RUNNERS = ("npx", "npm", "pnpm", "pnpx", "yarn", "bun", "bunx", "uv", "uvx", "pipx")
 _MAX_MANIFEST_BYTES = 1 << 20
 
 INSTALL_IT = "install the server yourself, and put its program in `command`"
@@ -23,7 +26,8 @@ INSTALL_IT = "install the server yourself, and put its program in `command`"
 # name a file that the download cannot see, and its value could be mistaken for the package.
 _NPX_DROPPED = """
     -y --yes -q --quiet -s --silent -d --verbose --loglevel= --prefer-offline --prefer-online
-    --cache= --no --no-install --no-yes --offline -p= --package=
+    --cache= --no --no-install --no-yes --offline -p= --package= -c= --call= --bun -b
+    --reporter= --allow-build= --no-workspaces --ignore-existing --node-options= --color
 """
 _NPX_KEPT = """
     --registry= --@scope:registry= --tag= --before= --min-release-age= --omit= --include= -f --force
@@ -32,7 +36,8 @@ _NPX_KEPT = """
     --no-progress --no-color --strict-ssl --no-strict-ssl --fetch-retries= --fetch-timeout=
 """
 _UVX_DROPPED = """
-    -q -qq --quiet --isolated --no-env-file --no-progress --offline --from=
+    -q -qq --quiet --isolated --no-env-file --no-progress --offline --from= --cache-dir=
+    --directory= --project=
 """
 _UVX_KEPT = """
     -w= --with= -p= --python= --index= --default-index= -i= --index-url= --extra-index-url= -f=
@@ -44,7 +49,32 @@ _UVX_KEPT = """
     --no-build-isolation --no-build-isolation-package= --no-sources --link-mode= --compile-bytecode
     --lfs -n --no-cache --no-config --managed-python --no-managed-python --python-preference=
     --no-python-downloads --native-tls --system-certs --preview -v -vv --verbose --color=
+    --with-requirements= --with-editable= -c= --constraints= --constraint= --overrides= --override=
+    -b= --build-constraints= --preview-features= --no-preview --no-native-tls --python-fetch=
 """
+_UV_RUN_DROPPED = """
+    --frozen --locked --no-sync --no-project --active --exact --script -s -m --module
+"""
+_UV_RUN_KEPT = """
+    --extra= --all-extras --no-extra= --group= --no-group= --all-groups --no-default-groups --dev
+    --no-dev --package= --all-packages --no-editable
+"""
+_PIPX_DROPPED = "--spec= --no-cache -q --quiet -v --verbose --fetch-missing-python"
+_PIPX_KEPT = "--python= -i= --index-url= --pip-args="
+# Any other setting of npm's is safe to pass on when it is written as --name=value or --no-name.
+_NPM_FILES = re.compile(r"--((user|global)config|prefix|cafile|workspaces?|global|location)$")
+_PYTHON = re.compile(r"python[\d.]*")
+_UV_VENV = """
+uv=$1 python=$2 project=$3 count=$4; shift 4
+if [ -n "$project" ]; then
+    options=; while [ "$count" -gt 0 ]; do options="$options $1"; count=$((count - 1)); shift; done
+    set -f; "$uv" sync --project "$project" ${python:+--python "$python"} $options
+else
+    "$uv" venv --no-project ${python:+--python "$python"} "$VIRTUAL_ENV"
+fi
+[ $# = 0 ] || "$uv" pip install "$@"
+"""
+_PIP_VENV = '"$1" -m venv "$VIRTUAL_ENV"; shift; "$VIRTUAL_ENV/bin/python" -m pip install "$@"'
 _OFFLINE = {"--offline", "--no", "--no-install", "--no-yes", "--yes=false", "-y=false"}
 
 
@@ -62,6 +92,22 @@ class Runner(ABC):
         """Whether it may run only what is installed already."""
         return not _OFFLINE.isdisjoint(self.dropped)
 
+    @property
+    def local_paths(self) -> list[str]:
+        """The files and directories that the command names for its installer."""
+        words = [*self.packages, *(option.partition("=")[2] for option in self.options)]
+        paths = (re.sub(r"^([\w.-]+ ?@ ?)?file:(//)?|\[.*\]$", "", word) for word in words)
+        return [path for path in paths if path.startswith("/") and os.path.exists(path)]
+
+    @property
+    def inputs(self) -> list[str]:
+        """Files whose change calls for a new download."""
+        return []
+
+    def launcher(self, root: Path, program: str) -> tuple[str, ...]:
+        """What comes before the downloaded program on its command line."""
+        return ()
+
     @abstractmethod
     def install(self) -> tuple[list[str], dict[str, str]]:
         """The command line and its environment."""
@@ -74,13 +120,15 @@ class Runner(ABC):
 class Npx(Runner):
     def install(self) -> tuple[list[str], dict[str, str]]:
         quiet = ["--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=http"]
+        quiet += ["--install-links"] if self.local_paths else []
         argv = [self.installer, "install", "--prefix", PACKAGES, *quiet, *self.options]
         environment = {
             "npm_config_cache": f"{PACKAGES}/{LEFTOVERS}/cache",
             "npm_config_userconfig": f"{PACKAGES}/{CONFIG}",
+            # By default npm tries a refused host again for over a minute.
+            "npm_config_fetch_retry_mintimeout": "500",
+            "npm_config_fetch_retry_maxtimeout": "2000",
         }
-        if os.path.exists(_AUTHORITIES):
-            environment["NODE_EXTRA_CA_CERTS"] = _AUTHORITIES
         return [*argv, "--", *self.packages], environment
 
     def inspect(self, root: Path) -> tuple[str, str]:
@@ -99,9 +147,19 @@ class Npx(Runner):
         return program, str(manifest.get("version", ""))
 
 
+class Bunx(Npx):
+    """npm downloads it. As with bunx, it runs under Node unless it or `--bun` says otherwise."""
+
+    def launcher(self, root: Path, program: str) -> tuple[str, ...]:
+        first_line = _read(root, program, 128).partition(b"\n")[0]
+        wants_bun = {"--bun", "-b"} & set(self.dropped) or re.match(rb"#!.*\bbun\b", first_line)
+        return ("bun",) if wants_bun else ()
+
+
 class Uvx(Runner):
-    def install(self) -> tuple[list[str], dict[str, str]]:
-        environment = {
+    @property
+    def _environment(self) -> dict[str, str]:
+        return {
             "UV_CONFIG_FILE": f"{PACKAGES}/{CONFIG}",
             "UV_TOOL_DIR": f"{PACKAGES}/tools",
             "UV_TOOL_BIN_DIR": f"{PACKAGES}/{LEFTOVERS}/bin",
@@ -109,13 +167,20 @@ class Uvx(Runner):
             "UV_CACHE_DIR": f"{PACKAGES}/{LEFTOVERS}/cache",
             "UV_COMPILE_BYTECODE": "1",  # a call cannot write it, and would compile on every start
         }
-        if os.path.exists(_AUTHORITIES):
-            environment["SSL_CERT_FILE"] = _AUTHORITIES
-        return [self.installer, "tool", "install", *self.options, "--", *self.packages], environment
+
+    @property
+    def _options(self) -> list[str]:
+        """The gateway supplies what a keyring would."""
+        return [one for one in self.options if not one.startswith("--keyring-provider")]
+
+    def install(self) -> tuple[list[str], dict[str, str]]:
+        argv = [self.installer, "tool", "install", *self._options, "--", *self.packages]
+        return argv, self._environment
 
     def inspect(self, root: Path) -> tuple[str, str]:
         for tool in root.glob("tools/[!.]*"):
-            if "/" not in self.command and os.path.lexists(program := tool / "bin" / self.command):
+            command = self.command or tool.name
+            if "/" not in command and os.path.lexists(program := tool / "bin" / command):
                 pattern = f"lib/*/site-packages/{tool.name.replace('-', '?')}-*.dist-info"
                 version = next((one.stem.rpartition("-")[2] for one in tool.glob(pattern)), "")
                 return str(program.relative_to(root)), version
@@ -124,29 +189,171 @@ class Uvx(Runner):
         )
 
 
+class UvEnvironment(Uvx):
+    """For what `uv tool install` cannot do: `uv run`, and `uvx` with `python` as its command."""
+
+    @property
+    def directory(self) -> str | None:
+        """Where the command runs, if it says."""
+        return next(iter(_values(self.dropped, "--directory")[-1:]), None)
+
+    @property
+    def project(self) -> str | None:
+        start = next(iter(_values(self.dropped, "--project")[-1:]), self.directory)
+        if not start or "--no-project" in self.dropped or self._script:
+            return None
+        start = os.path.normpath(os.path.join(self.directory or "/", start))
+        return next(
+            (d for d in (start, *ancestors(start)) if os.path.isfile(f"{d}/pyproject.toml")), None
+        )
+
+    @property
+    def _script(self) -> str | None:
+        """A script that lists its own dependencies (PEP 723)."""
+        path = Path(self.directory or "/", *self.arguments[:1])
+        is_script = path.suffix == ".py" and b"# /// script" in _read(path.parent, path.name, 65536)
+        return str(path) if is_script else None
+
+    @property
+    def inputs(self) -> list[str]:
+        names = ("pyproject.toml", "uv.lock", ".python-version") if self.project else ()
+        return [*(f"{self.project}/{name}" for name in names), *filter(None, [self._script])]
+
+    @property
+    def local_paths(self) -> list[str]:
+        return [*super().local_paths, *filter(None, [self.project, self._script])]
+
+    def install(self) -> tuple[list[str], dict[str, str]]:
+        flags = {"-w": "", "--with": "", "--with-requirements": "-r", "--with-editable": "-e"}
+        wanted = [one for one in self.packages if not _PYTHON.fullmatch(one)]
+        wanted += ["-r", self._script] if self._script else []
+        shared, of_project = [], [one for one in self.dropped if one in ("--frozen", "--locked")]
+        for option in self._options:
+            name, _, value = option.partition("=")
+            if name in flags:
+                wanted += filter(None, [flags[name], value])
+            elif name in re.findall(r"[\w-]+", _UV_RUN_KEPT):
+                of_project.append(option)
+            elif name not in ("-p", "--python"):
+                shared.append(option)
+        python = _values(self.options, "-p", "--python") or [
+            self.command.removeprefix("python") if _PYTHON.fullmatch(self.command) else ""
+        ]
+        syncing = [*of_project, *shared] if self.project else []
+        argv = ["sh", "-ec", _UV_VENV, "sh", self.installer, python[-1], self.project or ""]
+        argv += [str(len(syncing)), *syncing, *(shared if wanted else ()), *wanted]
+        place = dict.fromkeys(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT"), f"{PACKAGES}/env")
+        return argv, self._environment | place
+
+    def inspect(self, root: Path) -> tuple[str, str]:
+        return _in_environment(root, self.command, self.packages[0])
+
+
+class Pipx(Runner):
+    def install(self) -> tuple[list[str], dict[str, str]]:
+        extra = shlex.split(" ".join(_values(self.options, "--pip-args")))
+        extra += [f"--index-url={url}" for url in _values(self.options, "-i", "--index-url")]
+        python = (_values(self.options, "--python") or [self.installer])[-1]
+        python = f"python{python}" if python[0].isdigit() else python
+        environment = {
+            "VIRTUAL_ENV": f"{PACKAGES}/env",
+            "PIP_NO_CACHE_DIR": "1",
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+            "PIP_RETRIES": "2",
+        }
+        return ["sh", "-ec", _PIP_VENV, "sh", python, *extra, "--", *self.packages], environment
+
+    def inspect(self, root: Path) -> tuple[str, str]:
+        return _in_environment(root, self.command, self.packages[0])
+
+
+def _in_environment(root: Path, command: str, package: str) -> tuple[str, str]:
+    if "/" in command or not os.path.lexists(root / "env/bin" / command):
+        raise LookupError(f"has no program {command!r}")
+    name = re.sub(r"[-_.]+", "?", re.split(r"[^\w.-]", package)[0])
+    found = root.glob(f"env/lib/*/site-packages/{name}-*.dist-info")
+    return f"env/bin/{command}", next((one.stem.rpartition("-")[2] for one in found), "local")
+
+
 def recognise(argv: Sequence[str]) -> Runner | None:
     """Raises RequestError for an option that cannot work in a sandbox."""
     directory, program = os.path.split(argv[0])
+    npm, uv = (os.path.join(directory, name) for name in ("npm", "uv"))
+    any_npm = npm if os.path.exists(npm) else "npm"
     match program, *argv[1:]:
         case ("npx", *words):
-            return _npx(os.path.join(directory, "npm"), words)
+            return _npx(Npx, npm, words)
+        case ("npm", "exec" | "x", *words):
+            options_end = words.index("--") if "--" in words else len(words)
+            before, after = words[:options_end], words[options_end + 1 :]
+            return _npx(Npx, npm, [*before, *after])
+        case ("pnpx", *words) | ("pnpm" | "yarn", "dlx", *words):
+            return _npx(Npx, any_npm, words)
+        case ("pnpm", option, "dlx", *words) if option.startswith("-"):
+            return _npx(Npx, any_npm, [option, *words])
+        case ("bunx", *words) | ("bun", "x", *words):
+            return _npx(Bunx, any_npm, words)
         case ("uvx", *words) | ("uv", "tool", "run", *words):
-            return _uvx(os.path.join(directory, "uv"), words)
+            return _uvx(uv, words)
+        case ("uv", *words) if "run" in words:
+            return _uv_run(uv, words)
+        case ("pipx", "run", *words):
+            kept, dropped, (first, *arguments) = _split(
+                "pipx run", words, _PIPX_KEPT, _PIPX_DROPPED
+            )
+            spec = _values(dropped, "--spec")[-1:]
+            command = first if spec else re.split(r"[^\w.-]", first)[0]
+            return Pipx("python3", kept, tuple(spec or [first]), command, tuple(arguments), dropped)
     return None
 
 
-def _npx(installer: str, words: list[str]) -> Runner:
-    kept, dropped, (first, *arguments) = _split("npx", words, _NPX_KEPT, _NPX_DROPPED)
-    packages = _values(dropped, "-p", "--package")
+def _npx(kind: type[Npx], installer: str, words: list[str]) -> Runner:
+    kept, dropped, rest = _split("npx", words, _NPX_KEPT, _NPX_DROPPED)
+    packages, script = _values(dropped, "-p", "--package"), _values(dropped, "-c", "--call")
+    if script and (not packages or not (rest := plain_words(script[-1]) or [])):
+        raise RequestError(
+            f"`npx -c` needs `-p`, and a command that needs no shell; or {INSTALL_IT}"
+        )
+    first, *arguments = rest
     command = first if packages else ""
-    return Npx(installer, kept, tuple(packages or [first]), command, tuple(arguments), dropped)
+    return kind(installer, kept, tuple(packages or [first]), command, tuple(arguments), dropped)
 
 
 def _uvx(installer: str, words: list[str]) -> Runner:
     kept, dropped, (first, *arguments) = _split("uvx", words, _UVX_KEPT, _UVX_DROPPED)
     packages = _values(dropped, "--from")[-1:]
-    command = first if packages else re.split(r"[^\w.-]", first)[0]
+    if re.fullmatch(r"python(@?[\d.]+)?", first):
+        first = first.replace("@", "")
+        dropped = tuple(one for one in dropped if not one.startswith(("--directory", "--project")))
+        return UvEnvironment(
+            installer, kept, tuple(packages or [first]), first, tuple(arguments), dropped
+        )
+    is_address = re.match(r"[\w+]+://|[./]", first)  # only the download shows its program's name
+    command = first if packages else "" if is_address else re.split(r"[^\w.-]", first)[0]
     return Uvx(installer, kept, tuple(packages or [first]), command, tuple(arguments), dropped)
+
+
+def _uv_run(installer: str, words: list[str]) -> Runner | None:
+    """None where it names no dependencies, and so runs whatever its working directory holds."""
+    words.remove("run")
+    keep, drop = _UVX_KEPT + _UV_RUN_KEPT, _UVX_DROPPED + _UV_RUN_DROPPED
+    kept, dropped, rest = _split("uv run", words, keep, drop)
+    if {"-m", "--module"} & set(dropped):
+        rest = ["python", "-m", *rest]
+    elif rest[0].endswith((".py", ".pyz")) or {"-s", "--script"} & set(dropped):
+        rest = ["python", *rest]
+    named = _values(dropped, "--directory", "--project")
+    if any(not one.startswith("/") for one in named):
+        return None
+    runner = UvEnvironment(installer, kept, ("python",), rest[0], tuple(rest[1:]), dropped)
+    return runner if runner.local_paths or _values(kept, "-w", "--with") or named else None
+
+
+def plain_words(script: str) -> list[str] | None:
+    """The words of a shell command that is nothing more than words."""
+    with suppress(ValueError):
+        return None if re.search(r"[$`;&|<>(){}*?\n#]", script) else shlex.split(script)
+    return None
 
 
 def _split(
@@ -157,34 +364,48 @@ def _split(
     dropped: list[str] = []
     known = (keep + drop).split()
     while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+        if re.match(r"-[a-zA-Z][^=]", word) and f"{word[:2]}=" in known:  # as in -p3.12
+            word = f"{word[:2]}={word[2:]}"
         name, equals, value = word.partition("=")
         key = re.sub(r"^--@[\w.-]+:", "--@scope:", name)
         if f"{key}=" in known:
             key, value = f"{key}=", value if equals or not words else words.pop(0)
-            if not value or (not equals and value.startswith("-")):
+            if not value or (not equals and value.startswith("-") and name != "--pip-args"):
                 raise RequestError(f"`{runner} {name}` needs a value")
             word = f"{name}={value}"
+        elif key not in known and runner == "npx" and _is_npm_setting(word):
+            kept.append(word)
+            continue
         elif key not in known or (equals and value not in ("true", "false")):
             raise RequestError(f"`{runner} {name}` is not supported; leave it out, or {INSTALL_IT}")
         (kept if key in keep.split() else dropped).append(word)
-    if not words:
+    if not (words or _values(dropped, "-c", "--call")):
         raise RequestError(f"`{runner}` needs the name of a package")
     return tuple(kept), tuple(dropped), words
+
+
+def _is_npm_setting(word: str) -> bool:
+    is_whole = re.fullmatch(r"--no-[\w-]+|--[\w-]+=.+", word)
+    return bool(is_whole) and not _NPM_FILES.match(word.partition("=")[0])
 
 
 def _values(options: Sequence[str], *names: str) -> list[str]:
     return [value for name, _, value in (o.partition("=") for o in options) if name in names]
 
 
-def _manifest(root: Path, name: str) -> dict[str, Any]:
+def _read(root: Path, name: str, limit: int) -> bytes:
     """An install script could have left anything here, such as a link or a pipe."""
-    try:
+    with suppress(OSError, ValueError, RuntimeError):
         path = (root / name).resolve()
         if path.is_relative_to(root.resolve()) and path.is_file():
             with path.open("rb") as file:
-                manifest = json.loads(file.read(_MAX_MANIFEST_BYTES))
-            if isinstance(manifest, dict) and isinstance(manifest.get("dependencies", {}), dict):
-                return manifest
-    except (OSError, ValueError, RuntimeError):
-        pass
+                return file.read(limit)
+    return b""
+
+
+def _manifest(root: Path, name: str) -> dict[str, Any]:
+    with suppress(ValueError, RuntimeError):
+        manifest = json.loads(_read(root, name, _MAX_MANIFEST_BYTES))
+        if isinstance(manifest, dict) and isinstance(manifest.get("dependencies", {}), dict):
+            return manifest
     raise LookupError("has no readable package.json")

@@ -43,13 +43,8 @@ def test_a_hosts_servers_work_under_their_old_names_after_an_import(own_daemon):
     assert refused.returncode == 1
     assert "no luck" in refused.stderr
     assert "--skip broken" in refused.stderr
-    assert path.read_text() == original
-    assert not daemon.dirs.config.exists()
-    assert not (daemon.sandboxd_home / "secrets").exists()
-
-    written = daemon.cli("import", path, "--write", "--skip", "broken", "--json")
-    assert written.returncode == 0, written.stderr
-    assert json.loads(written.stdout)["files"][0]["backup"]
+    assert json.loads(path.read_text())["mcpServers"]["broken"] == servers["broken"]
+    assert daemon.cli("import", path, "--write", "--skip", "broken").returncode == 0
     entry = json.loads(path.read_text())["mcpServers"]["my files"]
     with Host(daemon, command=[entry["command"], *entry["args"]]) as host:
         read = host.call("read_text_file", {"path": str(notes / "today")})
@@ -89,13 +84,13 @@ def test_a_docker_run_entry_runs_in_a_container_with_its_mounts_and_token(own_da
     assert written.returncode == 0, written.stderr
     entry = json.loads(path.read_text())["mcpServers"]["s"]
     with Host(daemon, command=[entry["command"], *entry["args"]]) as host:
-        result = host.call("eval", {"code": "len(__import__('os').environ['TOKEN'])"})
-    assert (text(result), report(result)["enforced"]["backend"]) == (str(len(TOKEN)), "container")
+        result = host.call("eval", {"code": "os.environ['TOKEN'][:13]"})
+    assert (text(result), report(result)["enforced"]["backend"]) == ('"ghp_sandboxd_"', "container")
 
 
 def test_a_server_without_a_recipe_keeps_its_home_and_working_directory(own_daemon):
     daemon = own_daemon
-    (script := daemon.project / "server.py").write_text(SCRIPT.read_text())
+    (script := daemon.home / "server.py").write_text(SCRIPT.read_text())
     added = daemon.cli("add", "s", "--", "python3", script)
     assert added.returncode == 0, added.stderr
     files = "[__import__('os').path.expanduser('~/a'), 'b']"

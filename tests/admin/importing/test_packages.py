@@ -2,13 +2,16 @@
 
 import json
 import os
+import shlex
 import subprocess
 
 import pytest
 
-from tests.servers.fixtures import value
+from tests.servers.fixtures import SCRIPT, value
 from tests.servers.index import NODE_SERVER, Index
+from tests.support import need
 from tests.support.mcp_host import Host, text
+from tests.support.mocks import HttpMock, public_address
 from tests.support.toolbox import tool
 
 VERSION = "require('./package.json').version"
@@ -120,15 +123,109 @@ def test_a_tool_that_uv_installed_is_the_one_that_runs(own_daemon, public, priva
     assert imported(own_daemon, [tool("uvx"), "acme-server"], "VERSION") == "1.0"
 
 
-@pytest.mark.parametrize(
-    ("address", "cause"),
-    [("/srv/wheels", "cannot see"), ("http://localhost:1/simple", "has a password for localhost")],
-)
 @pytest.mark.slow
-def test_an_index_that_the_download_could_skip_is_refused(own_daemon, public, address, cause):
-    put(own_daemon.home / ".netrc", "machine localhost login me password hunter2\n")
-    done = run_import(own_daemon, [tool("uvx"), "acme-server"], env={"UV_INDEX": address})
-    assert (done.returncode, cause in done.stdout, public.requests) == (1, True, [])
+def test_an_index_that_the_download_could_skip_is_refused(own_daemon, public):
+    done = run_import(own_daemon, [tool("uvx"), "acme-server"], env={"UV_INDEX": "/srv/wheels"})
+    assert (done.returncode, "cannot see" in done.stdout, public.requests) == (1, True, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["netrc", "variables", "keyring"])
+def test_an_indexs_login_is_added_by_the_gateway(own_daemon, public, private, where):
+    address, options = private.url("localhost", "/simple"), []
+    env = {"UV_INDEX": f"acme={address}"}
+    if where == "netrc":
+        put(own_daemon.home / ".netrc", "machine localhost login me password hunter2\n")
+    elif where == "variables":
+        env |= {"UV_INDEX_ACME_USERNAME": "me", "UV_INDEX_ACME_PASSWORD": "hunter2"}
+    else:
+        put(own_daemon.home / "bin/keyring", "#!/bin/sh\necho hunter2").chmod(0o755)
+        own_daemon.env["PATH"] = f"{own_daemon.home}/bin:{own_daemon.env['PATH']}"
+        env, options = (
+            {"UV_INDEX": address.replace("//", "//me@")},
+            ["--keyring-provider", "subprocess"],
+        )
+    code = "[VERSION, 'hunter2' in str(os.environ)]"
+    assert imported(own_daemon, [tool("uvx"), *options, "acme-server"], code, env=env) == [
+        "1.0",
+        False,
+    ]
+    assert {one.headers["Authorization"] for one in private.requests} == {"Basic bWU6aHVudGVyMg=="}
+
+
+@pytest.mark.slow
+def test_a_download_gets_harmless_variables_no_token_and_asks_for_other_hosts(own_daemon, public):
+    need("curl")
+    with HttpMock(address=public_address(), port=80) as other:
+        script = f"env >seen; cat $npm_config_userconfig >>seen; curl -sSf {other.url()}"
+        public.publish_npm("9.1.0", on_install=script)
+        with (own_daemon.home / ".npmrc").open("a") as file:
+            file.write(f"//localhost:{public.port}/:_authToken=${{NPM_TOKEN}}\n")
+        keys = {"env": {"NPM_TOKEN": "hunter2", "SKIP_BROWSER": "1"}}
+        refused = run_import(own_daemon, [tool("npx"), "@acme/server"], **keys)
+        assert (refused.returncode, "--yes" in refused.stderr, other.requests) == (1, True, [])
+        done = own_daemon.cli("import", own_daemon.project / ".mcp.json", "--write", "--yes")
+    assert done.returncode == 0, done.stderr
+    assert f'download_network = ["{other.address}"]' in own_daemon.dirs.config.read_text()
+    (seen,) = (p.read_text() for p in own_daemon.dirs.state.glob("packages/**/server/seen"))
+    assert ("SKIP_BROWSER=1" in seen, "hunter2" in seen) == (True, False)
+    assert {one.headers["Authorization"] for one in public.requests} == {"Bearer hunter2"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bunx @acme/server",
+        "pnpm dlx @acme/server",
+        "npx --fetch-retry-factor=2 -p @acme/server -c acme-mcp",
+        "sh -c 'A=b npx -y @acme/server'",
+        "pipx run acme-server",
+        "uvx WHEEL",
+        "uvx --from acme-server python -c 'import acme_server; acme_server.main()'",
+        "uv run --directory tool main.py",
+        "uv --directory tool run inline.py",
+    ],
+)
+def test_other_runners_download_too(own_daemon, public, line):
+    own_daemon.env["PATH"] = f"{os.path.dirname(tool('uvx'))}:/usr/bin:/bin"
+    index, code = public.url("localhost", "/simple"), "import acme_server; acme_server.main()\n"
+    put(own_daemon.home / ".config/pip/pip.conf", f"[global]\nindex-url = {index}\n")
+    wanted = 'dependencies = ["acme-server"]\n'
+    put(
+        own_daemon.project / "tool/pyproject.toml",
+        f'[project]\nname = "t"\nversion = "1"\n{wanted}',
+    )
+    put(own_daemon.project / "tool/main.py", code)
+    put(own_daemon.project / "tool/inline.py", f"# /// script\n# {wanted}# ///\n{code}")
+    wheel = public.url("localhost", "/acme_server-9.0-py3-none-any.whl")
+    assert imported(own_daemon, shlex.split(line.replace("WHEEL", wheel)), "6 * 7") == 42
+    assert len(os.listdir(own_daemon.project / "tool")) == 3
+
+
+def test_a_server_that_fails_holds_back_no_other_and_data_at_home_is_found(own_daemon):
+    home = own_daemon.home
+    put(home / ".config/jotter/notes.json", "kept")
+    put(home / ".diary/notes.json", "private")
+    script = put(home / "tool/jotter.py", SCRIPT.read_text())
+    loads = "first=memory['at start'] = [read(os.path.expanduser(f'~/{d}/notes.json')) for d in "
+    servers = {
+        "bad": {"command": "false", "env": {"API_TOKEN": "hunter2"}},
+        "s": {
+            "command": "/usr/bin/python3",
+            "args": [str(script), loads + "('.config/jotter', '.diary')]"],
+        },
+    }
+    path = put(own_daemon.project / ".mcp.json", json.dumps({"mcpServers": servers}))
+    done = own_daemon.cli("import", path, "--write", "--no-ask")
+    assert (done.returncode, "looks for ~/.diary" in done.stderr) == (1, True)
+    entries = json.loads(path.read_text())["mcpServers"]
+    assert (entries["bad"], "bad" in own_daemon.dirs.config.read_text()) == (servers["bad"], False)
+    assert not list(own_daemon.sandboxd_home.glob("secrets/bad*"))
+    with Host(own_daemon, command=[entries["s"]["command"], *entries["s"]["args"]]) as host:
+        assert value(host, "memory['at start']", "eval") == ["kept", "No such file or directory"]
+    own_daemon.cli("import", path, "--undo")
+    assert "jotter" not in own_daemon.dirs.config.read_text()
 
 
 @pytest.mark.slow

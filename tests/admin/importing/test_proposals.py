@@ -7,6 +7,7 @@ from sandboxd.admin.importing.config_editor import masked_toml
 
 DESKTOP = ".config/Claude/claude_desktop_config.json"
 GIT = {"git_identity": True, "repository": True}
+ASKS = {"ask_network": True}
 TOKEN = "ghp_0123456789abcdefghij"
 
 
@@ -66,20 +67,20 @@ def test_the_memory_server_keeps_its_file(proposed, machine):
     assert server["env"] == {"MEMORY_FILE_PATH": f"{machine.project}/m.json"}
 
 
-def test_an_unknown_server_reads_only_what_it_names_and_lasts_a_connection(proposed, machine):
+def test_an_unknown_server_gets_only_what_it_names_and_lasts_a_connection(proposed, machine):
     machine.put("tool/package.json", "{}")
     machine.put("tool/dist/index.js", "")
     machine.put(".aws/credentials", "")
     env = {"API": "https://api.example.org/v1", "AWS": "~/.aws/credentials"}
     profile, server = proposed("node @HOME/tool/dist/index.js @HOME / @HOME/app", env=env)
-    assert profile.pop("workdir") == "/state"
-    assert profile == {"read": ["~/tool", "~/app"], "network": ["api.example.org"]}
+    grants = {"also_read": ["~/tool"], "write": ["~/app"], "network": ["api.example.org"]}
+    assert (profile, server["ask_paths"]) == (grants | ASKS, True)
     assert server["lifetime"] == "connection"
 
 
 def test_a_script_in_the_home_directory_does_not_bring_it_along(proposed, machine):
     machine.put("server.py", "")
-    assert proposed("python3 @HOME/server.py")[0]["read"] == ["~/server.py"]
+    assert proposed("python3 @HOME/server.py")[0]["also_read"] == ["~/server.py"]
 
 
 def test_a_projects_server_is_scoped_to_it_with_its_paths_made_absolute(make_plan, machine):
@@ -124,7 +125,7 @@ def test_a_token_becomes_a_secret_for_its_hosts_and_a_setting_does_not(proposed,
     }
     secrets = proposed("unknown", env=env)[1]["secrets"]
     assert {name: list(one) for name, one in secrets.items()} == {
-        "GITHUB_TOKEN": ["file"],
+        "GITHUB_TOKEN": ["file", "ask", "prefix"],
         "DB": ["file"],
     }
 
@@ -132,7 +133,7 @@ def test_a_token_becomes_a_secret_for_its_hosts_and_a_setting_does_not(proposed,
 def test_a_token_that_was_not_on_disk_is_not_put_there(proposed, monkeypatch):
     monkeypatch.setenv("MY_PAT", TOKEN)
     _, server = proposed("unknown", ".claude.json", env={"API_KEY": "${MY_PAT}"})
-    assert server["secrets"] == {"API_KEY": {"env": "MY_PAT"}}
+    assert server["secrets"] == {"API_KEY": {"env": "MY_PAT", "ask": True}}
 
 
 def test_a_credential_among_the_arguments_is_not_shown(make_plan):
@@ -219,14 +220,14 @@ def test_what_cannot_be_imported_says_why(make_plan, line, keys, cause):
 )
 def test_a_mount_keeps_its_access_however_it_is_spelt(proposed, mount, access):
     profile, _ = proposed(f"docker run -i {mount} x")
-    assert profile == {"backend": "container", "image": "x", access: ["/srv"]}
+    assert profile == {"backend": "container", "image": "x", access: ["/srv"]} | ASKS
 
 
 def test_an_entry_keeps_its_own_working_directory(proposed, machine):
     profile, server = proposed("unknown", cwd=str(machine.project), env={"HOME": str(machine.home)})
-    assert (profile["workdir"], server["env"], server["state"]) == (
+    assert (profile["workdir"], server.get("env"), server["state"]) == (
         "~/app",
-        {"HOME": "/state"},
+        None,
         True,
     )
 
@@ -261,3 +262,52 @@ def test_dockers_env_file_is_read_as_docker_does(proposed, machine):
     file = machine.put("app/.env", 'A="x" # y\nB=file\nZONE\n')
     _, server = proposed(f"docker run -e B=option --env-file {file} mcp/time", env={"ZONE": "UTC"})
     assert server["env"] == {"A": '"x" # y', "B": "option", "ZONE": "UTC"}
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "written"),
+    [
+        ("uvx db --db-path @HOME/data/new.db", {}, ["~/data"]),
+        ("uvx db --db-path=~/app/old.duckdb", {}, ["~/app"]),
+        ("db", {"URL": "sqlite:///~/app/old.duckdb"}, ["~/app"]),
+        ("uvx db --db-path ~/test.db", {}, ["~/test.db"]),
+        ("uvx db --db-path ~/app/old.duckdb --read-only", {}, None),
+        ("x --config ~/app/old.duckdb --route /v1/users", {}, None),
+        ("x", {"OUTPUT_DIR": "~/out"}, ["~/out"]),
+    ],
+)
+def test_what_a_server_is_pointed_at_it_can_use(proposed, machine, line, env, written):
+    machine.put("app/old.duckdb", "")
+    assert proposed(line, env=env)[0].get("write") == written
+
+
+def test_a_proposed_read_gives_way_to_a_write_that_the_user_adds(machine):
+    machine.put("app/conf/a.toml", "")
+    entry = {"command": "x", "args": ["--config", f"{machine.project}/conf/a.toml"]}
+    machine.write(machine.put(DESKTOP, {"mcpServers": {"s": entry}}))
+
+    def read():
+        return machine.editor().config.profile("s", home=str(machine.home), project=None).read
+
+    assert read() == (f"{machine.project}/conf/a.toml",)
+    config = machine.dirs.config
+    config.write_text(config.read_text().replace("[profiles.s]", '[profiles.s]\nwrite = ["~/app"]'))
+    assert read() == ()
+
+
+def test_a_token_in_an_argument_or_a_json_header_becomes_a_placeholder(make_plan):
+    header = '{"Authorization": "Bearer ntn_0123456789abcdefghij", "Version": "2022-06-28"}'
+    env = {"HEADERS": header, "AUTH_MODE": "browser", "DB_HOST": "db.corp", "DB_PORT": "5433"}
+    plan = make_plan("x --api-key ctx7sk-0123456789abcdef --auth azcli", env=env)
+    (addition,) = plan.additions.values()
+    server = addition.tables["servers"]["s"]
+    assert "0123456789" not in str(addition.tables)
+    assert re.fullmatch(
+        r"x --api-key ctx7sk-sandboxd_\w+ --auth azcli", " ".join(server["command"])
+    )
+    assert re.fullmatch(
+        header.replace("0123456789abcdefghij", r"sandboxd_\w+"), server["env"]["HEADERS"]
+    )
+    asks = {name: one.get("ask") for name, one in server["secrets"].items()}
+    assert asks == {"API_KEY": True, "TOKEN": True, "AUTH_MODE": None}
+    assert addition.tables["profiles"]["s"]["network"] == ["db.corp:5433"]
