@@ -39,9 +39,14 @@ def unrelated(
     """`incidental` are those that the call did not wait for, such as the ones from its start."""
     text = "\n".join(one[:4096] for one in said(result)[:16])
     is_about_network = bool(_ABOUT_NETWORK.search(text))
-    found = set()
+    # What the call itself tried again has a newer outcome.
+    tried = {str(one["host"]) for one in result.hosts}
+    tried |= {_hostname(one) for one in result.denials if one not in incidental}
+    found = {
+        one for one in incidental if one.kind is DenialKind.NETWORK and _hostname(one) in tried
+    }
     for denial in denials:
-        hostname = denial.target.rpartition(":")[0] or denial.target
+        hostname = _hostname(denial)
         if denial.kind is not DenialKind.NETWORK or hostname in text:
             continue
         in_passing = (
@@ -53,3 +58,7 @@ def unrelated(
         ):
             found.add(denial)
     return found
+
+
+def _hostname(denial: Denial) -> str:
+    return denial.target.rpartition(":")[0] or denial.target

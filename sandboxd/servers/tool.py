@@ -128,8 +128,9 @@ class ServerTool(_OfServer):
         if connection:
             await instances.after_kept_call(instance, call.snapshot)
             key = (ServerTool, launch.name, call.caller.project)
-            if connection.state.setdefault(key, instance) is not instance and not result.reason:
-                result = replace(result, reason=_RESTARTED, annotate=True)
+            if connection.state.setdefault(key, instance) is not instance and instance.is_alive:
+                reason = "; ".join(filter(None, [_RESTARTED, result.reason]))
+                result = replace(result, reason=reason, annotate=True)
             # One that ended in this call has said so already.
             if instance.is_alive or not result.reason:
                 connection.state[key] = instance

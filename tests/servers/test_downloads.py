@@ -131,3 +131,17 @@ def test_a_command_is_split_as_its_runner_would(line, expected):
 def test_a_command_that_cannot_work_is_refused(line):
     with pytest.raises(RequestError):
         recognise(line.split())
+
+
+@pytest.mark.slow
+def test_an_index_may_keep_its_files_on_another_host(daemon, configure, index):
+    with Index() as files:
+        files.publish_wheel("1.0")
+        link = files.url(path=f"/{(name := 'acme_server-1.0-py3-none-any.whl')}")
+        page, kind = f'<a href="{link}">{name}</a>'.encode(), {"Content-Type": "text/html"}
+        index.routes["/simple/acme-server/"] = lambda exchange: exchange.reply(page, headers=kind)
+        keys = f'registry = "{index.url("localhost", "/simple")}"\ndownload_network = []'
+        configure(
+            config([tool("uvx"), "acme-server", "flag=linked"], keys).replace(".s]", ".linked]")
+        )
+        assert value(daemon.client(), "VERSION", "linked_eval") == "1.0"

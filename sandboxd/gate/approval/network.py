@@ -70,7 +70,8 @@ class NetworkQuestions:
             unanswered = Denial(DenialKind.NETWORK, endpoint(need.hostname, need.port), 1, hint)
             result = replace(result, denials=(*result.denials, unanswered))
             if self._authz.tool.server:  # it replied without waiting, as for an update check
-                unrelated = false_leads.unrelated(result, [unanswered], [unanswered])
+                alone = replace(result, denials=(), hosts=())
+                unrelated = false_leads.unrelated(alone, [unanswered], [unanswered])
                 result = replace(result, unrelated=result.unrelated | unrelated)
         elif not refused:
             return result

@@ -86,7 +86,11 @@ def certificate_files(variables: Mapping[str, str]) -> list[str]:
 
 
 async def with_registries(
-    policy: NetworkPolicy, authorities: Iterable[str], snapshot: ConfigSnapshot
+    policy: NetworkPolicy,
+    authorities: Iterable[str],
+    snapshot: ConfigSnapshot,
+    *,
+    probing: bool = True,
 ) -> NetworkPolicy:
     """Allows reading from `policy.registries`, as far as the ceiling does."""
     from sandboxd.servers.packages.probe import probe
@@ -103,7 +107,7 @@ async def with_registries(
         Link(*one.endpoint, internal=True, is_redirect=False) for one in registries
     )
     policy = with_links(policy, hosts, egress)
-    new = [one for one in registries if one.url not in egress.registry_links]
+    new = [one for one in registries if probing and one.url not in egress.registry_links]
     egress.registry_links.update({one.url: [] for one in new})
 
     def probe_all() -> None:

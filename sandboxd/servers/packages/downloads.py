@@ -228,6 +228,9 @@ async def _install(
             result = Result(outcome, exit_code=exit_code, reason=meter.reason)
         finally:
             await activity.end(entry, launch, result.measured(sandbox, meter))
+    if exit_code and with_other_ports(profile.network, launch.snapshot) != profile.network:
+        # The index has its files on a port that this sandbox was built without.
+        return await _install(sandboxes, activity, launch, runner, source, root, progress, consent)
     if exit_code:
         why = meter.reason or f"{runner.installer} exited with code {exit_code}"
         reason = f"server {launch.name!r} could not be downloaded: {why}"
@@ -291,7 +294,10 @@ async def _network(launch: Launch, runner: Runner, source: Source, *, asks: bool
     )
     variables = {**os.environ, **dict(launch.caller.environment), **dict(launch.profile.env)}
     authorities = [*source.authorities, *certificate_files(variables)]
-    policy = await with_registries(policy, authorities, launch.snapshot)
+    # Only a lock file leads to an index's files without reading the index.
+    policy = await with_registries(
+        policy, authorities, launch.snapshot, probing=bool(runner.inputs)
+    )
     policy = with_other_ports(policy, launch.snapshot)
     if launch.snapshot.ceiling.network_refusal(policy):  # which a fixed address may be the cause of
         named = {rule.pattern for rule in policy.allow}

@@ -70,7 +70,7 @@ if [ -n "$project" ]; then
     options=; while [ "$count" -gt 0 ]; do options="$options $1"; count=$((count - 1)); shift; done
     set -f; "$uv" sync --project "$project" ${python:+--python "$python"} $options
 else
-    "$uv" venv --no-project ${python:+--python "$python"} "$VIRTUAL_ENV"
+    "$uv" venv --no-project --allow-existing ${python:+--python "$python"} "$VIRTUAL_ENV"
 fi
 [ $# = 0 ] || "$uv" pip install "$@"
 """
