@@ -7,9 +7,9 @@ import pytest
 
 from sandboxd.egress import gateway as limits
 from sandboxd.egress import resolver
-from sandboxd.egress.consent import Consent
+from sandboxd.egress.consent import About, Consent
 from tests.egress.bed import open_bed
-from tests.support.mocks import TcpMock, public_address
+from tests.support.mocks import HttpMock, TcpMock, public_address
 
 
 def test_an_allowed_name_gets_its_real_addresses_from_one_lookup(gateway, world):
@@ -125,3 +125,22 @@ def test_a_name_that_lacks_consent_reaches_no_resolver(monkeypatch):
             assert bed.say("dear-diary.example.test", 80, b"GET / HTTP/1.0\r\n\r\n") == b""
             bed.ask("known.test")
         assert asked == ["known.test"]
+
+
+def test_a_name_is_looked_up_after_a_yes_and_an_internal_address_needs_another(gateway, world):
+    given, agreed, asked = set(), set(), []
+
+    async def ask(need):
+        asked.append(need.about)
+        given.update({need.about} & agreed)
+        return None if need.about in given else "no"
+
+    with HttpMock(port=80) as web:
+        world["wiki.test"], bed = [web.address], gateway("ask_network = true")
+        assert bed.ask("wiki.test") == "NXDOMAIN"  # with nobody to ask
+        with bed.gateway.asking(Consent(lambda need: need.about in given, ask)):
+            for about in (About.HOST, About.INTERNAL):
+                assert not bed.say("wiki.test", 80, b"GET / HTTP/1.0\r\n\r\n")
+                assert (asked[-1], bool(world.asked)) == (about, about is About.INTERNAL)
+                agreed.add(about)
+            assert b"hello" in bed.say("wiki.test", 80, b"GET / HTTP/1.0\r\n\r\n")

@@ -7,12 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from sandboxd.egress.registry_links import file_urls, link_to
+from sandboxd.config.ceiling import Ceiling
+from sandboxd.config.config import parse
+from sandboxd.config.document import Document
+from sandboxd.egress.registry_links import file_urls, link_to, with_links
+from sandboxd.egress.shared import Egress
+from sandboxd.policy.network import NetworkPolicy
 from sandboxd.servers.packages import managers
 from sandboxd.servers.packages.user_programs import UserPrograms
 from tests.projects.registries import WHEEL, Registry, wheel
 from tests.support import need
-from tests.support.mocks import HttpMock, write_authority
+from tests.support.mocks import HttpMock, public_address, write_authority
 from tests.support.toolbox import tool
 
 CONFIG = '[profiles.project]\nnetwork = ["@registries"]'
@@ -120,3 +125,37 @@ def test_only_an_internal_registry_may_link_to_an_internal_address():
     assert link_to("http://10.0.0.1/", internal=True, is_redirect=True)
     assert not link_to("http://10.0.0.1/", internal=False, is_redirect=True)
     assert not link_to("http://169.254.1.1/", internal=True, is_redirect=True)
+
+
+@pytest.mark.slow
+def test_uv_cargo_and_go_fetch_also_where_the_registry_redirects(own_daemon):
+    daemon, home = own_daemon, own_daemon.home
+    path = ":".join(str(Path(tool(name)).parent) for name in ("uv", "go", "cargo"))
+    with Registry() as registry, HttpMock(address=public_address(), port=80) as storage:
+        storage.routes["/stored"] = lambda exchange: exchange.reply(wheel())
+        moved = {"Location": storage.url(path="/stored")}
+        registry.routes[f"/{WHEEL}"] = lambda exchange: exchange.reply(status=302, headers=moved)
+        write(home / ".config/uv/uv.toml", f'index-url = "{registry.base}/simple"')
+        write(home / ".config/go/env", f"GOPROXY={registry.base}/go\nGOSUMDB=off")
+        mirror = f'source.m.registry = "sparse+{registry.base}/cargo/"'
+        write(home / ".cargo/config.toml", f'source.crates-io.replace-with = "m"\n{mirror}')
+        daemon.configure(CONFIG)
+        script = """
+            uv pip install -q --python /usr/bin/python3 --target lib greet
+            go mod init a; go get example.org/greet
+            cargo init -q --vcs none --name a; echo 'greet = "1"' >>Cargo.toml; cargo fetch -q
+        """
+        argv = ["run", "--profile", "project", "sh", "-ec", script]
+        done = daemon.cli(*argv, env={"PATH": f"{path}:/usr/bin:/bin"})
+    assert (done.returncode, "refused" in done.stderr) == (0, False), done.stderr
+    assert storage.requests
+
+
+def test_the_ceiling_leaves_out_a_registry_or_its_internal_address():
+    grants = '[grants]\nnetwork = ["a.test", "b.test"]\ninternal_hosts = ["a.test"]'
+    egress = Egress(parse("", "sandboxd.toml"))
+    egress.beyond_ceiling = Ceiling(Document(grants, "ceiling.toml"), "/h", str).network_refusal
+    links = [link_to(f"https://{name}.test/", internal=True, is_redirect=False) for name in "abc"]
+    policy = with_links(NetworkPolicy(), links, egress)
+    assert [rule.pattern for rule in policy.allow] == ["a.test", "b.test"]
+    assert [rule.pattern for rule in policy.internal] == ["a.test"]

@@ -20,6 +20,7 @@ from sandboxd.config.document import DocumentError
 from sandboxd.config.files import read_text, write_text
 from sandboxd.config.layers import merge
 from sandboxd.config.sections.clients import DEFAULT
+from sandboxd.config.sections.servers import STATE_DIRECTORY
 from sandboxd.config.toml_writer import toml_key, toml_table
 
 Tables = dict[str, dict[str, Any]]  # by section, then by name
@@ -189,7 +190,10 @@ class ConfigEditor:
         tables: Tables = {"profiles": {own: grants}}
         if list(grants) == ["extends"]:
             own, tables = grants["extends"], {}
-        tables["servers"] = {name: proposal.server | {"profile": own} | dict(server)}
+        table: dict[str, Any] = proposal.server | {"profile": own} | dict(server)
+        tables["servers"] = {name: table}
+        if "extends" in profile and table.pop("ask_paths", None) and table.get("state"):
+            table["env"] = {"HOME": STATE_DIRECTORY} | table.get("env", {})
         self._append(tables)
         self._holds_credential |= any(_credentials(tables))
         return Addition(

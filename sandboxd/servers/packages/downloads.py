@@ -230,8 +230,8 @@ async def _install(
             await activity.end(entry, launch, result.measured(sandbox, meter))
     if exit_code and with_other_ports(profile.network, launch.snapshot) != profile.network:
         # The index has its files on a port that this sandbox was built without.
-        return await _install(sandboxes, activity, launch, runner, source, root, progress, consent)
-    if exit_code:
+        await _install(sandboxes, activity, launch, runner, source, root, progress, consent)
+    elif exit_code:
         why = meter.reason or f"{runner.installer} exited with code {exit_code}"
         reason = f"server {launch.name!r} could not be downloaded: {why}"
         hint = "to allow it, add it to the server's `download_network`"

@@ -169,7 +169,7 @@ def test_undoing_keeps_what_was_changed_since(machine):
     said = machine.undo(path)
     assert json.loads(path.read_text())["theme"] == "light"
     assert machine.entries(path)["my time"] == SERVERS["my time"]
-    assert machine.config() == {"profiles": {"bare": {"cache": True, "workdir": "/state"}}}
+    assert machine.config() == {"profiles": {"bare": {"cache": True, "ask_network": True}}}
     assert any("[profiles.bare] stays" in line for line in said)
 
 
