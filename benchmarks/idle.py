@@ -1,27 +1,45 @@
-"""What a daemon costs while it waits, after some use and with a host connected."""
+"""What sandboxd costs while it waits, with ten servers configured and after some use."""
 
+import json
 import time
+from contextlib import ExitStack
 
 import psutil
 
-from tests.daemon.wire import Wire
+from tests.support.mcp_host import Host, shared_shims
+from tests.support.toolbox import find
+
+SERVERS = 10
 
 
 def run(bench):
-    with bench.daemon() as daemon, Wire(daemon) as wire:
-        wire.caller.connection_id = wire.connect().id
+    if not (server := find("mcp-server-time")):
+        return bench.absent("mcp-server-time")
+    names = [f"time{number}" for number in range(bench.size(SERVERS, 2))]
+    config = "".join(f"servers.{name}.command = {json.dumps([server])}\n" for name in names)
+    with bench.daemon(config) as daemon, ExitStack() as stack:
+        hosts = [stack.enter_context(Host(daemon, "--only", name)) for name in names]
+        for host in hosts:
+            assert host.tools()
         for _ in range(bench.size(100, 2)):
-            assert wire.shell("true").report.outcome == "ok"
-        time.sleep(1)
+            daemon.run(["true"]).check()
+        time.sleep(bench.size(10, 0))
         process = psutil.Process(daemon.pid)
         family = [process, *process.children(recursive=True)]
+        shims = [psutil.Process(host.process.pid) for host in hosts] + shared_shims(daemon)
         seconds = bench.size(30, 1)
-        before = _cpu_seconds(family)
+        before = _cpu_seconds(family + shims)
         time.sleep(seconds)
-        share = 100 * (_cpu_seconds(family) - before) / seconds
+        share = 100 * (_cpu_seconds(family + shims) - before) / seconds
         bench.target("the daemon's resident MiB", process.memory_info().rss / 2**20, at_most=100)
-        bench.target("% of a core, with its launcher and parked sandboxes", share, at_most=0.5)
+        bench.target("MiB of PSS, with its launcher and sandboxes", _pss(family), at_most=150)
+        bench.target(f"MiB of PSS of {len(hosts)} servers' shims", _pss(shims), at_most=250)
+        return bench.target("% of a core, for all of these", share, at_most=0.5)
 
 
 def _cpu_seconds(processes):
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+    return sum(sum(one.cpu_times()[:2]) for one in processes if one.is_running())
+
+
+def _pss(processes):
+    return sum(one.memory_full_info().pss for one in processes if one.is_running()) / 2**20

@@ -1,5 +1,6 @@
 """What one call of `true` costs, beside other sandboxes."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import chart, peers
@@ -7,6 +8,7 @@ from benchmarks.frame import sandboxed, spawn
 from tests.support.daemon import BIN
 
 CALLERS = 8
+IMPORT_GRPC = 'python -c "import grpc"'
 
 
 def run(bench):
@@ -19,13 +21,15 @@ def run(bench):
         _back_to_back(bench, {n: c for n, c in everyone.items() if n not in peers.SLOW})
         _concurrent(bench, _among(everyone, "sandboxd", "bare spawn", "bubblewrap"))
         command = spawn([BIN / "sandboxd", "run", "--", "true"], env=daemon.env, cwd=daemon.project)
-        _whole_process(bench, {"sandboxd": command} | _among(others, "sandbox-runtime"))
+        import_grpc = spawn([sys.executable, "-c", "import grpc"], env=daemon.env)
+        processes = {"sandboxd": command, IMPORT_GRPC: import_grpc}
+        _whole_process(bench, processes | _among(others, "sandbox-runtime"))
 
 
 def _spaced(bench, contestants):
     title = "`true`, 20 ms between calls"
     times = bench.compare(title, contestants, rounds=20, calls=25, pause=0.02, slow=peers.SLOW)
-    bench.ratio("spaced", times, "bubblewrap", at_most=0.8)
+    bench.ratio("spaced", times, "bubblewrap", at_most=0.6)
     bench.ratio("spaced", times, "sandlock", at_most=1)
     ours = times["sandboxd"]
     bench.target("spaced, p99 over median", ours.p99 / ours.median, at_most=3)
@@ -35,7 +39,7 @@ def _spaced(bench, contestants):
 
 def _back_to_back(bench, contestants):
     times = bench.compare("`true`, back to back", contestants, rounds=10, calls=100)
-    bench.ratio("back to back", times, "bubblewrap", at_most=1.2)
+    bench.ratio("back to back", times, "bubblewrap", at_most=1)
 
 
 def _concurrent(bench, contestants):
@@ -52,11 +56,12 @@ def _concurrent(bench, contestants):
         bench.figure(name, rate, "calls/s")
     if "bubblewrap" in rates:
         share = rates["sandboxd"] / rates["bubblewrap"]
-        bench.target(f"{CALLERS} callers, rate over bubblewrap's", share, at_least=0.6)
+        bench.target(f"{CALLERS} callers, rate over bubblewrap's", share, at_least=0.75)
 
 
 def _whole_process(bench, contestants):
     times = bench.compare("`sandboxd run -- true` as a whole process", contestants, rounds=20)
+    bench.ratio("whole process", times, IMPORT_GRPC, at_most=0.5)
     bench.ratio("whole process", times, "sandbox-runtime", at_most=0.5)
 
 

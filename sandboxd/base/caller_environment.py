@@ -46,22 +46,32 @@ GIT_SETTINGS = (
 AGENTS = ("SSH_AUTH_SOCK", "GNUPGHOME")
 
 _MAX_VALUE = 8192
-_SECRET = re.compile("TOKEN|PASSW|SECRET|CREDENTIAL|_AUTH$|_KEY$")
+_SECRET = "TOKEN|PASSW|SECRET|CREDENTIAL|_AUTH$|_KEY$"
 
 
 def pattern(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, names)))
 
 
-_SENT = pattern((*TOOLCHAINS, *GIT_IDENTITY, *GIT_SETTINGS, *AGENTS))
+# Without `pattern`, since compiling it would be a quarter of `sandboxd run`'s time.
+_SENT = frozenset((*TOOLCHAINS, *GIT_IDENTITY, *GIT_SETTINGS, *AGENTS))
+_SENT_AROUND = [name.split("*") for name in _SENT if "*" in name]
+_SENT_STARTS = tuple(start for start, _ in _SENT_AROUND)
+
+
+def _is_sent(name: str) -> bool:
+    if not name.startswith(_SENT_STARTS):
+        return name in _SENT
+    around = (name.startswith(a) and name[len(a) :].endswith(z) for a, z in _SENT_AROUND)
+    return name in _SENT or any(around)
 
 
 def to_send(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
-        for name in filter(_SENT.match, environment)
-        if not _SECRET.search(name.upper())
+        for name in filter(_is_sent, environment)
+        if not re.search(_SECRET, name.upper())
         and len(value := environment[name]) <= _MAX_VALUE
-        and not re.search("[\0\ud800-\udfff]", name + value)
+        and ((name + value).isprintable() or not re.search("[\0\ud800-\udfff]", name + value))
         and "=" not in name
     }

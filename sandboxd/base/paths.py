@@ -1,17 +1,15 @@
 """Where the config, the state and the socket are."""
 
 import os
-import shlex
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sandboxd.base.errors import ConfigError, HostError, os_error_as
 
 _MAX_SOCKET_PATH = 107
 
 
-@dataclass(frozen=True)
-class Dirs:
+class Dirs(NamedTuple):  # not a dataclass, whose import is a third of `sandboxd run`'s time
     config_dir: Path
     state: Path
     runtime: Path
@@ -25,6 +23,8 @@ class Dirs:
         dirs = cls.under(home)
         root = dirs.config_dir
         if not os.path.exists(root):
+            import shlex
+
             raise ConfigError(
                 f"{setting} is {root}, which does not exist. Correct it, or run "
                 f"`mkdir -p {shlex.quote(str(root))}` to start there with the built-in config"

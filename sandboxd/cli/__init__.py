@@ -14,18 +14,33 @@ from sandboxd.cli._without_typer import warn
 
 def main() -> None:
     gc.set_threshold(20_000)  # imports make many objects and no garbage
-    if sys.argv[1:2] == ["run"]:
-        from sandboxd.cli import _run
-
-        # Importing typer would double a short command's time. It handles only help and errors.
-        if plain := _run.parse(sys.argv[2:]):
-            _run.run(plain)
-    from sandboxd.cli._group import command
-
     try:
+        _run_plain(*sys.argv[1:])
+        from sandboxd.cli._group import command
+
         command().main(prog_name="sandboxd")
     except SandboxdError as error:
         warn(str(error))
         sys.exit(1)
     finally:
         gc.freeze()  # or Python would spend 0.1 s on collecting garbage as it exits
+
+
+def _run_plain(name: str = "", *words: str) -> None:
+    """Someone waits for these three to start, so typer handles only their help and errors."""
+    if name == "run":
+        from sandboxd.cli import _run
+
+        if command := _run.parse(list(words)):
+            _run.run(command)
+    elif name == "mcp":
+        from sandboxd.cli import _mcp
+
+        if (options := _mcp.parse(list(words))) is not None:
+            _mcp.serve(options)
+    elif name == "serve" and not words:
+        from sandboxd.base.paths import Dirs
+        from sandboxd.daemon.server import serve
+
+        serve(Dirs.find())
+        sys.exit()

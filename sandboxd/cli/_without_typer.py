@@ -1,16 +1,48 @@
-"""The helpers that `sandboxd run` needs, kept free of typer so that it starts fast."""
+"""The helpers that `run` and `mcp` need, kept free of slow imports so that those start fast."""
 
-import json
 import os
 import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from sandboxd.base.errors import RequestError
-from sandboxd.base.report import Report
 from sandboxd.base.text import printable
+
+if TYPE_CHECKING:
+    from sandboxd.base.report import Report
+
+
+def plain_options(
+    words: list[str], defaults: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]] | None:
+    """Leading `--name` and `--name value` options, and the rest. None if typer has to do it."""
+    names = {f"--{name.replace('_', '-')}": name for name in defaults}
+    given, rest = dict[str, Any](), list(words)
+    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+        if not (name := names.get(word)) or not (rest or defaults[name] is False):
+            return None
+        if defaults[name] is False:
+            given[name] = True
+        elif defaults[name] == ():
+            given[name] = (*given.get(name, ()), rest.pop(0))
+        else:
+            given[name] = rest.pop(0)
+    return given, rest
+
+
+def fill_closed_streams() -> None:
+    """Opens /dev/null on closed standard streams, or a socket could become one."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+    sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(2, "w")  # noqa: SIM115
 
 
 def print_json(value: object) -> None:
     """Prints one line of ASCII JSON, which is safe on a terminal too."""
+    import json
+
     print(json.dumps(value))
 
 
@@ -42,7 +74,7 @@ def variable(setting: str) -> tuple[str, str]:
     return name, value if has_value else os.environ[name]
 
 
-def print_notes(report: Report, already_said: str = "") -> None:
+def print_notes(report: "Report", already_said: str = "") -> None:
     for note in dict.fromkeys([*report.notes(), *(flag.message for flag in report.flags)]):
         if note not in already_said:
             warn(note)

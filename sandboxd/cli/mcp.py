@@ -1,13 +1,13 @@
 """`sandboxd mcp`."""
 
 import signal
-import threading
-from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from sandboxd.base.errors import RequestError, SandboxdError
+from sandboxd.base.errors import RequestError
+from sandboxd.base.paths import Dirs
+from sandboxd.cli import _mcp
 from sandboxd.cli._options import (
     ClientName,
     Env,
@@ -18,7 +18,8 @@ from sandboxd.cli._options import (
     Write,
     repeatable,
 )
-from sandboxd.cli._without_typer import variable
+from sandboxd.shim import front
+from sandboxd.shim.host_process import host_process
 
 app = typer.Typer()
 
@@ -67,41 +68,14 @@ def mcp(
         raise RequestError("--no-auth, --allow-host and --allow-origin go with --http")
     if http is not None and client and not no_auth:
         raise RequestError("over HTTP the token names the client; drop --client or add --no-auth")
-    from sandboxd.client import requests
-    from sandboxd.client.connector import Connector
-
-    caller = requests.caller(client, project)
-    caller.only_server, caller.on_demand = only, on_demand
-    wanted = requests.RunOptions(
-        profile=profile,
-        read=read or (),
-        write=write or (),
-        network=network or (),
-        publish=publish or (),
-        env=dict(map(variable, env or ())),
-    )
-    if (shell := requests.shell_options(wanted, keep=keep)).ByteSize():
-        if only:
-            raise RequestError(
-                "--profile, --keep and grants are for the built-in tools, which --only leaves out; "
-                f"a server's profile is set under [servers.{only}] in the config"
-            )
-        caller.shell.CopyFrom(shell)
-    connector = Connector()
-
-    def start_daemon() -> None:
-        with suppress(SandboxdError):  # the first request tries again, and tells the host
-            connector.ensure()
-
-    # The daemon starts while the SDK is imported.
-    threading.Thread(target=start_daemon, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    lists = (tuple(one or ()) for one in (read, write, network, publish, env))
+    shell: tuple[Any, ...] = (profile, *lists, keep)
+    options = _mcp.Options(client, project, only, on_demand, *shell)
     if http is None:
-        from sandboxd.shim import stdio
+        _mcp.serve(options)
+    caller = _mcp.caller(options, host_process() if no_auth else "")
+    front.start_daemon(dirs := Dirs.find())
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from sandboxd.shim.http import Endpoint, serve
 
-        stdio.serve(connector, caller)
-    else:
-        from sandboxd.shim.http import Endpoint, serve
-
-        endpoint = Endpoint(http, not no_auth, allow_host or [], allow_origin or [])
-        serve(connector, caller, endpoint)
+    serve(dirs, caller, Endpoint(http, not no_auth, allow_host or [], allow_origin or []))

@@ -56,7 +56,6 @@ def run(
     Its input, output, signals and exit status pass through. Exits with 125 if sandboxd itself
     fails or refuses.
     """
-    lists = (read or [], write or [], network or [], env or [])
-    options = _run.Options(command, profile, *lists, timeout, client, project, explain, as_json)
-    options.publish, options.no_terminal = publish or [], no_terminal
-    _run.run(options)
+    lists = (tuple(one or ()) for one in (read, write, network, publish, env))
+    rest: tuple[Any, ...] = (*lists, timeout, client, project, explain, as_json, no_terminal)
+    _run.run(_run.Options(command, profile, *rest))

@@ -134,7 +134,9 @@ async def _run_with_input(
     """Uses threads, because grpc.aio loses a call's end that arrives during a write."""
     loop = asyncio.get_running_loop()
     stream = RequestStream(
-        command, _pulled(stdin, loop) if isinstance(stdin, AsyncIterable) else stdin
+        wire.RunRequest,
+        command,
+        _pulled(stdin, loop) if isinstance(stdin, AsyncIterable) else stdin,
     )
     with connector.channel() as channel, ThreadPoolExecutor(1) as reader:
         responses: Any = SandboxServiceStub(channel).Run(iter(stream))

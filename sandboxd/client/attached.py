@@ -8,56 +8,68 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import NoReturn
 
 from sandboxd.base.errors import HostError
-from sandboxd.client.blocking import run_with_input
-from sandboxd.client.connector import daemon_channel
-from sandboxd.client.request_stream import RequestStream
-from sandboxd.client.requests import STDIN_CHUNK
-from sandboxd.client.results import RunCollector, RunResult
+from sandboxd.base.paths import Dirs
+from sandboxd.client.fields import Fields
+from sandboxd.client.light import protobuf
+from sandboxd.client.light.rpc import Rpc
+from sandboxd.client.request_stream import STDIN_CHUNK, RequestStream
 from sandboxd.client.terminal import CallersTerminal
-from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
 # Not SIGQUIT: it ends this process, and so the sandbox, whatever the command ignores.
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
-_STREAMS = {1: wire.OUTPUT_STREAM_STDOUT, 2: wire.OUTPUT_STREAM_STDERR}
+_STREAMS = {"stdout": 1, "stderr": 2}  # descriptors, and values of `OutputStream`
+_RUN = "/sandboxd.v1.SandboxService/Run"
 _STUCK_AFTER = 1.0
 
 
 class AttachedCommand:
-    def __init__(self, command: wire.RunRequest, *, terminal: bool) -> None:
+    def __init__(self, command: Fields, *, terminal: bool) -> None:
         """With `terminal`, it gets one of its own if this process is used from one."""
         self._terminal = CallersTerminal.find() if terminal else None
         keys = _standard_input()
         if self._terminal:
-            self._terminal.ask_for_one(command.command)
+            self._terminal.ask_for_one(command)
             keys = self._terminal.watching(keys)
-        self._stream = RequestStream(command, keys)
+        self._stream = RequestStream(
+            protobuf.run_request, protobuf.run_request(command=command), keys
+        )
+        self.captured = {name: bytearray() for name in _STREAMS}
         self._closed: set[int] = set()
         self._writing: int | None = None
         # The signals that this process would have met if it were the command.
         self.signals: set[int] = set()
 
-    def run(self, *, capture: bool, on_note: Callable[[str], None]) -> RunResult:
-        writers = (None, None) if capture else (partial(self._write, 1), partial(self._write, 2))
-        output = RunCollector(*writers)
-        output.on_note = on_note
+    def run(self, *, capture: bool, on_note: Callable[[str], None]) -> bytes:
+        """Returns the serialized `Report`. The sandbox does not outlive this process."""
         if terminal := self._terminal:
-            output.on_terminal = terminal.pass_keys
-            signal.signal(signal.SIGWINCH, lambda *_: self._stream.send(terminal.resized()))
+            signal.signal(signal.SIGWINCH, lambda *_: self._stream.send(resize=terminal.size()))
             signal.signal(signal.SIGQUIT, lambda number, _: self._die_of(number))
-        with daemon_channel() as channel, terminal or nullcontext():
+        rpc = Rpc(Dirs.find())
+        with terminal or nullcontext(), self._stream:
             # In the background, reading the terminal would stop a command that wants no input.
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)
             for number in _FORWARDED:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, self._forward)
-            run_with_input(SandboxServiceStub(channel), self._stream, output)
-        return output.result()
+            responses, event = rpc.call(_RUN, iter(self._stream)), Fields()
+            while "report" not in event:
+                event = protobuf.decode(protobuf.RUN_RESPONSE, next(responses))
+                for name, value in event.items():
+                    if name in _STREAMS and capture:
+                        self.captured[name] += value
+                    elif name in _STREAMS:
+                        self._write(_STREAMS[name], value)
+                    elif name == "stdin_taken":
+                        self._stream.taken(value)
+                    elif name == "note":
+                        on_note(value.decode())
+                    elif name == "terminal_ready" and terminal:
+                        terminal.pass_keys()
+        return bytes(event["report"])
 
     def line_mode(self) -> AbstractContextManager[None]:
         """For a message of sandboxd's own."""
@@ -81,7 +93,7 @@ class AttachedCommand:
 
     def _forward(self, number: int, _: object) -> None:
         self.signals.add(number)
-        self._stream.send(wire.RunRequest(signal=number))
+        self._stream.send(signal=number)
         # If stdout's reader has stalled, we would block and never see the command end.
         if number in _ENDING and (fd := self._writing):
             self._writing = None  # so that another signal does not restart the wait
@@ -100,7 +112,7 @@ class AttachedCommand:
             except BrokenPipeError:
                 self._closed.add(fd)
                 self.signals.add(signal.SIGPIPE)
-                self._stream.send(wire.RunRequest(close_output=_STREAMS[fd]))
+                self._stream.send(close_output=fd)
             except OSError as error:
                 raise HostError(f"cannot write the command's output: {error.strerror}") from None
         self._writing = None

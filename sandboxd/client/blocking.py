@@ -61,7 +61,7 @@ class Client:
             command.command.no_input = True
             _drain(self._run_without_input(command), output)
         else:
-            run_with_input(self._stub, RequestStream(command, stdin), output)
+            _run_with_input(self._stub, RequestStream(wire.RunRequest, command, stdin), output)
         return output.result()
 
     def call(
@@ -105,7 +105,7 @@ class Client:
         return self._channel.unary_stream(*requests.RUN_WITHOUT_INPUT)
 
 
-def run_with_input(stub: SandboxServiceStub, stream: RequestStream, output: RunCollector) -> None:
+def _run_with_input(stub: SandboxServiceStub, stream: RequestStream, output: RunCollector) -> None:
     responses: Any = stub.Run(iter(stream))
     with stream, cancelled_on_exit(responses):
         for response in responses:

@@ -3,7 +3,7 @@
 import os
 import select
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from io import FileIO
@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import grpc
 
-from sandboxd.base.errors import UnavailableError
+from sandboxd.base.errors import SandboxdError, UnavailableError
 from sandboxd.base.paths import Dirs
 from sandboxd.rpc.convert import NOT_RUN, TRANSPORT_OPTIONS, error_of
 
@@ -57,13 +57,7 @@ class Connector:
         from sandboxd.client import starter
 
         with self._lock:
-            # This also refuses a directory of another user, whose daemon must not get our calls.
-            self.dirs.create()
-            if (pid := starter.listener(self.dirs)) is None:
-                if not self._start:
-                    raise UnavailableError("the daemon is not running; `sandboxd serve` runs it")
-                starter.start(self.dirs)
-                pid = starter.listener(self.dirs)
+            pid = starter.ensure(self.dirs, may_start=self._start)
             # Without a pidfd (some builds of Python have none), each call probes the socket.
             with suppress(OSError, AttributeError):
                 self._pidfd = FileIO(os.pidfd_open(pid or 0))
@@ -98,11 +92,18 @@ def converted_errors() -> Iterator[None]:
         status, message = error.code(), error.details() or ""
         if status is grpc.StatusCode.DEADLINE_EXCEEDED:
             raise TimeoutError("the call was stopped at the caller's timeout") from None
-        if any(key == NOT_RUN for key, _ in cast(Any, error.trailing_metadata()) or ()):
-            raise NotRunError(message) from None
-        if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            raise UnavailableError(f"the daemon went away during the call: {message}") from None
-        raise error_of(status, message) from None
+        trailers = [key for key, _ in cast(Any, error.trailing_metadata()) or ()]
+        raise error_from_status(status, message, trailers) from None
+
+
+def error_from_status(
+    status: grpc.StatusCode, message: str, trailers: Container[str]
+) -> SandboxdError:
+    if NOT_RUN in trailers:
+        return NotRunError(message)
+    if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return UnavailableError(f"the daemon went away during the call: {message}")
+    return error_of(status, message)
 
 
 @contextmanager

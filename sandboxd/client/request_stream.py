@@ -2,33 +2,39 @@
 
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from queue import SimpleQueue
-from typing import Self
+from typing import Any, Self
 
-from sandboxd.client.requests import STDIN_WINDOW, stdin_chunks
-from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+STDIN_CHUNK = 64 << 10
+# The daemon always takes this many chunks, so a signal never waits behind them.
+STDIN_WINDOW = 16
 
 
 class RequestStream:
     """The request stream of one command. A thread reads the input no faster than it is taken."""
 
-    def __init__(self, command: wire.RunRequest, stdin: bytes | str | Iterable[bytes]) -> None:
+    def __init__(
+        self, request: Callable[..., Any], command: Any, stdin: bytes | str | Iterable[bytes]
+    ) -> None:
+        """`request` makes a `RunRequest` from its fields, and `command` is the first."""
+        self._request = request
         self._error: Exception | None = None
-        self._stdin = stdin
-        self._queue: SimpleQueue[wire.RunRequest | None] = SimpleQueue()
+        stdin = stdin.encode() if isinstance(stdin, str) else stdin
+        self._stdin = [stdin] if isinstance(stdin, bytes) else stdin
+        self._queue: SimpleQueue[Any] = SimpleQueue()
         self._queue.put(command)
         self._progress = threading.Condition()
         self._taken = 0
         self._closed = False
 
-    def __iter__(self) -> Iterator[wire.RunRequest]:
+    def __iter__(self) -> Iterator[Any]:
         threading.Thread(target=self._read, daemon=True).start()
         return iter(self._queue.get, None)
 
-    def send(self, request: wire.RunRequest) -> None:
+    def send(self, **event: Any) -> None:
         """Queues a request. Safe to call from a signal handler."""
-        self._queue.put(request)
+        self._queue.put(self._request(**event))
 
     def taken(self, count: int) -> None:
         with self._progress:
@@ -50,18 +56,23 @@ class RequestStream:
         sent = 0
         chunk_ends: list[int] = []
         try:
-            for chunk in stdin_chunks(self._stdin):
-                self.send(chunk)
-                sent += len(chunk.stdin)
+            for chunk in self._chunks():
+                self.send(stdin=chunk)
+                sent += len(chunk)
                 chunk_ends.append(sent)
                 if len(chunk_ends) == STDIN_WINDOW and not self._wait_for(chunk_ends.pop(0)):
                     return
         except Exception as error:
             # Kill the command, so that it cannot take half its input for the whole.
             self._error = error
-            self.send(wire.RunRequest(signal=signal.SIGKILL))
+            self.send(signal=signal.SIGKILL)
         else:
-            self.send(wire.RunRequest(close_stdin=True))
+            self.send(close_stdin=True)
+
+    def _chunks(self) -> Iterator[bytes]:
+        for piece in self._stdin:
+            for start in range(0, len(piece), STDIN_CHUNK):
+                yield piece[start : start + STDIN_CHUNK]
 
     def _wait_for(self, offset: int) -> bool:
         with self._progress:

@@ -96,8 +96,6 @@ class RunCollector:
         self._stderr: list[bytes] = []
         self._on_stdout = on_stdout or self._stdout.append
         self._on_stderr = on_stderr or self._stderr.append
-        self.on_note: Callable[[str], None] = lambda note: None
-        self.on_terminal: Callable[[], None] = lambda: None
         self._files: dict[str, bytes] = {}
         self._report: Report | None = None
 
@@ -112,10 +110,6 @@ class RunCollector:
                 return self._on_stdout(response.stdout)
             case "stderr":
                 return self._on_stderr(response.stderr)
-            case "note":
-                self.on_note(response.note)
-            case "terminal_ready":
-                self.on_terminal()
             case "file":
                 self._files[response.file.path] = response.file.content
             case "report":

@@ -12,7 +12,6 @@ import struct
 import subprocess
 import sys
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,7 +35,7 @@ def listener(dirs: Dirs) -> int | None:
     with suppress(OSError):
         other = running.socket_of_daemon(dirs)
         if other and (pid := _peer(other)) is not None and not other.parent.samefile(dirs.runtime):
-            temporary = dirs.runtime / f"link.{uuid.uuid4()}"
+            temporary = dirs.runtime / f"link.{os.urandom(16).hex()}"
             temporary.symlink_to(other)
             temporary.replace(dirs.socket)
     return pid
@@ -58,16 +57,30 @@ def _peer(path: Path) -> int | None:
         os.close(directory)
 
 
+def ensure(dirs: Dirs, *, may_start: bool = True) -> int | None:
+    """Starts the daemon unless it runs. Returns what `listener` does."""
+    dirs.create()  # refuses a directory of another user, whose daemon must not get our calls
+    if (pid := listener(dirs)) is not None:
+        return pid
+    if not may_start:
+        raise UnavailableError("the daemon is not running; `sandboxd serve` runs it")
+    start(dirs)
+    return listener(dirs)
+
+
+def environment_for(dirs: Dirs) -> dict[str, str]:
+    """Ours, such that a process in any directory finds `dirs`."""
+    is_home = dirs == Dirs.under(dirs.config_dir)
+    return os.environ | ({"SANDBOXD_HOME": str(dirs.config_dir)} if is_home else {})
+
+
 def start(dirs: Dirs) -> None:
     """Starts the daemon, through systemd if it is installed, and waits until it listens."""
     if systemctl.start_installed(dirs):
         return
-    environment = dict(os.environ)
-    if dirs == Dirs.under(dirs.config_dir):
-        environment["SANDBOXD_HOME"] = str(dirs.config_dir)
     starter = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
-        env=environment,
+        env=environment_for(dirs),
         cwd="/",
         stdin=subprocess.DEVNULL,
         capture_output=True,

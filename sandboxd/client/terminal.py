@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
-from sandboxd.rpc.v1 import sandboxd_pb2 as wire
+from sandboxd.client.fields import Fields
 
 _VARIABLES = ("TERM", "COLORTERM")
 _CTRL_C = b"\x03"
@@ -40,18 +40,17 @@ class CallersTerminal:
             with suppress(termios.error):  # it has hung up
                 termios.tcsetattr(0, termios.TCSANOW, self._settings)
 
-    def ask_for_one(self, command: wire.Command) -> None:
-        command.terminal.CopyFrom(self.resized().resize)
-        command.terminal.takes_stderr = _is_the_same(2)
+    def ask_for_one(self, command: Fields) -> None:
+        command["terminal"] = self.size() | {"takes_stderr": _is_the_same(2)}
         for name in _VARIABLES:
-            if name not in command.env and (value := os.environ.get(name, "\0")).isprintable():
-                command.env[name] = value
+            if (value := os.environ.get(name, "\0")).isprintable():
+                command["env"].setdefault(name, value)
 
-    def resized(self) -> wire.RunRequest:
+    def size(self) -> Fields:
         rows = columns = 0
         with suppress(termios.error):
             rows, columns = termios.tcgetwinsize(0)
-        return wire.RunRequest(resize=wire.Terminal(rows=rows, columns=columns))
+        return {"rows": rows, "columns": columns}
 
     def pass_keys(self) -> None:
         """From now on the terminal inside does the echoing, the editing and Ctrl-C."""

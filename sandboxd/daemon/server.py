@@ -1,6 +1,7 @@
 """Takes the daemon's lock and runs it, so that a state directory has only one daemon."""
 
 import fcntl
+import gc
 import os
 import resource
 import time
@@ -24,8 +25,11 @@ def serve(dirs: Dirs) -> None:
         # grpcio reads these on import, which the starts that lose the race never pay for.
         os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+        gc.disable()  # imports allocate much and free nothing
         from sandboxd.daemon import lifetime
 
+        gc.freeze()
+        gc.enable()
         lifetime.main(dirs)
 
 

@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import re
 import socket
+import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,14 +26,14 @@ from sandboxd.base.errors import (
     SandboxdError,
     UnauthenticatedError,
 )
+from sandboxd.base.paths import Dirs
 from sandboxd.client.asynchronous import AsyncConnector
 from sandboxd.client.connector import Connector, converted_errors
 from sandboxd.rpc.v1 import trust_pb2
 from sandboxd.rpc.v1.caller_pb2 import Caller
 from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
 from sandboxd.shim import http_body
-from sandboxd.shim.host_process import host_process
-from sandboxd.shim.server import Shim, log_to_stderr
+from sandboxd.shim.server import Shim, log_to
 
 log = logging.getLogger(__name__)
 
@@ -51,11 +52,11 @@ class Endpoint:
     more_origins: list[str]
 
 
-def serve(connector: Connector, caller: Caller, endpoint: Endpoint) -> None:
-    log_to_stderr()
+def serve(dirs: Dirs, who: bytes, endpoint: Endpoint) -> None:
+    """`who` is a serialized `Caller`."""
+    log_to(sys.stderr)
     name, listener = _bind(endpoint)
-    if not endpoint.needs_token:
-        caller.host_process = host_process()
+    connector, caller = Connector(dirs), Caller.FromString(who)
     names = [*_LOOPBACK_NAMES, name, *endpoint.more_hosts]
     security = TransportSecuritySettings(
         allowed_hosts=[host + port for host in names for port in ("", ":*")],

@@ -45,6 +45,8 @@ _RELAYED: dict[str, Json] = {
 }
 # How long to wait for the servers' instructions. Hosts give `server/discover` only a few seconds.
 _HANDSHAKE_SECONDS = {"initialize": 20.0, "server/discover": 1.5}
+# `gemini mcp list`, which shows no instructions, and calls a server disconnected after 5 s.
+_ONLY_PINGS = "mcp-test-client"
 _RESOURCE_NOT_FOUND = -32002
 _IDLE_TIME = 1800.0
 
@@ -118,6 +120,8 @@ class Shim(Server[Any]):
             return {"content": [{"type": "text", "text": f"sandboxd: {error}"}], "isError": True}
 
     async def _instructions(self, ctx: Context) -> Json:
+        if ctx.method == "initialize" and (ctx.params or {})["clientInfo"]["name"] == _ONLY_PINGS:
+            return {}
         patience = anyio.move_on_after(_HANDSHAKE_SECONDS[ctx.method])
         with suppress(SandboxdError), patience, self._host(ctx) as host:
             if text := (await host.listing(self._caller_of(ctx))).instructions:
@@ -178,11 +182,11 @@ def _bearer(ctx: Context) -> Any:
     return user.access_token if user else None
 
 
-def log_to_stderr() -> None:
+def log_to(stream: Any) -> None:
     def unless_told_to_host(record: logging.LogRecord) -> bool:
         return not (record.exc_info and isinstance(record.exc_info[1], MCPError))
 
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(stream)
     handler.addFilter(unless_told_to_host)
     logging.basicConfig(format="sandboxd: %(message)s", handlers=[handler])
     logging.getLogger("sandboxd").setLevel(logging.INFO)

@@ -125,6 +125,9 @@ def test_run_imports_nothing_heavy(daemon):
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "sandboxd.client.attached" in loaded
     assert not loaded & {
+        "grpc",
+        "google.protobuf",
+        "dataclasses",
         "typer",
         "pydantic",
         "rich",

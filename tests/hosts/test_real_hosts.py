@@ -8,9 +8,9 @@ from urllib.request import urlopen
 
 import pytest
 
-from tests.hosts.agents import AGENTS, Codex, play
+from tests.hosts.agents import AGENTS, Codex, Gemini, play
 from tests.projects.registries import Registry
-from tests.support import need, wait_until
+from tests.support import need, toolbox, wait_until
 from tests.support.daemon import BIN
 from tests.support.mocks import GitMock, public_address
 from tests.support.terminal import Screen
@@ -81,6 +81,17 @@ def test_all_that_the_model_must_know_reaches_it(own_daemon, agent):
     daemon.configure(CONFIG)
     set_up(agent, daemon)
     play(agent, daemon, script)
+
+
+def test_gemini_lists_it_as_connected_with_no_daemon_and_a_server_that_is_slow(own_daemon):
+    own_daemon.configure('servers.slow.command = ["sleep", "60"]')
+    set_up(Gemini(), own_daemon)
+    own_daemon.stop()
+    env = own_daemon.env | Gemini().command("")[1]
+    command = [*toolbox.node_tool("gemini"), "mcp", "list"]
+    done = subprocess.run(command, env=env, cwd=own_daemon.project, capture_output=True, text=True)
+    assert re.search("sandboxd.* - Connected", done.stdout + done.stderr), done
+    wait_until(lambda: own_daemon.pid)  # or it would start after the test
 
 
 def test_an_agent_clones_installs_tests_fixes_serves_and_commits(own_daemon, tmp_path):

@@ -9,6 +9,8 @@ import threading
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
+import psutil
+
 from tests.support import wait_until
 from tests.support.daemon import BIN
 
@@ -215,6 +217,17 @@ class Host:
             body = {"error": error.args[0]}
         with suppress(ValueError, BrokenPipeError):
             self.send({"id": question["id"]} | body)
+
+
+def shared_shims(daemon):
+    """The processes behind `sandboxd mcp` for this daemon, which are nobody's children."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_shim = "sandboxd.shim.shared" in process.cmdline()
+            if is_shim and process.environ().get("SANDBOXD_HOME") == str(daemon.sandboxd_home):
+                found.append(process)
+    return found
 
 
 @contextmanager
