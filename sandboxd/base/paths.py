@@ -4,12 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from sandboxd.base.errors import ConfigError, HostError, os_error_as
-
-_MAX_SOCKET_PATH = 107
+from sandboxd.base import locations
 
 
-class Dirs(NamedTuple):  # not a dataclass, whose import is a third of `sandboxd run`'s time
+class Dirs(NamedTuple):  # not a dataclass, which each stdio shim would have to import
     config_dir: Path
     state: Path
     runtime: Path
@@ -17,44 +15,20 @@ class Dirs(NamedTuple):  # not a dataclass, whose import is a third of `sandboxd
     @classmethod
     def find(cls, home: str | os.PathLike[str] | None = None) -> "Dirs":
         """Uses `home`, SANDBOXD_HOME or XDG. Raises ConfigError for a home that looks mistyped."""
-        setting = "home" if home else "SANDBOXD_HOME"
-        if not (home := home or os.environ.get("SANDBOXD_HOME")):
-            return cls.standard()
-        dirs = cls.under(home)
-        root = dirs.config_dir
-        if not os.path.exists(root):
-            import shlex
-
-            raise ConfigError(
-                f"{setting} is {root}, which does not exist. Correct it, or run "
-                f"`mkdir -p {shlex.quote(str(root))}` to start there with the built-in config"
-            )
-        if not os.path.lexists(dirs.config):
-            for name in ("sandboxd", ".sandboxd", ".config/sandboxd"):
-                if os.path.exists(root / name / dirs.config.name):
-                    raise ConfigError(
-                        f"{setting} is {root}, which has no config; use {root / name}"
-                    )
-        return dirs
+        return cls(*map(Path, locations.find(home)))
 
     @classmethod
     def under(cls, home: str | os.PathLike[str]) -> "Dirs":
-        root = Path(home).expanduser().absolute()
-        return cls(root, root / "state", root / "run")
+        return cls(*map(Path, locations.under(home)))
 
     @classmethod
     def standard(cls) -> "Dirs":
         """The XDG directories."""
-        config = _xdg("XDG_CONFIG_HOME", Path.home() / ".config") / "sandboxd"
-        state = _xdg("XDG_STATE_HOME", Path.home() / ".local/state") / "sandboxd"
-        # Some MCP hosts drop XDG_RUNTIME_DIR, so look where it would have pointed.
-        session = _xdg("XDG_RUNTIME_DIR", Path(f"/run/user/{os.geteuid()}"))
-        usable = os.access(session, os.W_OK) and session.stat().st_uid == os.geteuid()
-        return cls(config, state, session / "sandboxd" if usable else state / "run")
+        return cls(*map(Path, locations.standard()))
 
     @property
     def config(self) -> Path:
-        return self.config_dir / "sandboxd.toml"
+        return self.config_dir / locations.CONFIG
 
     @property
     def database(self) -> Path:
@@ -67,7 +41,7 @@ class Dirs(NamedTuple):  # not a dataclass, whose import is a third of `sandboxd
 
     @property
     def socket(self) -> Path:
-        return self.runtime / "sandboxd.sock"
+        return self.runtime / locations.SOCKET
 
     @property
     def lock(self) -> Path:
@@ -85,29 +59,14 @@ class Dirs(NamedTuple):  # not a dataclass, whose import is a third of `sandboxd
         return self.state / "last-config.log"
 
     def create(self) -> None:
-        """Makes the directories with mode 0700, since grpcio can't identify a socket's peer."""
-        for directory in (self.state, self.runtime):
-            with os_error_as(HostError, f"cannot use {directory}"):
-                directory.mkdir(0o700, parents=True, exist_ok=True)
-                if directory.stat().st_uid != os.geteuid():
-                    raise HostError(f"{directory} belongs to another user; set SANDBOXD_HOME")
-                directory.chmod(0o700)
+        locations.make_private(self.state, self.runtime)
 
     def address(self) -> str:
         """The socket as a gRPC target. Call `create` first."""
-        path = str(self.socket)
-        if len(path) > _MAX_SOCKET_PATH or not path.isascii() or set(path) & set("%?# "):
-            # A descriptor gives any directory a short, plain name. It stays open for reconnects.
-            path = f"/proc/self/fd/{os.open(self.runtime, os.O_PATH)}/{self.socket.name}"
-        return f"unix:{path}"
+        return f"unix:{locations.socket_address(self.runtime)}"
 
 
 def shipped(name: str) -> Path:
     """Finds a data directory: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
-
-
-def _xdg(variable: str, default: Path) -> Path:
-    value = os.environ.get(variable, "")
-    return Path(value) if value.startswith("/") else default

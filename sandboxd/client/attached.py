@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
 from sandboxd.base.errors import HostError
-from sandboxd.base.paths import Dirs
 from sandboxd.client.fields import Fields
 from sandboxd.client.light import protobuf
 from sandboxd.client.light.rpc import Rpc
@@ -48,7 +47,7 @@ class AttachedCommand:
         if terminal := self._terminal:
             signal.signal(signal.SIGWINCH, lambda *_: self._stream.send(resize=terminal.size()))
             signal.signal(signal.SIGQUIT, lambda number, _: self._die_of(number))
-        rpc = Rpc(Dirs.find())
+        rpc = Rpc()
         with terminal or nullcontext(), self._stream:
             # In the background, reading the terminal would stop a command that wants no input.
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)

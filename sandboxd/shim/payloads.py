@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import pydantic_core
-from mcp import MCPError
+from mcp.shared.exceptions import MCPError
 from mcp_types import INTERNAL_ERROR
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 

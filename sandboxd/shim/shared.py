@@ -18,6 +18,9 @@ def main(name: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     gc.disable()  # imports allocate much and free nothing
     try:
+        from sandboxd.shim import quick_import
+
+        quick_import.prepare()
         from sandboxd.shim import stdio
 
         gc.freeze()

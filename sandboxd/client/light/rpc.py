@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 
+from sandboxd.base import locations
 from sandboxd.base.errors import SandboxdError, UnavailableError
-from sandboxd.base.paths import Dirs
 from sandboxd.client.light import hpack
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -23,14 +23,16 @@ _WINDOW = 1 << 20  # how far the daemon may get ahead of the output's reader
 class Rpc:
     """A thread reads frames, so that a caller whose output has stalled can still send a signal."""
 
-    def __init__(self, dirs: Dirs) -> None:
+    def __init__(self) -> None:
         """Connects, and starts the daemon if need be."""
-        dirs.create()  # refuses a directory of another user, whose daemon must not get our calls
+        found = locations.find()
+        locations.make_private(found.state, found.runtime)  # refuses another user's daemon
         self._socket = socket(AF_UNIX)
-        if self._socket.connect_ex(address := dirs.address().removeprefix("unix:")):
+        if self._socket.connect_ex(address := locations.socket_address(found.runtime)):
+            from sandboxd.base.paths import Dirs
             from sandboxd.client import starter
 
-            starter.ensure(dirs)
+            starter.ensure(Dirs.find())
             if self._socket.connect_ex(address):
                 raise UnavailableError("the daemon stopped as soon as it had started; try again")
         self._sending = threading.Lock()
