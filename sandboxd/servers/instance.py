@@ -367,7 +367,7 @@ class Instance:
         written = [
             path
             for path in self.sandbox.handles.scratch.changed(
-                since_ns, tmp=own_tmp, more=list(private)
+                since_ns, tmp=own_tmp, more=list(reversed(private))
             )
             if not (plan.table.at(path) or any(is_within(path, one) for one in outputs.awaited))
         ]

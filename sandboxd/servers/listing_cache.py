@@ -12,6 +12,8 @@ from cachetools import LRUCache
 
 from sandboxd.base.errors import HostError
 from sandboxd.base.paths import Dirs
+from sandboxd.base.report import Denial, DenialKind
+from sandboxd.parsing.hostnames import split_port
 from sandboxd.servers import state_files
 from sandboxd.servers.instance import Instance, StartedFor
 from sandboxd.servers.launch import Launch, digest, overlap
@@ -80,7 +82,7 @@ class ListingCache:
 
     def _store(self, launch: Launch, instance: Instance, seen: _Seen | None) -> None:
         listing, stamp = instance.listing, instance.stamp
-        if instance.launch.origin and any(one.kind == "network" for one in instance.denials):
+        if instance.launch.origin and any(_would_reach(launch, one) for one in instance.denials):
             listing = replace(listing, partial=True)
         same = seen and (seen.listing, seen.listing.partial) == (listing, listing.partial)
         new = _Seen(listing, stamp, time.monotonic())
@@ -117,3 +119,11 @@ class ListingCache:
 
     def _path(self, launch: Launch) -> Path:
         return self._directory / f"{launch.digest()}.json"
+
+
+def _would_reach(launch: Launch, denial: Denial) -> bool:
+    """Whether a start with all of its profile would have got there. An update check would not."""
+    with suppress(ValueError):
+        if denial.kind is DenialKind.NETWORK:
+            return launch.profile.network.decide(*split_port(denial.target)).allowed
+    return False

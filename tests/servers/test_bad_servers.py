@@ -84,7 +84,7 @@ def test_a_server_that_cannot_start_leaves_the_others_usable(daemon, configure, 
     [
         ('command = ["no-such-program"]', "no-such-program"),
         ("", "needs a `command`"),
-        ('command = ["npx", "-c", "x"]', "`npx -c` is not supported"),
+        ('command = ["npx", "-c", "x"]', "`npx -c` needs `-p`"),
         ('command = ["cat"]\nprofile = "p"\n[profiles.p]\nread = ["/no/such"]', "/no/such"),
     ],
 )
