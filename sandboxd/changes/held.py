@@ -38,16 +38,29 @@ class HeldStore:
                     found.append((name, os.stat(self._store.directory / name / _MARKER).st_ino))
         return tuple(found)
 
-    def pending(self, grants: Sequence[str]) -> tuple[set[Entry], dict[str, Delta]]:
-        """What can still be applied under these grants, and where it is kept."""
+    def pending(
+        self, grants: Sequence[str]
+    ) -> tuple[set[Entry], tuple[dict[str, Delta], list[str]]]:
+        """Where what can still be applied under these grants is kept, and what to show of it.
+
+        That is its deltas, and which of its files git's index marks.
+        """
         entries, deltas = set(), defaultdict[str, Delta](dict)
+        stale, live = set[str](), set[str]()
         with self._store.locked():
             for change_set in sorted(self._all(), key=lambda one: one.created):
                 for top, changes in _by_top(change_set).items():
-                    if any(is_within(top, one) for one in grants) and all(map(_applies, changes)):
+                    if not any(is_within(top, one) for one in grants):
+                        continue
+                    if applies := all(map(_applies, changes)):
                         entries.add((change_set.call_id, top))
                         deltas[top] |= {c.absolute[len(top) :]: self._content(c) for c in changes}
-        return entries, dict(deltas)
+                    for change in changes:
+                        (live if applies or _applies(change) else stale).add(change.absolute)
+            flagged = git_flags.flagged(self._store.directory)
+            if edited := flagged & stale - live:  # by the user, which git must see
+                git_flags.release(self._store.directory, flagged - edited)
+        return entries, (dict(deltas), sorted(flagged & live))
 
     def keep(
         self,

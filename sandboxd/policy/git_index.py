@@ -26,6 +26,8 @@ def assume_unchanged(index: bytes, names: Collection[bytes], on: bool) -> tuple[
         if name in names and bool(body[flags] & _ASSUME_UNCHANGED) != on:
             body[flags] ^= _ASSUME_UNCHANGED
             changed.add(name)
+            if on:  # with no size on record, git compares the content once the flag is off
+                body[flags - size - 4 : flags - size] = bytes(4)
     return bytes(body) + (hashlib.sha256 if size == 32 else hashlib.sha1)(body).digest(), changed
 
 

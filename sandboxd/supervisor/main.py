@@ -180,7 +180,7 @@ class Supervisor:
         fixed = [f"{mount}/-" if mount in configs else mount for mount in mounts]
         others = [one for one in (*mounts, *grants) if one not in configs]
         self._held = Held(files, guard, others, can_mount=namespace is not None)
-        self._held.secrets, self._held.git_configs = settings["secrets"], configs
+        self._held.git.secrets, self._held.git_configs = settings["secrets"], configs
         self._held.sources = dict(zip(configs, sources, strict=False))
         self._resolver = Resolver(files, guard, self._held, settings["enclosing"], mounts, lock)
         self._made = MadeSecrets(files)
@@ -245,6 +245,9 @@ class Supervisor:
             return
         if self._held.touched:
             self._update_held()
+        is_exec = name in ("execve", "execveat")
+        if self._held.copies and self._held.needs_refresh(call.thread, is_exec=is_exec):
+            self._update_held(call.thread)
         if (
             name in OPEN_FLAGS_ARGUMENT
             and not call.arguments[OPEN_FLAGS_ARGUMENT[name]] & WRITE_FLAGS
@@ -317,10 +320,12 @@ class Supervisor:
             if not path.startswith(but) or "/../" in path:
                 self._missed.append((path, self._names[call.number]))
 
-    def _update_held(self) -> None:
+    def _update_held(self, refresh_for: int = 0) -> None:
         self._resolver.begin(exclusive=True)
         try:
             self._held.update()
+            if refresh_for:
+                self._held.refresh(refresh_for)
         finally:
             self._resolver.end()
 
@@ -340,13 +345,14 @@ class Supervisor:
         self._resolver.begin(exclusive=True)
         try:
             if "show" in request:
-                self._held.show(request["show"])
+                self._held.show(*request["show"])
             else:
                 self._held.update()
                 answer["held"], answer["too_large"] = self._held.collect()
                 answer["made"] = self._made.collect()
                 answer["configs"] = self._held.collect_configs()
-                answer["flagged"], self._held.flagged = sorted(self._held.flagged), set()
+                git = self._held.git
+                answer["flagged"], git.unreported = sorted(git.unreported), set()
                 answer["refused"], self._refusals = self._refusals, {}
                 if request["collect"]:
                     self._held.clear()

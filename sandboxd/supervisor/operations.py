@@ -126,6 +126,8 @@ class Operations:
         destination = call.text(text)
         found = self._for_new(self._find(call, call.path(at, address)), stat.S_IFLNK)
         os.symlink(destination, found.name, dir_fd=found.directory)
+        if found.path in self._held.copies and _is_git(call):
+            self._held.show_new_link(found.path, call.thread)
 
     def link(self, call: Syscall, old_at: int, old: int, at: int, new: int, flags: int) -> None:
         target = self._find(call, call.path(at, new))
@@ -176,6 +178,8 @@ class Operations:
             self._held.removed(target.path)
             self._held.moved(source.path, target.path)
             self._resolver.forget_directories()
+        elif target.name == "index" and not target.is_ordinary:
+            self._held.refresh(call.thread)
         return None
 
     def chmod(self, call: Syscall, at: int, address: int | None, mode: int, flags: int) -> None:
@@ -203,6 +207,8 @@ class Operations:
         call.check()
         if found.directory < 0 or not (always or self._resolver.is_supervised(found.path)):
             raise error(errno.EACCES) if always else NotSupervised
+        if not found.is_ordinary:
+            self._held.git.uncover(found.path)
         return found
 
     def _reopen_deleted(self, call: Syscall, found: Location) -> Location:
@@ -350,6 +356,11 @@ class Operations:
             self._umask = mask
             shortcut.forget()
         shortcut.allow_thread(call.thread, call.umask_expires())
+
+
+def _is_git(call: Syscall) -> bool:
+    with open(f"{call.thread}/comm", "rb") as name:
+        return name.read().startswith((b"git\n", b"git-"))
 
 
 def _kind(found: Location) -> int:

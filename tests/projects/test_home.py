@@ -180,3 +180,12 @@ def test_where_no_overlay_can_be_made_the_private_cache_serves_alone(user):
     finally:
         subprocess.run(["umount", "-l", changes], check=True)
     assert "will do without the user's cache" in user.daemon.log()
+
+
+def test_a_file_is_absent_once_its_grant_is_gone(user):
+    user.write({"notes": "mine\n"})
+    for _ in range(2):
+        assert user.inside("cat ~/notes", "--read", user.home / "notes") == "mine\n"
+        said = user.attempt("test ! -e ~/notes && cat ~/notes").stderr
+        assert "No such file" in said
+        assert f"--read {user.home}/notes" in said

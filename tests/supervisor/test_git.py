@@ -60,6 +60,7 @@ def test_switching_to_a_branch_that_differs_in_an_auto_run_file(project, path, o
     switched = project.inside(f"git switch -q two && {status}").check()
     assert (switched.stdout, switched.stderr) == (b"", b"")
     assert (file.read_text().strip() if file.exists() else "") == one
+    assert project.outside(f"{status} -uno") == b""
     later = project.inside(f"{status}; echo 3 >a; git add -A; git commit -qam three").check()
     assert later.stdout == b""
     assert "still held" in later.report.reason
@@ -78,6 +79,50 @@ def test_switching_back_leaves_nothing_held(project, path, one, two):
     assert project.inside("git switch -q main; git status --porcelain").check().stdout == b""
     assert str(project.path) not in project.daemon.cli("changes", "list").stdout
     assert project.outside("git status --porcelain") == b""
+
+
+@pytest.mark.parametrize("path", [".vscode/settings.json", ".envrc"])
+def test_git_outside_reverts_no_held_file_and_git_inside_sees_later_edits(project, path):
+    two_branches(project, path, "1", "2")
+    project.inside("git switch -q two").check()
+    last_commit = "git commit -qam more; git show --format= --name-only"
+    assert project.outside(f"echo 3 >a; {last_commit}") == b"a\n"
+    edited = project.inside(f"echo 4 >{path}; git status -s; {last_commit}; git status -s").check()
+    assert edited.stdout.decode() == f" M {path}\n{path}\n"
+    assert project.outside("git status -s") == b""
+    project.accept(edited)
+    assert project.outside(f"git status -s; echo 5 >{path}; {last_commit}").decode() == f"{path}\n"
+
+
+def test_git_sees_the_users_own_edit_and_keeps_the_users_own_mark(project):
+    two_branches(project, ".envrc", "1", "2")
+    project.outside("echo 1 >.mcp.json; git add .mcp.json")
+    project.outside("git update-index --assume-unchanged .mcp.json")
+    script = "git switch -q two; echo 2 >.mcp.json; git add -A; git diff --name-only"
+    assert project.inside(f"{script}; git show :.mcp.json").check().stdout == b"1\n"
+    project.outside("echo own >.envrc")
+    assert project.inside("git diff --name-only").stdout == b".envrc\n"
+    assert project.outside("git diff --name-only") == b".envrc\n"
+
+
+def test_a_repository_with_a_held_file_can_be_copied_and_removed(project):
+    two_branches(project, ".envrc", "1", "2")
+    project.inside("git switch -q two; cp -r .git copy; rm -r .git").check()
+    assert not (project.path / ".git").exists()
+
+
+@pytest.mark.parametrize("command", ["switch -q two", "merge -q two"])
+@pytest.mark.parametrize("path", [".envrc", ".claude", ".vscode/settings.json"])
+def test_a_branch_may_add_an_auto_run_link(project, path, command):
+    project.outside(f"""git init -q; echo 1 >a; git add a; git commit -qm one; git switch -qc two
+        mkdir -p "$(dirname {path})"; ln -s a {path}; git add -A; git commit -qm two
+        git switch -q main""")
+    done = project.inside(f"git {command} && git status -s").check()
+    assert (done.stdout, done.stderr) == (b"", b"")
+    assert not (project.path / path).is_symlink()
+    assert project.outside("git status -s") == b""
+    project.accept(done)
+    assert project.outside(f"git status -s; readlink {path}") == b"a\n"
 
 
 def test_discarding_a_new_file_lets_git_miss_it_again(project):

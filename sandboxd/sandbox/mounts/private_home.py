@@ -22,7 +22,8 @@ from sandboxd.sandbox.mounts.user_files import read_text
 WHY = "private to the sandbox"
 _DIRECTORY = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 # A mount point outlasts its mount, and must not then pass for the user's file or take writes.
-_UNUSED_DIRECTORY, _UNUSED_FILE = 0o500, 0
+# It cannot be removed, as another sandbox may be using it. So a file's is a dangling link.
+_UNUSED_DIRECTORY, _NOWHERE = 0o500, "/proc/0/not-granted"
 
 _Name = tuple[str, str]  # where a tree is kept, and a path within it
 
@@ -90,9 +91,10 @@ class PrivateTrees:
                 if path in in_use or path in self.sources:
                     os.close(_enter(parent, last))
                 elif entry and entry.is_directory:
-                    _make(parent, last, stat.S_IFDIR)
+                    _make_directory(parent, last)
                 elif entry:
-                    _make(parent, last, stat.S_IFREG)
+                    if _kind(parent, last) != stat.S_IFREG:
+                        _link(parent, last, _NOWHERE)
                 elif path in copies:
                     _write(parent, last, copies[path])
                 elif path not in parents:
@@ -122,7 +124,7 @@ def _directory(source: str, name: str) -> Iterator[int]:
 
 
 def _enter(parent: int, name: str) -> int:
-    _make(parent, name, stat.S_IFDIR)
+    _make_directory(parent, name)
     return _opened_up(os.open(name, _DIRECTORY, dir_fd=parent))
 
 
@@ -152,13 +154,10 @@ def _clear(parent: int, name: str) -> None:
         )
 
 
-def _make(parent: int, name: str, kind: int) -> None:
-    if _kind(parent, name) != kind:
+def _make_directory(parent: int, name: str) -> None:
+    if _kind(parent, name) != stat.S_IFDIR:
         _clear(parent, name)
-        if kind == stat.S_IFDIR:
-            os.mkdir(name, _UNUSED_DIRECTORY, dir_fd=parent)
-        else:
-            os.mknod(name, kind | _UNUSED_FILE, dir_fd=parent)
+        os.mkdir(name, _UNUSED_DIRECTORY, dir_fd=parent)
 
 
 def _write(parent: int, name: str, content: bytes) -> None:

@@ -8,9 +8,10 @@ from sandboxd.base.report import Denial, DenialKind
 from sandboxd.base.text import printable
 from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.mounts.user_files import to_allow
+from sandboxd.sandbox.secrets import dotenv
 from sandboxd.sandbox.secrets.hiding import GIT_CONFIG, PATTERN, REDACTED, SECRET, masked
 
-_MAX_TOLD = 12
+_MAX_TOLD, _MAX_COMMAND = 12, 16 << 10
 _LOGIN = re.compile(r"\b(push|pull|fetch|clone|ls-remote|submodule)\b")
 
 
@@ -22,7 +23,10 @@ def denials(table: MountTable, failed: bool, words: Callable[[], str]) -> tuple[
     # A config's tokens matter only to a login, so other failures are not laid at their door.
     is_login = _LOGIN.search(text)
     likely = (path for path in paths if is_login or table.entries[path].why != GIT_CONFIG)
-    told = list(dict.fromkeys([*named, *(likely if failed else ())]))
+    if not failed:
+        nearest = sorted(masked(table, SECRET), key=lambda path: path.count("/"))[:_MAX_TOLD]
+        likely = (path for path in nearest if dotenv.may_load(path, text[:_MAX_COMMAND]))
+    told = list(dict.fromkeys([*named, *likely]))
     found: list[Denial] = []
     for path in told[:_MAX_TOLD]:
         why = table.entries[path].why
