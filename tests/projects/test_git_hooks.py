@@ -11,7 +11,8 @@ TOOLS = {
     "git-lfs": (
         "git lfs install --local; git lfs track '*.bin'",
         """seq 999 >a.bin; git add -A; git commit -qm b; git lfs ls-files; git show HEAD:a.bin
-        git init -q --bare .git/r.git; git push -q "file://$PWD/.git/r.git" main
+        git init -q --bare .git/r.git; git push -q "file://$PWD/.git/r.git" main >/dev/null 2>&1
+        find .git/r.git/lfs/objects -type f
         git switch -q --detach HEAD~; git switch -q main; wc -c a.bin; git lfs fsck""",
     ),
     "husky": (

@@ -25,6 +25,7 @@ PYTHON = "/usr/bin/python3" if os.geteuid() == 0 else sys.executable
 # For each kit: where its programs end up, and the commands that install it from its list.
 _CONDA = ("env/bin", ["micromamba create -qy -p ./env -c conda-forge --file packages.txt"])
 _NPM = ("node_modules/.bin", ["npm ci --ignore-scripts --no-audit --no-fund --loglevel=error"])
+_PIP = ("venv/bin", [f"{PYTHON} -m venv venv", "venv/bin/pip install -qr requirements.txt"])
 KITS = {
     "conda": _CONDA,
     "compilers": _CONDA,
@@ -32,7 +33,8 @@ KITS = {
     "hosts": _NPM,
     "oauth": _NPM,
     "tool-lists": _NPM,
-    "pypi": ("venv/bin", [f"{PYTHON} -m venv venv", "venv/bin/pip install -qr requirements.txt"]),
+    "pypi": _PIP,
+    "git-hooks": (_PIP[0], _NPM[1] + _PIP[1]),
     "pythons": ("bin", ["micromamba --version", "bash install"]),
 }
 # These share micromamba's package cache, so they are installed one after the other.
