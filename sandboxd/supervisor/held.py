@@ -44,8 +44,8 @@ class Copy:
 class Held:
     def __init__(self, files: Files, guard: Guard, mounts: Collection[str], can_mount: bool):
         self._files, self._guard, self._mounts = files, guard, mounts
-        self._shadows = Shadows(files, can_mount)
-        self.git = GitView(files, self._shadows)
+        self.shadows = Shadows(files, can_mount)
+        self.git = GitView(files, self.shadows)
         self.copies: dict[str, Copy] = {}
         self.touched: set[str] = set()  # since the last `update`
         self.new_directories: set[str] = set()  # auto-run ones that the tool has made
@@ -89,7 +89,7 @@ class Held:
     def check_removal(self, path: str) -> None:
         """Refuses to remove what would then be lost: `mv` removes a file once it has copied it."""
         for top in self._unmeasured & self.copies.keys():
-            found = self._shadows.scan(self.copies[top].location, MAX_NAMES).values()
+            found = self.shadows.scan(self.copies[top].location, MAX_NAMES).values()
             _check_size(top, len(found), sum(info.st_size for info in found))
         self._unmeasured.clear()
         for top, copy in self.copies.items():
@@ -164,7 +164,7 @@ class Held:
             if top in self.git_configs:
                 continue
             try:
-                now = self._shadows.read(
+                now = self.shadows.read(
                     copy.location, min(room, 2 * MAX_BYTES), left_out := set[str]()
                 )
             except OSError:
@@ -212,7 +212,7 @@ class Held:
                 if copy.original:
                     self._mount(top)  # first, since what is deleted can no longer be mounted
                 self._files.remove_tree(copy.location)
-                self._shadows.write(
+                self.shadows.write(
                     copy.location, {n: e for n, e in (copy.original | delta).items() if e}
                 )
                 copy.reported = delta
@@ -230,9 +230,9 @@ class Held:
             self._ignore_deleted()
 
     def _copy(self, top: str) -> Copy:
-        tree = self._shadows.read(top, MAX_BYTES)
+        tree = self.shadows.read(top, MAX_BYTES)
         is_new = top in self.new_directories and len(tree) == 1
-        self._shadows.write(location := self._shadows.new_location(), tree)
+        self.shadows.write(location := self.shadows.new_location(), tree)
         return Copy(location, {} if is_new else tree, is_new)
 
     def _let_through(self, top: str) -> bool:
@@ -240,7 +240,7 @@ class Held:
         if self._is_open_for_writing(copy.location):
             self.touched.add(top)  # looked at again before the tool's next change or exec
             return False
-        mode, content = self._shadows.read(copy.location, MAX_BYTES).get("", (0, b""))
+        mode, content = self.shadows.read(copy.location, MAX_BYTES).get("", (0, b""))
         old_mode, old = copy.original.get("", (0, b""))
         if not all(stat.S_ISREG(one) for one in (mode, old_mode) if one) or top in self._mounts:
             return False
@@ -255,7 +255,7 @@ class Held:
             return False
         self._unmount(top)
         if (
-            now := self._shadows.read(top, MAX_BYTES)
+            now := self.shadows.read(top, MAX_BYTES)
         ) != copy.original:  # the user changed it meanwhile
             copy.original = now
             return False
@@ -285,16 +285,16 @@ class Held:
             self._files.create(copy.location, mode, b"")
             copy.is_removed = True
             self._mount(top)
-        elif wanted and self._shadows.can_mount and not (shown and os.path.samestat(wanted, shown)):
+        elif wanted and self.shadows.can_mount and not (shown and os.path.samestat(wanted, shown)):
             self._unmount(top)
             if copy.is_mount_point and not shown:  # another sandbox has tidied it away
                 self._files.create(top, wanted.st_mode, b"")
-            self._shadows.bind(copy.location, top)
+            self.shadows.bind(copy.location, top)
             copy.mounted = wanted
 
     def _unmount(self, top: str) -> None:
         if (copy := self.copies[top]).mounted:
-            self._shadows.unbind(top, copy.mounted)
+            self.shadows.unbind(top, copy.mounted)
         copy.mounted = None
 
     def _take_back_link(self, top: str) -> None:
@@ -323,7 +323,7 @@ class Held:
         for top, copy in self.copies.items():
             if bool(copy.mounted) == visible and not self._guard.is_checked_by_content(top):
                 with suppress(OSError):
-                    now = self._shadows.read(copy.location, MAX_BYTES)
+                    now = self.shadows.read(copy.location, MAX_BYTES)
                     paths += (top + name for name in now if now[name] != copy.original.get(name))
         return paths
 

@@ -9,7 +9,6 @@ from sandboxd.launcher import linux
 from sandboxd.supervisor.files import Files, error
 
 MAX_NAMES, MAX_BYTES = 4096, 16 << 20
-_DIRECTORY = "/dev/shm/.sandboxd-held"
 
 # By path beneath the top ("" or "/name/name"): the mode, and the content or a link's target.
 Tree = dict[str, tuple[int, bytes]]
@@ -18,12 +17,13 @@ Tree = dict[str, tuple[int, bytes]]
 class Shadows:
     def __init__(self, files: Files, can_mount: bool) -> None:
         self._files, self.can_mount = files, can_mount
+        self.directory = "/dev/shm/.sandboxd-held"
         self._numbers = count()
 
     def new_location(self) -> str:
-        if not self._files.kind(_DIRECTORY):
-            self._files.create(_DIRECTORY, stat.S_IFDIR, b"")
-        return f"{_DIRECTORY}/{next(self._numbers)}"
+        if not self._files.kind(self.directory):
+            self._files.create(self.directory, stat.S_IFDIR, b"")
+        return f"{self.directory}/{next(self._numbers)}"
 
     def scan(self, top: str, most: int) -> dict[str, os.stat_result]:
         """Stops once it has more than `most` names."""
