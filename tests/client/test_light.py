@@ -1,13 +1,19 @@
 """The light client says and reads what protobuf and grpcio do."""
 
+import os
 import random
+import signal
+import subprocess
 
 import pytest
 
 from sandboxd.base import caller_environment as names
+from sandboxd.client import running
 from sandboxd.client.light import hpack, protobuf
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.report_pb2 import Report
+from tests.support import wait_until
+from tests.support.daemon import BIN
 
 
 def made_up(schema, descriptor, rng):
@@ -68,3 +74,22 @@ def test_a_refusal_keeps_its_text(daemon):
     done = daemon.cli("run", "--profile", "é%41" * 50, "true")
     assert done.returncode == 125
     assert "é%41" * 10 in done.stderr
+
+
+@pytest.mark.parametrize(("ending", "status"), [("kill", 125), ("stop", 7)])
+def test_a_killed_daemon_is_reported_and_a_stopping_one_lets_the_call_end(
+    own_daemon, ending, status
+):
+    command = [BIN / "sandboxd", "run", "sh", "-c", "echo started; read _; exit 7"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, env=own_daemon.env, cwd=own_daemon.project, **pipes) as run:
+        assert run.stdout.readline() == b"started\n"
+        if ending == "kill":
+            own_daemon.kill()
+        else:
+            os.kill(own_daemon.pid, signal.SIGTERM)
+            wait_until(lambda: not own_daemon.pid)
+        _, errors = run.communicate(b"\n", 60)
+    assert run.returncode == status
+    assert (b"the daemon went away" in errors) == (ending == "kill")
+    wait_until(lambda: not running.exists(own_daemon.dirs))
