@@ -15,7 +15,7 @@ _PRELOAD = "sandboxd/sandbox/native/preload/inside"
 
 def compile_all(root: Path, out: Path, machine: str) -> list[str]:
     """Returns the paths that it made beneath `out`, which are their places in the package."""
-    launcher = sorted(root.glob("sandboxd/launcher/src/*.c"))
+    launcher = sorted(root.glob("sandboxd/launcher/src/**/*.c"))
     libc = "gnu.2.17" if platform.libc_ver()[0] == "glibc" else "musl"
     program = ("-target", f"{machine}-linux-musl", "-static", "-fPIE", "-pie")
     library = ("-target", f"{machine}-linux-{libc}", "-shared", "-fPIC")

@@ -31,7 +31,7 @@ JOBS = {
         systemd sandboxd/launcher sandboxd/sandbox/native sandboxd/sandbox/usage
         sandboxd/sandbox/container sandboxd/admin/doctor.py sandboxd/base/paths.py
         sandboxd/base/systemctl.py sandboxd/cli/service.py sandboxd/client/starter.py
-        sandboxd/daemon/systemd.py tests/vm
+        sandboxd/daemon/systemd.py sandboxd/sandbox/landlock sandboxd/supervisor/broker tests/vm
     """,
     "benchmarks": """
         benchmarks sandboxd/audit/format.py sandboxd/base/database.py

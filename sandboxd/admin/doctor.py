@@ -28,7 +28,7 @@ from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.container import images
 from sandboxd.sandbox.container.engine import Engine
 from sandboxd.sandbox.manager import Sandboxes
-from sandboxd.sandbox.native.diagnosis import FixableError
+from sandboxd.sandbox.native.diagnosis import FixableError, likely_cause
 from sandboxd.sandbox.spec import Spec
 
 _SOCKETS_ABI = 9
@@ -95,6 +95,14 @@ def _process(found: Findings, config: Config) -> Check:
         return Check("process", "failed", error.problem, error.fix)
     except SandboxdError as error:
         return Check("process", "failed", str(error))
+    if "namespaces" not in found.layers["process"]:
+        cause = likely_cause()
+        detail = (
+            f"{cause.what if cause else 'namespaces are refused'}, so calls use the landlock back "
+            "end. It refuses `overlay`, `syscalls.allow` and --explain, is slower, and cannot hide "
+            "which files exist"
+        )
+        return Check("process", "warning", detail, cause.fix if cause else None)
     return Check("process", "ok", "a sandbox was built and ran `true`")
 
 
@@ -138,7 +146,7 @@ def _layers(found: Findings, dirs: Dirs) -> Iterator[Check]:
     if "landlock" not in layers:
         fix = "use Linux 5.19 or newer, with `landlock` in the kernel's lsm= parameter"
         yield Check("landlock", "warning", "absent; directories cannot be granted for writing", fix)
-    elif found.landlock_abi < _SOCKETS_ABI:
+    elif found.landlock_abi < _SOCKETS_ABI and "namespaces" in layers:
         detail = f"ABI {found.landlock_abi}; a socket inside a granted directory can be reached"
         yield Check("landlock", "note", detail, "list it in deny_paths, or use Linux 7.1 or newer")
     else:

@@ -108,7 +108,7 @@ class CeilingSettings(Settings):
     images: list[str] | None = Field(
         default=None, description="The images that may run, as patterns like those of `servers`."
     )
-    backends: list[Literal["process", "container"]] | None = Field(
+    backends: list[Literal["process", "container", "landlock"]] | None = Field(
         default=None, description="The back ends that may be used."
     )
     secret_sources: list[Source] | None = Field(
@@ -132,6 +132,10 @@ class Ceiling:
         self._settings = document.validate(CeilingSettings) if document.data else None
         self.ask: Sequence[Rule] = self._settings.ask if self._settings else ()
         self.allows_preload = not self._settings or self._settings.preload
+
+    def allows_backend(self, name: str) -> bool:
+        allowed = self._settings.backends if self._settings else None
+        return allowed is None or name in allowed
 
     def admit(
         self,

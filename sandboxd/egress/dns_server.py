@@ -78,4 +78,4 @@ class DnsQuery:
                 dns.rrset.from_text_list(name, TTL_SECONDS, "IN", kind, texts)
             )
         with suppress(OSError, dns.exception.TooBig):
-            self._server.sendto(self._response.to_wire(want_shuffle=False), self._sender)
+            self._server.sendmsg([self._response.to_wire(want_shuffle=False)], [], 0, self._sender)

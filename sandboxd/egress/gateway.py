@@ -47,6 +47,13 @@ class Listeners:
     dns: socket.socket
     refusals: socket.socket | None  # a raw socket that receives only TCP resets
     tcp: Sequence[socket.socket] = ()
+    # Without a namespace: gets "ADDRESS PORT", with the connection unless that was refused.
+    brokered: socket.socket | None = None
+
+    @property
+    def for_refusals(self) -> list[socket.socket]:
+        """Those on which something can come although no network is allowed."""
+        return [one for one in (self.dns, self.refusals, self.brokered) if one]
 
 
 class Gateway:
@@ -145,6 +152,7 @@ class Gateway:
             (listeners.dns, self._handle_query),
             *([(listeners.refusals, self._handle_reset)] if listeners.refusals else []),
             *((listener, self._handle_connection) for listener in listeners.tcp),
+            *([(listeners.brokered, self._handle_brokered)] if listeners.brokered else []),
         ]
 
     def _handle_query(self, server: socket.socket) -> None:
@@ -177,10 +185,19 @@ class Gateway:
             self._lookups -= 1
 
     def _handle_reset(self, raw: socket.socket) -> None:
-        refused = resets.refused_endpoint(raw.recv(128, socket.MSG_DONTWAIT))
-        if refused is None:
-            return
-        address, port = refused
+        if refused := resets.refused_endpoint(raw.recv(128, socket.MSG_DONTWAIT)):
+            self._note_refused(*refused)
+
+    def _handle_brokered(self, channel: socket.socket) -> None:
+        channel.setblocking(False)
+        said, fds, _, _ = socket.recv_fds(channel, 128, 1)
+        hostname, port = said.decode().split()
+        if fds:
+            self._admit(socket.socket(fileno=fds[0]), hostname, int(port))
+        elif address := parse_address(hostname):
+            self._note_refused(address, int(port))
+
+    def _note_refused(self, address: Address, port: int) -> None:
         # Programs poll their own servers. Report it only if this machine listens there.
         if address.is_loopback and not resets.machine_listens_on(port):
             return
@@ -195,7 +212,9 @@ class Gateway:
     def _handle_connection(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         accepted, _ = listener.accept()
-        hostname, port = accepted.getsockname()[:2]
+        self._admit(accepted, *accepted.getsockname()[:2])
+
+    def _admit(self, accepted: socket.socket, hostname: str, port: int) -> None:
         try:
             if (
                 address := parse_address(hostname.partition("%")[0])

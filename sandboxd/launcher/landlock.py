@@ -20,9 +20,12 @@ _ADDED_BY_ABI = {1: _REFER - 1, 2: _REFER, 3: _TRUNCATE, 5: _IOCTL_DEV, 9: _RESO
 _SCOPES_ABI, _ABSTRACT_SOCKETS_AND_SIGNALS = 6, 3
 _RULE_PATH_BENEATH = 1
 
-_CHANGE_FILE = _WRITE_FILE | _TRUNCATE
+READ_FILE = _EXECUTE | _READ_FILE
+READ = READ_FILE | _READ_DIR
+CHANGE_FILE = _WRITE_FILE | _TRUNCATE
+USE_DEVICE = _READ_FILE | CHANGE_FILE | _IOCTL_DEV
 # Without _RESOLVE_UNIX, only sockets that the sandbox made itself can be reached.
-_CHANGE_TREE = ~(_MAKE_CHAR | _MAKE_BLOCK | _IOCTL_DEV | _RESOLVE_UNIX)
+CHANGE_TREE = ~(_MAKE_CHAR | _MAKE_BLOCK | _IOCTL_DEV | _RESOLVE_UNIX)
 
 
 def kernel_abi() -> int:
@@ -38,6 +41,11 @@ def handled(abi: int) -> int:
     return sum(rights for since, rights in _ADDED_BY_ABI.items() if abi >= since)
 
 
+def network(abi: int) -> int:
+    """Every TCP bind and connect."""
+    return 3 if abi >= 4 else 0
+
+
 def scoped(abi: int) -> int:
     return _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= _SCOPES_ABI else 0
 
@@ -45,9 +53,9 @@ def scoped(abi: int) -> int:
 def rules(abi: int, binds: Iterable[Bind]) -> dict[str, int]:
     """The rights beneath each path in the sandbox."""
     wanted = {
-        "/": _EXECUTE | _READ_FILE | _READ_DIR,
-        "/dev": _CHANGE_FILE | _IOCTL_DEV,
-        "/proc": _CHANGE_FILE,
+        "/": READ,
+        "/dev": CHANGE_FILE | _IOCTL_DEV,
+        "/proc": CHANGE_FILE,
     }
     for bind in binds:
         if bind["origin"] == "host" and stat.S_ISSOCK(bind["mode"]):  # granted by its own name
@@ -55,7 +63,7 @@ def rules(abi: int, binds: Iterable[Bind]) -> dict[str, int]:
         elif bind["access"] == "supervised" and stat.S_ISDIR(bind["mode"]):
             wanted[bind["target"]] = _MAKE_SOCK  # only its owner can bind one, and none is run
         elif bind["access"] == "write" and bind["origin"] != "same":
-            wanted[bind["target"]] = _CHANGE_TREE if stat.S_ISDIR(bind["mode"]) else _CHANGE_FILE
+            wanted[bind["target"]] = CHANGE_TREE if stat.S_ISDIR(bind["mode"]) else CHANGE_FILE
     known = handled(abi)
     return {path: rights & known for path, rights in wanted.items() if rights & known}
 

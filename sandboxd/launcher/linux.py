@@ -82,6 +82,11 @@ def linkat(source: str, directory: int, name: str) -> None:
     _checked(_libc.linkat(AT_FDCWD, *paths, AT_SYMLINK_FOLLOW), "linkat")
 
 
+def utimensat(path: str, times: bytes | None) -> None:
+    """Unlike `os.utime`, it takes UTIME_NOW and UTIME_OMIT."""
+    _checked(_libc.utimensat(AT_FDCWD, os.fsencode(path), times, 0), "utimensat")
+
+
 def renameat2(old_directory: int, old: str, directory: int, name: str, flags: int) -> None:
     syscall("renameat2", old_directory, os.fsencode(old), directory, os.fsencode(name), flags)
 

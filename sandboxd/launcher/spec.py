@@ -4,7 +4,7 @@ It is a sequence of fields, each a 32-bit little-endian length, that many bytes,
 are decimal text. A list is a count and its items; an optional pair is a list of no pair or one.
 
     UID GID HOST_UID HOST_GID IS_SUPERVISED TMPFS_OPTIONS
-    LANDLOCK_HANDLED LANDLOCK_SCOPED BPF_FILTER
+    LANDLOCK_HANDLED LANDLOCK_NETWORK LANDLOCK_SCOPED BPF_FILTER
     directories   PATH
     files         PATH MODE CONTENT
     links         PATH DESTINATION
@@ -12,6 +12,8 @@ are decimal text. A list is a count and its items; an optional pair is a list of
     rules         PATH LANDLOCK_RIGHTS
     ports         NUMBER
     rlimits       RESOURCE SOFT HARD
+    traced        NUMBER ARGUMENT KIND HAS_DIRECTORY FLAGS_ARGUMENT MASK FOLLOWS_IF_SET
+    SECOND_FILTER HIDES_FILES MAX_THREADS
 """
 
 from __future__ import annotations
@@ -61,6 +63,19 @@ class Bind(TypedDict):
     overlay: str  # overlayfs options, to which `source` is added as the lowest layer; or empty
 
 
+class Tracing(TypedDict):
+    """For a sandbox without namespaces."""
+
+    rules: list[tuple[str, int]]  # Landlock's, on the machine's paths
+    syscalls: list[tuple[int, ...]]
+    second_filter: bytes
+    hides_files: bool
+    max_threads: int
+
+
+_UNTRACED = Tracing(rules=[], syscalls=[], second_filter=b"", hides_files=False, max_threads=0)
+
+
 class LaunchSpec(TypedDict):
     user: User
     directories: list[str]  # parents first
@@ -72,6 +87,7 @@ class LaunchSpec(TypedDict):
     rlimits: dict[int, tuple[int, int]]
     landlock_abi: int
     filter: bytes
+    tracing: Tracing | None
 
 
 def is_foreign(user: User) -> bool:
@@ -90,17 +106,21 @@ def encode(spec: LaunchSpec) -> bytes:
         and not (stat.S_ISDIR(bind["mode"]) or bind["target"] in spec["files"])
     )
     rules = landlock.rules(abi, (bind for bind in binds if bind["target"] != LAYERS))
+    tracing, network = spec["tracing"] or _UNTRACED, landlock.network(abi) * bool(spec["tracing"])
     fields: list[_Field] = [
         *(user["uid"], user["gid"], user["host_uid"], user["host_gid"]),
         any(bind["access"] == "supervised" for bind in binds),
-        *(_tmpfs_options(spec), landlock.handled(abi), landlock.scoped(abi), spec["filter"]),
+        *(_tmpfs_options(spec), landlock.handled(abi), network, landlock.scoped(abi)),
+        spec["filter"],
         *_list(zip(spec["directories"])),
         *_list(files),
         *_list(spec["links"].items()),
         *_list(map(_bind, binds)),
-        *_list(rules.items()),
+        *_list(tracing["rules"] or rules.items()),
         *_list(zip(spec["ports"])),
         *_list((resource, *limits) for resource, limits in spec["rlimits"].items()),
+        *_list(tracing["syscalls"]),
+        *(tracing["second_filter"], tracing["hides_files"], tracing["max_threads"]),
     ]
     encoded = (b"%d" % one if isinstance(one, int) else os.fsencode(one) for one in fields)
     return b"".join(len(one).to_bytes(4, "little") + one + b"\0" for one in encoded)

@@ -29,7 +29,7 @@ class Profile:
 
     name: str
     limits: Limits
-    backend: Literal["process", "container"] = "process"
+    backend: Literal["process", "container", "landlock"] = "process"
     image: str | None = None
     project: str | None = None  # set only if the profile depends on it
     read: tuple[str, ...] = ()

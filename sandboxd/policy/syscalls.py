@@ -161,6 +161,18 @@ _SUPERVISED = frozenset(
     mkdir mkdirat mknod mknodat open openat rename renameat renameat2 rmdir setxattr symlink
     symlinkat truncate umask unlink unlinkat""".split()  # noqa: SIM905
 )
+# Without namespaces it also gets these, and those of the above that Landlock does not cover.
+_BROKERED = frozenset(
+    """bind chmod chown connect creat fchmod fchmodat fchmodat2 fchown fchownat fremovexattr
+    fsetxattr futimesat lchown listen lremovexattr lsetxattr open openat removexattr setxattr socket
+    truncate umask utime utimensat utimes""".split()  # noqa: SIM905
+)
+_IPC = frozenset(ALLOWED["messages and shared memory, which the IPC namespace bounds"].split())
+# A datagram goes wherever its sender says.
+_CONNECTED_PAIRS = [
+    (Match(0, _INT, socket.AF_UNIX), Match(1, 0xF, kind))
+    for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
+]
 # An open with none of these flags only reads, and need not go there.
 WRITE_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_PATH
 OPEN_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
@@ -189,11 +201,14 @@ class SyscallPolicy(NamedTuple):
     deny: frozenset[str] = frozenset()  # wins over `allow`
     refuse_set_id: bool = False  # wins over `allow` too
     has_supervisor: bool = False
+    is_brokered: bool = False  # the sandbox has no namespaces
 
     def rules(self) -> Iterator[Rule]:
         """What is allowed. Everything else is refused."""
         for name in sorted({*_ALLOWED, *_NARROWED, *self.allow} - self.deny - self.absent()):
-            if self.refuse_set_id and name in _SETS_MODE:
+            if self.is_brokered and (name in _IPC or name == "socketpair"):
+                yield from (Rule(name, pair) for pair in _CONNECTED_PAIRS if name not in _IPC)
+            elif self.refuse_set_id and name in _SETS_MODE:
                 mode, flags = _SETS_MODE[name]
                 yield Rule(name, (Match(mode, _SET_UID | _SET_GID, 0),))
                 if flags is not None:
@@ -205,7 +220,8 @@ class SyscallPolicy(NamedTuple):
 
     def supervised(self) -> frozenset[str]:
         """Of what `rules` allows, what goes to the supervisor."""
-        return _SUPERVISED - self.deny if self.has_supervisor else frozenset()
+        wanted = _SUPERVISED if self.has_supervisor else frozenset()
+        return (wanted | _BROKERED if self.is_brokered else wanted) - self.deny
 
     def set_id_calls(self, name: str) -> Iterator[Rule]:
         """The calls of `name` that `rules` leaves out because of their mode."""
@@ -222,7 +238,7 @@ class SyscallPolicy(NamedTuple):
     def absent(self) -> frozenset[str]:
         """What is quietly answered with ENOSYS."""
         hiding = _HIDES_ITS_MODE if self.refuse_set_id else frozenset()
-        hiding |= _UNSUPERVISABLE if self.has_supervisor else set()
+        hiding |= _UNSUPERVISABLE if self.has_supervisor or self.is_brokered else set()
         return frozenset(_ABSENT) - (self.allow - self.deny) | hiding - self.deny
 
     def advice(self, name: str) -> str:
@@ -231,6 +247,8 @@ class SyscallPolicy(NamedTuple):
             return f'the profile lists "{name}" in syscalls.deny'
         if self.refuse_set_id and name in _SETS_MODE:
             return "under a root daemon no file may be made set-uid or set-gid"
+        if self.is_brokered and name in REASONS:
+            return "the landlock back end cannot allow it; see `sandboxd doctor` for another"
         if name not in REASONS:
             return "sandboxd does not know this syscall, and answers that the kernel lacks it"
         return f"it {REASONS[name]}; to allow it, {set_list('syscalls.allow', name)}"

@@ -55,6 +55,8 @@ class Entrance(NamedTuple):
     uid: int  # the tool's: in that namespace, or else on the machine
     gid: int
     masks: str = ""  # without that namespace: the directory beneath which their sources are
+    # Reaches the process that is to be its supervisor, if that is running already.
+    ask: Callable[[bytes, Sequence[int]], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class SandboxHandles:
     entrance: Entrance | None = None
     disks: list[Disk] = field(default_factory=list)  # the machine's, that it can write to
     draft: UpperLayers | None = None  # where writes under `overlay` go
+    loopback: str = "127.0.0.1"  # where its TCP listeners are
+    backend: str | None = None  # if not the one that the profile names
     lost: str = "the sandbox was lost"  # said if its PID 1 goes away
     released: Callable[[], None] = lambda: None  # told as soon as its user is done with it
 

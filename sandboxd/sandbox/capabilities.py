@@ -15,8 +15,11 @@ from sandboxd.sandbox.spec import Spec
 
 
 class Capability(Enum):
+    RUN = auto()  # anything at all
     OBSERVE = auto()  # show the daemon the syscalls that a tool is allowed
     CLONE3 = auto()  # allow clone3, and still forbid user namespaces
+    MORE_SYSCALLS = auto()  # allow what a profile adds
+    OVERLAY = auto()
     SUPERVISE = auto()  # have a supervisor make the changes under `write` grants
     CGROUP = auto()  # have the kernel hold the limits
 
@@ -32,6 +35,9 @@ class Backend(Protocol):
 def check(spec: Spec, backend: Backend) -> None:
     profile, settings = spec.profile, spec.snapshot.config.daemon
     needed = {
+        Capability.RUN: True,
+        Capability.MORE_SYSCALLS: bool(profile.allow_syscalls - profile.deny_syscalls),
+        Capability.OVERLAY: bool(profile.overlay),
         Capability.OBSERVE: bool(spec.observed),
         Capability.CLONE3: "clone3" in profile.allow_syscalls - profile.deny_syscalls,
         Capability.SUPERVISE: supervision.is_needed(profile, HostSnapshot()),

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -21,6 +21,7 @@ from sandboxd.sandbox.backend import Interrupted, Plan
 from sandboxd.sandbox.capabilities import Backend, Capability
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.hints import sockets
+from sandboxd.sandbox.landlock.backend import LandlockBackend
 from sandboxd.sandbox.native.backend import ProcessBackend
 from sandboxd.sandbox.native.launcher_client import Launcher
 from sandboxd.sandbox.native.preload.templates import Templates
@@ -45,6 +46,7 @@ class Sandboxes:
         self._plans: LRUCache[Spec, Plan] = LRUCache(_MAX_PLANS)
         self._process = ProcessBackend(snapshot.config.daemon)
         self._supervisors = Launcher(*supervisor_client.COMMAND)
+        self._landlock = LandlockBackend(snapshot.dirs, self._process, self._supervisors)
         self._templates = Templates(self._plain_plan, self._supervisors, tasks)
         self._ssh_agents = SshAgents()
         self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy
@@ -81,7 +83,7 @@ class Sandboxes:
 
     def layers(self, snapshot: ConfigSnapshot) -> tuple[str, ...]:
         """What a process sandbox would get."""
-        return self._process.layers(snapshot.config.daemon)
+        return self._process_or_landlock(snapshot).layers(snapshot.config.daemon)
 
     def can_observe(self, spec: Spec) -> bool:
         """Whether a sandbox for `spec` could have `observed` syscalls."""
@@ -176,9 +178,17 @@ class Sandboxes:
             self._pool.fill(plan.key, spares)
         used.release()
 
+    def _process_or_landlock(self, snapshot: ConfigSnapshot) -> ProcessBackend | LandlockBackend:
+        with suppress(Interrupted, OSError):  # building a real one will say what is wrong
+            if not self._process.has_namespaces and snapshot.ceiling.allows_backend("landlock"):
+                return self._landlock
+        return self._process
+
     def _backend(self, spec: Spec) -> Backend:
         if spec.profile.backend == "process":
-            return self._process
+            return self._process_or_landlock(spec.snapshot)
+        if spec.profile.backend == "landlock":
+            return self._landlock
         if self._container is None:
             from sandboxd.sandbox.container.backend import ContainerBackend
 

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import socket
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,7 @@ import anyio
 from sandboxd.base.report import DenialKind, Denials
 from sandboxd.egress.tcp_stream import BROKEN, TcpStream, reset
 from sandboxd.policy.advice import set_list
+from sandboxd.sandbox.backend import SandboxHandles
 
 MAX_CONNECTIONS = 128  # for each port; more wait in the kernel's queue
 _LISTENING = b"0A"
@@ -112,14 +114,17 @@ async def _copy(source: TcpStream, sink: TcpStream) -> None:
         await sink.send_eof()
 
 
-def listening(proc: int | None) -> set[int]:
-    """The TCP ports that are listened on in the network namespace of a sandbox's /proc."""
-    ports = set()
+def listening(handles: SandboxHandles) -> set[int]:
+    """The TCP ports that are listened on in a sandbox."""
+    ports, proc = set(), handles.proc
+    # Without a network namespace, only those on its own address.
+    own = b"%08X:" % int.from_bytes(socket.inet_aton(handles.loopback), sys.byteorder)
     for name in ("1/net/tcp", "1/net/tcp6") if proc is not None else ():
         with suppress(OSError), open(os.open(name, os.O_RDONLY, dir_fd=proc), "rb") as table:
             table.readline()
             for _, address, _, state, *_ in map(bytes.split, table):
                 if state != _LISTENING:  # those come first
                     break
-                ports.add(int(address.rpartition(b":")[2], 16))
+                if own in address or not handles.listeners.brokered:
+                    ports.add(int(address.rpartition(b":")[2], 16))
     return ports

@@ -54,7 +54,7 @@ class Sandbox:
         profile = plan.spec.profile
         self.plan, self.handles, self._tasks = plan, handles, tasks
         self.stdin, self.stdout, self.stderr = handles.streams
-        self.enforced = Enforced(profile.backend, profile.name, handles.layers)
+        self.enforced = Enforced(handles.backend or profile.backend, profile.name, handles.layers)
         self._denials = Denials()
         self._supervisor = supervisor
         self.ports = PublishedPorts(profile.publish, self.connect, self._start_task, self._denials)
@@ -76,7 +76,7 @@ class Sandbox:
         if profile.network.is_enabled:
             self._open_gateway()
         else:  # nothing to relay, so no task until there is something to refuse
-            for listener in filter(None, (handles.listeners.dns, handles.listeners.refusals)):
+            for listener in handles.listeners.for_refusals:
                 self._watch(listener.fileno(), self._open_gateway)
 
     @classmethod
@@ -86,7 +86,9 @@ class Sandbox:
         with ExitStack() as last:
             async with plan.build() as handles:
                 supervisor = None
-                if plan.mount_plan.supervision.grants:
+                if plan.mount_plan.supervision.grants or (
+                    handles.entrance and handles.entrance.ask
+                ):
                     assert supervisors
                     await (supervisor := SupervisorClient(plan, last)).start(supervisors, handles)
                 async with anyio.create_task_group() as tasks:
@@ -239,10 +241,11 @@ class Sandbox:
     async def connect(self, port: int) -> socket.socket:
         """A non-blocking TCP connection to a port on the sandbox's loopback. Raises OSError."""
         try:
-            return await self._connect(socket.AF_INET, ("127.0.0.1", port))
+            return await self._connect(socket.AF_INET, (self.handles.loopback, port))
         except ConnectionRefusedError as refused:
             with suppress(OSError):
-                return await self._connect(socket.AF_INET6, ("::1", port))
+                if not self.handles.backend:  # or else that is the machine's
+                    return await self._connect(socket.AF_INET6, ("::1", port))
             raise refused from None
 
     async def ends_within(self, seconds: float) -> bool:
@@ -377,6 +380,7 @@ class Sandbox:
             return None
         spec = self.plan.spec
         policy, observed = seccomp.policy_of(spec.profile), seccomp.observed_by(spec)
+        policy = policy._replace(is_brokered=bool(self.handles.listeners.brokered))
         source = self._supervisor.notices if self._supervisor else fd
         return seccomp.Listener(
             source, policy, self._denials, observed, self._observe, self._is_observed, self._hung_up
@@ -404,7 +408,7 @@ class Sandbox:
 
     def _open_gateway(self) -> None:
         listeners = self.handles.listeners
-        self._unwatch(*(one.fileno() for one in (listeners.dns, listeners.refusals) if one))
+        self._unwatch(*(one.fileno() for one in listeners.for_refusals))
         self._start_task(self.gateway.serve, listeners)
 
     def _finish_call(self) -> Traffic:

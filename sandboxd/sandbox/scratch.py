@@ -4,21 +4,26 @@ import ctypes
 import fcntl
 import os
 import stat
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 
 from sandboxd.base.errors import RequestError
 from sandboxd.base.text import printable
+from sandboxd.launcher import linux
 
 MAX_FILES, MAX_DEPTH = 256, 16
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _CACHES = (".cache", ".npm", "__pycache__", "node-compile-cache")
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
+_RESOLVE_IN_ROOT = 0x10
 _libc = ctypes.CDLL(None)
 
 
 class Scratch:
+    is_capped = True  # by the kernel
+
     def __init__(self, fd: int, owner: tuple[int, int]) -> None:
         self._fd, self._owner = fd, owner
         self._free_at_first = os.fstatvfs(fd).f_bfree
@@ -35,6 +40,14 @@ class Scratch:
     def open_root(self) -> int:
         """The sandbox's `/`, which lasts until the sandbox is destroyed."""
         return os.open("..", os.O_PATH, dir_fd=self._fd)
+
+    def look_at(self, path: str) -> tuple[int, bool]:
+        """The mode of what the sandbox has there, and whether its mount is writable."""
+        how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
+        with ExitStack() as opened:
+            opened.callback(os.close, root := self.open_root())
+            opened.callback(os.close, fd := linux.openat2(root, os.fsencode(path), how))
+            return os.fstat(fd).st_mode, not os.fstatvfs(fd).f_flag & os.ST_RDONLY
 
     def open_terminal(self) -> tuple[int, int]:
         """A master and its slave, from the sandbox's devpts. No tool can change that path."""

@@ -61,7 +61,7 @@ class SupervisorClient:
             raise obstacle_to_supervising(has_listener=False) or HostError()
         spec, supervision = self._plan.spec, self._plan.mount_plan.supervision
         table = self._plan.mount_plan.table
-        root, namespace, uid, gid, masks = handles.entrance
+        root, namespace, uid, gid, masks, ask = handles.entrance
         configs = masked(table, GIT_CONFIG)
         if namespace is None:  # the others stay read-only
             configs = sorted(configs, key=len)[: _MAX_SOURCES if masks else 0]
@@ -89,7 +89,7 @@ class SupervisorClient:
                     os.chmod(masks + path, 0o644)  # its mount is read-only
                     fds.append(os.open(masks + path, os.O_WRONLY))
                     sources.callback(os.close, fds[-1])
-                parent.ask(marshal.dumps(cast(dict[str, Any], settings)), fds)
+                (ask or parent.ask)(marshal.dumps(cast(dict[str, Any], settings)), fds)
         with anyio.move_on_after(_ANSWER_SECONDS):
             await expect(self._control, b"ready", self._stack)
             return

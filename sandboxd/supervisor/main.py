@@ -10,6 +10,8 @@ On `control`, in:   payloads {"show": ...}, {"missed": True} and {"collect": IS_
 On `notices`, out:  a seccomp_notif that is the daemon's to judge. The answer is a
                     seccomp_notif_resp, and a byte that says whether to send more of that syscall
 
+For a sandbox without namespaces, a payload with "launch" comes first. See broker/start.py.
+
 A supervisor ends when `control` closes.
 """
 
@@ -26,13 +28,17 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
 from typing import Any, TypedDict
 
 from sandboxd.launcher import linux, protocol
 from sandboxd.policy.syscalls import OPEN_FLAGS_ARGUMENT, WRITE_FLAGS
 from sandboxd.supervisor import notifications, shortcut
+from sandboxd.supervisor.broker.handlers import Broker
+from sandboxd.supervisor.broker.reading import Answered
+from sandboxd.supervisor.broker.sockets import NotAllowed
+from sandboxd.supervisor.broker.start import traced
 from sandboxd.supervisor.files import Files, Refused
 from sandboxd.supervisor.guard import Guard
 from sandboxd.supervisor.held import Held
@@ -77,8 +83,13 @@ def main() -> None:
         except (EOFError, ConnectionError):
             return
         try:
-            settings: Settings = marshal.loads(payload)
-            references = _references_of(settings["home"], _version_of(settings["home"]))
+            settings = marshal.loads(payload)
+            home = settings["home"]
+            references = (
+                _references_of(home, _version_of(home))
+                if home
+                else References(Files(_machine_root()), "")
+            )
             if os.fork() == 0:
                 daemon.close()
                 _run(settings, references, fds)
@@ -88,9 +99,16 @@ def main() -> None:
             os.close(fd)
 
 
-def _run(settings: Settings, references: References, fds: list[int]) -> None:
+def _run(settings: Any, references: References, fds: list[int]) -> None:
     try:
-        Supervisor(settings, references, *fds).serve()
+        with ExitStack() as stack:
+            broker = None
+            if "launch" in settings:
+                broker, daemon = stack.enter_context(traced(settings, fds))
+                payload, fds = protocol.receive_payload(daemon)
+                settings = marshal.loads(payload) | {"supervised": broker.supervised}
+            supervisor = Supervisor(settings, references, broker, *fds)
+            supervisor.serve()
     except (EOFError, ConnectionError, SystemExit):
         pass
     except BaseException as error:
@@ -155,6 +173,7 @@ class Supervisor:
         self,
         settings: Settings,
         references: References,
+        broker: Broker | None,
         control: int,
         notices: int,
         listener: int,
@@ -169,7 +188,11 @@ class Supervisor:
         home, grants, mounts = settings["home"], settings["grants"], settings["mounts"]
         references.inspect_above(grants)
         os.close(_machine_root())
-        _become_the_tools_user(settings, namespace)
+        if broker:  # it is the tool's user already, and its ancestor
+            linux.capset(0, 0)
+            linux.prctl(linux.PR_SET_DUMPABLE, 0)
+        else:
+            _become_the_tools_user(settings, namespace)
         files = references.files = Files(root)
         if namespace is not None:
             references.files = Files(linux.open_tree(root))  # no copy will be mounted in this one
@@ -182,12 +205,19 @@ class Supervisor:
         self._held = Held(files, guard, others, can_mount=namespace is not None)
         self._held.git.secrets, self._held.git_configs = settings["secrets"], configs
         self._held.sources = dict(zip(configs, sources, strict=False))
-        self._resolver = Resolver(files, guard, self._held, settings["enclosing"], mounts, lock)
+        rights = broker.rights if broker else None
+        self._resolver = Resolver(
+            files, guard, self._held, settings["enclosing"], mounts, lock, rights
+        )
+        self._handlers, self._broker = HANDLERS, broker
+        if broker:
+            self._handlers = HANDLERS | broker.handlers(files, self._resolver.closing)
+            self._held.shadows.directory = broker.held
         self._made = MadeSecrets(files)
         unobserved = {n: name for n, name in self._names.items() if n not in self._observed}
         self._shortcut = shortcut.Shortcut(listener, control, root, lock, unobserved)
         self._operations = Operations(files, guard, self._held, self._resolver, fixed)
-        self._operations.mount_points = frozenset(others if namespace is None else ())
+        self._operations.mount_points = frozenset(mounts if broker else () if namespace else others)
         self._waiting: list[Syscall] = []
         self._refusals: dict[str, str] = {}
         # Changes that the sandbox may have refused. The daemon judges them if the call fails.
@@ -201,6 +231,8 @@ class Supervisor:
         events = select.poll()
         events.register(self._listener, select.POLLIN)
         events.register(self._control, select.POLLIN)
+        if self._broker:
+            events.register(self._broker.dns.events, select.POLLIN)
         signal.signal(signal.SIGIO, self._exit_if_abandoned)  # a broken lease sends it too
         fcntl.fcntl(self._control, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(self._control, fcntl.F_SETFL, os.O_ASYNC)
@@ -208,8 +240,10 @@ class Supervisor:
         try:
             while True:
                 for fd, happened in events.poll(_RETRY_MILLISECONDS if self._waiting else None):
-                    if fd != self._listener:
+                    if fd == self._control.fileno():
                         self._answer_daemon()
+                    elif fd != self._listener and self._broker:
+                        self._broker.dns.relay()
                     elif happened & select.POLLIN:
                         self._receive()
                     else:  # no process is left
@@ -236,7 +270,9 @@ class Supervisor:
         except (FileNotFoundError, InterruptedError):
             return
         self._answer(call)
-        while not (self._held.touched or self._waiting) and (notice := self._shortcut.serve()):
+        while not (self._held.touched or self._waiting or self._broker) and (
+            notice := self._shortcut.serve()
+        ):
             self._answer(Syscall(self._listener, notice))
 
     def _answer(self, call: Syscall) -> None:
@@ -250,10 +286,11 @@ class Supervisor:
             self._update_held(call.thread)
         if (
             name in OPEN_FLAGS_ARGUMENT
+            and not self._broker
             and not call.arguments[OPEN_FLAGS_ARGUMENT[name]] & WRITE_FLAGS
         ):
             call.reply(flags=CONTINUE)
-        elif name in HANDLERS:
+        elif name in self._handlers:
             self._carry_out(call)
         else:
             if name:  # umask or exec
@@ -278,19 +315,25 @@ class Supervisor:
     def _carry_out(self, call: Syscall, exclusive: bool = False) -> None:
         self._resolver.begin(exclusive)
         try:
-            opened = HANDLERS[self._names[call.number]](self._operations, call, call.arguments)
+            opened = self._handlers[self._names[call.number]](
+                self._operations, call, call.arguments
+            )
             if self._held.touched:
                 self._held.update()
                 self._tell()
             if self._made.note(self._resolver.named_secrets()):
                 self._tell()
             if opened:
-                shortcut.reply_with(self._listener, call.cookie, *opened)
+                call.reply_with(*opened)
             else:
                 call.reply()
         except NotSupervised:
             call.reply(flags=CONTINUE)
             self._note_missed(call, but=_SCRATCH)
+        except Answered:
+            pass
+        except NotAllowed:
+            self._daemon_allows(call)
         except WouldBlock:
             if len(self._waiting) < _MAX_WAITING:
                 self._waiting.append(call)
@@ -299,7 +342,7 @@ class Supervisor:
         except NeedsExclusiveLock:
             self._resolver.end()
             self._carry_out(call, exclusive=True)
-        except OverflowError:
+        except (OverflowError, ValueError):
             call.reply(errno.EINVAL)
         except OSError as error:
             if isinstance(error, Refused) and len(self._refusals) < _MAX_REFUSALS:
@@ -310,13 +353,15 @@ class Supervisor:
             ):
                 self._operations.refused_thread = call.thread
             call.reply(error.errno or errno.EIO)
-            if error.errno in (errno.ENOENT, errno.EROFS, errno.EBUSY):
+            is_ours = error.errno == errno.EACCES and self._broker
+            if is_ours or error.errno in (errno.ENOENT, errno.EROFS, errno.EBUSY):
                 self._note_missed(call, but=self._in_grants if error.errno == errno.ENOENT else ())
         finally:
             self._resolver.end()
 
     def _note_missed(self, call: Syscall, but: tuple[str, ...]) -> None:
         for path in call.paths:
+            path = path.removeprefix(self._broker.root) if self._broker else path
             if not path.startswith(but) or "/../" in path:
                 self._missed.append((path, self._names[call.number]))
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from fcntl import ioctl
 
 from sandboxd.launcher import linux
+from sandboxd.supervisor import shortcut
 from sandboxd.supervisor.files import error
 
 NOTICE, RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
@@ -49,10 +50,17 @@ class Syscall:
         """It stops short at a page that is not mapped."""
         if size > _MAX_BYTES:
             raise error(errno.E2BIG)
+        wanted = size
         size = linux.process_vm_readv(self.thread, _local, 1, _range(address, size), 1, 0)
+        if size < 0 and (code := ctypes.get_errno()) in (errno.EPERM, errno.ENOSYS):
+            return self._read_by_file(address, wanted)  # old container engines allow only that
         if size < 0:
-            raise error(ctypes.get_errno())
+            raise error(code)
         return _memory[:size].tobytes()
+
+    def _read_by_file(self, address: int, size: int) -> bytes:
+        with open(f"{self.thread}/mem", "rb", 0) as memory:
+            return os.pread(memory.fileno(), size, address)
 
     def text(self, address: int) -> str:
         for size in (256, _PATH_MAX):
@@ -107,3 +115,6 @@ class Syscall:
     def reply(self, error_number: int = 0, flags: int = 0) -> None:
         with suppress(FileNotFoundError):  # it was killed
             ioctl(self._listener, SEND, RESPONSE.pack(self.cookie, 0, -error_number, flags))
+
+    def reply_with(self, fd: int, flags: int) -> None:
+        shortcut.reply_with(self._listener, self.cookie, fd, flags)

@@ -50,7 +50,9 @@ class Operations:
             raise NotSupervised
         spelt, is_new = call.path(at, address), flags & _EXCLUSIVE == _EXCLUSIVE
         # Before Linux 6.2, Landlock lets a file be truncated that is opened only for reading.
-        needs_us = flags & os.O_TRUNC and not flags & os.O_ACCMODE
+        # Without namespaces, it would also let a hidden one be read.
+        unchecked = os.O_TRUNC | (os.O_CREAT if self._resolver.rights else 0)
+        needs_us = flags & unchecked and not flags & os.O_ACCMODE
         if flags & os.O_PATH:
             self._enter(call, spelt)
         if flags & os.O_PATH or (spelt == "/dev/null" and not needs_us):
@@ -74,6 +76,8 @@ class Operations:
             )
             raise WouldBlock if waits and not flags & os.O_NONBLOCK else failure from None
         self._resolver.closing(fd)
+        if self._resolver.rights and found.path:
+            self._resolver.rights.require_read(fd)
         if not (is_new or flags & os.O_NONBLOCK):
             fcntl.fcntl(fd, fcntl.F_SETFL, flags)
         return fd, flags & os.O_CLOEXEC
@@ -184,12 +188,12 @@ class Operations:
 
     def chmod(self, call: Syscall, at: int, address: int | None, mode: int, flags: int) -> None:
         """Landlock does not cover modes, so the kernel never gets this one."""
-        os.chmod(self._to_change(call, at, address, flags), mode & 0o7777)
+        os.chmod(self.to_change(call, at, address, flags), mode & 0o7777)
 
     def setxattr(self, call: Syscall, at: int, address: int | None, flags: int, *rest: int) -> None:
         """Nor this one, since an ACL sets a mode."""
         name, value = call.text(rest[0]), call.read(rest[1], rest[2])
-        os.setxattr(self._to_change(call, at, address, flags), name, value, rest[3] & _INT)
+        os.setxattr(self.to_change(call, at, address, flags), name, value, rest[3] & _INT)
 
     def _find(
         self, call: Syscall, spelt: str, follow: bool = False, always: bool = False
@@ -207,6 +211,8 @@ class Operations:
         call.check()
         if found.directory < 0 or not (always or self._resolver.is_supervised(found.path)):
             raise error(errno.EACCES) if always else NotSupervised
+        if self._resolver.rights:
+            self._resolver.rights.require_write(found.path)
         if not found.is_ordinary:
             self._held.git.uncover(found.path)
         return found
@@ -218,6 +224,8 @@ class Operations:
         info = os.fstat(fd)
         if info.st_nlink or not stat.S_ISREG(info.st_mode):
             raise error(errno.EACCES)
+        if self._resolver.rights:
+            self._resolver.rights.require_change(fd)
         return Location("", self._resolver.closing(os.open("self/fd", os.O_PATH)), str(fd), True)
 
     def _open_existing(
@@ -240,9 +248,12 @@ class Operations:
             if self._resolver.is_supervised(path) and os.fstat(fd).st_nlink:
                 found = self._resolver.find(call, path, follow=False)
         call.check()
+        if self._resolver.rights:
+            self._resolver.rights.require_change(fd)
         return fd, found
 
-    def _to_change(self, call: Syscall, at: int, address: int | None, flags: int) -> str:
+    def to_change(self, call: Syscall, at: int, address: int | None, flags: int) -> str:
+        """A link to the file whose mode, owner, times or attributes are to change."""
         fd, found = self._open_existing(call, at, address, flags)
         if (top := self._top(found)) and not (top == found.path and self._is_new(top)):
             fd = self._open_path(self._resolver.hold(found, top))
@@ -370,8 +381,9 @@ def _kind(found: Location) -> int:
         return 0
 
 
+Handler = Callable[[Operations, Syscall, tuple[int, ...]], tuple[int, int] | None]
 # Each syscall, in terms of its most general form.
-HANDLERS: dict[str, Callable[[Operations, Syscall, tuple[int, ...]], tuple[int, int] | None]] = {
+HANDLERS: dict[str, Handler] = {
     "open": lambda ops, call, a: ops.open(call, _CWD, *a[:3]),
     "openat": lambda ops, call, a: ops.open(call, *a[:4]),
     "creat": lambda ops, call, a: ops.open(

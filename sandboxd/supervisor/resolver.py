@@ -12,6 +12,7 @@ from typing import NamedTuple
 from sandboxd.base.pathnames import ancestors, is_within
 from sandboxd.policy import secret_files
 from sandboxd.supervisor import shortcut
+from sandboxd.supervisor.broker.rights import Rights
 from sandboxd.supervisor.files import Files, error
 from sandboxd.supervisor.guard import Guard
 from sandboxd.supervisor.held import Held
@@ -47,8 +48,13 @@ class Resolver:
         enclosing: Sequence[str],
         mounts: Sequence[str],
         lock: int,
+        rights: Rights | None,
     ) -> None:
-        """`enclosing` are the sandbox's own writable directories that have a grant beneath."""
+        """`enclosing` are the sandbox's own writable directories that have a grant beneath.
+
+        `rights` take the place of mounts in a sandbox without namespaces.
+        """
+        self.rights = rights
         self._files, self._guard, self._held, self._lock = files, guard, held, lock
         self._in_grants = tuple(f"{one.rstrip('/')}/" for one in guard.grants)
         self._enclosing, self._mounts = set(enclosing), {*enclosing, *mounts}
@@ -118,6 +124,8 @@ class Resolver:
             path, _ = self._files.resolve(path, follow, self._held.locate)
             if not (own := _OWN_LINK.fullmatch(path)) or not (follow or own["rest"]):
                 break
+            if own["pid"] and self.rights and not self.rights.is_own(own["pid"]):
+                raise error(errno.ENOENT)
             process = self._files.link_to(f"/proc/{own['pid']}") if own["pid"] else syscall.thread
             link = f"{process}/{own['link']}"
             if not own["rest"]:
@@ -156,7 +164,9 @@ class Resolver:
             if len(references.parents) != known:  # what it found there may lead anywhere
                 self._forget_verdicts()
             self._is_ordinary[parent] = is_ordinary
-        if is_ordinary and self._guard.passes_on(parent) and not self._held.has_copy_near(parent):
+        # The shortcut leaves it to mounts to refuse a hidden or read-only directory.
+        is_simple = is_ordinary and not self.rights and self._guard.passes_on(parent)
+        if is_simple and not self._held.has_copy_near(parent):
             shortcut.allow_directory(parent, references.expires)
         return is_ordinary and self._guard.is_ordinary_name(name) and not self._held.top_of(path)
 

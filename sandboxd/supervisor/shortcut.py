@@ -11,9 +11,9 @@ from collections.abc import Mapping
 
 from sandboxd.policy import secret_files
 from sandboxd.supervisor import guard
-from sandboxd.supervisor.notifications import NOTICE
 
 _SYSCALLS = ("open", "openat", "mkdir", "mkdirat")
+_NOTICE_BYTES = 80
 
 _library = ctypes.PyDLL(os.path.join(os.path.dirname(__file__), "libshortcut.so"))
 _library.serve.restype = ctypes.c_bool
@@ -46,7 +46,7 @@ class Shortcut:
         numbers = {name: number for number, name in names.items()}
         syscalls = (numbers.get(name, -1) for name in _SYSCALLS)
         self._settings = _Settings((listener, control, root, lock, *syscalls), _FRAGMENTS)
-        self._notice = ctypes.create_string_buffer(NOTICE.size)
+        self._notice = ctypes.create_string_buffer(_NOTICE_BYTES)
 
     def serve(self) -> bytes | None:
         """Answers what it can. Returns the first other notice, or None once there is a pause."""

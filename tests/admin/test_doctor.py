@@ -86,8 +86,9 @@ def test_a_host_without_user_namespaces_gets_the_fix(own_daemon):
     done = subprocess.run(
         [*enter, BIN / "sandboxd", "doctor"], env=own_daemon.env, capture_output=True, text=True
     )
-    assert (done.returncode, done.stderr) == (1, "")
-    assert "failed   process" in done.stdout
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert "warning  process" in done.stdout
+    assert "the landlock back end" in done.stdout
     assert "fix: echo user.max_user_namespaces=16384" in done.stdout
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sandboxd.launcher import PROGRAM, protocol
 from sandboxd.launcher.spec import encode
 from sandboxd.policy.syscalls import SyscallPolicy
-from sandboxd.sandbox.mounts.plan import tool_user
+from sandboxd.sandbox.native import launch_spec
 from sandboxd.sandbox.native.launcher_client import Launcher, packet_pair
 from sandboxd.sandbox.syscalls.seccomp import compile_filter
 
@@ -23,18 +23,7 @@ paths = names.map(lambda name: os.fsdecode(b"/-" + name))
 
 
 def spec(**changes):
-    return {
-        "user": tool_user(),
-        "directories": ["/dev", "/dev/pts", "/proc", "/scratch"],
-        "links": {},
-        "files": {},
-        "binds": [],
-        "scratch_bytes": 1 << 20,
-        "ports": [],
-        "rlimits": {},
-        "landlock_abi": 0,
-        "filter": compile_filter(SyscallPolicy()),
-    } | changes
+    return launch_spec.empty(compile_filter(SyscallPolicy())) | changes
 
 
 def launch(payload, stack):

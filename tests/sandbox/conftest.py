@@ -1,4 +1,4 @@
-"""`box` runs a test on both back ends, and `process` on the process back end alone."""
+"""`box` runs a test on every back end, and `process` on the process back end alone."""
 
 import json
 import shutil
@@ -33,12 +33,16 @@ def say(value):
 """
 
 
+with_namespaces = pytest.mark.parametrize("box", ["process", "container"], indirect=True)
+
+
 class Box:
     """A daemon whose default profile is on one back end, and a host directory to grant."""
 
-    def __init__(self, daemon, host, engine=None):
+    def __init__(self, daemon, host, engine=None, backend="process"):
         self.daemon, self.host, self.engine = daemon, host, engine
-        self.backend = "container" if engine else "process"
+        self.backend = "container" if engine else backend
+        self.has_namespaces = self.backend != "landlock"
         self.configure()
 
     def configure(self, profile="", daemon="", **keys):
@@ -47,6 +51,7 @@ class Box:
         parked = "" if "parked" in daemon or not self.engine else "parked = 0\n"
         head = self.engine.config if self.engine else "[daemon]\n"
         table = self.engine.profile() if self.engine else "[profiles.default]\n"
+        table += 'backend = "landlock"\n' * (self.backend == "landlock")
         self.daemon.configure(f"{head}{parked}{daemon}\n{table}{lists}{textwrap.dedent(profile)}")
 
     def files(self, contents, root=None):
@@ -66,7 +71,7 @@ class Box:
     def probe(self, code, **options):
         """What the code passed to `say`."""
         self.last = self.python(code, **options)
-        assert self.last.exit_code == 0, (self.last.stderr, self.last.report)
+        assert self.last.exit_code == 0, f"{self.last.stderr.decode()}{self.last.report}"
         return json.loads(self.last.stdout)
 
     def wait_until_parked(self):
@@ -81,10 +86,10 @@ def host():
     shutil.rmtree(directory, ignore_errors=True)
 
 
-@pytest.fixture(params=["process", "container"])
+@pytest.fixture(params=["process", "landlock", "container"])
 def box(request, daemon, host):
     engine = request.getfixturevalue("engine") if request.param == "container" else None
-    return Box(daemon, host, engine)
+    return Box(daemon, host, engine, request.param)
 
 
 @pytest.fixture

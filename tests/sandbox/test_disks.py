@@ -31,8 +31,10 @@ def small_disk(request, own_daemon, host):
 def test_bytes_written_to_a_grant_are_reported(box):
     box.configure(write=[box.host])
     script = f"cd {box.host}; head -c 3M /dev/zero >a; (head -c 2M /dev/zero >b); cat a >/tmp/a"
-    assert 5 * MIB <= box.sh(script).check().report.usage.written_bytes < 8 * MIB
-    assert box.sh("head -c 3M /dev/zero | tee /tmp/a").report.usage.written_bytes == 0
+    in_tmp = 0 if box.has_namespaces else 3 * MIB  # where that is on the disk too
+    assert 5 * MIB <= box.sh(script).check().report.usage.written_bytes - in_tmp < 8 * MIB
+    written = box.sh("head -c 3M /dev/zero | tee /tmp/a").report.usage.written_bytes
+    assert in_tmp <= written <= 1.1 * in_tmp
 
 
 @pytest.mark.root

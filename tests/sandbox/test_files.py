@@ -47,7 +47,7 @@ def test_a_narrower_grant_inside_another_holds(box):
         os.chdir("{box.host}")
         paths = ["open/a", "open/deep/fixed/b", "fixed/c", "fixed/open/d"]
         say([attempt(write, p) for p in paths] + [attempt(os.rename, "open/deep", "open/moved")])
-    """) == ["ok", "EROFS", "EROFS", "ok", "EBUSY"]
+    """) == ["ok", "EROFS", "EROFS" if box.has_namespaces else "EACCES", "ok", "EBUSY"]
 
 
 def test_a_link_in_a_grant_leads_nowhere_new(box):

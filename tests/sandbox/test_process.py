@@ -7,6 +7,7 @@ import threading
 import psutil
 import pytest
 
+from tests.sandbox.conftest import with_namespaces
 from tests.support import wait_until
 
 pytestmark = pytest.mark.also_root
@@ -27,7 +28,9 @@ def test_streams_and_exit_code_pass_through(box):
     assert (result.stdout, result.stderr, result.exit_code) == (b"\xff\nout\n", b"err\n", 7)
     assert result.report.outcome == "failed"
     assert result.report.enforced.backend == box.backend
-    assert {"namespaces", "seccomp"} <= set(result.report.enforced.layers)
+    assert {"namespaces" if box.has_namespaces else "landlock", "seccomp"} <= set(
+        result.report.enforced.layers
+    )
 
 
 def test_nothing_is_left_for_the_next_call(box):
@@ -39,10 +42,11 @@ def test_nothing_is_left_for_the_next_call(box):
 def test_the_tool_has_no_privilege(box):
     lines = box.sh("cat /proc/self/status").stdout.decode().splitlines()
     status = dict(line.split(":\t") for line in lines if ":\t" in line)
-    for field in ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb", "SigBlk", "SigIgn"):
+    bounding = ["CapBnd"] * box.has_namespaces  # only privilege can drop it
+    for field in ("CapInh", "CapPrm", "CapEff", "CapAmb", "SigBlk", "SigIgn", *bounding):
         assert int(status[field], 16) == 0, field
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
-    assert "0" not in status["Uid"].split()
+    assert "0" not in status["Uid"].split() or not (box.has_namespaces or os.geteuid())
 
 
 def test_the_tool_has_its_own_session_and_only_three_descriptors(box):
@@ -65,6 +69,7 @@ def test_a_terminal_of_its_own_works_but_cannot_be_typed_into(box):
     assert [(d.target, d.count) for d in box.last.report.denials] == [("ioctl", 3)]
 
 
+@with_namespaces
 def test_pid_1_is_out_of_reach(box):
     box.configure('syscalls.allow = ["ptrace"]')
     of_init, of_child = box.probe("""
@@ -173,6 +178,7 @@ def test_a_root_daemons_tool_gets_nothing_of_roots(box):
 
 
 @pytest.mark.root
+@with_namespaces
 def test_a_root_daemon_writes_as_the_grants_owner(box):
     os.chown(box.host, 4321, 4321)
     box.configure(write=[box.host])

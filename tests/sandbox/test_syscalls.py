@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from sandboxd.policy import syscalls
 from sandboxd.sandbox.syscalls import seccomp
+from tests.sandbox.conftest import with_namespaces
 from tests.support import need
 
 pytestmark = pytest.mark.also_root
@@ -29,6 +30,7 @@ def test_every_refused_syscall_fails_and_is_named(process):
     assert {denial.target for denial in process.last.report.denials} == set(refused)
 
 
+@with_namespaces
 def test_a_profile_allows_and_denies_syscalls(box):
     code = """
         import subprocess

@@ -46,7 +46,7 @@ class TestInAScope(work.Limits):
 
 
 @pytest.mark.usefixtures("scopes_refused")
-class TestWithoutACgroup(work.Limits, work.Work):
+class TestWithoutACgroup(work.Limits, work.WorkInNamespaces):
     def test_the_report_claims_no_cgroup(self, client):
         assert "cgroup2" not in client.run(["true"]).check().report.enforced.layers
         assert cgroup_of(sandboxd_json("status")["pid"]) == cgroup_of(os.getpid())

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.root
 
 
 @pytest.mark.usefixtures("on_demand")
-class TestUnderARootDaemon(work.Limits, work.Work):
+class TestUnderARootDaemon(work.Limits, work.WorkInNamespaces):
     pass
 
 

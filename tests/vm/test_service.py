@@ -25,7 +25,7 @@ import sandboxd
 pytestmark = pytest.mark.usefixtures("service")
 
 
-class TestUnderTheService(work.Limits, work.Work):
+class TestUnderTheService(work.Limits, work.WorkInNamespaces):
     pass
 
 

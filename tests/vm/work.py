@@ -34,6 +34,8 @@ class Limits:
 
 
 class Work:
+    """On any back end."""
+
     def test_a_tool_returns_its_output_and_files(self, client):
         code = "open('/scratch/out/a.txt', 'w').write('kept'); print(6 * 7)"
         result = client.call("run_python", {"code": code}).check()
@@ -88,6 +90,8 @@ class Work:
         assert result.exit_code == 1
         assert [denial.target for denial in result.report.denials] == ["unshare"]
 
+
+class WorkInNamespaces(Work):
     def test_an_overlay_holds_writes_back_until_they_are_applied(self, client, project):
         configure("""
             [profiles.draft]
@@ -108,7 +112,7 @@ class Work:
         denials = client.run(["cat", note], explain=True).report.denials
         assert str(note) in [denial.target for denial in denials]
 
-    def test_a_fork_of_a_template_has_limits_of_its_own(self, client):
+    def test_a_preloaded_call_has_limits_of_its_own(self, client):
         configure('[tools.run_python]\npreload = ["decimal"]\nprofile = "small"')
         first = client.call("run_python", {"code": "import sys; print('decimal' in sys.modules)"})
         assert (first.text, "preload" in first.report.enforced.layers) == ("True\n", True)

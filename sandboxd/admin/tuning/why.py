@@ -44,7 +44,7 @@ def of_path(profile: Profile, path: str, config: Config, dirs: Dirs) -> Answer:
     variables = variables_for(profile, tuple(os.environ.items()))
     spec = Spec(snapshot, profile, "sh", os.environ.get("PATH", ""), environment=variables)
     mount_plan = plan_mounts(
-        spec, dirs, protected, {}, host_programs=profile.backend == "process", dry_run=True
+        spec, dirs, protected, {}, host_programs=profile.backend != "container", dry_run=True
     )
     real = os.path.realpath(path)
     entry = mount_plan.table.at(real)

@@ -59,8 +59,10 @@ class ProfileSettings(NetworkSettings):
     """One layer of a profile, or all of them merged."""
 
     extends: str = Field(default="default", description="The profile that this one starts from.")
-    backend: Literal["process", "container"] = Field(
-        default="process", description="What kind of sandbox is built."
+    backend: Literal["process", "container", "landlock"] = Field(
+        default="process",
+        description='What kind of sandbox is built. "process" becomes "landlock" where '
+        "namespaces are refused.",
     )
     image: Annotated[Text, Field(min_length=1)] | None = Field(
         default=None, description="The image, which the container back end needs."

@@ -18,8 +18,8 @@ static void hand_over_ipc_table(struct packet *ready, const char *path) {
 
 void restrict_to(int ruleset) { must(syscall(SYS_landlock_restrict_self, ruleset, 0), "landlock"); }
 
-static void apply_landlock(const struct spec *spec) {
-    uint64_t settings[] = {spec->landlock_handled, 0, spec->landlock_scoped};
+void apply_landlock(const struct spec *spec) {
+    uint64_t settings[] = {spec->landlock_handled, spec->landlock_network, spec->landlock_scoped};
     int ruleset =
         must(syscall(SYS_landlock_create_ruleset, settings, sizeof settings, 0), "landlock");
     EACH(rule, spec->rules) {
@@ -30,18 +30,31 @@ static void apply_landlock(const struct spec *spec) {
         close(beneath.parent_fd);
     }
     restrict_to(ruleset);
+    close(ruleset);
 }
+
+void apply_limits(const struct spec *spec, const struct packet *request) {
+    EACH(limit, spec->limits) must(setrlimit(limit->resource, &limit->value), "setrlimit");
+    for (size_t index = FIRST_CGROUP; index < request->count; index++)
+        must(write(request->fds[index], "0", 1), "joining the cgroup");
+}
+
+static int install(struct bytes program, int flags) {
+    struct sock_fprog filter = {program.size / sizeof(struct sock_filter), (void *)program.data};
+    return syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter);
+}
+
+void add_filter(struct bytes program) { must(install(program, 0), "seccomp"); }
 
 /* Returns the listener for refused syscalls, or -1 if there is none. They then still fail. */
 int load_filter(struct bytes program, bool is_supervised) {
-    struct sock_fprog filter = {program.size / sizeof(struct sock_filter), (void *)program.data};
     int flags = SECCOMP_FILTER_FLAG_NEW_LISTENER;
     /* A signal must not restart a syscall that the supervisor has begun to carry out. */
     if (is_supervised) flags |= SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-    int listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter);
+    int listener = install(program, flags);
     if (listener >= 0 || errno != EBUSY) return must(listener, "seccomp");
     /* The machine has a listener of its own, as under WSL2. */
-    must(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &filter), "seccomp");
+    add_filter(program);
     return -1;
 }
 
@@ -76,10 +89,7 @@ void confine(struct spec *spec, const struct packet *request, struct packet *rea
         must(-1, "/proc/sys/user/max_user_namespaces");
     drop_privileges();
     if (spec->landlock_handled) apply_landlock(spec);
-    /* Late, so that the tool is not billed for the building. */
-    EACH(limit, spec->limits) must(setrlimit(limit->resource, &limit->value), "setrlimit");
-    for (size_t index = FIRST_CGROUP; index < request->count; index++)
-        must(write(request->fds[index], "0", 1), "joining the cgroup");
+    apply_limits(spec, request); /* late, so that the tool is not billed for the building */
     int listener = load_filter(spec->filter, spec->is_supervised);
     if (listener >= 0) hand_over(ready, listener, "seccomp");
 }

@@ -86,7 +86,7 @@ static _Noreturn void park(const struct packet *request, int threads, bool is_su
     /* Closes PID 1's memory and descriptors to the tool. */
     must(prctl(PR_SET_DUMPABLE, 0L, 0L, 0L, 0L), "prctl");
     pid_t tool = must(fork(), "fork");
-    if (tool) supervise(tool, true);
+    if (tool) supervise(tool, &pid_1);
     become_tool(request, is_supervised);
 }
 

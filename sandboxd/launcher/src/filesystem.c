@@ -69,7 +69,7 @@ void copy_host_trees(struct spec *spec) {
     }
 }
 
-static void make_mount_points(const struct spec *spec) {
+void make_mount_points(const struct spec *spec) {
     EACH(directory, spec->directories) must(mkdir(inside(*directory), 0755), *directory);
     EACH(file, spec->files) {
         int fd =

@@ -18,7 +18,7 @@ static bool write_proc(const char *process, const char *name, const char *text) 
     return write_file(path, text);
 }
 
-bool map_user(const char *process, struct user user) {
+bool map_user(const char *process, struct ids user) {
     char uids[32], gids[32];
     snprintf(uids, sizeof uids, "%u %u 1", user.uid, user.host_uid);
     snprintf(gids, sizeof gids, "%u %u 1", user.gid, user.host_gid);
@@ -26,7 +26,7 @@ bool map_user(const char *process, struct user user) {
            write_proc(process, "gid_map", gids);
 }
 
-static int new_user_namespace(struct user mapping) {
+static int new_user_namespace(struct ids mapping) {
     char process[16], path[64];
     pid_t holder = clone_process(CLONE_NEWUSER);
     if (holder < 0) return -1;
@@ -45,11 +45,11 @@ static int new_user_namespace(struct user mapping) {
 /* A user namespace that, set on a mount, makes the owner's files the tool's. Or else -1. */
 int open_idmap(unsigned owner_uid, unsigned owner_gid, unsigned host_uid, unsigned host_gid) {
     static struct {
-        struct user mapping;
+        struct ids mapping;
         int fd;
     } known[256];
     static size_t count;
-    struct user mapping = {owner_uid, owner_gid, host_uid, host_gid};
+    struct ids mapping = {owner_uid, owner_gid, host_uid, host_gid};
     for (size_t index = 0; index < count; index++)
         if (!memcmp(&known[index].mapping, &mapping, sizeof mapping)) return known[index].fd;
     int fd = count < sizeof known / sizeof *known ? new_user_namespace(mapping) : -1;
@@ -58,18 +58,23 @@ int open_idmap(unsigned owner_uid, unsigned owner_gid, unsigned host_uid, unsign
 }
 
 /* Capabilities stay, since the namespace has no root whose leaving would clear them. */
-void become(struct user user) {
+void become(struct ids user) {
     must(syscall(SYS_setresgid, user.gid, user.gid, user.gid), "setresgid");
     must(syscall(SYS_setresuid, user.uid, user.uid, user.uid), "setresuid");
 }
 
-void drop_privileges(void) {
+/* With no new privileges, not even uid 0 gets them back from an exec. */
+void drop_capabilities(void) {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     struct __user_cap_data_struct none[2] = {0};
     must(prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L), "no_new_privs");
+    must(syscall(SYS_capset, &header, none), "capset");
+}
+
+void drop_privileges(void) {
     for (long capability = 0; !prctl(PR_CAPBSET_DROP, capability, 0L, 0L, 0L);) capability++;
     if (errno != EINVAL) must(-1, "dropping capabilities"); /* past the last one */
-    must(syscall(SYS_capset, &header, none), "capset");
+    drop_capabilities();
     /* Closes PID 1's memory and descriptors to the tool. */
     must(prctl(PR_SET_DUMPABLE, 0L, 0L, 0L, 0L), "prctl");
 }

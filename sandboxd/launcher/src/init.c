@@ -28,22 +28,25 @@ static void lend_socket(int reply, int family) {
     if (made >= 0) close(made);
 }
 
-/* `everyone` is what to give kill(2) for all of the tool's processes. */
-static int wait_for(pid_t tool, pid_t everyone) {
+static pid_t wait_for_any(int *status, int flags) { return waitpid(-1, status, flags | __WALL); }
+static int signal_namespace(int number) { return kill(-1, number); }
+const struct reaper pid_1 = {1, wait_for_any, signal_namespace};
+
+static int wait_for(pid_t tool, const struct reaper *reaper) {
     int code = -1, status;
     bool wait_for_all = false;
     sigset_t all;
     sigfillset(&all);
     for (struct packet packet;; close_fds(&packet)) {
-        pid_t ended = waitpid(-1, &status, WNOHANG | __WALL);
+        pid_t ended = (reaper ? reaper->wait : wait_for_any)(&status, WNOHANG);
         if (ended < 0) return code;
         if (ended == tool && code < 0)
             code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
         receive(control, &packet, MSG_DONTWAIT);
         int number = atoi(packet.text);
         if (packet.size == 0) { /* the daemon is gone */
-            kill(everyone, SIGKILL);
-            _exit(1);
+            if (code < 0) kill(-tool, SIGKILL);
+            return code;
         } else if (packet.count) {
             lend_socket(packet.fds[0], number);
         } else if (packet.size > 0 && number == 0) {
@@ -51,25 +54,27 @@ static int wait_for(pid_t tool, pid_t everyone) {
         } else if (code >= 0 && !wait_for_all) {
             return code;
         } else if (packet.size > 0) {
-            /* A tool that has only just been forked has no group yet. */
-            if (kill(wait_for_all || number == SIGKILL ? everyone : -tool, number) && code < 0)
-                kill(tool, number);
+            if (reaper && (wait_for_all || number == SIGKILL))
+                reaper->signal_all(number);
+            else if (kill(-tool, number) && code < 0)
+                kill(tool, number); /* it has no group yet */
         } else if (!ended) {
             sigwaitinfo(&all, NULL);
         }
     }
 }
 
-/* Signals must be blocked. Unless it `is_init`, the tool is a job, and what it leaves lives on. */
-_Noreturn void supervise(pid_t tool, bool is_init) {
+/* Signals must be blocked. Without a reaper, the tool is a job, and what it leaves lives on. */
+_Noreturn void supervise(pid_t tool, const struct reaper *reaper) {
     struct packet packet;
     struct rusage used;
     close_all_but(0, control, -1);
-    must(fcntl(control, F_SETOWN, is_init ? 1 : getpid()), "fcntl"); /* a packet raises SIGIO */
+    must(fcntl(control, F_SETOWN, reaper ? reaper->self : getpid()),
+         "fcntl"); /* a packet raises SIGIO */
     must(fcntl(control, F_SETFL, O_ASYNC), "fcntl");
-    int code = wait_for(tool, is_init ? -1 : -tool), left_behind = 0;
-    if (is_init) kill(-1, SIGKILL);
-    while (is_init && waitpid(-1, NULL, __WALL) > 0) left_behind++;
+    int code = wait_for(tool, reaper), left_behind = 0, status;
+    if (reaper) reaper->signal_all(SIGKILL);
+    while (reaper && reaper->wait(&status, 0) > 0) left_behind++;
     must(getrusage(RUSAGE_CHILDREN, &used), "getrusage");
     long cpu = (used.ru_utime.tv_sec + used.ru_stime.tv_sec) * 1000000;
     cpu += used.ru_utime.tv_usec + used.ru_stime.tv_usec;
@@ -78,6 +83,6 @@ _Noreturn void supervise(pid_t tool, bool is_init) {
     tell(control, packet.text, NULL, 0);
     /* Taking the namespaces down is slow, and a container's cgroup ends with it. So that waits
      * until the daemon has read the usage and sent its reply. */
-    for (packet.size = is_init; packet.size; close_fds(&packet)) receive(control, &packet, 0);
+    for (packet.size = !!reaper; packet.size; close_fds(&packet)) receive(control, &packet, 0);
     _exit(0);
 }

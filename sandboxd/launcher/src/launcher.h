@@ -53,7 +53,7 @@ long must(long result, const char *what);
 
 /* spec.c */
 
-struct user {
+struct ids {
     unsigned uid, gid, host_uid, host_gid;
 };
 
@@ -87,11 +87,23 @@ struct limit {
     struct rlimit value;
 };
 
+/* For the tracer. sandbox/landlock/filters.py says what each means. */
+struct traced_syscall {
+    long number;
+    int argument, flags;
+    enum {
+        PATH, ACCESS, OPEN, EXEC, READLINK, GETCWD, ADDRESS, RECVMSG, IP_OPTION,
+        FORK, KILL, PROCESS_OR_GROUP, PROCESS, WHICH_AND_WHO
+    } kind;
+    bool has_directory, follows_if_set;
+    uint64_t mask;
+};
+
 struct spec {
-    struct user user;
+    struct ids user;
     bool is_supervised;
     char *tmpfs_options;
-    uint64_t landlock_handled, landlock_scoped;
+    uint64_t landlock_handled, landlock_network, landlock_scoped;
     struct bytes filter;
     LIST(char *) directories;
     LIST(struct file) files;
@@ -100,6 +112,10 @@ struct spec {
     LIST(struct rule) rules;
     LIST(uint16_t) ports;
     LIST(struct limit) limits;
+    LIST(struct traced_syscall) traced; /* these four only without namespaces */
+    struct bytes second_filter;
+    bool hides_files;
+    size_t max_threads;
 };
 
 struct spec decode_spec(struct bytes payload);
@@ -117,20 +133,25 @@ _Noreturn void serve(int daemon);
 
 void confine(struct spec *spec, const struct packet *request, struct packet *ready);
 int load_filter(struct bytes program, bool is_supervised);
+void add_filter(struct bytes program);
 void restrict_to(int ruleset);
+void apply_landlock(const struct spec *spec);
+void apply_limits(const struct spec *spec, const struct packet *request);
 
 /* identity.c */
 
 bool write_file(const char *path, const char *text);
-bool map_user(const char *process, struct user user);
+bool map_user(const char *process, struct ids user);
 int open_idmap(unsigned owner_uid, unsigned owner_gid, unsigned host_uid, unsigned host_gid);
-void become(struct user user);
+void become(struct ids user);
+void drop_capabilities(void);
 void drop_privileges(void);
 
 /* filesystem.c */
 
 int open_path(const char *path);
 void copy_host_trees(struct spec *spec);
+void make_mount_points(const struct spec *spec);
 void build_root(struct spec *spec);
 
 /* network.c */
@@ -139,9 +160,17 @@ size_t open_listeners(const uint16_t *ports, size_t count, int *fds);
 
 /* init.c */
 
+/* How the process that outlasts all others waits for them, and signals them. */
+struct reaper {
+    pid_t self, (*wait)(int *status, int flags);
+    int (*signal_all)(int number);
+};
+
+extern const struct reaper pid_1;
+
 void block_signals(bool blocked);
 void close_all_but(int lowest, int one, int other);
-_Noreturn void supervise(pid_t tool, bool is_init);
+_Noreturn void supervise(pid_t tool, const struct reaper *reaper);
 
 /* tool.c */
 
@@ -150,3 +179,7 @@ _Noreturn void run_tool(int start);
 /* container.c */
 
 _Noreturn void serve_container(const char *socket_path);
+
+/* tracer/start.c */
+
+_Noreturn void start_traced(const char *directory);

@@ -32,7 +32,7 @@ static void enter_as_another_user(struct spec *spec) {
 
 /* Like fork. The child is in new namespaces, and has its copies of the machine's trees. */
 static pid_t clone_sandbox(struct spec *spec) {
-    struct user user = spec->user;
+    struct ids user = spec->user;
     bool is_root = user.host_uid != geteuid();
     EACH(bind, spec->binds) {
         if (bind->has_owner)
@@ -63,7 +63,7 @@ static _Noreturn void park(struct spec *spec, const struct packet *request) {
     tell(control, ready.text, ready.fds, ready.count);
     close_all_but(3, control, start);
     pid_t tool = must(clone_process(0), "fork");
-    if (tool) supervise(tool, true);
+    if (tool) supervise(tool, &pid_1);
     must(setsid(), "setsid");
     run_tool(start);
 }

@@ -51,6 +51,7 @@ struct spec decode_spec(struct bytes payload) {
     spec.is_supervised = number();
     spec.tmpfs_options = text();
     spec.landlock_handled = number();
+    spec.landlock_network = number();
     spec.landlock_scoped = number();
     spec.filter = field();
     READ_EACH(directory, spec.directories) *directory = text();
@@ -82,6 +83,18 @@ struct spec decode_spec(struct bytes payload) {
         limit->value.rlim_cur = number();
         limit->value.rlim_max = number();
     }
+    READ_EACH(call, spec.traced) {
+        call->number = number();
+        call->argument = number() % 6;
+        call->kind = number();
+        call->has_directory = number();
+        call->flags = number() % 6;
+        call->mask = number();
+        call->follows_if_set = number();
+    }
+    spec.second_filter = field();
+    spec.hides_files = number();
+    spec.max_threads = number();
     if (rest.size) malformed();
     return spec;
 }
@@ -94,4 +107,5 @@ void free_spec(struct spec *spec) {
     free(spec->rules.items);
     free(spec->ports.items);
     free(spec->limits.items);
+    free(spec->traced.items);
 }

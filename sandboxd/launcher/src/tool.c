@@ -40,7 +40,7 @@ static _Noreturn void run_job(const struct packet *request) {
     control = request->fds[1];
     signal(SIGCHLD, SIG_DFL);
     pid_t job = must(clone_process(0), "fork");
-    if (job) supervise(job, false);
+    if (job) supervise(job, NULL);
     must(setsid(), "setsid");
     execute(decode_command(map_payload(request)), request->fds + 2);
 }

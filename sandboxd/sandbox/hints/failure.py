@@ -44,7 +44,9 @@ class Diagnosis:
     def denials(self, writes: Sequence[tuple[str, str]]) -> tuple[Denial, ...]:
         """`writes` are the paths and syscalls that a supervisor saw and did not carry out."""
         paths, ports = self._sockets.drain()
-        noted = [(os.path.normpath(path), _use_of(name)) for path, name in reversed(writes)]
+        paths += (path for path, name in writes if name == "connect")
+        changes = (one for one in reversed(writes) if one[1] != "connect")
+        noted = [(os.path.normpath(path), _use_of(name)) for path, name in changes]
         with suppress(OSError):  # the files changed meanwhile, or the sandbox is gone
             self._find([one for one in noted if not NOISE.match(one[0])], paths)
         denials = Denials()

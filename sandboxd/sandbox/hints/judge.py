@@ -4,13 +4,12 @@ import os
 import re
 import shutil
 import stat
-import struct
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from sandboxd.base.errors import SandboxdError
 from sandboxd.base.pathnames import ancestors, is_within, literal
-from sandboxd.launcher import landlock, linux
+from sandboxd.launcher import landlock
 from sandboxd.policy.advice import TOOLCHAINS, set_list
 from sandboxd.policy.auto_run import is_auto_run
 from sandboxd.policy.deny_patterns import matcher
@@ -29,7 +28,6 @@ from sandboxd.sandbox.secrets.trees import pattern_lines
 # "change" needs the file writable, "name" its directory, and "tree" the nearest that exists.
 Use = Literal["look", "connect", "change", "name", "tree"]
 
-_RESOLVE_IN_ROOT = 0x10
 _SOCKETS_ABI = 9  # from which Landlock refuses a socket that is not granted by name
 _OF_AN_IMAGE = (*SYSTEM, "/bin", "/sbin", "/lib", "/lib64")
 _SHARED = (".config", ".cache", ".local/share", ".local/state", ".local")  # among programs
@@ -109,6 +107,7 @@ class Judge:
     def _socket(self, path: str, real: str) -> str | None:
         entry, limit = self._table.at(real), self._plan.spec.snapshot.config.daemon.max_landlock_abi
         needs_name = min(landlock.kernel_abi(), limit or _SOCKETS_ABI) >= _SOCKETS_ABI
+        needs_name |= not self._scratch.is_capped  # with no namespaces, the supervisor connects
         is_granted = entry and entry.access != "hidden" and (entry.target == real or not needs_name)
         if is_granted and self._inside(path):
             return None
@@ -250,20 +249,12 @@ class Judge:
         return self._profile.backend == "container" and is_system and not self._table.at(real)
 
     def _inside(self, path: str) -> _Inside | None:
-        how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
-        root = self._scratch.open_root()
         try:
-            fd = linux.syscall("openat2", root, os.fsencode(path), how, len(how))
+            found = _Inside(*self._scratch.look_at(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError:
             return _Inside(0, is_writable=False)
-        finally:
-            os.close(root)
-        try:
-            found = _Inside(os.fstat(fd).st_mode, not os.fstatvfs(fd).f_flag & os.ST_RDONLY)
-        finally:
-            os.close(fd)
         # An earlier grant leaves its mount point in the private home.
         is_left = found.mode in (stat.S_IFREG, stat.S_IFDIR | 0o500) and found.is_writable
         return None if is_left and not self._table.at(path) else found

@@ -1,26 +1,28 @@
 """The process back end: namespaces, Landlock, seccomp and a cgroup, by way of the launcher."""
 
 import logging
+import os
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import anyio
 
 from sandboxd.base.errors import HostError, RequestError, SandboxdError
 from sandboxd.changes.store import ChangeStore, remove
 from sandboxd.config.sections.daemon import DaemonSettings
-from sandboxd.launcher import PROGRAM, landlock
-from sandboxd.launcher.spec import LaunchSpec
+from sandboxd.launcher import PROGRAM, landlock, protocol
+from sandboxd.launcher.spec import LaunchSpec, encode
+from sandboxd.policy.syscalls import SyscallPolicy
 from sandboxd.sandbox import capabilities
 from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.capabilities import Capability
 from sandboxd.sandbox.mounts.plan import MountPlan, plan_mounts
 from sandboxd.sandbox.native import launch_spec
-from sandboxd.sandbox.native.builder import Builder, Launch
+from sandboxd.sandbox.native.builder import BUILD_SECONDS, Builder, Launch
 from sandboxd.sandbox.native.cgroups import Cgroups, Unavailable
-from sandboxd.sandbox.native.launcher_client import Launcher
+from sandboxd.sandbox.native.launcher_client import Launcher, is_refusal, packet_pair
 from sandboxd.sandbox.native.layered_caches import Build, LayeredCaches
 from sandboxd.sandbox.native.overlay import Overlays
 from sandboxd.sandbox.native.proc_meter import ProcMeter
@@ -43,6 +45,22 @@ class ProcessBackend:
         self.builder = Builder(self._launcher.ask, layers)
         # Now, before any child exists: under cgroup v2 the daemon must be alone to move aside.
         self._branch = self._make_branch() if settings.cgroups != "off" else None
+
+    @cached_property
+    def has_namespaces(self) -> bool:
+        """Tried with an empty sandbox, since AppArmor refuses only some of the steps."""
+        empty = launch_spec.empty(seccomp.compile_filter(SyscallPolicy()))
+        with ExitStack() as stack:
+            control, theirs = map(stack.enter_context, packet_pair())
+            self._launcher.ask(encode(empty), [theirs.fileno()] * 5)
+            theirs.close()
+            control.settimeout(BUILD_SECONDS)
+            packet, fds = protocol.receive(control)
+            for fd in fds:
+                os.close(fd)
+        if is_refused := is_refusal(packet):
+            _log.warning("namespaces are refused here: %s", os.fsdecode(packet).split(" ", 2)[2])
+        return not is_refused
 
     def layers(self, settings: DaemonSettings) -> tuple[str, ...]:
         return (*self.builder.layers, *(self.cgroups(settings) or ProcMeter).layers)

@@ -67,7 +67,7 @@ class Builder:
                             last.enter_context(cgroups.make(limits)) if cgroups else (None, [])
                         )
                         channels = self._request(launch.payload, cgroup_fds, ours)
-                        numbers, fds = await _until_ready(channels[0], ours)
+                        numbers, fds = await until_ready(channels[0], ours)
                     pidfd = os.dup(fds[0])
                     last.callback(os.close, pidfd)
                     yield self._handles(launch, limits, meter, channels, numbers, fds, ours)
@@ -129,7 +129,7 @@ class Builder:
         return control, start, streams
 
 
-async def _until_ready(control: socket.socket, stack: ExitStack) -> tuple[list[int], list[int]]:
+async def until_ready(control: socket.socket, stack: ExitStack) -> tuple[list[int], list[int]]:
     try:
         # Shielded, so that no sandbox is born with nobody to wait for its end.
         with anyio.fail_after(BUILD_SECONDS, shield=True):

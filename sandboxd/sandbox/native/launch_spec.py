@@ -54,6 +54,23 @@ def make_launch_spec(
         rlimits=rlimits(profile.limits, has_cgroup),
         landlock_abi=landlock_abi,
         filter=syscall_filter,
+        tracing=None,
+    )
+
+
+def empty(syscall_filter: bytes) -> LaunchSpec:
+    return LaunchSpec(
+        user=tool_user(),
+        directories=["/dev", "/dev/pts", "/proc", SCRATCH],
+        links={},
+        files={},
+        binds=[],
+        scratch_bytes=1 << 20,
+        ports=[],
+        rlimits={},
+        landlock_abi=0,
+        filter=syscall_filter,
+        tracing=None,
     )
 
 

@@ -72,6 +72,11 @@ async def expect(
     raise failure(rest) if kind == b"error" else Interrupted("the sandbox died while it was built")
 
 
+def is_refusal(packet: bytes) -> bool:
+    """Whether the kernel has denied the launcher something."""
+    return packet.startswith(tuple(b"error %d " % code for code in _REFUSALS))
+
+
 def failure(report: bytes) -> HostError:
     """From what follows "error" in a packet."""
     number, _, text = os.fsdecode(report).partition(" ")

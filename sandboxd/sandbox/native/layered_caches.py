@@ -101,7 +101,7 @@ class LayeredCaches:
         usable = [cache for cache in caches if cache.target not in self._unusable]
         draft = self._draft(usable, store)
         if not draft.payload or draft.launch is not launch or len(usable) < len(caches):
-            bare = _without(launch, [cache for cache in caches if cache not in usable])
+            bare = without_caches(launch, [cache for cache in caches if cache not in usable])
             draft.launch, draft.payload = launch, build.encode(_layered(bare, draft, store))
         try:
             async with AsyncExitStack() as stack:
@@ -149,7 +149,7 @@ def _kept(caches: Sequence[LayeredCache]) -> tuple[str, ...]:
     return tuple(str(cache.kept.source) for cache in caches if cache.kept)
 
 
-def _without(launch: LaunchSpec, caches: Sequence[LayeredCache]) -> LaunchSpec:
+def without_caches(launch: LaunchSpec, caches: Sequence[LayeredCache]) -> LaunchSpec:
     binds = [
         b for b in launch["binds"] if not any(is_within(b["target"], c.target) for c in caches)
     ]

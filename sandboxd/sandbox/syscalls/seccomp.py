@@ -8,9 +8,9 @@ import select
 import socket
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sandboxd.base.errors import HostError
 from sandboxd.base.report import DenialKind, Denials
@@ -53,7 +53,7 @@ def policy_of(profile: Profile, *, has_supervisor: bool = False) -> SyscallPolic
 
 def numbers(names: Iterable[str]) -> dict[int, str]:
     """Of those syscalls that this architecture has."""
-    seccomp = _libseccomp()
+    seccomp = library()
     found = {seccomp.resolve_syscall(seccomp.Arch.NATIVE, name): name for name in names}
     return {number: name for number, name in found.items() if number >= 0}
 
@@ -69,7 +69,7 @@ def _allowed_names(policy: SyscallPolicy) -> frozenset[str]:
 
 
 @cache
-def _libseccomp() -> ModuleType:
+def library() -> ModuleType:
     try:
         import pyseccomp
     except (OSError, RuntimeError) as error:
@@ -80,17 +80,12 @@ def _libseccomp() -> ModuleType:
 @lru_cache(maxsize=64)
 def compile_filter(policy: SyscallPolicy, observed: frozenset[str] = frozenset()) -> bytes:
     """What is not allowed goes to the listener, and so do the allowed calls that are `observed`."""
-    seccomp = _libseccomp()
+    seccomp = library()
     program = seccomp.SyscallFilter(seccomp.NOTIFY)
     program.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
     program.set_attr(seccomp.Attr.CTL_OPTIMIZE, _BINARY_TREE)
 
-    def add(action: int, rule: Rule) -> None:
-        # A name that this architecture or this libseccomp lacks stays refused.
-        if seccomp.resolve_syscall(seccomp.Arch.NATIVE, rule.name) >= 0:
-            tests = (seccomp.Arg(n, seccomp.MASKED_EQ, mask, to) for n, mask, to in rule.matches)
-            program.add_rule(action, rule.name, *tests)
-
+    add = partial(add_rule, program)
     notified = (observed | policy.supervised()) - policy.absent()
     for rule in policy.rules():
         if rule.name not in notified:
@@ -103,6 +98,18 @@ def compile_filter(policy: SyscallPolicy, observed: frozenset[str] = frozenset()
     # The listener lets an observed call go on unjudged, so it must see no forbidden one.
     for rule in (rule for name in sorted(notified) for rule in policy.set_id_calls(name)):
         add(seccomp.ERRNO(errno.EPERM), rule)
+    return export(program)
+
+
+def add_rule(program: Any, action: int, rule: Rule) -> None:
+    """A name that this architecture or this libseccomp lacks gets the filter's default."""
+    seccomp = library()
+    if seccomp.resolve_syscall(seccomp.Arch.NATIVE, rule.name) >= 0:
+        tests = (seccomp.Arg(n, seccomp.MASKED_EQ, mask, to) for n, mask, to in rule.matches)
+        program.add_rule(action, rule.name, *tests)
+
+
+def export(program: Any) -> bytes:
     with open(linux.memfd_create("filter"), "w+b") as file:
         program.export_bpf(file)
         file.seek(0)
@@ -112,7 +119,7 @@ def compile_filter(policy: SyscallPolicy, observed: frozenset[str] = frozenset()
 @lru_cache(maxsize=1024)
 def syscall_name(number: int) -> str:
     try:
-        return str(_libseccomp().resolve_syscall(_libseccomp().Arch.NATIVE, number).decode())
+        return str(library().resolve_syscall(library().Arch.NATIVE, number).decode())
     except (OSError, ValueError):
         return f"number {number}"
 

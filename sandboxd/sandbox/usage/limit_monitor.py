@@ -147,6 +147,11 @@ class LimitMonitor:
         cpu_left = self.limits.cpu_time - (reading.cpu_seconds - self._cpu_mark)
         if reading.oom_kills or (not self._meter.enforces and level.memory > self.limits.memory):
             self._out_of_memory()
+        elif not self._handles.scratch.is_capped and self._handles.scratch.is_full():
+            limit = format_size(self.limits.scratch)
+            self.end(
+                Outcome.FAILED, stopped_at(f"limit of {limit} in /scratch and /tmp", "scratch")
+            )
         elif cpu_left <= 0:
             limit = format_duration(self.limits.cpu_time)
             self.end(Outcome.CPU_LIMIT, stopped_at(f"CPU time limit of {limit}", "cpu_time"))

@@ -54,7 +54,7 @@ class Shell:
         with sandbox, closing(self.masks), anyio.CancelScope(shield=True):
             async with anyio.create_task_group() as records, background_tasks() as self._tasks:
                 self._between = BetweenCalls(self, sandbox, activity, records)
-                self._ports_told = ports.listening(sandbox.handles.proc)  # the gateway's
+                self._ports_told = ports.listening(sandbox.handles)  # the gateway's
                 sandbox.serve_jobs()
                 task_status.started()
                 with suppress(HostError):
@@ -156,7 +156,7 @@ class Shell:
 
     def _new_ports(self) -> list[str]:
         remarks = []
-        for port in sorted(ports.listening(self.sandbox.handles.proc) - self._ports_told)[:5]:
+        for port in sorted(ports.listening(self.sandbox.handles) - self._ports_told)[:5]:
             self._ports_told.add(port)
             if not self.sandbox.ports.open(port):
                 remarks.append(f"port {port}: {unreachable(port, 'only this shell can')}")

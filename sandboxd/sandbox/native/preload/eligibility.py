@@ -23,10 +23,10 @@ class Program(NamedTuple):
 
 def check(plan: Plan, can_observe: bool) -> None:
     profile = plan.spec.profile
-    if profile.backend != "process" or profile.overlay:
+    if profile.backend == "container" or profile.overlay:
         raise Ineligible("a template needs the process back end, and no `overlay` grant")
     if not can_observe:
-        raise Ineligible("without a seccomp listener, nothing could tell when it is out of date")
+        raise Ineligible("its imports cannot be watched without namespaces and a seccomp listener")
 
 
 def parse(command: tuple[str, ...], plan: Plan) -> Program:

@@ -1,0 +1,1 @@
+"""The back end without namespaces: Landlock, seccomp, a tracer and a supervisor."""

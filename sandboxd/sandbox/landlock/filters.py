@@ -1,0 +1,216 @@
+"""Which syscalls go to the tracer, and what else is refused for want of namespaces."""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from enum import IntEnum, auto
+from functools import lru_cache
+from typing import NamedTuple
+
+from sandboxd.policy.syscalls import Match, Rule, SyscallPolicy
+from sandboxd.sandbox.syscalls import seccomp
+
+
+class Kind(IntEnum):
+    """As in launcher.h."""
+
+    PATH = 0
+    ACCESS = auto()
+    OPEN = auto()
+    EXEC = auto()
+    READLINK = auto()
+    GETCWD = auto()
+    ADDRESS = auto()
+    RECVMSG = auto()
+    IP_OPTION = auto()
+    FORK = auto()
+    KILL = auto()
+    PROCESS_OR_GROUP = auto()
+    PROCESS = auto()
+    WHICH_AND_WHO = auto()
+
+
+class Follows(NamedTuple):
+    """A link at the end of the path is followed if `arguments[flags] & mask` is set, or is not."""
+
+    flags: int = 0
+    mask: int = 0
+    if_set: bool = False
+
+
+class Traced(NamedTuple):
+    name: str
+    kind: Kind
+    argument: int = 0
+    has_directory: bool = False  # in the argument before
+    follows: Follows = Follows()
+    only: tuple[Match, ...] = ()
+
+
+_TRANSLATED, _FOR_THE_SUPERVISOR = 0x73627831, 0x73627832  # as in tracer.h
+_INT = 0xFFFFFFFF
+_NEVER = Follows(if_set=True)
+_AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW, _IN_DONT_FOLLOW = 0x100, 0x400, 0x2000000
+_OPEN_NOFOLLOW = os.O_NOFOLLOW | os.O_EXCL
+_F_SETOWN, _F_SETOWN_EX, _PR_SET_DUMPABLE, _CLONE_UNTRACED = 8, 15, 4, 0x800000
+
+
+def _each(names: str, *how: object) -> Iterator[Traced]:
+    return (Traced(name, *how) for name in names.split())  # type: ignore[arg-type]
+
+
+def _unless_nofollow(flags: int) -> Follows:
+    return Follows(flags, _AT_SYMLINK_NOFOLLOW)
+
+
+_PATHS = (
+    *_each("chdir chmod chown creat getxattr listxattr removexattr", Kind.PATH),
+    *_each("setxattr stat statfs truncate utime utimes", Kind.PATH),
+    *_each("lchown lgetxattr link llistxattr lremovexattr lsetxattr", Kind.PATH, 0, False, _NEVER),
+    *_each("lstat mkdir mknod rename rmdir unlink", Kind.PATH, 0, False, _NEVER),
+    *_each("link rename symlink", Kind.PATH, 1, False, _NEVER),
+    *_each("fchmodat futimesat", Kind.PATH, 1, True),
+    *_each("mkdirat mknodat renameat renameat2 unlinkat", Kind.PATH, 1, True, _NEVER),
+    *_each("fchmodat2 newfstatat utimensat", Kind.PATH, 1, True, _unless_nofollow(3)),
+    Traced("statx", Kind.PATH, 1, True, _unless_nofollow(2)),
+    Traced("fchownat", Kind.PATH, 1, True, _unless_nofollow(4)),
+    Traced("linkat", Kind.PATH, 1, True, Follows(4, _AT_SYMLINK_FOLLOW, if_set=True)),
+    *_each("linkat renameat renameat2", Kind.PATH, 3, True, _NEVER),
+    Traced("symlinkat", Kind.PATH, 2, True, _NEVER),
+    Traced("inotify_add_watch", Kind.PATH, 1, False, Follows(2, _IN_DONT_FOLLOW)),
+    Traced("access", Kind.ACCESS),
+    Traced("faccessat", Kind.ACCESS, 1, True),
+    Traced("faccessat2", Kind.ACCESS, 1, True, _unless_nofollow(3)),
+    Traced("open", Kind.OPEN, 0, False, Follows(1, _OPEN_NOFOLLOW)),
+    Traced("openat", Kind.OPEN, 1, True, Follows(2, _OPEN_NOFOLLOW)),
+    Traced("execve", Kind.EXEC),
+    Traced("execveat", Kind.EXEC, 1, True, _unless_nofollow(4)),
+    Traced("readlink", Kind.READLINK, 0, False, _NEVER),
+    Traced("readlinkat", Kind.READLINK, 1, True, _NEVER),
+)
+_OTHERS = (
+    Traced("getcwd", Kind.GETCWD),
+    Traced("recvfrom", Kind.ADDRESS, 4),
+    *_each("getpeername getsockname", Kind.ADDRESS, 1),
+    Traced("recvmsg", Kind.RECVMSG, 1),
+    Traced("setsockopt", Kind.IP_OPTION, only=(Match(1, _INT, socket.IPPROTO_IP),)),
+    *_each("clone fork vfork", Kind.FORK),
+    Traced("kill", Kind.KILL),
+    Traced("fcntl", Kind.PROCESS_OR_GROUP, 2, only=(Match(1, _INT, _F_SETOWN),)),
+    *_each("pidfd_open prlimit64 rt_sigqueueinfo rt_tgsigqueueinfo tgkill tkill", Kind.PROCESS),
+    *_each("sched_setaffinity sched_setattr sched_setparam sched_setscheduler", Kind.PROCESS),
+    Traced("setpriority", Kind.WHICH_AND_WHO, 1, follows=Follows(mask=os.PRIO_PROCESS)),
+    Traced("ioprio_set", Kind.WHICH_AND_WHO, 1, follows=Follows(mask=1)),
+)
+# With 0 there, they need no tracer.
+_UNLESS_ZERO = {"recvfrom": 4, "prlimit64": 0}
+
+
+def _option(level: int, name: int) -> Rule:
+    return Rule("setsockopt", (Match(1, _INT, level), Match(2, _INT, name)))
+
+
+def _ioctl(mask: int, value: int) -> Rule:
+    return Rule("ioctl", (Match(1, mask, value),))
+
+
+_IOCTL_WRITES, _IOCTL_TYPE = 1 << 30, 0xFF00
+_REFUSED = (
+    # These would take a connection or a signal past the supervisor and the tracer.
+    *(
+        (errno.EOPNOTSUPP, Rule(name, (Match(flags, socket.MSG_FASTOPEN, socket.MSG_FASTOPEN),)))
+        for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
+    ),
+    (errno.ENOPROTOOPT, _option(socket.IPPROTO_TCP, 30)),  # TCP_FASTOPEN_CONNECT
+    (errno.EPERM, _option(socket.IPPROTO_IP, socket.IP_OPTIONS)),
+    *((errno.EPERM, _option(socket.IPPROTO_IPV6, name)) for name in (6, 57)),  # routing headers
+    *((errno.EPERM, _option(socket.SOL_SOCKET, name)) for name in (25, 62)),  # binding to a device
+    (0, _option(socket.SOL_SOCKET, socket.SO_REUSEPORT)),  # or it could share a service's port
+    (errno.EPERM, Rule("clone", (Match(0, _CLONE_UNTRACED, _CLONE_UNTRACED),))),
+    (errno.EPERM, Rule("fcntl", (Match(1, _INT, _F_SETOWN_EX),))),
+    *((errno.EPERM, _ioctl(_INT, request)) for request in (0x8901, 0x8902)),  # FIOSETOWN, SIOCSPGRP
+    (0, Rule("prctl", (Match(0, _INT, _PR_SET_DUMPABLE),))),  # both must read its memory
+    # With no read-only mount, these would change a file that is open only for reading.
+    *(
+        (errno.ENOTTY, _ioctl(_IOCTL_WRITES | _IOCTL_TYPE, _IOCTL_WRITES | ord(kind) << 8))
+        for kind in "vX\x94\xf5r"  # any file system's, XFS's, btrfs's, F2FS's and FAT's
+    ),
+    *((errno.ENOTTY, _ioctl(0xFFFF, 0x6600 | number)) for number in (2, 4, 9, 19, 133)),
+    # Landlock checks nothing for a file that is opened only for ioctls.
+    *(
+        (errno.EACCES, Rule(name, (Match(flags, os.O_ACCMODE, os.O_ACCMODE),)))
+        for name, flags in (("open", 1), ("openat", 2))
+    ),
+)
+
+
+@lru_cache(maxsize=1)
+def traced_syscalls() -> list[tuple[int, ...]]:
+    """For the launcher's spec. A syscall's paths are next to each other, in their order."""
+    entries = (*_PATHS, *_OTHERS)
+    numbers = {name: n for n, name in seccomp.numbers(one.name for one in entries).items()}
+    return sorted(
+        (numbers[one.name], one.argument, one.kind, one.has_directory, *one.follows)
+        for one in entries
+        if one.name in numbers
+    )
+
+
+@lru_cache(maxsize=16)
+def first_filter(policy: SyscallPolicy, hides_files: bool) -> bytes:
+    """A path goes to the tracer, and then to the policy's filter. The kernel runs it twice.
+
+    Where files are hidden within a grant, Landlock allows them, so every open must end up with the
+    supervisor. Elsewhere a tool gains nothing by marking a syscall as translated itself.
+    """
+    load, equals, jump, give = 0x20, 0x15, 0x05, 0x06
+    trace, notify, sixth_argument = 0x7FF00000, 0x7FC00000, 56
+    is_open = {one.name: one.kind is Kind.OPEN for one in _PATHS}
+    numbers = seccomp.numbers(is_open)
+    code = [(load, 0, 0, 0)]
+    for index, (number, name) in enumerate(numbers.items()):
+        to_open = len(numbers) - index
+        code.append((equals, to_open if is_open[name] else to_open + 4, 0, number))
+    code += [
+        (jump, 0, 0, 7),
+        (load, 0, 0, sixth_argument),  # of an open
+        (equals, 0, 1, _FOR_THE_SUPERVISOR),
+        (give, 0, 0, notify),
+        (jump, 0, 0, 2 if hides_files else 0),
+        (load, 0, 0, sixth_argument),  # of any path
+        (equals, 1, 0, _TRANSLATED),
+        (give, 0, 0, trace),
+    ]
+    return b"".join(struct.pack("HBBI", *one) for one in code) + seccomp.compile_filter(policy)
+
+
+@lru_cache(maxsize=16)
+def second_filter(policy: SyscallPolicy) -> bytes:
+    """It only adds to the first: the kernel takes the stricter answer."""
+    library = seccomp.library()
+    program = library.SyscallFilter(library.ALLOW)
+    set_id = (rule for name in ("open", "openat") for rule in policy.set_id_calls(name))
+    refused = [*_REFUSED, *((errno.EPERM, rule) for rule in set_id)]
+    tracing = library.SyscallFilter(library.ALLOW)
+    for code, rule in refused:
+        seccomp.add_rule(program, library.ERRNO(code), rule)
+    for one in _OTHERS:
+        if one.name in _UNLESS_ZERO:
+            tracing.add_rule(
+                library.TRACE(0), one.name, library.Arg(_UNLESS_ZERO[one.name], library.NE, 0)
+            )
+        else:
+            seccomp.add_rule(tracing, library.TRACE(0), Rule(one.name, one.only))
+    return _chained(seccomp.export(program), seccomp.export(tracing))
+
+
+def _chained(first: bytes, second: bytes) -> bytes:
+    """What the first allows goes on to the second. libseccomp cannot rank overlapping rules."""
+    allow = struct.pack("HBBI", 0x06, 0, 0, 0x7FFF0000)
+    code = [first[at : at + 8] for at in range(0, len(first), 8)]
+    jumps = (struct.pack("HBBI", 0x05, 0, 0, len(code) - index - 1) for index in range(len(code)))
+    return (
+        b"".join(to if one == allow else one for one, to in zip(code, jumps, strict=True)) + second
+    )
