@@ -22,7 +22,7 @@ from sandboxd.client.blocking import Client
 from sandboxd.config import loading
 from sandboxd.config.config import Config, parse
 from sandboxd.config.system_config import SYSTEM_CONFIG
-from sandboxd.launcher.landlock import kernel_abi
+from sandboxd.launcher.landlock import SOCKETS_ABI, kernel_abi
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.container import images
@@ -31,7 +31,6 @@ from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.native.diagnosis import FixableError, likely_cause
 from sandboxd.sandbox.spec import Spec
 
-_SOCKETS_ABI = 9
 _SHIPPED_IMAGES = ("localhost/sandboxd-python", "localhost/sandboxd-node")
 
 
@@ -146,8 +145,8 @@ def _layers(found: Findings, dirs: Dirs) -> Iterator[Check]:
     if "landlock" not in layers:
         fix = "use Linux 5.19 or newer, with `landlock` in the kernel's lsm= parameter"
         yield Check("landlock", "warning", "absent; directories cannot be granted for writing", fix)
-    elif found.landlock_abi < _SOCKETS_ABI and "namespaces" in layers:
-        detail = f"ABI {found.landlock_abi}; a socket inside a granted directory can be reached"
+    elif found.landlock_abi < SOCKETS_ABI and "namespaces" in layers:
+        detail = f"ABI {found.landlock_abi}; a socket inside a write grant can be reached"
         yield Check("landlock", "note", detail, "list it in deny_paths, or use Linux 7.1 or newer")
     else:
         yield Check("landlock", "ok", f"ABI {found.landlock_abi}")

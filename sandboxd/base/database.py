@@ -1,5 +1,6 @@
-"""Opens a store's SQLite file: private, in WAL mode, and migrated to the current schema."""
+"""Opens a store's SQLite file: private, and migrated to the current schema."""
 
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +21,8 @@ _CAUSES = {
     sqlite3.SQLITE_CORRUPT: _DAMAGED,
     sqlite3.SQLITE_NOTADB: _DAMAGED,
 }
+# The index of a write-ahead log is shared memory, which other machines would not see.
+_REMOTE = {"nfs", "nfs4", "cifs", "smb3", "9p", "afs", "ceph", "lustre", "fuse.sshfs"}
 
 
 class LockedError(HostError):
@@ -61,7 +64,7 @@ class Database:
                     name.chmod(0o600)
             if version == 0:
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
-            connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute(f"PRAGMA journal_mode = {'TRUNCATE' if _is_remote(path) else 'WAL'}")
             connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             if version < len(migrations):
                 with database.writing():
@@ -153,3 +156,10 @@ def _explained(path: Path) -> Iterator[None]:
         raise kind(f"cannot use {path}: {_CAUSES.get(primary_code, error)}") from error
     except OSError as error:
         raise HostError(f"cannot use {path}: {error.strerror}") from error
+
+
+def _is_remote(path: Path) -> bool:
+    device = path.stat().st_dev
+    rows = map(str.split, Path("/proc/self/mountinfo").read_text("latin-1").splitlines())
+    own = f"{os.major(device)}:{os.minor(device)}"
+    return any(row[2] == own and row[row.index("-") + 1] in _REMOTE for row in rows)

@@ -55,6 +55,7 @@ def _checked(certificates: Certificates) -> Certificates:
 def client_context(private: Certificates) -> ssl.SSLContext:
     """A TLS context that trusts this machine's CAs and the profile's."""
     context = ssl.create_default_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # it refuses many a company's CA; curl does not
     context.set_alpn_protocols(["http/1.1"])
     if private:
         context.load_verify_locations(cadata=b"".join(private))

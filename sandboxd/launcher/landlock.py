@@ -17,6 +17,7 @@ _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
 _MAKE_CHAR, _MAKE_SOCK, _MAKE_BLOCK = 1 << 6, 1 << 9, 1 << 11
 _REFER, _TRUNCATE, _IOCTL_DEV, _RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 15, 1 << 16
 _ADDED_BY_ABI = {1: _REFER - 1, 2: _REFER, 3: _TRUNCATE, 5: _IOCTL_DEV, 9: _RESOLVE_UNIX}
+SOCKETS_ABI = 9  # from which a unix socket is reached only if a rule names it
 _SCOPES_ABI, _ABSTRACT_SOCKETS_AND_SIGNALS = 6, 3
 _RULE_PATH_BENEATH = 1
 

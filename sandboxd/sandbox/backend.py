@@ -93,5 +93,6 @@ class Plan:
     environment: Mapping[str, str] = field(default_factory=dict)  # beneath the profile's own
     workdir: str = "/scratch"
     command: Callable[[Sequence[bytes]], Sequence[bytes]] = lambda argv: argv
+    guards_sockets: bool = False  # Landlock cannot, so the daemon makes its connections
     is_best: Callable[[], bool] = lambda: True  # false once a quicker plan could be made
     settle: Callable[[], Awaitable[None]] | None = None  # awaited before each use

@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import anyio
@@ -30,6 +31,7 @@ from sandboxd.sandbox.scratch import MAX_FILES
 from sandboxd.sandbox.secrets import telling, trees
 from sandboxd.sandbox.supervisor_client import LOST, HeldWrites, SupervisorClient
 from sandboxd.sandbox.syscalls import explain, seccomp
+from sandboxd.sandbox.syscalls.connector import Connector
 from sandboxd.sandbox.syscalls.seccomp import Attempt
 from sandboxd.sandbox.usage import idle
 from sandboxd.sandbox.usage.call_meter import CallMeter
@@ -72,6 +74,8 @@ class Sandbox:
         self._watch(handles.control.fileno(), self._read_init_packet)
         # Sees each observed syscall. If it returns true, the sandbox waits for `resume`.
         self.observer: Callable[[Attempt], bool] | None = None
+        table = plan.mount_plan.table
+        self._connector = Connector(table, handles.scratch) if plan.guards_sockets else None
         self._listener = self._listen_for_syscalls()
         if profile.network.is_enabled:
             self._open_gateway()
@@ -383,8 +387,24 @@ class Sandbox:
         policy = policy._replace(is_brokered=bool(self.handles.listeners.brokered))
         source = self._supervisor.notices if self._supervisor else fd
         return seccomp.Listener(
-            source, policy, self._denials, observed, self._observe, self._is_observed, self._hung_up
+            source,
+            policy,
+            self._denials,
+            observed,
+            self._observe,
+            self._is_observed,
+            self._hung_up,
+            self._goes_on,
         )
+
+    def _goes_on(self, attempt: Attempt, cookie: int) -> bool:
+        if attempt.name != "connect" or not self._connector:
+            return True
+        assert self._listener
+        assert self.handles.syscalls is not None
+        is_waiting = partial(seccomp.is_waiting, self.handles.syscalls, cookie)
+        self._connector.connect(attempt, is_waiting, partial(self._listener.finish, cookie))
+        return False
 
     def _hung_up(self) -> None:
         """Without its supervisor, a tool would wait in its next write until the time limit."""

@@ -15,7 +15,7 @@ from sandboxd.supervisor.files import error
 NOTICE, RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
 RECEIVE, SEND, CONTINUE = 0xC0502100, 0xC0182101, 1
 SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1
-_ID_VALID = 0x40082102
+ID_VALID = 0x40082102
 _AT_FDCWD = linux.AT_FDCWD & 0xFFFFFFFF
 _PATH_MAX, _MAX_BYTES = 4096, 65536
 _UMASK_SECONDS = 0.02
@@ -110,7 +110,7 @@ class Syscall:
 
     def check(self) -> None:
         """Raises unless the thread still waits, so that what was read was not another's."""
-        ioctl(self._listener, _ID_VALID, self.notice[:8])
+        ioctl(self._listener, ID_VALID, self.notice[:8])
 
     def reply(self, error_number: int = 0, flags: int = 0) -> None:
         with suppress(FileNotFoundError):  # it was killed

@@ -1,7 +1,9 @@
 from contextlib import closing
 
+import psutil
 import pytest
 
+from sandboxd.base import database
 from sandboxd.base.database import Database
 from sandboxd.base.errors import HostError
 from tests.audit.records import edit
@@ -16,7 +18,7 @@ def path(tmp_path):
 
 
 def rows(path, migrations, query="SELECT * FROM notes", **options):
-    with closing(Database.open(path, migrations, **options)) as database, database.reading() as db:
+    with closing(Database.open(path, migrations, **options)) as opened, opened.reading() as db:
         return db.execute(query).fetchall()
 
 
@@ -86,3 +88,11 @@ def test_reading_creates_nothing(path):
 def test_a_missing_directory_is_named(tmp_path):
     with pytest.raises(HostError, match="No such file"):
         Database.open(tmp_path / "absent" / "store.db", [FIRST])
+
+
+def test_a_store_on_a_network_file_system_has_no_write_ahead_log(path, monkeypatch):
+    assert rows(path, [FIRST], "PRAGMA journal_mode") == [("wal",)]
+    kinds = {mount.fstype for mount in psutil.disk_partitions(all=True)}
+    monkeypatch.setattr(database, "_REMOTE", kinds)
+    assert rows(path, [FIRST], "PRAGMA journal_mode") == [("truncate",)]
+    assert rows(path, [FIRST]) == [("kept",)]

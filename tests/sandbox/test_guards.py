@@ -1,5 +1,6 @@
 """What a broad grant leaves hidden or read-only."""
 
+import select
 import shutil
 import socket
 import subprocess
@@ -95,10 +96,43 @@ def test_the_engines_socket_is_masked(process):
         engine.bind(path := f"{process.host}/engine.sock")
         engine.listen()
         dial = f'say(attempt(socket.socket(socket.AF_UNIX).connect, "{path}"))'
-        process.configure(daemon="max_landlock_abi = 2", read=[process.host])
+        process.configure(daemon="max_landlock_abi = 2", write=[process.host])
         assert process.probe(dial) == "ok"
-        process.configure(daemon=f'max_landlock_abi = 2\nengine = "{path}"', read=[process.host])
+        process.configure(daemon=f'max_landlock_abi = 2\nengine = "{path}"', write=[process.host])
         assert process.probe(dial) != "ok"
+
+
+@pytest.mark.also_root
+@pytest.mark.parametrize("writes", [False, True])
+def test_before_landlock_9_a_socket_in_a_read_only_grant_must_be_named(process, tmp_path, writes):
+    settings = {"daemon": "max_landlock_abi = 2", "write": [tmp_path] * writes}
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(path := f"{process.host}/app.sock")
+        server.listen(1024)
+        dial = f"""
+            import threading
+            own, web = socket.socket(socket.AF_UNIX), socket.create_server(("127.0.0.1", 0))
+            own.bind("/tmp/own"), own.listen(1024), os.symlink("{path}", "/tmp/link")
+            connect = lambda address: attempt(socket.socket(socket.AF_UNIX).connect, address)
+            address, done = ctypes.create_string_buffer(110), threading.Event()
+            def swap():
+                while not done.is_set():
+                    for name in (b"/tmp/own", b"/tmp/link"):
+                        ctypes.memmove(address, b"\\1\\0" + name + b"\\0", len(name) + 3)
+            sys.setswitchinterval(1e-5)
+            threading.Thread(target=swap).start()
+            for _ in range(100):
+                with socket.socket(socket.AF_UNIX) as one:
+                    libc.connect(one.fileno(), address, 110)
+            done.set()
+            tcp = attempt(socket.create_connection, web.getsockname())
+            say([connect("../tmp/own"), tcp, connect("{path}"), connect("/tmp/link")])
+        """
+        process.configure(read=[process.host], **settings)
+        assert process.probe(dial) == ["ok", "ok", "EACCES", "EACCES"]
+        assert not select.select([server], [], [], 0)[0]
+        process.configure(read=[process.host, path], **settings)
+        assert process.probe(dial) == ["ok"] * 4
 
 
 def test_from_landlock_9_a_socket_in_a_grant_must_be_named(process):

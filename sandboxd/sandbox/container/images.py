@@ -13,7 +13,7 @@ from sandboxd.sandbox.container.engine import Engine
 
 Progress = Callable[[str], None]
 
-_MIGRATIONS = [["CREATE TABLE images (name TEXT PRIMARY KEY, id TEXT NOT NULL) STRICT"]]
+_MIGRATIONS = [["CREATE TABLE images (name TEXT PRIMARY KEY, id TEXT NOT NULL)"]]
 
 
 def fixed(dirs: Dirs, name: str) -> str | None:
@@ -95,8 +95,8 @@ def _follow(events: Iterable[Any], action: str, progress: Progress) -> None:
     """Passes on a build's lines, and each layer's progress in steps of a tenth."""
     shown: dict[str, str] = {}
     for event in events:
-        if "error" in event:
-            raise HostError(f"the container engine could not {action}: {event['error']}")
+        if error := (event.get("errorDetail") or {}).get("message") or event.get("error"):
+            raise HostError(f"the container engine could not {action}: {error}")
         layer, line = event.get("id", ""), event.get("stream") or event.get("status") or ""
         if total := (detail := event.get("progressDetail") or {}).get("total"):
             line += f" {10 * detail.get('current', 0) // total * 10}% of {total / 1e6:.1f} MB"

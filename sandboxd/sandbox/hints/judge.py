@@ -28,7 +28,6 @@ from sandboxd.sandbox.secrets.trees import pattern_lines
 # "change" needs the file writable, "name" its directory, and "tree" the nearest that exists.
 Use = Literal["look", "connect", "change", "name", "tree"]
 
-_SOCKETS_ABI = 9  # from which Landlock refuses a socket that is not granted by name
 _OF_AN_IMAGE = (*SYSTEM, "/bin", "/sbin", "/lib", "/lib64")
 _SHARED = (".config", ".cache", ".local/share", ".local/state", ".local")  # among programs
 _ABSENT = "it is not in the sandbox"
@@ -106,7 +105,10 @@ class Judge:
 
     def _socket(self, path: str, real: str) -> str | None:
         entry, limit = self._table.at(real), self._plan.spec.snapshot.config.daemon.max_landlock_abi
-        needs_name = min(landlock.kernel_abi(), limit or _SOCKETS_ABI) >= _SOCKETS_ABI
+        needs_name = (
+            min(landlock.kernel_abi(), limit or landlock.SOCKETS_ABI) >= landlock.SOCKETS_ABI
+        )
+        needs_name |= self._plan.guards_sockets and self._table.access(real) == "read"
         needs_name |= not self._scratch.is_capped  # with no namespaces, the supervisor connects
         is_granted = entry and entry.access != "hidden" and (entry.target == real or not needs_name)
         if is_granted and self._inside(path):

@@ -103,6 +103,8 @@ class ProcessBackend:
         if profile.overlay:
             overlays = Overlays(mount_plan, profile, store)
             build = partial(self._build_overlaid, launch, overlays, build_from)
+        entries = mount_plan.table.entries.values()
+        shown = (one.granted and one.is_directory and one.access == "read" for one in entries)
         return Plan(
             spec,
             mount_plan,
@@ -111,6 +113,7 @@ class ProcessBackend:
             is_current=mount_plan.host_fs.is_current,
             environment=mount_plan.environment,
             workdir=profile.workdir,
+            guards_sockets=launch["landlock_abi"] < landlock.SOCKETS_ABI and any(shown),
             settle=partial(self._caches.settle, caches) if caches else None,
         )
 

@@ -6,6 +6,7 @@ import fcntl
 import os
 import select
 import socket
+import sys
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import cache, lru_cache, partial
@@ -27,6 +28,7 @@ from sandboxd.policy.syscalls import (
 from sandboxd.sandbox.spec import Spec
 from sandboxd.supervisor.notifications import (
     CONTINUE,
+    ID_VALID,
     NOTICE,
     RECEIVE,
     RESPONSE,
@@ -116,6 +118,14 @@ def export(program: Any) -> bytes:
         return file.read()
 
 
+def is_waiting(listener: int, cookie: int) -> bool:
+    """Whether a thread is still in its syscall, so that its id has not become another's."""
+    with suppress(FileNotFoundError):
+        fcntl.ioctl(listener, ID_VALID, cookie.to_bytes(8, sys.byteorder))
+        return True
+    return False
+
+
 @lru_cache(maxsize=1024)
 def syscall_name(number: int) -> str:
     try:
@@ -130,7 +140,8 @@ class Listener:
     `observe` sees each syscall that is `observed`. If it returns true, that syscall waits for
     `resume`, and so does every later one that comes here. `source` is the seccomp listener, or
     the socket on which a supervisor forwards its notifications. That stops forwarding a syscall
-    once it `is_wanted` no more.
+    once it `is_wanted` no more. If `go_on` returns false, it has taken the syscall over, and will
+    `finish` it.
     """
 
     def __init__(
@@ -142,6 +153,7 @@ class Listener:
         observe: Callable[[Attempt], bool | None],
         is_wanted: Callable[[str], bool],
         hung_up: Callable[[], None],
+        go_on: Callable[[Attempt, int], bool],
     ) -> None:
         self._supervisor = None if isinstance(source, int) else source
         fd, self._is_wanted = source if isinstance(source, int) else source.fileno(), is_wanted
@@ -149,7 +161,8 @@ class Listener:
         self._observed, self._observe, self._hung_up = observed, observe, hung_up
         self._queue = select.poll()
         self._queue.register(fd, select.POLLIN)
-        self._held: int | None = None
+        self._go_on, self._is_closed = go_on, False
+        self._held: tuple[Attempt, int] | None = None
         self._refusals = 0
         self._pause: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
@@ -160,12 +173,16 @@ class Listener:
 
     def resume(self) -> None:
         if self._held is not None:
-            self._reply(self._held, 0, CONTINUE)
+            self._allow(*self._held)
             self._held = None
             self._listen()
 
+    def finish(self, cookie: int, error: int) -> None:
+        if not self._is_closed:
+            self._reply(cookie, error, 0)
+
     def close(self) -> None:
-        self._held = None
+        self._held, self._is_closed = None, True
         self._loop.remove_reader(self._fd)
         if self._supervisor:  # it may be waiting for an answer
             self._supervisor.shutdown(socket.SHUT_RDWR)
@@ -190,11 +207,15 @@ class Listener:
                 name = syscall_name(number)
                 if name not in self._observed:
                     self._refuse(cookie, name)
-                elif self._observe(Attempt(name, pid, tuple(arguments))):
-                    self._held = cookie
+                elif self._observe(attempt := Attempt(name, pid, tuple(arguments))):
+                    self._held = attempt, cookie
                     self._loop.remove_reader(self._fd)
                 else:
-                    self._reply(cookie, 0, CONTINUE, self._is_wanted(name))
+                    self._allow(attempt, cookie)
+
+    def _allow(self, attempt: Attempt, cookie: int) -> None:
+        if self._go_on(attempt, cookie):
+            self._reply(cookie, 0, CONTINUE, self._is_wanted(attempt.name))
 
     def _refuse(self, cookie: int, name: str) -> None:
         self._denials.add(DenialKind.SYSCALL, name, self._policy.advice(name))
