@@ -45,6 +45,9 @@ GIT_SETTINGS = (
 )
 AGENTS = ("SSH_AUTH_SOCK", "GNUPGHOME")
 
+# Lists more variables to send, which the daemon takes only as the values of the config's secrets.
+SECRETS_TO_SEND = "SANDBOXD_SEND_SECRETS"
+
 _MAX_VALUE = 8192
 _SECRET = "TOKEN|PASSW|SECRET|CREDENTIAL|_AUTH$|_KEY$"
 
@@ -67,10 +70,11 @@ def _is_sent(name: str) -> bool:
 
 
 def to_send(environment: Mapping[str, str]) -> dict[str, str]:
+    usual = (name for name in filter(_is_sent, environment) if not re.search(_SECRET, name.upper()))
     return {
         name: value
-        for name in filter(_is_sent, environment)
-        if not re.search(_SECRET, name.upper())
+        for name in (*usual, *environment.get(SECRETS_TO_SEND, "").split())
+        if name in environment
         and len(value := environment[name]) <= _MAX_VALUE
         and ((name + value).isprintable() or not re.search("[\0\ud800-\udfff]", name + value))
         and "=" not in name

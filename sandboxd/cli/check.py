@@ -1,13 +1,15 @@
 """`sandboxd check`."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sandboxd.base.caller_environment import SECRETS_TO_SEND, to_send
 from sandboxd.base.errors import ConfigError, DeniedError, RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.base.text import printable
@@ -26,6 +28,8 @@ app = typer.Typer()
 
 # Something that the config asks for is not on offer. Every other finding is a warning.
 _ERRORS = ("config", "ceiling", "unavailable")
+# Of an imported server, these are only notes: it was no different before the import.
+_AS_BEFORE = ("look_alike", "many_tools", "many_tokens", "secret", "unenforced_read_only")
 
 
 @app.command()
@@ -56,32 +60,53 @@ def check(
         findings = [Finding("config", str(path), line) for line in str(error).splitlines()]
     else:
         if start and not file:
+            secrets = (one for s in config.settings.servers.values() for one in s.secrets.values())
+            names = {secret.env for secret in secrets if secret.env} & os.environ.keys()
+            who.environment.update(to_send({**os.environ, SECRETS_TO_SEND: " ".join(names)}))
             with trust_service() as service:
                 response = service.Review(ReviewRequest(caller=who))
             findings += [Finding(one.kind, one.subject, one.message) for one in response.findings]
             figures = {"tools": response.tools, "tokens": response.tokens}
         else:
             findings += _review_commands(config)
-    findings = list(dict.fromkeys(findings))
-    errors = sum(one.kind in _ERRORS for one in findings)
-    failed = bool(errors or (strict and findings))
+    imported = set() if file else _imported()
+    levels = {one: level for one in findings if (level := _level(one, imported))}
+    errors, warnings = (list(levels.values()).count(level) for level in ("error", "warning"))
+    failed = bool(errors or (strict and warnings))
     if as_json:
-        listed = [{"level": _level(one), **vars(one)} for one in findings]
+        listed = [{"level": level, **vars(one)} for one, level in levels.items()]
         print_json({"ok": not failed, "config": str(path), **figures, "findings": listed})
     else:
-        for one in findings:
-            print(printable(": ".join(filter(None, (_level(one), one.subject, one.message)))))
+        for one, level in levels.items():
+            print(printable(": ".join(filter(None, (level, one.subject, one.message)))))
         if figures:
             tools = counted(figures["tools"], "tool")
             print(f"{tools}, whose definitions cost about {figures['tokens']:,} tokens.")
         name = path if path.exists() else f"{path} does not exist; the built-in config"
-        counts = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}"
+        counts = f"{counted(errors, 'error')}, {counted(warnings, 'warning')}"
         print(printable(f"{name}: {counts}."))
     raise typer.Exit(failed)
 
 
-def _level(finding: Finding) -> str:
-    return "error" if finding.kind in _ERRORS else "warning"
+def _imported() -> set[str]:
+    from sandboxd.admin.importing.journal import Journal
+
+    return {name for record in Journal(Dirs.find()).records().values() for name in record.servers}
+
+
+def _level(finding: Finding, imported: Collection[str]) -> str | None:
+    """None for what does not apply."""
+    if finding.kind in _ERRORS:
+        return "error"
+    own, other = (
+        re.findall(r"(?:^| of )servers\.(\S+)$", text)
+        for text in (finding.subject, finding.message)
+    )
+    is_imported = any(name in imported for name in own + other)
+    if finding.kind == "look_alike" and is_imported and own != other:
+        return None  # an imported server is offered alone, through its own entry
+    is_imported |= finding.kind == "many_tokens" and bool(imported)
+    return "note" if is_imported and finding.kind in _AS_BEFORE else "warning"
 
 
 def _review(config: "Config", project: str, ceiling: Path | None) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sandboxd.base.errors import RequestError
+from sandboxd.base.errors import ConfigError, RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json, repeatable
 from sandboxd.cli._output import print_json, printable_lines
@@ -39,7 +39,8 @@ def import_(
 ) -> None:
     """Move an MCP host's servers into sandboxes. Without --write, only show how.
 
-    Reads the configs of Claude Desktop, Claude Code, Cursor, VS Code, Codex and Gemini CLI.
+    Reads the configs of Claude Desktop, Claude Code, Cursor, VS Code, Codex, Gemini CLI,
+    Windsurf, Zed, Cline, OpenCode and Copilot CLI.
     """
     from sandboxd.admin.importing import hosts, importer
     from sandboxd.admin.importing.config_editor import ConfigEditor
@@ -57,7 +58,15 @@ def import_(
     paths = [_absolute(file)] if file else hosts.find(home, Path.cwd())
     if not paths:
         raise RequestError("found no MCP host's config; name the file")
-    files = [HostConfig(path, home) for path in paths]
+    files, unreadable = [], []
+    for path in paths:
+        try:
+            files.append(HostConfig(path, home))
+        except ConfigError as error:  # one host's broken file does not hold back the others
+            if len(paths) == 1:
+                raise
+            unreadable.append(str(error))
+    files = [one for one in files if one.entries or file]
     names = {entry.name for one in files for entry in one.entries.values()}
     if unknown := next((name for name in skip or () if name not in names), None):
         raise RequestError(f"--skip: no server is called {unknown!r}{suggest(unknown, names)}")
@@ -79,6 +88,8 @@ def import_(
         _say("Nothing was written. Add --write to do this.")
     elif not any(plan.failed for plan in plans):
         _say("Nothing to import.")
+    if unreadable:
+        raise ConfigError("\n".join(unreadable))
     if write and (failed := dict.fromkeys(at[-1] for plan in plans for at in plan.failed)):
         raise RequestError(
             f"not imported: {', '.join(failed)}. To grant a server more, `sandboxd add` it under "

@@ -36,7 +36,7 @@ def setup(
     skip: Annotated[list[str] | None, repeatable("NAME", "Do not import this server.")] = None,
     project: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="The project of a host that has none: Claude Desktop."),
+        typer.Option(metavar="DIR", help="The project of a host that has none, as Claude Desktop."),
     ] = None,
     disable_host_shell: Annotated[
         bool | None,
@@ -96,13 +96,14 @@ def setup(
 
 
 def _hosts(home: Path, wanted: list[str]) -> "list[Installed]":
+    from sandboxd.admin.importing.hosts import HOSTS
     from sandboxd.admin.setup import hosts
 
     found = hosts.find(home)
     names = list(dict.fromkeys(one.host.client for one in found))
     if not found:
         raise RequestError(
-            "found none of Claude Code, Codex, Gemini CLI, Cursor, VS Code and Claude Desktop; "
+            f"found none of {', '.join(host.title for host in HOSTS)}; "
             "start yours once, or have it run `sandboxd mcp --profile project --keep`"
         )
     if unknown := [name for name in wanted if name not in names]:
@@ -142,8 +143,9 @@ def _show(plan: "Plan", shells: "dict[str, Edit]", is_decided: bool) -> None:
 
 def _edit(edit: "Edit") -> str:
     value = edit.value
-    if isinstance(value, dict) and "env" in value:  # the user's own may hold tokens
-        value = value | {"env": dict.fromkeys(value["env"], "...")}
+    for key in ("env", "environment"):
+        if isinstance(value, dict) and key in value:  # the user's own may hold tokens
+            value = value | {key: dict.fromkeys(value[key], "...")}
     verb = "gets" if edit.is_item else "="
     return f"{edit.path}: {'.'.join(edit.key)} {verb} {json.dumps(value, ensure_ascii=False)}"
 

@@ -176,7 +176,17 @@ async def admit(
             call = Call(snapshot, stranger, CALL_TOOL, wanted, {}, Cancellation())
             await refuse(daemon, call, error)
         raise
+    _take_secrets(snapshot, found)
     return snapshot, found
+
+
+def _take_secrets(snapshot: ConfigSnapshot, caller: Caller) -> None:
+    """The daemon may have been started by systemd, or by a host that has other variables."""
+    sent = dict(caller.environment)
+    for server in snapshot.config.settings.servers.values() if sent else ():
+        for name in (secret.env for secret in server.secrets.values() if secret.env in sent):
+            if name and sent[name] and f"{name}}}" not in sent[name]:  # unset, so left as ${NAME}
+                snapshot.egress.secret_store.sent[name] = sent[name]
 
 
 def _check_shell_options(clients: Clients, caller: Caller) -> None:

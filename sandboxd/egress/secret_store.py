@@ -23,6 +23,7 @@ class SecretStore:
     def __init__(self, used: set[bytes]) -> None:
         self.used = used  # every value so far, as one that was replaced may still be valid
         self.latest: dict[Secret, bytes] = {}
+        self.sent: dict[str, str] = {}  # by callers, for the variables that the daemon lacks
         self._outputs = TTLCache[tuple[str, ...], bytes](math.inf, COMMAND_CACHE_SECONDS)
         self._running: defaultdict[tuple[str, ...], anyio.Lock] = defaultdict(anyio.Lock)
 
@@ -30,7 +31,7 @@ class SecretStore:
         """Reads a secret's current value. Raises HostError."""
         try:
             is_command = secret.source == "command"
-            raw = await self._output(secret.reference) if is_command else _read(secret)
+            raw = await self._output(secret.reference) if is_command else _read(secret, self.sent)
             self.latest[secret] = _checked(secret, raw)
             self.used.add(self.latest[secret])
             return self.latest[secret]
@@ -47,12 +48,12 @@ class SecretStore:
             return output
 
 
-def _read(secret: Secret) -> bytes:
+def _read(secret: Secret, sent: dict[str, str]) -> bytes:
     (name,) = secret.reference
     if secret.source == "env":
-        if name not in os.environ:
+        if (value := os.environ.get(name, sent.get(name))) is None:
             raise ValueError("the daemon was started without that variable")
-        return os.fsencode(os.environ[name])
+        return os.fsencode(value)
     if secret.source == "credential":
         if "CREDENTIALS_DIRECTORY" not in os.environ:
             raise ValueError("systemd gave the daemon no credentials; add LoadCredential=")

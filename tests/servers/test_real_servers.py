@@ -162,7 +162,8 @@ def test_everything_under_its_own_names(daemon, serve):
             "trigger-elicitation-request": {},
         }.items():
             assert plain(shim.call(name, arguments)) == direct.call(name, arguments)
-        assert shim.questions[0]["params"] == direct.questions[0]["params"]
+        asked = direct.questions[0]["params"]
+        assert shim.questions[0]["params"] == asked | {"message": f"[all] {asked['message']}"}
         uri = direct.request("resources/list")["resources"][0]["uri"]
         ref = {"type": "ref/prompt", "name": "completable-prompt"}
         for request in [

@@ -34,6 +34,8 @@ KITS = {
     "oauth": _NPM,
     "tool-lists": _NPM,
     "pypi": _PIP,
+    "recipes-npm": _NPM,
+    "recipes-pypi": _PIP,
     "git-hooks": (_PIP[0], _NPM[1] + _PIP[1]),
     "pythons": ("bin", ["micromamba --version", "bash install"]),
 }

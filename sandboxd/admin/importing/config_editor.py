@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,17 @@ class ConfigEditor:
         launch: Launch | Remote,
         profile: Mapping[str, Any] = {},
         server: Mapping[str, Any] = {},
+        shared: Iterable[str] = (),
     ) -> Addition:
-        """Adds a server under the first free name. `profile` and `server` override the proposal."""
-        for name in names:
+        """Adds a server under the first free name. `profile` and `server` override the proposal.
+
+        If it equals one of the `shared` servers, which another host may call otherwise, it is that.
+        """
+        names, servers = iter(names), self.config.settings.servers
+        first = next(names)
+        url = launch.server["url"] if isinstance(launch, Remote) else None
+        alike = [one for one in shared if one in servers and servers[one].url == url]
+        for name in chain([first] * (first in servers), alike, [first], names):
             secrets = self.dirs.config_dir / "secrets" / name
             if isinstance(launch, Remote):
                 proposal = launch.propose(self.home, secrets)
@@ -221,12 +230,16 @@ class ConfigEditor:
 def _identity(table: Mapping[str, Any]) -> list[object]:
     """The keys that make two tables the same server. Profile, lifetime and HOME may differ."""
     env = {name: value for name, value in table.get("env", {}).items() if name != "HOME"}
-    keys = ("command", "args", "url", "headers", "projects", "package_directory")
+    keys = ("args", "url", "headers", "projects", "package_directory")
+    command = list(table.get("command", ()))
+    if command[:1] in (["npx"], ["uvx"]):  # READMEs spell one package in several ways
+        command[1:2] = [word for word in command[1:2] if word not in ("-y", "--yes")]
+        command[1:2] = [word.removesuffix("@latest") for word in command[1:2]]
     sources = {  # where a secret may go follows the user's answers
-        name: {key: value for key, value in one.items() if key not in ("hosts", "ask", "prefix")}
+        name: one.get("env") or {key: one.get(key) for key in ("file", "command", "credential")}
         for name, one in table.get("secrets", {}).items()
     }
-    return [env, sources, *map(table.get, keys)]
+    return [env, sources, command, *map(table.get, keys)]
 
 
 def numbered(name: str) -> Iterator[str]:

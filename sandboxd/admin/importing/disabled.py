@@ -35,6 +35,7 @@ class DisabledServers:
             "cursor": [self._cursor],
             "gemini": [self._gemini],
             "vscode": [self._vs_code],
+            "copilot": [self._copilot],
             hosts.OTHER.client: [self._claude_code_lists, self._gemini_lists],
         }
         project = (entry.project or Path.cwd()).resolve()
@@ -44,7 +45,7 @@ class DisabledServers:
         return None
 
     def _claude_code(self, entry: Entry, project: Path) -> _Findings:
-        user = Path(os.environ.get("CLAUDE_CONFIG_DIR") or self._home / ".claude")
+        user = hosts.moved("CLAUDE_CONFIG_DIR") or self._home / ".claude"
         paths = [self._home / ".claude.json", user / ".claude.json", user / "settings.json"]
         paths += [project / ".claude/settings.json", project / ".claude/settings.local.json"]
         paths += [user / "settings.local.json", Path("/etc/claude-code/managed-settings.json")]
@@ -77,7 +78,7 @@ class DisabledServers:
 
     def _codex(self, entry: Entry, project: Path) -> _Findings:
         """Codex merges its files key by key, and the nearest file wins."""
-        user = Path(os.environ.get("CODEX_HOME") or self._home / ".codex")
+        (user,) = hosts.expand("$CODEX_HOME", self._home)
         folders = [one / ".codex" for one in (project, *project.parents) if one != self._home]
         for path in (folder / "config.toml" for folder in (*folders, user, Path("/etc/codex"))):
             if "enabled" in (table := table_at(self._read(path), ("mcp_servers", entry.name))):
@@ -85,10 +86,16 @@ class DisabledServers:
                 return
 
     def _gemini(self, entry: Entry, project: Path) -> _Findings:
-        path = self._home / ".gemini/mcp-server-enablement.json"
+        (user,) = hosts.expand("$GEMINI_CLI_HOME/.gemini", self._home)
+        if self._file.path.name == hosts.GEMINI_EXTENSION:
+            path = user / "extensions/extension-enablement.json"
+            rules = table_at(self._read(path), (str(self._file.data.get("name")),)).get("overrides")
+            here = [r for r in map(str, _list(rules)) if fnmatchcase(f"{project}/", r.lstrip("!"))]
+            yield path, bool(here) and here[-1].startswith("!")
+        path = user / "mcp-server-enablement.json"
         state = table_at(self._read(path), (entry.name.lower().strip(),))
         yield path, state.get("enabled") is False
-        folders = (self._home / ".gemini", project / ".gemini", Path("/etc/gemini-cli"))
+        folders = (user, project / ".gemini", Path("/etc/gemini-cli"))
         yield from self._gemini_lists(entry, project, [one / "settings.json" for one in folders])
 
     def _gemini_lists(self, entry: Entry, _: Path, paths: Sequence[Path] = ()) -> _Findings:
@@ -103,6 +110,14 @@ class DisabledServers:
             yield path, bool(allowed) and not names_it(allowed)
             yield path, table_at(data, ("admin", "mcp")).get("enabled") is False
 
+    def _copilot(self, entry: Entry, _: Path) -> _Findings:
+        for name in ("settings.json", "config.json"):
+            (path,) = hosts.expand(f"$COPILOT_HOME/{name}", self._home)
+            yield (
+                path,
+                entry.name in _list(table_at(self._read(path), ()).get("disabledMcpServers")),
+            )
+
     def _cursor(self, entry: Entry, project: Path) -> _Findings:
         scope = rf"project-\d+-{re.escape(project.name)}" if entry.project else "user"
         own = re.compile(rf"{scope}-{re.escape(entry.name)}(:.*)?")
@@ -116,7 +131,7 @@ class DisabledServers:
     def _vs_code(self, entry: Entry, project: Path) -> _Findings:
         scope = r"ws\d+" if entry.project else "usrlocal"
         own = re.compile(rf"mcp\.config\.{scope}\.{re.escape(entry.name)}")
-        every = dict.fromkeys((self._home / name).parent for name in hosts.VS_CODE.user_files)
+        every = [path for one in hosts.VS_CODE_USERS for path in hosts.expand(one, self._home)]
         for user in every if entry.project else [self._file.path.parent]:
             for path in (project / ".vscode/settings.json", user / "settings.json"):
                 data = table_at(self._read(path), ())

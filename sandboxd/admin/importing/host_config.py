@@ -8,7 +8,7 @@ from typing import Any
 
 import tomlkit
 
-from sandboxd.admin.importing import hosts, jsonc
+from sandboxd.admin.importing import entry_forms, hosts, jsonc
 from sandboxd.base.errors import ConfigError
 from sandboxd.config.document import Document
 from sandboxd.config.files import read_text
@@ -16,7 +16,13 @@ from sandboxd.config.files import read_text
 Location = tuple[str, ...]
 MAX_CHARACTERS = 64 * 1024**2  # Claude Code keeps much else in its file
 MAX_SERVERS = 200
-_SECTIONS = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp_servers",))
+_SECTIONS = (
+    ("mcpServers",),
+    ("servers",),
+    ("mcp", "servers"),
+    ("mcp_servers",),
+    ("context_servers",),
+)
 _URL_KEYS = ("httpUrl", "url", "serverUrl")
 # What the hosts' entries say about reaching a remote server.
 REMOTE_KEYS = (
@@ -29,7 +35,7 @@ _TOML_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|#([^\r\n]*)""")
 @dataclass(frozen=True)
 class Entry:
     location: Location
-    table: Mapping[str, Any]
+    table: Mapping[str, Any]  # in the usual form, whatever the host's own is
     project: Path | None  # set if the host offers it in one project only
 
     @property
@@ -63,6 +69,8 @@ class Entry:
     def skip_reason(self) -> str | None:
         """Why this entry needs no import, or None if it does."""
         if "command" not in self.table and not self.url:
+            if "settings" in self.table:
+                return "an extension of the host starts it"
             return "it has no command"
         if self.table.get("enabled") in (False, "false") or self.table.get("disabled") in (
             True,
@@ -86,9 +94,10 @@ class HostConfig:
     def changed(self, changes: Mapping[Location, Mapping[str, Any]]) -> str:
         """Returns the file's text with these keys set. Comments and other settings stay."""
         text, expected = self.text, self._parse(self.text)
-        for location, values in changes.items():
-            table = table_at(expected, location)
-            values, stale = _with_transport(table, values)
+        for entry, wanted in changes.items():
+            inner, own = entry_forms.own(self.host, table_at(expected, entry), wanted)
+            table = table_at(expected, location := (*entry, *inner))
+            values, stale = _with_transport(table, own)
             if self.host is hosts.CODEX:
                 text = _update_toml(text, location, values, stale)
             else:
@@ -110,12 +119,15 @@ class HostConfig:
 
     def _entries(self, project: Path | None, home: Path) -> Iterator[Entry]:
         sections: dict[Location, Path | None] = dict.fromkeys(_SECTIONS, project)
+        if self.host is hosts.OPENCODE and not table_at(self.data, ("mcp", "servers")):
+            sections["mcp",] = project
         for root in table_at(self.data, ("projects",)):
             own = None if home.is_relative_to(root) else Path(root)
             sections["projects", root, "mcpServers"] = own
         for section, scope in sections.items():
             for name in table_at(self.data, section):
-                yield Entry((*section, name), table_at(self.data, (*section, name)), scope)
+                table = entry_forms.usual(self.host, table_at(self.data, (*section, name)))
+                yield Entry((*section, name), table, scope)
 
 
 def read_settings(path: Path) -> Any:
@@ -149,9 +161,9 @@ def _with_transport(
     """The keys to set and to remove, where a command takes a URL's place or gives it back."""
     stale: tuple[str, ...] = ()
     if "command" in values and "command" not in table:
-        values, stale = {**values, **({"type": "stdio"} if "type" in table else {})}, REMOTE_KEYS
+        values, stale = {**({"type": "stdio"} if "type" in table else {}), **values}, REMOTE_KEYS
     elif values.keys() & _URL_KEYS:
-        stale = ("command", "args", "env", "type")
+        stale = ("command", "args", "env", "environment", "env_vars", "type")
     return values, [key for key in stale if key in table and key not in values]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sandboxd.admin.importing import clients
+from sandboxd.admin.importing import clients, hosts
 from sandboxd.admin.importing.config_editor import Addition, ConfigEditor, Tables, numbered
 from sandboxd.admin.importing.disabled import DisabledServers
 from sandboxd.admin.importing.docker import as_container
@@ -19,6 +19,7 @@ from sandboxd.admin.importing.journal import Journal, Record, digest
 from sandboxd.admin.importing.launch import PROJECT, read_launch
 from sandboxd.admin.importing.packages import resolve_package
 from sandboxd.admin.importing.remote import read_remote
+from sandboxd.base.caller_environment import SECRETS_TO_SEND
 from sandboxd.base.errors import HostError, RequestError, SandboxdError
 from sandboxd.config.files import write_text
 
@@ -43,6 +44,8 @@ def make_plan(
 ) -> ImportPlan:
     """Adds the file's servers to the editor, and works out their new entries."""
     plan, disabled = ImportPlan(file), DisabledServers(file, Path(editor.home))
+    records = Journal(editor.dirs).records().values()
+    imported = [n for r in records if r.path != os.path.realpath(file.path) for n in r.servers]
     for location, entry in file.entries.items():
         try:
             if reason := "--skip names it" if entry.name in skip else disabled.skip_reason(entry):
@@ -52,7 +55,9 @@ def make_plan(
             source = read_remote(file, entry, home) or resolve_package(
                 as_container(read_launch(file, entry, home), home), home
             )
-            plan.additions[location] = editor.include(_names(file, entry), source)
+            mine = {one.name for one in plan.additions.values()}
+            shared = [name for name in (*imported, *editor.added) if name not in mine]
+            plan.additions[location] = editor.include(_names(file, entry), source, shared=shared)
         except SandboxdError as error:
             plan.failed[location] = str(error)
         except ValueError:  # a NUL or a lone surrogate in a path
@@ -230,4 +235,11 @@ def _rewritten(
     values = shim(addition.name, *options)
     if old := entry.table.get("env"):
         values["env"] = values.get("env", {}) | {name: old[name] for name in old if name == "PATH"}
+    if inherited := sorted({secret.env for secret in server.secrets.values() if secret.env}):
+        # Some hosts withhold each variable that the entry does not name.
+        host, env = plan.file.host, values.setdefault("env", {})
+        env |= {name: host.reference % name for name in inherited if host.reference}
+        env[SECRETS_TO_SEND] = " ".join(inherited)
+        if host is hosts.CODEX and "env_vars" not in entry.table:
+            values["env_vars"] = inherited
     return values

@@ -5,12 +5,15 @@ import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from sandboxd.admin.importing import hosts
 from sandboxd.admin.importing.env_file import read_dotenv
 from sandboxd.admin.importing.host_config import Entry, HostConfig
 from sandboxd.admin.importing.tokens import names_a_token
 from sandboxd.base.errors import RequestError
+from sandboxd.config.files import read_text
 
 PROJECT = "{project}"
 _KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "a table of names and values"}
@@ -76,8 +79,9 @@ def read_launch(file: HostConfig, entry: Entry, home: str) -> Launch:
         )
     if name := _typed(table, "envFile", str):
         launch.env |= read_dotenv(env_file_path(launch, variables.fill(name), home))
-    for name in _typed(table, "env_vars", list):
-        inherit(launch, _scalar(name, "env_vars"))
+    for one in _typed(table, "env_vars", list):
+        inherit(launch, _scalar(one.get("name") if isinstance(one, dict) else one, "env_vars"))
+    launch.env |= variables.settings
     for name, value in _typed(table, "env", dict).items():
         if value is not None and name != "PATH":  # the shim passes its own PATH on
             launch.env[name] = variables.value(name, _scalar(value, f"env.{name}"))
@@ -104,13 +108,19 @@ def env_file_path(launch: Launch, name: str, home: str) -> str:
 class Variables:
     def __init__(self, file: HostConfig, launch: Launch, home: str) -> None:
         self.pattern = re.compile(file.host.variable or "(?!)")
-        self._launch = launch
+        self._launch, self._home, self._directory = launch, home, file.path.parent
         project = launch.project or PROJECT
         self._known = dict.fromkeys(("workspaceFolder", "workspaceRoot"), project)
         self._known |= dict.fromkeys(("CLAUDE_PROJECT_DIR", "PWD"), project)
         self._known |= {"userHome": home, "HOME": home, "pathSeparator": "/", "/": "/"}
         if launch.project:
             self._known["workspaceFolderBasename"] = os.path.basename(project)
+        self.settings: dict[str, str] = {}  # what the user gave a Gemini extension
+        if file.path.name == hosts.GEMINI_EXTENSION:
+            if (saved := self._directory / ".env").is_file():
+                self.settings = read_dotenv(env_file_path(launch, str(saved), home))
+            self._known |= {"extensionPath": str(self._directory), "workspacePath": project}
+            self._known |= self.settings
         inputs = file.data.get("inputs")
         self._inputs = {
             f"input:{one.get('id')}": one
@@ -127,7 +137,8 @@ class Variables:
                 return Prompted(str(described.get("description", name)))
             is_token = names_a_token(name) or names_a_token(variable)
             has_fallback = found.groupdict().get("default") is not None
-            if is_token and ":" not in variable and (variable in os.environ or not has_fallback):
+            is_inherited = ":" not in variable and variable not in self._known
+            if is_token and is_inherited and (variable in os.environ or not has_fallback):
                 return Inherited(variable)
         return self.fill(text)
 
@@ -138,6 +149,10 @@ class Variables:
         name, fallback = _name(found), found.groupdict().get("default")
         if name in self._known:
             return self._known[name]
+        if name.startswith("file:"):
+            path = re.sub("^~(?=/)", lambda _: self._home, name.removeprefix("file:"))
+            self._launch.notes.append(f"{found[0]} keeps the value that it has now")
+            return read_text(Path(self._directory, path)).strip("\ufeff \t\r\n")
         value = os.environ.get(name) or self._inputs.get(name, {}).get("default", fallback)
         if value is None and name not in os.environ:
             cause = "only the host knows" if ":" in name else "is not set here"

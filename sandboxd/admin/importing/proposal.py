@@ -167,7 +167,7 @@ def _environment(
 
 def secret_table(proposal: Proposal, value: Value, file: Path, home: str) -> dict[str, Any]:
     if isinstance(value, Inherited):
-        proposal.notes.append(f"the daemon needs {value.variable} in its environment")
+        proposal.notes.append(f"{value.variable} comes from the host's environment or the daemon's")
         return {"env": value.variable}
     proposal.files[file] = value
     return {"file": re.sub(f"^{re.escape(home)}/", "~/", str(file))}

@@ -37,16 +37,14 @@ def find(home: Path) -> list[Installed]:
 
 
 def _candidates(home: Path) -> Iterator[tuple[Installed, str, Path]]:
-    hosts = {host.client: host for host in known.HOSTS}
-
-    moved = _directory("CLAUDE_CONFIG_DIR")
+    moved = known.moved("CLAUDE_CONFIG_DIR")
     own = moved or home / ".claude"
     off = Edit(path=own / "settings.json", key=("permissions", "deny"), value="Bash", is_item=True)
     entry: dict[str, Any] = {"alwaysLoad": True}  # or the model would have to search for the tools
     config = (moved or home) / ".claude.json"
     yield Installed(known.CLAUDE_CODE, config, entry=entry, shell_off=off), "claude", own
 
-    own = _directory("CODEX_HOME") or home / ".codex"
+    own = known.moved("CODEX_HOME") or home / ".codex"
     entry = {
         "required": True,  # or Codex begins without the tools after a second
         "tool_timeout_sec": _CALL_SECONDS,
@@ -60,22 +58,40 @@ def _candidates(home: Path) -> Iterator[tuple[Installed, str, Path]]:
     off = Edit(path=own / "config.toml", key=("features", "shell_tool"), value=False)
     yield Installed(known.CODEX, off.path, "mcp_servers", entry, off), "codex", own
 
-    own = (_directory("GEMINI_CLI_HOME") or home) / ".gemini"
+    own = (known.moved("GEMINI_CLI_HOME") or home) / ".gemini"
     config, entry = own / "settings.json", {"timeout": _CALL_SECONDS * 1000}
     off = Edit(path=config, key=("tools", "exclude"), value="run_shell_command", is_item=True)
-    yield Installed(hosts["gemini"], config, entry=entry, shell_off=off), "gemini", own
+    yield Installed(known.GEMINI, config, entry=entry, shell_off=off), "gemini", own
+
+    own = known.expand("$XDG_CONFIG_HOME/opencode", home)[0]
+    config = next(
+        filter(Path.exists, known.user_files(known.OPENCODE, home)), own / "opencode.json"
+    )
+    off = Edit(path=config, key=("permission", "bash"), value="deny")
+    entry = {"timeout": _CALL_SECONDS * 1000}
+    yield Installed(known.OPENCODE, config, "mcp", entry, off), "opencode", own
+
+    advice = "sandboxd cannot turn off its own shell; start it with `--deny-tool shell`"
+    (config,) = known.user_files(known.COPILOT, home)
+    entry = {"type": "local", "tools": ["*"], "timeout": _CALL_SECONDS * 1000}
+    yield Installed(known.COPILOT, config, entry=entry, advice=advice), "copilot", config.parent
 
     advice = "sandboxd cannot turn off its own terminal tool; do that in its agent settings"
     config = home / ".cursor/mcp.json"
-    yield Installed(hosts["cursor"], config, advice=advice), "cursor", config.parent
-    for config in (home / name for name in known.VS_CODE.user_files if name.endswith("mcp.json")):
-        editor = Installed(known.VS_CODE, config, "servers", {"type": "stdio"}, advice=advice)
-        yield editor, "", config.parent
+    yield Installed(known.CURSOR, config, advice=advice), "cursor", config.parent
+    for config in known.user_files(known.VS_CODE, home):
+        # A profile without a file of its own may be using the default profile's.
+        if config.name == "mcp.json" and (config.parent.name == "User" or config.exists()):
+            editor = Installed(known.VS_CODE, config, "servers", {"type": "stdio"}, advice=advice)
+            yield editor, "", config.parent
+    for config in known.user_files(known.ZED, home):
+        yield Installed(known.ZED, config, "context_servers", advice=advice), "", config.parent
 
-    config = home / hosts["claude-desktop"].user_files[0]
-    yield Installed(hosts["claude-desktop"], config, has_project=False), "", config.parent
-
-
-def _directory(variable: str) -> Path | None:
-    value = os.environ.get(variable)
-    return Path(os.path.abspath(os.path.expanduser(value))) if value else None
+    # These do not start a server in the project's directory.
+    for host, entry in ((known.WINDSURF, {}), (known.CLINE, {"timeout": _CALL_SECONDS})):
+        for config in dict.fromkeys(known.user_files(host, home)):
+            if config.exists() or config.parent not in (home, home / ".codeium"):
+                editor = Installed(host, config, entry=entry, advice=advice, has_project=False)
+                yield editor, "", config.parent
+    for config in known.user_files(known.CLAUDE_DESKTOP, home):
+        yield Installed(known.CLAUDE_DESKTOP, config, has_project=False), "", config.parent

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sandboxd.admin.importing import entry_forms, importer
 from sandboxd.admin.importing import hosts as known
-from sandboxd.admin.importing import importer
 from sandboxd.admin.importing.config_editor import ConfigEditor, numbered
 from sandboxd.admin.importing.host_config import Entry, HostConfig
 from sandboxd.admin.importing.importer import ImportPlan
@@ -106,11 +106,16 @@ def _plan_host(
     value = importer.shim_entry("--keep", *options) | dict(installed.entry)
     for name in numbered("sandboxd"):
         key = (installed.section, name)
-        words = _shim_options(table := file.get(key))
+        table = file.get(key)
+        usual = entry_forms.usual(installed.host, table) if isinstance(table, dict) else {}
+        words = _shim_options(usual)
         if table is None or words == [] or (words == ["--keep"] and "--profile" in options):
-            if variables := {**(table or {}).get("env", {}), **value.get("env", {})}:
+            if variables := {**usual.get("env", {}), **value.get("env", {})}:
                 value["env"] = variables
-            plan.entry = Edit(path=file.path, key=key, value=(table or {}) | value)
+            inner, own = entry_forms.own(installed.host, table or {}, value)
+            plan.entry = Edit(
+                path=file.path, key=(*key, *inner), value=(file.get((*key, *inner)) or {}) | own
+            )
             file.apply(plan.entry)  # raises now if it cannot be done
             break
         if words and "--keep" in words:
@@ -135,9 +140,9 @@ def _shadowing(host: HostPlan, imports: list[ImportPlan]) -> list[str]:
     ]
 
 
-def _shim_options(table: Any) -> list[str] | None:
+def _shim_options(table: dict[str, Any]) -> list[str] | None:
     """The words after `sandboxd mcp`. None if the entry runs something else."""
-    if not (isinstance(table, dict) and Entry((), table, None).is_sandboxed):
+    if not Entry((), table, None).is_sandboxed:
         return None
     words = table.get("args")
     return words[words.index("mcp") + 1 :] if isinstance(words, list) and "mcp" in words else None

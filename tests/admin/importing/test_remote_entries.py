@@ -107,7 +107,7 @@ def test_codex_names_its_variables(machine):
     table = machine.config()["servers"]["acme"]
     assert table["headers"] == {"A": "b", "Authorization": "Bearer {T}"}
     assert table["secrets"] == {"T": {"env": "T"}}
-    assert machine.entries(path)["acme"].keys() == {"command", "args"}
+    assert machine.entries(path)["acme"].keys() == {"command", "args", "env", "env_vars"}
     path.write_text(path.read_text() + "\n")
     machine.undo(path)
     assert machine.entries(path) == before
