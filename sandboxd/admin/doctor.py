@@ -13,6 +13,7 @@ from typing import Literal
 
 import anyio
 
+from sandboxd.admin import mandate
 from sandboxd.admin.importing.unsandboxed import unsandboxed
 from sandboxd.base import systemctl
 from sandboxd.base.errors import ConfigError, DeniedError, HostError, SandboxdError
@@ -59,6 +60,7 @@ class Findings:
     python: str = platform.python_version()
     landlock_abi: int = field(default_factory=kernel_abi)
     policy_sha256: str | None = None
+    ceiling_sha256: str | None = None
     layers: dict[str, tuple[str, ...]] = field(default_factory=dict)
     unsandboxed: list[Server] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
@@ -79,6 +81,7 @@ def examine(dirs: Dirs, project: Path | None) -> Findings:
     found.checks += [
         _process(found, config),
         _daemon(found, dirs),
+        *_mandate(found, dirs),
         _service(dirs),
         *_layers(found, dirs),
         *_containers(found, config, dirs),
@@ -123,6 +126,21 @@ def _daemon(found: Findings, dirs: Dirs) -> Check:
         detail = f"version {status['version']} is running, and {found.version} is installed"
         return Check("daemon", "warning", detail, "sandboxd stop")
     return Check("daemon", "ok", f"pid {status['pid']}, policy {digest[:12] if digest else 'none'}")
+
+
+def _mandate(found: Findings, dirs: Dirs) -> Iterator[Check]:
+    state = mandate.examine(dirs)
+    found.ceiling_sha256 = state.ceiling_sha256
+    if state.ceiling_sha256:
+        detail = "\n".join([f"{state.ceiling_sha256[:12]} is in force", *state.overridden])
+        yield Check("ceiling", "note" if state.overridden else "ok", detail)
+    if state.report_only_error:
+        yield Check("candidate", "warning", state.report_only_error, "tell the administrator")
+    elif state.report_only_sha256:
+        lines = [f"{state.report_only_sha256[:12]} only reports", *state.would_override]
+        yield Check("candidate", "note", "\n".join(lines))
+    for one in state.exports:
+        yield Check("export", "warning" if one.error else "ok", str(one))
 
 
 def _service(dirs: Dirs) -> Check:
@@ -205,7 +223,8 @@ def _hosts(found: Findings, project: Path | None) -> Iterator[Check]:
         fix = None if one.problem else f"sandboxd import {shlex.quote(str(one.path))}"
         yield Check("servers", "warning", detail, fix)
     if not findings:
-        yield Check("servers", "ok", "no MCP host's config starts a server unsandboxed")
+        detail = "none found unsandboxed; `sandboxd inventory` says what was not searched"
+        yield Check("servers", "ok", detail)
 
 
 def _plain() -> Profile:

@@ -13,6 +13,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from sandboxd.audit import mentions
 from sandboxd.audit.format import COLUMNS, INTERRUPTED, MIGRATIONS, SERVER_ACTIVITY, Event, Kind
 from sandboxd.base.database import Database
 from sandboxd.base.errors import HostError, RequestError
@@ -32,6 +33,24 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _RUNNING = "running CROSS JOIN events USING (sequence)"
 _FINISHED = "events INDEXED BY finished_calls WHERE outcome IS NOT NULL"
+_LIKE_HOST = "(name GLOB ? OR name GLOB ? OR name GLOB ? OR name GLOB ?)"
+_HAS_HOST = f"""(
+    instr(body, '"host":') AND EXISTS (
+        SELECT 1 FROM (
+            SELECT json_extract(value, '$.host') || ':' || json_extract(value, '$.port') AS name
+            FROM json_each(events.body, '$.hosts')
+        ) WHERE {_LIKE_HOST})
+    OR instr(body, '"kind":"network"') AND EXISTS (
+        SELECT 1 FROM (
+            SELECT json_extract(value, '$.target') AS name
+            FROM json_each(events.body, '$.report.denials')
+            WHERE json_extract(value, '$.kind') = 'network'
+        ) WHERE {_LIKE_HOST}))"""
+_NAMES_PATH = """EXISTS (SELECT 1 FROM events AS part WHERE part.call_id = events.call_id
+    AND instr(part.body, ?) AND names_path(part.body, ?))"""
+_HAS_FLAG = """instr(body, '"flags":')
+    AND EXISTS (SELECT 1 FROM json_each(events.body, '$.report.flags') WHERE {})"""
+_FLAG_IS = "json_extract(value, '$.kind') GLOB ?"
 
 
 @dataclass(frozen=True)
@@ -44,13 +63,16 @@ class Filter:
     since: datetime | None = None
     until: datetime | None = None
     server_activity: bool = True  # include downloads, starts and the time between calls
+    host: str | None = None  # a glob for a hostname that it reached or was refused, or HOST:PORT
+    path: str | None = None
+    flags: Sequence[str] = ()  # globs; any one will do
 
     def sql(self) -> tuple[str, list[Any]]:
         """The WHERE clause and its values, without `since`, which callers use to seek."""
         values: dict[str, Any] = {
             "client GLOB ?": self.client and printable(self.client),
             "tool GLOB ?": self.tool and printable(self.tool),
-            "started < ?": self.until and _microseconds(self.until),
+            "started < ?": self.until and microseconds(self.until),
         }
         values = {condition: value for condition, value in values.items() if value is not None}
         conditions = ["1", *values]
@@ -59,16 +81,31 @@ class Filter:
         if self.outcomes:
             marks = ",".join("?" * len(self.outcomes))
             conditions.append(f"coalesce(outcome, '{RUNNING}') IN ({marks})")
-        return " AND ".join(conditions), [*values.values(), *self.outcomes]
+        bound = [*values.values(), *self.outcomes]
+        if self.host:
+            conditions.append(_HAS_HOST)
+            glob = printable(self.host).lower()
+            bound += [glob, f"{glob}:[0-9]*", f"{glob}/*", f"[[]{glob}]*"] * 2
+        if self.path:
+            conditions.append(_NAMES_PATH)
+            bound += [mentions.needle(self.path), printable(self.path)]
+        if self.flags:
+            conditions.append(_HAS_FLAG.format(" OR ".join([_FLAG_IS] * len(self.flags))))
+            bound += map(printable, self.flags)
+        return " AND ".join(conditions), bound
+
+    @property
+    def latest(self) -> int:
+        return microseconds(self.until) if self.until else 2**63 - 1
 
     @property
     def earliest(self) -> int:
-        return _microseconds(self.since) if self.since else -(2**63)
+        return microseconds(self.since) if self.since else -(2**63)
 
 
 def calls(path: Path, wanted: Filter, limit: int | None = None) -> Iterator[Call]:
     """The recorded calls in the order they started: all that match, or the last `limit`."""
-    if database := Database.open_to_read(path, MIGRATIONS):
+    if database := _open(path):
         with closing(database):
             where, values = wanted.sql()
             query = f"{_RUNNING} WHERE started >= ? AND {where} ORDER BY started"
@@ -83,7 +120,7 @@ def calls(path: Path, wanted: Filter, limit: int | None = None) -> Iterator[Call
 def follow(path: Path, wanted: Filter, limit: int | None) -> Iterator[Call]:
     """The last few finished calls, then each one as it finishes, for ever."""
     seen = 0
-    if database := Database.open_to_read(path, MIGRATIONS):
+    if database := _open(path):
         with closing(database):
             with database.reading() as connection:
                 seen = _newest(connection)
@@ -97,7 +134,7 @@ def follow(path: Path, wanted: Filter, limit: int | None) -> Iterator[Call]:
         page: list[Call] = []
         newest = 0
         # Reopen each time: the file may not exist yet, or may have been replaced.
-        if database := Database.open_to_read(path, MIGRATIONS):
+        if database := _open(path):
             with closing(database), database.reading() as connection:
                 newest = _newest(connection)
                 page = _select(connection, query, seen, seen + PAGE, wanted.earliest, *values)
@@ -110,7 +147,7 @@ def follow(path: Path, wanted: Filter, limit: int | None) -> Iterator[Call]:
 def find(path: Path, call_id: str) -> Call:
     """The call with this id, or the only one whose id starts so."""
     prefix = printable(call_id.strip())
-    if prefix and (database := Database.open_to_read(path, MIGRATIONS)):
+    if prefix and (database := _open(path)):
         with closing(database), database.reading() as connection:
             rows = connection.execute(
                 "SELECT call_id, max(sequence) FROM events WHERE call_id BETWEEN ? AND ?"
@@ -124,13 +161,20 @@ def find(path: Path, call_id: str) -> Call:
     raise RequestError(f"no call '{prefix}' is on record; `sandboxd audit` lists the recent ones")
 
 
-def timestamp(microseconds: int) -> str:
-    moment = _EPOCH + microseconds * _MICROSECOND
+def timestamp(count: int) -> str:
+    moment = _EPOCH + count * _MICROSECOND
     return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
-def _microseconds(moment: datetime) -> int:
+def microseconds(moment: datetime) -> int:
     return (moment - _EPOCH) // _MICROSECOND
+
+
+def _open(path: Path) -> Database | None:
+    if database := Database.open_to_read(path, MIGRATIONS):
+        with database.reading() as connection:
+            connection.create_function("names_path", 2, mentions.names_path, deterministic=True)
+    return database
 
 
 def _newest(connection: sqlite3.Connection) -> int:

@@ -38,6 +38,7 @@ class Verdict:
     head: str = GENESIS
     interrupted: int = 0  # calls whose daemon never recorded their end
     running: int = 0  # calls with no end so far
+    kept_seconds: float | None = None  # the age of the newest event that retention last removed
 
 
 class _Run(NamedTuple):
@@ -97,6 +98,7 @@ def _check_chain(connection: sqlite3.Connection, verdict: Verdict, head: str | N
     """Checks every event's hash. Returns whether `head` is in the chain."""
     verdict.pruned, verdict.head = _anchor(connection)
     verdict.sequence = verdict.pruned
+    verdict.kept_seconds = _kept_seconds(connection) if verdict.pruned else None
     head_found = head == verdict.head
     running: dict[Any, int] = {}
     for sequence, hashes, kinds, call_ids, interrupted in _intact_runs(connection, verdict):
@@ -165,6 +167,15 @@ def _anchor(connection: sqlite3.Connection) -> tuple[int, str]:
         return int(body["through"]), str(body["hash"])
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise _Altered(f"event {row[0]} was edited") from None
+
+
+def _kept_seconds(connection: sqlite3.Connection) -> float | None:
+    (age,) = connection.execute(
+        "SELECT (time - json_extract(body, '$.written')) / 1e6 FROM events"
+        " WHERE call_id IS NULL AND kind = ? ORDER BY sequence DESC LIMIT 1",
+        (Kind.PRUNED,),
+    ).fetchone()
+    return None if age is None else float(age)
 
 
 def _check_indexes(path: Path) -> None:

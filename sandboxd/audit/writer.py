@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,8 @@ class CallInfo:
     project: str | None
     decision: str
     rule: str | None
+    facts: Mapping[str, Any] = field(default_factory=dict)  # shared by many calls of a tool
+    particulars: Mapping[str, Any] = field(default_factory=dict)
 
 
 class AuditWriter:
@@ -74,6 +76,7 @@ class AuditWriter:
         self._reserve = DiskReserve(Path(f"{path}-reserve{writer and f'-{writer}'}"), RESERVE_BYTES)
         with suppress(HostError):
             self._reserve.hold()
+        self.policy: dict[str, str] = {}  # its hashes, for the events of retention
         self._running: dict[str, Event] = {}
         self._waiting: deque[tuple[Event, ...]] = deque()
         self._lock = threading.Lock()
@@ -126,13 +129,16 @@ class AuditWriter:
                 self._end(Event(*columns), INTERRUPTED, {})
         return len(rows)
 
-    def prune(self, max_age_seconds: float | None, max_bytes: int | None) -> int:
+    def prune(
+        self, max_age_seconds: float | None, max_bytes: int | None, exported: int | None = None
+    ) -> int:
         """Removes the oldest events until both limits hold, and returns how many.
 
-        Run it in a worker thread: appends get their turn between its batches.
+        No event after `exported` is removed. Run it in a worker thread: appends get their turn
+        between its batches.
         """
         cutoff = 0 if max_age_seconds is None else _now() - max_age_seconds * 1e6
-        newest = self._head[0]
+        newest = self._head[0] if exported is None else min(exported, self._head[0])
         removed = 0
         while count := self._prune_batch(cutoff, max_bytes, newest):
             removed += count
@@ -258,12 +264,14 @@ class AuditWriter:
                 doomed = _expired(connection, cutoff, max_bytes, newest)
                 if not doomed:
                     return 0
-                through, digest = doomed[-1]
+                through, digest, written = doomed[-1]
                 connection.execute("DELETE FROM events WHERE sequence <= ?", (through,))
                 connection.execute("DELETE FROM running WHERE sequence <= ?", (through,))
                 # Record where the chain now starts, so that `verify` can tell pruning from
                 # tampering.
-                body = encode({"through": through, "hash": digest})
+                body = encode(
+                    {"through": through, "hash": digest, "written": written} | self.policy
+                )
                 head = self._insert(connection, Event(_now(), Kind.PRUNED, body=body))
             self._advance(head)
             self._database.pragma("incremental_vacuum")
@@ -291,8 +299,8 @@ class AuditWriter:
 
 def _expired(
     connection: sqlite3.Connection, cutoff: float, max_bytes: int | None, newest: int
-) -> list[tuple[int, str]]:
-    """The sequence and hash of the next batch to prune, oldest first."""
+) -> list[tuple[int, str, int]]:
+    """The sequence, hash and time of the next batch to prune, oldest first."""
     excess = 0 if max_bytes is None else used_bytes(connection) - max_bytes
     oldest = "SELECT sequence, hash, time, length(body) FROM events WHERE sequence <= ?"
     rows = connection.execute(f"{oldest} ORDER BY sequence LIMIT ?", (newest, PRUNE_BATCH))
@@ -300,7 +308,7 @@ def _expired(
     for sequence, digest, written, length in rows.fetchall():
         if excess <= 0 and written >= cutoff:
             break
-        batch.append((sequence, digest))
+        batch.append((sequence, digest, written))
         excess -= length
     return batch
 
@@ -311,7 +319,10 @@ def _first_event(kind: Kind, call: CallInfo, report: Report | None = None) -> Ev
         "project": call.project,
         "decision": call.decision,
         "rule": call.rule,
+        **call.facts,
+        # The replay decides once for all bodies that are equal up to here.
         **stored_arguments(call.arguments),
+        **call.particulars,
     }
     if report:
         body["report"] = report.to_json()

@@ -27,6 +27,7 @@ class Tool(ABC):
 
     # For what a server offers:
     server: str | None = None  # its [servers.NAME]
+    server_version = ""  # as the server gave it when it was listed
     own_name: str  # the server's name for it
     pin: str  # its key in `offered`
     offered: Definitions  # all that the server offers, in the form that is pinned

@@ -99,6 +99,9 @@ def learn(
 
 def check_cases(
     file: Annotated[Path, typer.Argument(help="The cases.")],
+    for_real: Annotated[
+        bool, typer.Option("--run", help="Make the calls for real, with their side effects.")
+    ] = False,
     draft: Annotated[
         bool, typer.Option("--draft", help="Run nothing; write FILE from the audit record.")
     ] = False,
@@ -115,7 +118,7 @@ def check_cases(
     project: Project = None,
     as_json: Json = False,
 ) -> None:
-    """Run cases: each a call, and its expected outcome and denials. Exits with 1 if one fails."""
+    """With --run, make each case's call and check its outcome. Exits with 1 if one fails."""
     from sandboxd.admin.tuning.cases import read_cases
     from sandboxd.admin.tuning.runner import TemporaryDaemon, run_cases
 
@@ -128,6 +131,11 @@ def check_cases(
     if tool or since:
         raise RequestError("--tool and --since go with --draft")
     cases, runs, trial = read_cases(file), [], None
+    if not for_real:
+        raise RequestError(
+            f"this would make {counted(len(cases), 'call')} for real, side effects included; add "
+            "--run to do that. `sandboxd profile replay` judges the recorded calls and runs nothing"
+        )
     with ExitStack() as stack:
         if config_file:
             config = load_config(config_file)

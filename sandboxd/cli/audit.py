@@ -1,12 +1,15 @@
 """`sandboxd audit`: lists, shows and verifies the record, straight from its file."""
 
+import fnmatch
 import json
+import os
 import re
 import shlex
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,18 +17,20 @@ import typer
 from sandboxd.audit import reader, verification
 from sandboxd.audit.format import RUN
 from sandboxd.audit.reader import OUTCOMES, Call, Filter
-from sandboxd.base.errors import RequestError
+from sandboxd.base.errors import ConfigError, DeniedError, HostError, RequestError, os_error_as
 from sandboxd.base.paths import Dirs
 from sandboxd.base.text import printable
-from sandboxd.cli._options import Json
+from sandboxd.cli._options import ConfigFile, Json
 from sandboxd.cli._output import duration, print_fields, print_json, print_table, size, warn
-from sandboxd.cli._times import parse_time
+from sandboxd.cli._records import Records, Since, Until, period, record_paths
 
 app = typer.Typer()
 
 RECENT = 20
-_HEADER = ("STARTED", "CALL", "CLIENT", "TOOL", "OUTCOME", "TIME", "ARGUMENTS")
-_FOLLOW_WIDTHS = (19, 16, 12, 20, 13, 9, 0)
+_HEADER = ("STARTED", "CALL", "CLIENT", "TOOL", "OUTCOME", "TIME", "FLAGS", "ARGUMENTS")
+_FOLLOW_WIDTHS = (19, 16, 12, 20, 13, 9, 21, 0)
+_FLAGS = ("dangerous_combination", "would_refuse", "would_ask")
+_SHORT_RETENTION = 86400
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _SHORT_ARGUMENTS = 200
 
@@ -43,13 +48,20 @@ def audit(
         list[str] | None,
         typer.Option(metavar="NAME", help=f"Only these outcomes: {', '.join(OUTCOMES)}."),
     ] = None,
-    since: Annotated[
+    host: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="From then on: 2h, yesterday, 14:30, 2026-03-31."),
+        typer.Option(metavar="PATTERN", help="Only calls that reached or were refused this host."),
     ] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Up to then; a bare day is included.")
+    path: Annotated[
+        str | None,
+        typer.Option(metavar="PATTERN", help="Only calls that name this path, or one beneath it."),
     ] = None,
+    flag: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"Only calls with a flag: any, {', '.join(_FLAGS)}."),
+    ] = None,
+    since: Since = None,
+    until: Until = None,
     limit: Annotated[
         int | None,
         typer.Option(
@@ -71,16 +83,17 @@ def audit(
         if any(value not in (None, False, (), []) for value in context.params.values()):
             raise RequestError(f"put options after `{context.invoked_subcommand}`")
         return
-    now = datetime.now()
-    wanted = Filter(
-        client,
-        tool,
-        _outcomes(outcome or ()),
-        None if since is None else parse_time(since, now),
-        None if until is None else parse_time(until, now, end_of_day=True),
+    if path and re.match(r"~|\.\.?(/|$)", path):
+        path = os.path.abspath(os.path.expanduser(path))
+    wanted = replace(
+        period(since, until),
+        client=client,
+        tool=tool,
+        outcomes=_outcomes(outcome or ()),
+        host=host and re.sub(r"^\w+://|/.*|\.$", "", host.strip()),
+        path=path,
+        flags=_flags(flag or ()),
     )
-    if wanted.since and wanted.until and wanted.since >= wanted.until:
-        raise RequestError(f"--since {since} is not earlier than --until {until}")
     shown = RECENT if limit is None and not as_json else limit
     read = reader.follow if follow else reader.calls
     calls = read(Dirs.find().database, wanted, shown)
@@ -125,6 +138,41 @@ def show(
 
 
 @app.command()
+def report(
+    records: Records = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The page, or - for stdout.")
+    ] = Path("sandboxd-report.html"),
+    since: Since = None,
+    until: Until = None,
+    config_file: ConfigFile = None,
+) -> None:
+    """Write one HTML page about the calls of one machine or of many."""
+    from sandboxd.admin.reporting import page, summary
+    from sandboxd.cli._config import load_config
+    from sandboxd.config.files import write_text
+
+    paths = record_paths(records)
+    if output.suffix in (".db", ".jsonl") or output.resolve() in map(Path.resolve, paths):
+        raise RequestError(f"--output {output} could overwrite a record; name an .html file")
+    try:
+        config = load_config(config_file) if config_file or not records else None
+    except ConfigError:
+        if config_file:
+            raise
+        config = None  # the record has most of what it would give
+    text = page.render(summary.summarize(paths, period(since, until), config))
+    if str(output) in ("-", "/dev/stdout"):
+        sys.stdout.buffer.write(text.encode())
+    elif output.exists() and not output.is_file():
+        with os_error_as(HostError, f"cannot write {output}"):
+            output.write_bytes(text.encode())
+    else:
+        write_text(output, text)
+        print(printable(f"Wrote {output}"))
+
+
+@app.command()
 def verify(
     head: Annotated[
         str | None,
@@ -142,27 +190,54 @@ def verify(
     verdict = verification.verify(dirs.database, head)
     if not had_daemon and not running.exists(dirs):  # so nothing will end these calls
         verdict.interrupted, verdict.running = verdict.interrupted + verdict.running, 0
+    cut_short = _cut_short(verdict.kept_seconds)
     if as_json:
-        print_json({"ok": verdict.problem is None} | asdict(verdict))
+        is_complete = not (verdict.problem or verdict.interrupted or cut_short)
+        print_json({"ok": verdict.problem is None, "complete": is_complete} | asdict(verdict))
     elif verdict.problem:
         warn(f"the audit record does not verify: {printable(verdict.problem)}")
     elif not verdict.events:
         print("No calls are on record.")
     else:
         events = f"from event {verdict.pruned + 1} to {verdict.sequence}"
-        if verdict.interrupted:
+        if verdict.interrupted or cut_short:
             print(f"Nothing was altered {events}, but the record is incomplete.")
+        else:
+            print(f"The record is intact {events}.")
+        if verdict.interrupted:
             print(
                 f"Calls whose end is lost: {verdict.interrupted}. "
                 "`sandboxd audit --outcome interrupted,running` lists them."
             )
-        else:
-            print(f"The record is intact {events}.")
         if verdict.pruned:
-            print(f"Retention removed the {verdict.pruned} before those.")
+            print(f"Retention removed the {verdict.pruned} before those{cut_short or ''}.")
         print(f"Head: {verdict.head}")
     if verdict.problem:
         raise typer.Exit(1)
+
+
+def _cut_short(kept: float | None) -> str | None:
+    """Says so if retention removed events younger than a day, or than the ceiling allows."""
+    if kept is None:
+        return None
+    from sandboxd.config.system_config import SYSTEM_CONFIG
+
+    try:
+        floor = SYSTEM_CONFIG.ceiling().settings.daemon.audit_max_age
+    except DeniedError:
+        floor = None
+    if kept >= (floor or _SHORT_RETENTION):
+        return None
+    asked = f", and the ceiling asks for {duration(floor)}" if floor else ""
+    return f"; the last of them was only {duration(kept)} old{asked}"
+
+
+def _flags(options: Iterable[str]) -> tuple[str, ...]:
+    names = [name.strip().lower().replace("-", "_") for text in options for name in text.split(",")]
+    for name in names:
+        if name != "any" and not fnmatch.filter(_FLAGS, name):
+            raise RequestError(f"'{name}' is not a flag; use any, or one of {', '.join(_FLAGS)}")
+    return tuple("*" if name == "any" else name for name in names)
 
 
 def _outcomes(options: Iterable[str]) -> tuple[str, ...]:
@@ -183,6 +258,7 @@ def _row(call: Call) -> tuple[str, ...]:
         call["tool"],
         call["outcome"],
         duration(wall_ms / 1000) if isinstance(wall_ms, int | float) else "-",
+        ",".join(str(flag.get("kind")) for flag in call.get("flags", ())) or "-",
         arguments[:_SHORT_ARGUMENTS] + ("..." if len(arguments) > _SHORT_ARGUMENTS else ""),
     )
 

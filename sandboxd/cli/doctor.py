@@ -24,7 +24,7 @@ def doctor(as_json: Json = False) -> None:
     """
     from sandboxd.admin.doctor import examine
 
-    found = examine(Dirs.find(), _working_directory())
+    found = examine(Dirs.find(), working_directory())
     if as_json:
         print_json(asdict(found))
     else:
@@ -37,7 +37,7 @@ def doctor(as_json: Json = False) -> None:
         raise typer.Exit(1)
 
 
-def _working_directory() -> Path | None:
+def working_directory() -> Path | None:
     try:
         return Path.cwd()
     except FileNotFoundError:

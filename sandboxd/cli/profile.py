@@ -1,4 +1,4 @@
-"""`sandboxd profile`. Its `learn` and `test` commands are in `_learn_and_test.py`."""
+"""`sandboxd profile`. Its longer commands are in `_learn_and_test.py` and `_replay.py`."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import typer
 
 from sandboxd.base.errors import DeniedError, RequestError
 from sandboxd.base.paths import Dirs
-from sandboxd.cli import _learn_and_test
+from sandboxd.cli import _learn_and_test, _replay
 from sandboxd.cli._config import home_and_project, load_config
 from sandboxd.cli._options import ConfigFile, Json, Project, list_by_default
 from sandboxd.cli._output import print_json, print_table, printable_lines, warn
@@ -18,7 +18,7 @@ from sandboxd.cli._output import print_json, print_table, printable_lines, warn
 if TYPE_CHECKING:
     from sandboxd.config.config import Config
 
-app = typer.Typer(help="List, show, explain, compare, learn and test profiles.")
+app = typer.Typer(help="List, show, explain, compare, replay, learn and test profiles.")
 
 
 def list_(config_file: ConfigFile = None, as_json: Json = False) -> None:
@@ -131,6 +131,7 @@ def diff(
     raise typer.Exit(int(wider))
 
 
+app.command()(_replay.replay)
 app.command()(_learn_and_test.learn)
 app.command("test")(_learn_and_test.check_cases)
 

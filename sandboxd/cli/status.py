@@ -1,7 +1,8 @@
 """`sandboxd status`."""
 
+from dataclasses import asdict
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -9,6 +10,9 @@ from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json
 from sandboxd.cli._output import duration, print_fields, print_json, print_table, warn
 from sandboxd.client import control
+
+if TYPE_CHECKING:
+    from sandboxd.admin.mandate import Mandate
 
 app = typer.Typer()
 
@@ -19,11 +23,19 @@ NOT_RUNNING = 3
 @app.command()
 def status(as_json: Json = False) -> None:
     """Show what the daemon is doing. Exits with 3 if none runs, and starts none."""
-    found = control.status(Dirs.find())
+    from sandboxd.admin import mandate
+
+    found = control.status(dirs := Dirs.find())
     if as_json:
-        print_json({"running": found is not None, **(found or {})})
+        print_json(
+            {
+                "running": found is not None,
+                **(found or {}),
+                **(asdict(mandate.examine(dirs)) if found else {}),
+            }
+        )
     elif found:
-        _show(found)
+        _show(found, mandate.examine(dirs))
     else:
         print("The daemon is not running. Any call starts it.")
     if not found:
@@ -32,7 +44,7 @@ def status(as_json: Json = False) -> None:
         warn(f"version {installed} is installed; after `sandboxd stop` the next call starts it")
 
 
-def _show(found: dict[str, Any]) -> None:
+def _show(found: dict[str, Any], mandate: "Mandate") -> None:
     pools = ", ".join(f"{pool['profile']}: {pool['parked']}" for pool in found["pools"])
     print_fields(
         {
@@ -40,11 +52,17 @@ def _show(found: dict[str, Any]) -> None:
             f"up {duration(found['uptime_seconds'])}",
             "config": found["config_path"],
             "policy": found["policy_sha256"] or None,
+            "ceiling": mandate.ceiling_sha256,
+            "report-only": mandate.report_only_sha256,
             "calls": f"{found['running_calls']} running, {found['queued_calls']} queued",
             "parked": f"{found['parked_sandboxes']}" + (f" ({pools})" if pools else ""),
             "hosts": f"{found['connections']} connected",
         }
     )
+    if mandate.exports:
+        print()
+        rows = [(one.signal, one.target, one.waiting, one.error) for one in mandate.exports]
+        print_table(("EXPORT", "TO", "WAITING", "ERROR"), rows)
     if found["calls"]:
         print()
         print_table(("CALL", "CLIENT", "TOOL", "STATE", "FOR"), map(_call_row, found["calls"]))
@@ -58,6 +76,10 @@ def _show(found: dict[str, Any]) -> None:
             for name, why in found["templates"].items()
         }
         print_table(("PRELOADED", "STARTS"), sorted(ways.items()))
+    for line in filter(
+        None, (mandate.ceiling_error, mandate.report_only_error, *mandate.overridden)
+    ):
+        warn(line)
     if found["config_error"]:
         warn(f"calls are refused until the config is fixed: {found['config_error']}")
 

@@ -1,22 +1,28 @@
 """The administrator's ceiling: the most that any config on the machine may ask for."""
 
+import hashlib
+import json
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from sandboxd.base.errors import DeniedError, RequestError
+from sandboxd.config import floors
+from sandboxd.config.config import Config
 from sandboxd.config.document import Document
 from sandboxd.config.paths import ConfigPath, PathVariables
+from sandboxd.config.sections.export import ExportSettings
 from sandboxd.config.sections.fields import SettingError, Settings
 from sandboxd.config.sections.limits import LimitSettings
 from sandboxd.config.sections.network import NetworkSettings, RequestPattern
 from sandboxd.config.sections.profiles import SyscallSettings
+from sandboxd.config.sections.proxy import ProxySettings
 from sandboxd.config.sections.rules import Rule
 from sandboxd.config.sections.secrets import HostnamePattern
 from sandboxd.config.sections.servers import ServerSettings
@@ -82,6 +88,9 @@ class GrantSettings(Settings):
     publish: bool = Field(
         default=False, description="Whether profiles may. Left out, only if `network` is too."
     )
+    ask_network: bool = Field(
+        default=True, description="Whether profiles may set it. `network` bounds the answers."
+    )
     show_secrets: bool = Field(default=False, description="Whether profiles may set it.")
     write_auto_run: bool = Field(default=False, description="Whether profiles may set it.")
 
@@ -115,12 +124,44 @@ class CeilingSettings(Settings):
         default=None, description="Where secrets may come from."
     )
     preload: bool = Field(default=True, description="Whether code may be preloaded in a template.")
+    run: bool = Field(
+        default=True, description="Whether `sandboxd run` and sandboxed functions may be used."
+    )
+    lasting_shell: bool = Field(default=True, description="Whether a shell may outlast a call.")
+    remote_servers: bool = Field(default=True, description="Whether a server may have a `url`.")
+    ask_paths: bool = Field(
+        default=True, description="Whether servers may set it. `[grants]` bounds the answers."
+    )
+    sampling: bool = Field(default=True, description="Whether servers may set it.")
     ask: list[Rule] = Field(
         default=[], description="What always needs approval, written like a client's `ask`."
     )
     grants: GrantSettings = Field(
         default_factory=GrantSettings, description="The most that any profile may grant."
     )
+    trust: floors.TrustFloors = Field(
+        default_factory=floors.TrustFloors, description="Floors for `[trust]` and approvals."
+    )
+    daemon: floors.DaemonFloors = Field(
+        default_factory=floors.DaemonFloors, description="Floors for `[daemon]`."
+    )
+    proxy: ProxySettings | None = Field(
+        default=None, description="Replaces `[proxy]`, and the daemon's proxy variables."
+    )
+    export: ExportSettings = Field(
+        default_factory=ExportSettings, description="An export that no config can turn off."
+    )
+
+    @model_validator(mode="after")
+    def _check_proxy(self) -> Self:
+        if self.proxy and self.proxy.url is None:
+            raise SettingError(("proxy",), 'needs `url`; write url = "" for no proxy')
+        return self
+
+
+def digest(data: object) -> str:
+    """A SHA-256 of parsed TOML, which ignores comments, order and file locations."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()
 
 
 class Ceiling:
@@ -137,6 +178,60 @@ class Ceiling:
         allowed = self._settings.backends if self._settings else None
         return allowed is None or name in allowed
 
+    @cached_property
+    def settings(self) -> CeilingSettings:
+        return self._settings or CeilingSettings()
+
+    @cached_property
+    def digest(self) -> str | None:
+        return digest(self.document.data) if self._settings else None
+
+    @property
+    def export(self) -> ExportSettings | None:
+        return self._settings.export if self._settings and self._settings.export.is_on else None
+
+    def overrides(self, config: Config) -> list[floors.Override]:
+        if not (own := self._settings):
+            return []
+        return list(floors.overrides(config.settings, own.trust, own.daemon, own.proxy))
+
+    def bind(self, config: Config) -> Config:
+        """The config with every setting raised to its floor."""
+        if not (changes := self.overrides(config)):
+            return config
+        return Config(config.document, floors.applied(config.settings, changes), config.supplied)
+
+    def refusal(
+        self,
+        profile: Profile,
+        server: ServerSettings | None,
+        project: str | None,
+        *,
+        preload: bool = False,
+        uses: Sequence[str] = (),
+    ) -> str | None:
+        """What `admit` would raise."""
+        try:
+            self.admit(profile, server, project, preload=preload, uses=uses)
+        except DeniedError as error:
+            return str(error)
+        return None
+
+    def refusal_of_use(
+        self, policy: NetworkPolicy, hosts: Sequence[Mapping[str, Any]], backend: str | None
+    ) -> str | None:
+        """For what only a call's end shows: the back end, and hosts from answers or registries."""
+        allowed = self.settings.backends
+        if backend and allowed is not None and backend not in allowed:
+            return f"it ran on {backend!r}, which is not in the ceiling's `backends`"
+        for one in hosts:
+            name, port = one["host"], one["port"]
+            if port and not policy.decide(name, port).allowed:
+                alone = replace(policy, allow=(), internal=()).allowing(name, port)
+                if why := self.network_refusal(alone):
+                    return f"it reached {name}:{port}, and {why}"
+        return None
+
     def admit(
         self,
         profile: Profile,
@@ -144,11 +239,16 @@ class Ceiling:
         project: str | None = None,
         *,
         preload: bool = False,
+        uses: Sequence[str] = (),
     ) -> None:
-        """Raises DeniedError if it exceeds the ceiling. `preload`: a tool's code is preloaded."""
+        """Raises DeniedError if it exceeds the ceiling.
+
+        `preload`: a tool's code is preloaded. `uses`: the switches, such as `run`, that it needs.
+        """
         if self._settings is None:
             return
         found = [
+            *_switched_off(self._settings, profile, server, uses),
             *_beyond_lists(
                 self._settings, profile, server, PathVariables(self._home, project), preload
             ),
@@ -232,6 +332,17 @@ def _rule(found: ExtraAccess, written: set[str]) -> tuple[str, ...] | None:
     }
     key, *rest = found.key
     return next(((name, *rest) for name in bounds.get(key, [key]) if name in written), None)
+
+
+def _switched_off(
+    settings: CeilingSettings, profile: Profile, server: ServerSettings | None, uses: Sequence[str]
+) -> Iterator[SettingError]:
+    of_server = {"remote_servers": "url", "ask_paths": "ask_paths", "sampling": "sampling"}
+    for key in (*uses, *(key for key, own in of_server.items() if getattr(server, own, None))):
+        if not getattr(settings, key):
+            yield SettingError((key,), "is turned off")
+    if profile.network.asks and not settings.grants.ask_network:
+        yield SettingError(("grants", "ask_network"), f"profile {profile.name!r} sets it")
 
 
 def _beyond_lists(

@@ -16,6 +16,7 @@ from sandboxd.config.layers import Layer, merge
 from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.clients import ClientName, ClientSettings, TrustSettings
 from sandboxd.config.sections.daemon import DaemonSettings
+from sandboxd.config.sections.export import ExportSettings
 from sandboxd.config.sections.fields import SettingError, Settings
 from sandboxd.config.sections.profiles import ProfileName, ProfileSettings
 from sandboxd.config.sections.proxy import ProxySettings
@@ -54,6 +55,9 @@ class ConfigSettings(Settings):
     )
     proxy: ProxySettings = Field(
         default_factory=ProxySettings, description="The company proxy that carries allowed traffic."
+    )
+    export: ExportSettings = Field(
+        default_factory=ExportSettings, description="Where the audit record is sent as well."
     )
 
 

@@ -1,20 +1,28 @@
 """Reads the administrator's files in /etc/sandboxd. That path cannot be overridden."""
 
-import hashlib
-import json
 import os
 import pwd
 from collections.abc import Hashable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from sandboxd.base.errors import ConfigError, DeniedError, RequestError, os_error_as
-from sandboxd.config.ceiling import Ceiling
+from sandboxd.config.ceiling import Ceiling, digest
 from sandboxd.config.config import Config
 from sandboxd.config.document import Document
 from sandboxd.config.files import read_document
 from sandboxd.config.sections.servers import ServerSettings
 
 _CEILING = "ceiling.toml"
+_REPORT_ONLY = "ceiling.report-only.toml"
+NO_SDK = "export over OTLP needs an extra; install `sandboxd[otel]` in place of `sandboxd`"
+
+
+def has_sdk() -> bool:
+    try:
+        return all(map(find_spec, ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto")))
+    except ModuleNotFoundError:
+        return False
 
 
 class SystemConfig:
@@ -28,16 +36,24 @@ class SystemConfig:
         if self._cached is None or self._cached[0] != stamp:
             try:
                 document = self._read(path) if path in self._files() else Document("", str(path))
-                self._cached = stamp, _ceiling(document)
+                ceiling = _ceiling(document)
+                if ceiling.export and ceiling.export.otlp and not has_sdk():
+                    raise ConfigError(f"{document.where(('export', 'otlp'))}: {NO_SDK}")
+                self._cached = stamp, ceiling
             except ConfigError as error:
                 raise DeniedError(
                     f"no call runs until the administrator fixes the ceiling: {error}"
                 ) from None
         return self._cached[1]
 
+    def candidate(self) -> Ceiling | None:
+        """The ceiling that only reports. Raises ConfigError, which must refuse no call."""
+        path = self._directory / _REPORT_ONLY
+        return _ceiling(self._read(path)) if path in self._files() else None
+
     def documents(self) -> list[Document]:
         """The files beside the ceiling, which supply profiles and servers. Raises ConfigError."""
-        return [self._read(path) for path in self._files() if path.name != _CEILING]
+        return [self._read(p) for p in self._files() if p.name not in (_CEILING, _REPORT_ONLY)]
 
     def stamp(self) -> Hashable:
         """A value that changes when any of the files does, or its owner or mode."""
@@ -70,8 +86,22 @@ SYSTEM_CONFIG = SystemConfig(Path("/etc/sandboxd"))
 
 def review(config: Config, home: str, project: str | None, candidate: Path | None) -> list[str]:
     """A line for each tool or server that the ceiling in force, or a candidate, disables."""
-    ceiling = _ceiling(read_document(candidate)) if candidate else SYSTEM_CONFIG.ceiling()
-    return list(dict.fromkeys(_disabled(ceiling, config, home, project)))
+    return list(dict.fromkeys(_disabled(load_ceiling(candidate), config, home, project)))
+
+
+def load_ceiling(path: Path | None) -> Ceiling:
+    """The ceiling in a file of anyone's, or else the one in force."""
+    return _ceiling(read_document(path)) if path else SYSTEM_CONFIG.ceiling()
+
+
+def overridden(ceiling: Ceiling, config: Config) -> list[str]:
+    """A line for each setting that the user wrote and the ceiling replaces."""
+    written = config.document.data
+    return [
+        f"{config.document.where((one.section, one.key))}: under the ceiling, {one}"
+        for one in ceiling.overrides(config)
+        if one.key in written.get(one.section, {})
+    ]
 
 
 def policy_digest(config: Config) -> str:
@@ -80,8 +110,7 @@ def policy_digest(config: Config) -> str:
         ceiling: object = SYSTEM_CONFIG.ceiling().document.data
     except DeniedError:
         ceiling = "unreadable"
-    policy = [ceiling, *(document.data for document in (config.document, *config.supplied))]
-    return hashlib.sha256(json.dumps(policy, sort_keys=True, default=str).encode()).hexdigest()
+    return digest([ceiling, *(document.data for document in (config.document, *config.supplied))])
 
 
 def _disabled(ceiling: Ceiling, config: Config, home: str, project: str | None) -> Iterator[str]:

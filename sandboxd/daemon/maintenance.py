@@ -9,6 +9,8 @@ from sandboxd.base.errors import HostError
 from sandboxd.base.events import event
 from sandboxd.daemon import logs
 from sandboxd.daemon.daemon import Daemon
+from sandboxd.daemon.exporter import Exporter
+from sandboxd.export import cursor
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +19,15 @@ _PRUNE_SECONDS = 60
 
 
 async def watch(daemon: Daemon) -> None:
+    exporter = Exporter(daemon)
+    try:
+        await _watch(daemon, exporter)
+        await anyio.sleep_forever()  # the calls that are still ending are exported too
+    finally:
+        await exporter.stop()
+
+
+async def _watch(daemon: Daemon, exporter: Exporter) -> None:
     dirs = daemon.dirs
     ours = _inode(dirs.socket), _inode(dirs.lock)
     while not daemon.stopping.is_set():
@@ -25,16 +36,21 @@ async def watch(daemon: Daemon) -> None:
             daemon.stop()
         if daemon.connections:  # only a connected host can be told of a change
             await daemon.live_config.refresh()
+        await exporter.update()
         logs.rotate(dirs.log)
         await anyio.sleep(_WATCH_SECONDS)
 
 
 async def prune(daemon: Daemon) -> None:
     while True:
-        # A broken config may be one that asks to keep more.
-        if not daemon.live_config.error:
-            settings = daemon.live_config.snapshot.config.daemon
-            limits = settings.audit_max_age, settings.audit_max_size
+        await daemon.live_config.refresh()  # a new ceiling holds even if no call has come
+        snapshot = daemon.live_config.snapshot
+        # A broken config or ceiling may be one that asks to keep more.
+        if not (daemon.live_config.error or snapshot.ceiling_error):
+            settings = snapshot.config.daemon
+            exported = cursor.delivered(cursor.streams(daemon.dirs.state, snapshot.exports))
+            limits = settings.audit_max_age, settings.audit_max_size, exported
+            daemon.audit.audit.policy = dict(snapshot.hashes)
             try:
                 # Closing the audit record ends the thread's work.
                 if count := await anyio.to_thread.run_sync(

@@ -31,6 +31,7 @@ from sandboxd.gate.approval.approvals import Approvals, Request
 from sandboxd.gate.approval.question import Answer
 from sandboxd.gate.approval.remembered import is_remembered, tool_edit
 from sandboxd.gate.authorization import Authorization, label, rule_arguments, subject_of
+from sandboxd.gate.call_facts import switches
 from sandboxd.gate.exposure.tracker import Exposures
 from sandboxd.gate.idempotency.keys import digest
 from sandboxd.gate.idempotency.replay import IdempotencyKeys
@@ -158,7 +159,7 @@ class Gate:
             if subject.kind in ("tool", "prompt"):
                 await self._check_pin(snapshot, caller, tool, is_tool=subject.kind == "tool")
             rule = "ceiling"
-            _admit(snapshot, caller, tool, profile)
+            _admit(snapshot, caller, tool, profile, subject.kind)
             profile = await self._registries.added_to(profile, snapshot, caller)
         except DeniedError as error:
             return replace(authz, profile=profile).denied(Verdict(Decision.DENY, str(error), rule))
@@ -180,7 +181,8 @@ class Gate:
         if authz.verdict.decision is not Decision.ASK:
             return False
         caller, profile, name = call.caller, authz.require_allowed(), authz.subject.name
-        state = caller.connection.state if caller.connection else None
+        may_remember = call.snapshot.ceiling.settings.trust.remember
+        state = caller.connection.state if caller.connection and may_remember else None
         remembered = ("approved", label(call, authz), profile)
         by_rule = [] if authz.verdict is authz.combination_verdict else [authz.verdict]
         edit = tool_edit(call, authz) if by_rule else None
@@ -235,7 +237,7 @@ class Gate:
             note = f"sandboxd: the text about this resource {withheld(tool.server)}"
             definition = {"uri": tool.name, "name": tool.name, "description": note}
         with suppress(RequestError):  # a call will say that it lacks a project
-            _admit(snapshot, caller, tool, tool.profile(caller))
+            _admit(snapshot, caller, tool, tool.profile(caller), "tool")
         return annotations.labelled(definition, tool.labels) if method == LIST_TOOLS else definition
 
     async def _check_pin(
@@ -247,9 +249,13 @@ class Gate:
             await self.pins.check_name(snapshot.config, caller, tool)
 
 
-def _admit(snapshot: ConfigSnapshot, caller: Caller, tool: Tool, profile: Profile) -> None:
+def _admit(
+    snapshot: ConfigSnapshot, caller: Caller, tool: Tool, profile: Profile, kind: str
+) -> None:
     server = snapshot.config.settings.servers.get(tool.server or "")
-    snapshot.ceiling.admit(profile, server, caller.project, preload=tool.preloads)
+    snapshot.ceiling.admit(
+        profile, server, caller.project, preload=tool.preloads, uses=switches(tool, kind)
+    )
 
 
 def _unknown(call: Call) -> UnknownToolError:

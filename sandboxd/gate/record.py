@@ -13,6 +13,7 @@ from sandboxd.base.json_values import map_strings
 from sandboxd.base.report import Outcome, Report
 from sandboxd.call.request import CALL_TOOL, Call
 from sandboxd.call.result import Result
+from sandboxd.gate import call_facts
 from sandboxd.gate.access import Decision
 from sandboxd.gate.authorization import Authorization, label, rule_arguments
 
@@ -44,7 +45,7 @@ class AuditEntry:
 
     async def end(self, result: Result) -> Report:
         kept = self._redacted(result)
-        await self._audit.ended(self._report(kept), kept.hosts)
+        await self._audit.ended(self._recorded(kept), kept.hosts)
         return self._logged(result)
 
     async def refuse(self, result: Result) -> Report:
@@ -53,7 +54,7 @@ class AuditEntry:
         if authz and self._decision is Decision.DENY:
             kept = replace(kept, reason=authz.verdict.reason)
         decision = Decision.ASK if self._decision is Decision.ASK else Decision.DENY
-        await self._audit.refused(self._intent(decision), self._report(kept))
+        await self._audit.refused(self._intent(decision), self._recorded(kept))
         return self._logged(result)
 
     @property
@@ -86,12 +87,24 @@ class AuditEntry:
     def _report(self, result: Result) -> Report:
         return result.report(self._call.id, self._authz.flags if self._authz else ())
 
+    def _recorded(self, result: Result) -> Report:
+        """What a report-only ceiling finds is for the record alone, so that no caller notices."""
+        report = self._report(result)
+        if result.outcome is Outcome.DENIED:
+            return report
+        found = call_facts.report_only(self._call, self._authz, result)
+        flags = (replace(flag, message=self.redact(flag.message)) for flag in found)
+        return replace(report, flags=(*report.flags, *flags)) if found else report
+
     def _name(self, name: str) -> str:
         """A resource's name is a URI, which may hold a password."""
         return self._scrub(masking.without_credentials(name, []))
 
     def _intent(self, decision: str | None) -> CallInfo:
         call, authz = self._call, self._authz
+        facts = call_facts.facts(call, authz)
+        if "added" in facts:  # paths from the call's arguments
+            facts["added"] = map_strings(facts["added"], self.redact)
         return CallInfo(
             call.id,
             call.caller.client,
@@ -101,6 +114,8 @@ class AuditEntry:
             call.caller.project,
             decision or Decision.ALLOW,
             authz.verdict.rule if authz else None,
+            facts,
+            call_facts.particulars(call, authz),
         )
 
     def _logged(self, result: Result) -> Report:

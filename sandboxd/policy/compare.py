@@ -5,7 +5,7 @@ change is put to both profiles instead.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from itertools import product
@@ -21,6 +21,8 @@ from sandboxd.policy.profile import PATH_LISTS, Profile, format_limit
 from sandboxd.policy.secrets import Secret
 from sandboxd.policy.sensitive_paths import credential_store, private_entry
 
+# Placeholders, so that a profile reads the same on every machine.
+HOME, PROJECT = "/<home>", "/<project>"
 # From least to most. A path is hidden unless one of them says otherwise.
 ACCESS = ("deny_paths", "read", "overlay", "write")
 SWITCHES = (
@@ -48,6 +50,36 @@ class ExtraAccess:
 def with_real_paths(profile: Profile, real: Callable[[str], str]) -> Profile:
     paths: dict[str, Any] = {key: tuple(map(real, getattr(profile, key))) for key in PATH_LISTS}
     return replace(profile, **paths)
+
+
+def with_added(profile: Profile, added: Mapping[str, list[Any]]) -> Profile:
+    """With the grants that an audit entry lists under `added`."""
+    if not added:
+        return profile
+    rules = (HostnameRule.parse(text, WEB_PORTS) for text in added.get("network", ()))
+    return replace(
+        profile,
+        read=(*profile.read, *added.get("read", ())),
+        write=(*profile.write, *added.get("write", ())),
+        publish=(*profile.publish, *((one[0], one[1]) for one in added.get("publish", ()))),
+        network=replace(profile.network, allow=(*profile.network.allow, *rules)),
+    )
+
+
+def grants_of(profile: Profile) -> dict[str, Any]:
+    """Its grants and limits, as the audit record keeps them. Build it with HOME and PROJECT."""
+    paths = {
+        key: [as_written(path) for path in getattr(profile, key)]
+        for key in ("read", "write", "overlay")
+    }
+    network = [str(rule) for rule in profile.network.allow]
+    secrets = {one.name: list(map(str, one.hosts)) for one in profile.network.secrets if one.hosts}
+    found = paths | {"network": network, "secrets": secrets, "limits": asdict(profile.limits)}
+    return {key: value for key, value in found.items() if value}
+
+
+def as_written(text: str) -> str:
+    return text.replace(HOME, "~").replace(PROJECT, "{project}")
 
 
 def excess(

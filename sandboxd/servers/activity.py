@@ -8,6 +8,7 @@ from sandboxd.audit import masking
 from sandboxd.audit.format import BETWEEN_CALLS
 from sandboxd.audit.thread import AuditThread
 from sandboxd.audit.writer import CallInfo
+from sandboxd.base.report import Flag
 from sandboxd.call.connection import Json
 from sandboxd.call.request import Caller, new_id
 from sandboxd.call.result import Result
@@ -46,16 +47,26 @@ class ActivityLog:
 
     async def end(self, entry: str, launch: Owner, result: Result) -> None:
         kept = result.redacted(launch.snapshot.egress.scrub)
-        await self._audit.ended(kept.report(entry), kept.hosts)
+        await self._audit.ended(kept.report(entry, _report_only(launch, kept)), kept.hosts)
 
     async def add(self, launch: Owner, result: Result, redact: Callable[[str], str]) -> None:
         """What has already happened between calls."""
         intent, kept = _intent(launch, BETWEEN_CALLS), result.redacted(redact)
-        await self._audit.happened(intent, kept.report(intent.call_id), kept.hosts)
+        report = kept.report(intent.call_id, _report_only(launch, kept))
+        await self._audit.happened(intent, report, kept.hosts)
+
+
+def _report_only(launch: Owner, result: Result) -> tuple[Flag, ...]:
+    candidate = launch.snapshot.candidate
+    why = candidate and candidate.refusal_of_use(launch.profile.network, result.hosts, None)
+    return (Flag("would_refuse", why, ()),) if why else ()
 
 
 def _intent(launch: Owner, what: str) -> CallInfo:
     tool, profile = f"{what} {launch.name}", launch.profile.name
+    facts = {**launch.snapshot.hashes, "kind": "activity"}
+    if launch.name in launch.snapshot.config.settings.servers:
+        facts["server"] = launch.name
     return CallInfo(
-        new_id(), launch.client, tool, {}, profile, launch.caller.project, "allow", None
+        new_id(), launch.client, tool, {}, profile, launch.caller.project, "allow", None, facts
     )

@@ -38,6 +38,7 @@ class Listing:
     lists: Mapping[str, Mapping[str, Json]]
     # It was made without the network that the server tried to use, so it may lack something.
     partial: bool = field(default=False, compare=False)
+    version: str = ""  # from its `serverInfo`
     _pinned: dict[str | None, definitions.Definitions] = field(default_factory=dict, compare=False)
 
     @cached_property

@@ -97,6 +97,7 @@ class ListingCache:
                 "instructions": listing.instructions,
                 "lists": listing.lists,
                 "partial": listing.partial,
+                "version": listing.version,
             }
             try:
                 state_files.write(self._path(launch), record)
@@ -113,7 +114,8 @@ class ListingCache:
         with suppress(HostError):  # it is only a cache
             match record := state_files.read(self._path(launch)) or {}:
                 case {"stamp": str(stamp), "instructions": str(text), "lists": dict(lists)}:
-                    listing = Listing(text, lists, bool(record.get("partial")))
+                    version = str(record.get("version", ""))
+                    listing = Listing(text, lists, bool(record.get("partial")), version)
                     seen = self._seen[launch] = _Seen(listing, stamp)
         return seen
 

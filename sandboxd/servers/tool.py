@@ -90,6 +90,7 @@ class ServerTool(_OfServer):
         self.definition = self._listed | {KINDS[kind].identifier: self.name}
         self.pin = definitions.key(KINDS[kind].noun, own_name)
         self.offered = listing.definitions(launch.project)
+        self.server_version = listing.version
 
     @property
     def launch(self) -> Launch:

@@ -29,6 +29,7 @@ _PIP = ("venv/bin", [f"{PYTHON} -m venv venv", "venv/bin/pip install -qr require
 KITS = {
     "conda": _CONDA,
     "compilers": _CONDA,
+    "telemetry": _CONDA,
     "npm": _NPM,
     "hosts": _NPM,
     "oauth": _NPM,
@@ -40,7 +41,7 @@ KITS = {
     "pythons": ("bin", ["micromamba --version", "bash install"]),
 }
 # These share micromamba's package cache, so they are installed one after the other.
-FROM_CONDA = ("pythons", "conda", "compilers")
+FROM_CONDA = ("pythons", "conda", "compilers", "telemetry")
 
 # False during a test of `make test`, which installs no kit.
 allowed = True

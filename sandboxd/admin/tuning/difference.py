@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from sandboxd.admin.tuning.settings_difference import between_settings
 from sandboxd.config.config import Config
 from sandboxd.config.toml_writer import toml_value
-from sandboxd.policy.compare import excess
+from sandboxd.policy.compare import HOME, PROJECT, as_written, excess
 from sandboxd.policy.profile import Profile
-
-# Placeholders, so that the diff is the same on every machine.
-HOME, PROJECT = "/<home>", "/<project>"
 
 
 @dataclass(frozen=True)
@@ -43,10 +41,17 @@ def between_profiles(subject: str, old: Profile, new: Profile, home: str = HOME)
     for key in ("backend", "image", "workdir"):
         before, after = (toml_value(getattr(one, key) or "") for one in (old, new))
         if before != after:
-            changes.append(Change(subject, "changed", key, f"from {before} to {after}"))
+            what = f"from {before} to {after}"
+            if key == "backend" and "landlock" in (old.backend, new.backend):  # it confines less
+                is_wider = new.backend == "landlock"
+                changes.append(
+                    Change(subject, "wider" if is_wider else "narrower", key, f"{key} {what}")
+                )
+            else:
+                changes.append(Change(subject, "changed", key, what))
     for name in sorted({name for name, _ in set(old.env) ^ set(new.env)}):
         changes.append(Change(subject, "changed", "env", name))
-    return [Change(c.subject, c.direction, c.key, _as_written(c.what)) for c in changes]
+    return [Change(c.subject, c.direction, c.key, as_written(c.what)) for c in changes]
 
 
 def between_configs(old: Config, new: Config) -> Iterator[Change]:
@@ -71,12 +76,8 @@ def between_configs(old: Config, new: Config) -> Iterator[Change]:
                 yield from between_profiles(subject, profile, successor)
             else:
                 yield Change(subject, "narrower", "", "is gone")
-    for section in ("tools", "servers"):
-        for name, table in getattr(new.settings, section).items():
-            previous = getattr(old.settings, section).get(name)
-            words = table.command + getattr(table, "args", [])
-            if not previous or words != previous.command + getattr(previous, "args", []):
-                yield Change(f"{section}.{name}", "changed", "command", f"is {toml_value(words)}")
+    for subject, direction, key, what in between_settings(old.settings, new.settings):
+        yield Change(subject, direction, key, what if direction == "changed" else f"{key} {what}")
 
 
 def _subjects(config: Config) -> dict[str, Profile]:
@@ -86,7 +87,3 @@ def _subjects(config: Config) -> dict[str, Profile]:
         for _, key, name, settings in config.profile_uses()
         if settings.enabled
     }
-
-
-def _as_written(text: str) -> str:
-    return text.replace(HOME, "~").replace(PROJECT, "{project}")

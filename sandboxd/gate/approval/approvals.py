@@ -149,7 +149,8 @@ class Approvals:
         """Has the MCP host ask, if it can and may. Raises DeniedError."""
         caller = call.caller
         settings = access.settings_of(call.snapshot.config.settings.clients, caller.client)
-        in_host = settings.approve_in == "host" and question.can_elicit(caller.capabilities)
+        places = settings.approve_in, call.snapshot.ceiling.settings.trust.approve_in
+        in_host = "terminal" not in places and question.can_elicit(caller.capabilities)
         if in_host and caller.connection and not request.answer:
             await self._ask_host(call, request)
 

@@ -17,6 +17,8 @@ def tool_edit(call: Call, authz: Authorization) -> Edit | None:
     explicit = [rule for rule in settings.ask if rule.argument or rule.tool != "@destructive"]
     if first_match([*explicit, *snapshot.ceiling.ask], subject, rule_arguments(call)):
         return None
+    if not snapshot.ceiling.settings.trust.remember:
+        return None
     if not (tool.server and tool.is_defined and subject.kind == "tool"):
         return None
     definition = f"{tool.server}\0{tool.offered.get(tool.pin)}".encode(errors="surrogatepass")

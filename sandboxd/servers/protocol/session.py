@@ -75,7 +75,9 @@ class Session:
         text = self._opening.get("instructions")
         instructions = text[:_MAX_INSTRUCTIONS] if isinstance(text, str) else ""
         lists = {m: await self._list(m, KINDS[m].capability in capabilities) for m in wanted}
-        return Listing(instructions, lists)
+        modern = as_object(self._opening.get("_meta")).get(f"{_RESERVED}serverInfo")
+        version = as_object(self._opening.get("serverInfo", modern)).get("version", "")
+        return Listing(instructions, lists, version=printable(str(version)[:64]))
 
     def follow_lists(self) -> None:
         """An older server tells of changed lists unasked."""

@@ -207,15 +207,15 @@ class RemoteServer:
         if listing != self._recall():
             try:
                 record = {"instructions": listing.instructions, "lists": listing.lists}
-                state_files.write(self._saved, record)
+                state_files.write(self._saved, record | {"version": listing.version})
             except HostError as error:
                 log.warning("%s", error)
 
     def _recall(self) -> Listing | None:
         with suppress(HostError):  # it is only a cache
             match state_files.read(self._saved):
-                case {"instructions": str(text), "lists": dict(lists)}:
-                    return Listing(text, lists)
+                case {"instructions": str(text), "lists": dict(lists), **others}:
+                    return Listing(text, lists, version=str(others.get("version", "")))
         return None
 
 

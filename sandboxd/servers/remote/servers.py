@@ -67,11 +67,11 @@ def narrowed(launch: Launch) -> Launch:
 
 
 def network_only(launch: Launch) -> Profile:
-    return _network_only(launch.profile, frozenset(launch.settings.secrets))
+    return only_network(launch.profile, frozenset(launch.settings.secrets))
 
 
 @lru_cache(maxsize=256)
-def _network_only(profile: Profile, names: frozenset[str]) -> Profile:
+def only_network(profile: Profile, names: frozenset[str]) -> Profile:
     secrets = tuple(secret for secret in profile.network.secrets if secret.name in names)
     network = replace(profile.network, secrets=secrets, asks=False, wants_registries=False)
     return Profile(profile.name, profile.limits, profile.backend, profile.image, network=network)

@@ -53,7 +53,7 @@ def team(daemon, tmp_path):
         (tmp_path / name).write_text("hello")
     (tmp_path / "cases.toml").write_text(CASES)
     daemon.configure(CONFIG)
-    return lambda *words: daemon.cli("profile", "test", *words, cwd=tmp_path)
+    return lambda *words: daemon.cli("profile", "test", "--run", *words, cwd=tmp_path)
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""`sandboxd audit report`: sums up records, and writes them as one page."""
