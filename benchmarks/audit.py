@@ -1,6 +1,8 @@
-"""A million calls on record: a call is no slower, and a filtered look-up stays quick."""
+"""A million calls on record: calls, look-ups, the report and the replay. And export's cost."""
 
+import os
 import random
+import subprocess
 import tempfile
 import time
 from contextlib import closing
@@ -9,15 +11,28 @@ from pathlib import Path
 from benchmarks.frame import sandboxed, spawn
 from sandboxd.audit.format import COLUMNS, GENESIS, MIGRATIONS, Event, Kind, encode
 from sandboxd.base.database import Database
+from tests.export.collector import Collector
 from tests.release.releases import Release
 from tests.support import ROOT
 from tests.support.daemon import BIN, Daemon
 
 DAYS = 30
 RELEASE = "d6a5aaf"
+CANDIDATE = """
+[profiles.default]
+network = ["*.allowed.test"]
+[servers.s]
+command = ["s"]
+prefix = "tool_"
+""" + "".join(
+    f'[clients.client-{n}]\nallow = ["tool_*"]\nask = ["@destructive"]\n'
+    'deny = [{ tool = "tool_7", argument = "path", matches = ["*7.md"] }]\n'
+    for n in range(10)
+)
 
 
 def run(bench):
+    _export(bench)
     count = bench.size(1_000_000, 2000)
     with bench.daemon() as empty, Daemon() as full:
         full.configure('[daemon]\naudit_max_size = "16GiB"')
@@ -45,6 +60,60 @@ def run(bench):
         slowest = max(timing.median for timing in timings.values())
         bench.target("the slowest look-up, in seconds", slowest / 1000, at_most=1)
         _verify(bench, full)
+        _questions(bench, full, count)
+
+
+def _export(bench):
+    with tempfile.TemporaryDirectory() as directory, Collector(Path(directory)) as collector:
+        export = f'[export]\notlp = "{collector.start().url}"'
+        with (
+            bench.daemon() as off,
+            bench.daemon(f'{export}\nocsf = "{directory}/events.jsonl"') as on,
+            bench.daemon('[export]\notlp = "http://127.0.0.1:9"') as down,
+        ):
+            daemons = {"off": off, "OTLP and OCSF": on, "collector down": down}
+            callers = {name: sandboxed(one.client(), ["true"]) for name, one in daemons.items()}
+            timings = bench.compare("A call, by export", callers, rounds=30, calls=20, pause=0.02)
+        assert collector.got("logs")
+    for name in list(daemons)[1:]:
+        ratio = timings[name].median / timings["off"].median
+        bench.target(f"a call, {name} over off", ratio, at_most=1.05)
+
+
+def _questions(bench, full, count):
+    (candidate := full.home / "candidate.toml").write_text(CANDIDATE)
+    commands = {
+        "verify": ["audit", "verify"],
+        "report": ["audit", "report", "-o", full.home / "report.html"],
+        "replay": ["profile", "replay", "--config", candidate],
+    }
+    peaks = {}
+
+    def measured(daemon, name):
+        def contestant():
+            argv = [BIN / "sandboxd", *commands[name]]
+            process = subprocess.Popen(argv, env=daemon.env, stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+            assert process.returncode == (name == "replay")  # which finds differences
+            peaks[daemon, name] = usage.ru_maxrss / 1024
+
+        return contestant
+
+    contestants = {name: measured(full, name) for name in commands}
+    timings = bench.compare(f"Reading {count:,} calls", contestants, rounds=1)
+    with Daemon() as tenth:
+        tenth.dirs.create()
+        _fill(tenth.dirs.database, count // 10)
+        for name in ("report", "replay"):
+            ratio = timings[name].median / timings["verify"].median
+            bench.target(f"{name} over verify", ratio, at_most=2)
+            measured(tenth, name)()
+            bench.figure(f"{name}, peak memory", peaks[full, name], "MiB")
+            growth = peaks[full, name] / peaks[tenth, name]
+            bench.target(
+                f"{name}'s memory, over that for a tenth of the calls", growth, at_most=1.2
+            )
 
 
 def _verify(bench, daemon):
@@ -77,9 +146,21 @@ def _events(count):
         call_id, started = chance.randbytes(8).hex(), first + number * span // count
         names = call_id, started, f"client-{chance.randrange(10)}", f"tool_{chance.randrange(100)}"
         intent = {"profile": "default", "project": "/project", "decision": "allow", "rule": None}
+        destructive = names[3].endswith("99")
+        intent |= {"policy": "0" * 64, "kind": "tool", "server": "s", "server_version": "1.0"}
+        intent |= {"read_only": not destructive, "destructive": destructive}
         body = encode(intent | {"arguments": {"path": f"notes/{number}.md"}})
         yield Event(started, Kind.BEGUN, *names, None, body)
         outcome = chance.choices(["ok", "failed", "timeout"], [950, 49, 1])[0]
         usage = {"wall_ms": 3.1, "cpu_ms": 1.2, "peak_memory_bytes": 1 << 20, "peak_processes": 1}
         report = {"call_id": call_id, "outcome": outcome, "usage": usage, "denials": []}
-        yield Event(started + 3100, Kind.ENDED, *names, outcome, encode({"report": report}))
+        report["enforced"] = {"backend": "process", "profile": "default", "layers": ["seccomp"]}
+        host, luck = f"host-{chance.randrange(200)}", chance.random()
+        reached = {"host": f"{host}.allowed.test", "port": 443, "sent_bytes": 900}
+        if luck > 0.98:  # a tenth of the calls reach a host, and a fiftieth are refused one
+            hint = f'to allow it, add "{host}.test" to the profile\'s `network`'
+            report["denials"] = [
+                {"kind": "network", "target": f"{host}.test", "count": 1, "hint": hint}
+            ]
+        body = encode({"report": report, "hosts": [reached] * (luck < 0.1)})
+        yield Event(started + 3100, Kind.ENDED, *names, outcome, body)

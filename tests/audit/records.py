@@ -21,11 +21,11 @@ def record(audit, call_id, outcome=Outcome.OK, hosts=(), **fields):
         audit.ended(Report(call_id, outcome, 0, Usage(wall_ms=3.5)), hosts)
 
 
-def listed(path, limit=None, **conditions):
+def listed(path, /, limit=None, **conditions):
     return list(reader.calls(path, reader.Filter(**conditions), limit))
 
 
-def ids(path, limit=None, **conditions):
+def ids(path, /, limit=None, **conditions):
     return [call["call_id"] for call in listed(path, limit, **conditions)]
 
 

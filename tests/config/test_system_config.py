@@ -9,6 +9,7 @@ from sandboxd.base.errors import ConfigError, DeniedError
 from sandboxd.config.system_config import SystemConfig
 from tests.support import wait_until
 from tests.support.daemon import BIN
+from tests.support.mcp_host import Host, report
 
 _MOUNT = """
 mount -t overlay overlay -o "lowerdir=$1/top:/etc" /etc
@@ -23,10 +24,10 @@ class Machine:
 
     def __init__(self, daemon, etc, holder):
         self.daemon, self.etc = daemon, etc
-        self._enter = ["nsenter", f"--target={holder}", "--mount", f"--wd={daemon.project}"]
+        self.enter = ["nsenter", f"--target={holder}", "--mount"]
 
     def cli(self, *words, **env):
-        command = [*self._enter, BIN / "sandboxd", *words]
+        command = [*self.enter, f"--wd={self.daemon.project}", BIN / "sandboxd", *words]
         return subprocess.run(command, env=self.daemon.env | env, capture_output=True, text=True)
 
     def start(self, **env):
@@ -161,3 +162,39 @@ def test_a_subdirectory_gets_its_repository_only_beneath_the_ceiling(machine, tm
     assert machine.cli(*command).stdout == ".git\nweb\n"
     machine.put("ceiling.toml", 'grants.read = ["{project}"]')
     assert machine.cli(*command).stdout == "web\n"
+
+
+@pytest.mark.root
+def test_a_report_only_ceiling_refuses_nothing_even_when_it_is_broken(machine):
+    daemon = machine.daemon
+    daemon.configure(CONFIG)
+    machine.put("ceiling.report-only.toml", 'run = false\nask = ["plain"]')
+    machine.start()
+    reports = [daemon.run(["true"]).report, daemon.call("plain").report, daemon.call("wide").report]
+    assert {(one.outcome, one.flags) for one in reports} == {("ok", ())}
+    flagged = machine.cli("audit", "--flag", "any").stdout.splitlines()[1:]
+    assert [("would_refuse" in one, "would_ask" in one) for one in flagged] == [(1, 0), (0, 1)]
+    machine.put("ceiling.report-only.toml", "rnu = false")
+    assert daemon.run(["true"]).report.outcome == "ok"
+    assert "did you mean 'run'" in machine.cli("status").stderr
+    machine.put("ceiling.toml", "run = false")
+    assert daemon.run(["true"]).report.outcome == "denied"
+
+
+@pytest.mark.root
+def test_a_ceiling_takes_approval_from_the_host_and_a_shell_from_its_connection(machine):
+    machine.daemon.configure(CONFIG)
+    machine.put("ceiling.toml", 'ask = ["plain"]')
+    machine.start()
+    with Host(machine.daemon, "--keep", on_elicit=_approve) as host:
+        assert report(host.call("plain"))["outcome"] == "ok"
+        assert report(host.call("run_shell", {"command": "true"}))["outcome"] == "ok"
+        machine.put(
+            "ceiling.toml", 'ask = ["plain"]\nlasting_shell = false\ntrust.approve_in = "terminal"'
+        )
+        assert report(host.call("plain"))["outcome"] == "approval_required"
+        assert report(host.call("run_shell", {"command": "true"}))["outcome"] == "denied"
+
+
+def _approve(params):
+    return {"action": "accept", "content": {"approve": True}}
