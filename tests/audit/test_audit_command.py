@@ -24,7 +24,7 @@ def test_the_table_is_recent_and_the_export_is_whole(audit, own_daemon):
     table = own_daemon.cli("audit").stdout.splitlines()
     assert len(table) == 21
     assert table[-2].split(maxsplit=9)[2:] == [
-        *("call-24", "editor", "(run)", "ok", "3.5", "ms", "echo 'a b'")
+        *("call-24", "editor", "(run)", "ok", "3.5", "ms", "-", "echo 'a b'")
     ]
     assert len(own_daemon.cli("audit", "--json").stdout.splitlines()) == 26
     filters = ["--client", "bot", "--tool", "ec*", "--outcome", "Denied,timeout", "--since", "1h"]
