@@ -20,9 +20,8 @@ def run(bench):
     config = "".join(f"servers.{name}.command = {json.dumps([server])}\n" for name in names)
     with bench.daemon(config) as daemon, ExitStack() as stack:
         with Host(daemon) as first:
-            wait_until(
-                lambda: sum("convert_time" in t["name"] for t in first.tools()) == len(names)
-            )
+            wanted = {f"{name}_convert_time" for name in names}
+            wait_until(lambda: wanted <= {tool["name"] for tool in first.tools()})
         # The instances that were asked for their tools wait for a call, until `parked_time` is up.
         bench.figure("just after the first listing ever", _pss(_family(daemon)), "MiB of PSS")
         daemon.stop()

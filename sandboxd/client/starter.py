@@ -21,7 +21,7 @@ from sandboxd.base.paths import Dirs
 from sandboxd.client import running
 
 _TIMEOUT_SECONDS = 120.0
-_POLL = 0.01
+_POLL, _POLLS_OF_ANOTHERS_START = 0.01, 200
 _LOG_TAIL = 2000
 
 
@@ -64,6 +64,13 @@ def ensure(dirs: Dirs, *, may_start: bool = True) -> int | None:
         return pid
     if not may_start:
         raise UnavailableError("the daemon is not running; `sandboxd serve` runs it")
+    with suppress(OSError):
+        for _ in range(_POLLS_OF_ANOTHERS_START):  # quicker than a process that would only wait
+            if not running.exists(dirs):
+                break
+            time.sleep(_POLL)
+            if (pid := listener(dirs)) is not None:
+                return pid
     start(dirs)
     return listener(dirs)
 

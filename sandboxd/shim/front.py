@@ -17,19 +17,23 @@ from typing import NoReturn
 
 from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.base.paths import Dirs
-from sandboxd.client import starter
+from sandboxd.client import running, starter
 
 # A front end sends its `Caller` as a line of hex digits, and then the host's bytes. It gets READY,
 # then lines of MCP and lines that start with LOG, and DONE after the host's last message.
 READY, LOG, DONE = b"+", b"#", b".\n"
 
 _ATTEMPTS = 3
+_HEAD_START_SECONDS = 1
 _PREFIX = "shim-"
 
 
 def serve(dirs: Dirs, host: str, caller: bytes) -> NoReturn:
     hello = caller.hex().encode() + b"\n"
     shim = _join_shared(dirs, host, hello) or _start_own(dirs, hello)
+    with suppress(OSError):
+        if not running.exists(dirs):  # it gets this process's environment, not the shared one's
+            start_daemon(dirs).join(_HEAD_START_SECONDS)
     threading.Thread(target=_copy_input, args=[shim], daemon=True).start()
     with suppress(ConnectionResetError), shim.makefile("rb") as lines:
         for line in lines:
@@ -46,14 +50,15 @@ def serve(dirs: Dirs, host: str, caller: bytes) -> NoReturn:
     raise HostError(f"the shared shim process ended (see {dirs.log}); reconnect this server")
 
 
-def start_daemon(dirs: Dirs) -> None:
+def start_daemon(dirs: Dirs) -> threading.Thread:
     """In the background, while the SDK is imported."""
 
     def start() -> None:
         with suppress(SandboxdError):  # the first request tries again, and tells the host
             starter.ensure(dirs)
 
-    threading.Thread(target=start, daemon=True).start()
+    (thread := threading.Thread(target=start, daemon=True)).start()
+    return thread
 
 
 def _join_shared(dirs: Dirs, host: str, hello: bytes) -> socket.socket | None:

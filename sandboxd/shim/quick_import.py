@@ -4,13 +4,14 @@ import importlib.util
 import sys
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 
 def prepare() -> None:
     """Call before the SDK is imported, in a process that runs nobody else's code."""
     # It has hundreds of models, of which a session uses a few. Subclasses inherit this.
     BaseModel.model_config["defer_build"] = True
+    TypeAdapter._defer_build = True  # type: ignore[assignment, method-assign]
     # These import the client, an HTTP library and the high-level server.
     for package in ("mcp", "mcp.server"):
         _postpone(package)

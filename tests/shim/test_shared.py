@@ -2,6 +2,7 @@
 
 import sys
 
+import psutil
 import pytest
 
 from sandboxd.cli import _mcp, mcp
@@ -43,6 +44,15 @@ def test_another_host_has_another_process_and_a_killed_one_is_replaced(daemon):
             assert other.tools()
     with Host(daemon) as again:
         assert again.tools()
+
+
+def test_a_later_shim_starts_the_daemon_with_its_own_environment(own_daemon):
+    with Host(own_daemon, env={"WHO": "first"}) as first:
+        assert first.tools()
+        own_daemon.stop()
+        with Host(own_daemon, env={"WHO": "second"}) as second:
+            assert second.tools()
+            assert psutil.Process(own_daemon.pid).environ()["WHO"] == "second"
 
 
 def test_a_runtime_directory_that_cannot_be_used_is_named_to_the_host(own_daemon):
