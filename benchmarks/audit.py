@@ -1,8 +1,8 @@
 """A million calls on record: calls, look-ups, the report and the replay. And export's cost."""
 
-import os
 import random
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import closing
@@ -29,6 +29,12 @@ prefix = "tool_"
     'deny = [{ tool = "tool_7", argument = "path", matches = ["*7.md"] }]\n'
     for n in range(10)
 )
+# A child's peak starts at its parent's, so a small process stands between.
+_PEAK = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def run(bench):
@@ -91,12 +97,10 @@ def _questions(bench, full, count):
 
     def measured(daemon, name):
         def contestant():
-            argv = [BIN / "sandboxd", *commands[name]]
-            process = subprocess.Popen(argv, env=daemon.env, stdout=subprocess.DEVNULL)
-            _, status, usage = os.wait4(process.pid, 0)
-            process.returncode = os.waitstatus_to_exitcode(status)
-            assert process.returncode == (name == "replay")  # which finds differences
-            peaks[daemon, name] = usage.ru_maxrss / 1024
+            argv = [sys.executable, "-IS", "-c", _PEAK, BIN / "sandboxd", *commands[name]]
+            status, peak = map(int, subprocess.check_output(argv, env=daemon.env).split())
+            assert status == (name == "replay")  # which finds differences
+            peaks[daemon, name] = peak / 1024
 
         return contestant
 

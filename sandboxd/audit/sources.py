@@ -25,6 +25,7 @@ _PARTICULARS = (
     "machine",
     "user",
     "grants",
+    "would_override",
 )
 _COLUMNS = ("call_id", "started", "ended", "client", "tool", "outcome")
 _ELSEWHERE = {*_REPORT, *_PARTICULARS, *_COLUMNS, "hosts", "approvals", "approval_id", "replay_of"}

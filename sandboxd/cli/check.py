@@ -116,6 +116,8 @@ def _review(config: "Config", project: str, ceiling: Path | None) -> Iterator[Fi
     try:
         for line in system_config.review(config, home, project, ceiling):
             yield Finding("ceiling", "", line)
+        for line in system_config.overridden(system_config.load_ceiling(ceiling), config):
+            yield Finding("overridden", "", line)
     except DeniedError as error:
         yield Finding("ceiling", "", str(error))
     said = set()

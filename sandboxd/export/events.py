@@ -134,7 +134,7 @@ class Exported:
         }
         for key in ("policy", "ceiling", "candidate", "profile", "project", "decision", "rule"):
             found[key] = facts.get(key)
-        for key in ("approval_id", "answer", "answered_in"):
+        for key in ("approval_id", "answer", "answered_in", "would_override"):
             found[key] = facts.get(key, report.get(key))
         named = {f"sandboxd.{key}": value for key, value in found.items()}
         if event.tool and "/" in self.method:

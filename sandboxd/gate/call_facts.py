@@ -72,6 +72,9 @@ def particulars(call: Call, authz: Authorization | None) -> dict[str, Any]:
         if key not in _described:
             _described[key] = True
             found |= {"machine": machine(), "user": user()}
+            candidate = call.snapshot.candidate
+            if candidate and (floors := candidate.overrides(call.snapshot.config)):
+                found["would_override"] = list(map(str, floors))
             with suppress(SandboxdError):
                 plain = call.snapshot.config.profile(key[1], home=HOME, project=PROJECT)
                 found["grants"] = grants_of(plain)

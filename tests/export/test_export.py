@@ -197,7 +197,7 @@ def test_a_call_continues_the_hosts_trace_and_a_killed_daemon_loses_nothing(
             PARENT,
             "s_eval",
         )
-        assert (span["sandboxd.server.name"], bool(span["sandboxd.server.version"])) == ("s", True)
+        assert (span["sandboxd.server.name"], span["sandboxd.server.version"]) == ("s", "1.2")
         assert {one["sandboxd.policy"] for one in collector.got("logs")} == {
             status["policy_sha256"]
         }

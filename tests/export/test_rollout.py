@@ -82,7 +82,7 @@ def test_a_ceiling_is_rolled_out_to_three_users_and_every_event_arrives(machine,
         assert calls("wide") == [0, 0, 0]
         before = json.loads(users[0].cli("status", "--json").stdout)
         assert "audit_max_age" in before["overridden"][0]
-        assert "combination" in before["would_override"][-1] + before["would_override"][0]
+        assert "combination" in before["would_override"][0]
         wait_until(lambda: firing() == alerts("SandboxdWouldRefuse"))
 
         collector.kill()
@@ -114,6 +114,7 @@ def test_a_ceiling_is_rolled_out_to_three_users_and_every_event_arrives(machine,
                 ("ok", "INFO", before["policy_sha256"]),
                 ("denied", "ERROR", after["policy_sha256"]),
             ]
+            assert events[1]["sandboxd.would_override"] == ['trust.combination is "ask"']
             assert "grants.network" in events[2]["sandboxd.flags"][0]
             assert (
                 "is intact from event 1 " in user.cli("audit", "verify", "--head", heads[5]).stdout

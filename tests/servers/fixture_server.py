@@ -91,6 +91,7 @@ def answer(request):
         case "initialize":
             client.update(params)
             result = opening | {"protocolVersion": OPTIONS.get("speaks", params["protocolVersion"])}
+            result["serverInfo"] = {"name": "fixture", "version": "1.2"}
         case "server/discover" if MODERN:
             result = opening | {"supportedVersions": ["2026-07-28"]}
         case "subscriptions/listen":

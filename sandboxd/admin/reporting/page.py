@@ -15,7 +15,7 @@ from sandboxd.admin.reporting.summary import Row, Summary
 from sandboxd.base.text import printable, rounded_size, shorten
 from sandboxd.parsing.units import format_duration
 
-_SHOWN = 100
+_SHOWN = 20
 _BARS = 60
 _REFUSED = ("denied", "approval_required")
 _GROUPS = ("ok", "failed or stopped", "refused")
@@ -44,7 +44,7 @@ th, td {{ text-align: left; padding: .3rem .6rem; border-bottom: 1px solid #dde3
   vertical-align: top }}
 td {{ overflow-wrap: anywhere; min-width: 4.5rem }}
 .number {{ text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }}
-.id {{ white-space: nowrap; font-family: monospace }}
+td.id {{ white-space: nowrap; font-family: monospace }}
 meter {{ width: 7rem }}
 svg {{ width: 100%; height: auto }}
 """
@@ -133,7 +133,7 @@ def _machines(summary: Summary) -> str:
 
     worst = sorted(summary.machines, key=lambda m: (-m.counts["flagged"], -m.counts["denied"]))
     header = "Machine", "Calls", "Refused", "Flagged", "Policy", "Ceiling"
-    return _table(header, [*map(row, worst)], shown=len(worst))
+    return _table(header, [*map(row, worst)])
 
 
 def _tools(summary: Summary) -> str:
@@ -179,7 +179,7 @@ def _usage(summary: Summary) -> str:
         peak, limit = (_amount(name, one) for one in amounts)
         rows.append((tool, name, peak, limit, meter, summary.stopped[tool, name]))
     note = "<p>Each tool's highest use, against its profile's latest limit. Closest first.</p>"
-    return note + _table(("Tool", "Resource", "Peak", "Limit", "Share", "Stopped"), rows, shown=30)
+    return note + _table(("Tool", "Resource", "Peak", "Limit", "Share", "Stopped"), rows)
 
 
 def _chains(summary: Summary) -> str:
@@ -200,7 +200,7 @@ def _unused(summary: Summary) -> str:
     return note + _table(("Profile", "Key", "Entry", "Machines"), rows)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]], shown: int = _SHOWN) -> str:
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     if not rows:
         return "<p>None.</p>"
     kinds = [' class="number"' * (n in _NUMBERS) + ' class="id"' * (n in _IDS) for n in header]
@@ -213,10 +213,10 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]], shown: int =
         body = "\n".join(line("td", row) for row in part)
         return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
 
-    if not (rest := rows[shown:]):
+    if not (rest := rows[_SHOWN:]):
         return table(rows)
     more = f"<details><summary>{len(rest):,} more</summary>{table(rest)}</details>"
-    return table(rows[:shown]) + more
+    return table(rows[:_SHOWN]) + more
 
 
 def _cell(value: object) -> str:

@@ -43,13 +43,15 @@ _TOTALS = f"""
         json_extract(body, '$.report.enforced.profile') AS profile {_FINISHED} LIMIT -1)
     GROUP BY 1, 2, 3, 4
 """
+EVENTFUL = " OR ".join(
+    f"json_array_length(body, '$.{key}')" for key in ("hosts", "report.denials", "report.flags")
+)
 _NOTABLE = f"""
-    SELECT call_id, tool, outcome, body {_FINISHED} AND (outcome = 'denied'
-        OR instr(body, '"host":') OR instr(body, '"target":') OR instr(body, '"flags":'))
+    SELECT call_id, tool, outcome, body {_FINISHED} AND (outcome = 'denied' OR {EVENTFUL})
 """
 _DESCRIBED = """
     SELECT body FROM events NOT INDEXED WHERE sequence BETWEEN :first AND :last
-        AND started < :until AND instr(body, '"machine":')
+        AND started < :until AND kind != 'ended' AND body GLOB '*"machine":*'
 """
 
 
@@ -139,6 +141,8 @@ class _Reading:
             if "machine" in (facts := json.loads(body)):
                 machine.name = f"{facts['user']}@{facts['machine']}"
                 machine.policy, machine.ceiling = facts["policy"], facts.get("ceiling", "")
+                for line in facts.get("would_override", ()):
+                    summary.report_only.add(("would_override", line), self._number, 0, "")
                 if facts.get("grants") not in (None, self._grants.get(facts["profile"])):
                     self._grants[facts["profile"]] = facts["grants"]
                     self._reached.cache_clear()

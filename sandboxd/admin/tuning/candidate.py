@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from sandboxd.audit.format import RUN
@@ -44,6 +44,8 @@ class Judged:
     subjects: tuple[Subject, ...] = ()  # several if the record lacks the tool's class
     profile: Profile | None = None
     server: ServerSettings | None = None
+    rules: tuple[Rule, ...] = ()  # those that test one of its arguments
+    decisions: dict[object, Decision] = field(default_factory=dict)  # by which of them hold
 
 
 class Candidate:
@@ -66,9 +68,10 @@ class Candidate:
             self._admit(known)
         except (DeniedError, RequestError) as error:
             return replace(known, decision=Decision("deny", str(error)))
-        rules = [rule for rule in self._rules(known) if rule.argument]
+        rules = tuple(rule for rule in self._rules(known) if rule.argument)
         if rules or (tool == RUN and "policy" not in facts):  # whose grants are in its arguments
-            return known
+            always = self._by_rules(known, None)
+            return replace(known, rules=rules, decision=always if always.name == "deny" else None)
         return replace(known, decision=self._by_rules(known, {}))
 
     def with_arguments(self, known: Judged, body: str) -> tuple[Judged, Decision]:
@@ -76,6 +79,8 @@ class Candidate:
         arguments = facts.get("arguments")
         if known.tool == RUN and isinstance(arguments, dict):
             extra = {k: v for k, v in arguments.items() if k in ("read", "write", "network")}
+            if not extra:
+                return known, self._by_rules(known, {})
             try:
                 known = replace(known, profile=self._profile(facts["profile"], facts, extra))
                 self._admit(known)
@@ -84,12 +89,15 @@ class Candidate:
             return known, self._by_rules(known, {})
         if facts.get("method") == "prompts/get" and isinstance(arguments, dict):
             arguments = arguments.get("arguments", {})
-        if (always := self._by_rules(known, None)).name == "deny":
-            return known, always
-        for rule in self._rules(known):
+        for rule in known.rules:
             if rule.argument and (why := _missing(rule.argument, arguments, facts, known)):
                 return known, Decision(UNKNOWN, f"a rule tests `{rule.argument}`, {why}")
-        return known, self._by_rules(known, arguments)
+        holding = tuple(
+            rule.holds(one, arguments) for rule in known.rules for one in known.subjects
+        )
+        if holding not in known.decisions:
+            known.decisions[holding] = self._by_rules(known, arguments)
+        return known, known.decisions[holding]
 
     def _rules(self, known: Judged) -> Iterator[Rule]:
         settings = access.settings_of(self._clients, known.client)

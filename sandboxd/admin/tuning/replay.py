@@ -3,11 +3,12 @@
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sandboxd.admin.reporting.summary import STOPS, USAGE
+from sandboxd.admin.reporting.summary import EVENTFUL, STOPS, USAGE
 from sandboxd.admin.tuning.candidate import UNKNOWN, Candidate, Decision, Judged
 from sandboxd.audit import sources
 from sandboxd.audit.reader import Filter
@@ -17,6 +18,7 @@ from sandboxd.parsing.hostnames import HostnameRule, endpoint
 from sandboxd.parsing.placeholders import Template
 from sandboxd.policy import advice, compare
 from sandboxd.policy.compare import HOME, PROJECT
+from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Profile, format_limit
 
 NEVER_SHOWN = (
@@ -41,6 +43,15 @@ class Difference(NamedTuple):
     why: str
 
 
+@dataclass(frozen=True, eq=False)
+class _Networks:
+    """One object for all the tools that share these, so that a host is decided once."""
+
+    candidate: NetworkPolicy
+    in_force: NetworkPolicy | None
+    is_remote: bool
+
+
 class Replay:
     """Yields each differing call's id and difference. `calls` counts all that were judged."""
 
@@ -50,6 +61,8 @@ class Replay:
         self._judge = lru_cache(_MAX_CACHED)(self._judged)
         self._plain = lru_cache(_MAX_CACHED)(self._of_plain_call)
         self._host = lru_cache(_MAX_CACHED)(self._of_host)
+        self._networks = lru_cache(_MAX_CACHED)(self._networks_of)
+        self._shared = lru_cache(_MAX_CACHED)(_Networks)
         self._lost = lru_cache(_MAX_CACHED)(candidate.lost_access)
         clients = candidate.config.settings.clients
         self._rates = {name: one.rate for name, one in clients.items() if one.rate}
@@ -103,8 +116,7 @@ class Replay:
     def _notable(self) -> str:
         """An SQL condition for the ends that could be decided otherwise."""
         config, backends = self._candidate.config, self._candidate.ceiling.settings.backends
-        tests = ["outcome NOT IN ('ok', 'failed')"]
-        tests += [f"""instr(body, '"{key}":')""" for key in ("host", "target", "flags")]
+        tests = ["outcome NOT IN ('ok', 'failed')", EVENTFUL]
         if backends is not None and "landlock" not in backends:
             tests.append("""instr(body, '"backend":"landlock"')""")
         limits = [
@@ -172,7 +184,7 @@ class Replay:
             yield "allow", "deny", why
         for host in end.get("hosts", ()):
             name, port = host["host"], host["port"]
-            if changed := self._host(known, name, port):
+            if changed := self._host(self._networks(known), name, port):
                 yield "allow", *changed
             elif profile.network.requests and profile.network.request_limit(name, port):
                 requests = host.get("requests")
@@ -194,9 +206,13 @@ class Replay:
                     f"it used more than limits.{name} = {format_limit(name, limit)}",
                 )
 
-    def _of_host(self, known: Judged, name: str, port: int) -> Decision | None:
+    def _networks_of(self, known: Judged) -> _Networks:
         assert known.profile
-        policy, target = known.profile.network, endpoint(name, port)
+        before, is_remote = self._candidate.in_force(known), bool(known.server and known.server.url)
+        return self._shared(known.profile.network, before and before.network, is_remote)
+
+    def _of_host(self, networks: _Networks, name: str, port: int) -> Decision | None:
+        policy, before, target = networks.candidate, networks.in_force, endpoint(name, port)
         if not port:
             return Decision(UNKNOWN, "it reached more hosts than the record names")
         if (verdict := policy.decide(name, port)).allowed:
@@ -209,12 +225,11 @@ class Replay:
             return Decision("deny", why)
         if policy.wants_registries:
             return Decision(UNKNOWN, f"it reached {target}, which may be one of `@registries`")
-        if known.server and known.server.url:  # such as its authorisation server
+        if networks.is_remote:  # such as its authorisation server
             return None
         if not policy.asks:
             return Decision("deny", f"it reached {target}, which `network` lacks")
-        before = self._candidate.in_force(known)
-        if before and before.network.decide(name, port).allowed:  # or it was asked about then too
+        if before and before.decide(name, port).allowed:  # or it was asked about then too
             return Decision("ask", f"it reached {target}, which `network` lacks")
         return None
 
