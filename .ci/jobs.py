@@ -42,6 +42,8 @@ JOBS = {
 SLOW = {
     "admin": "sandboxd/servers/packages sandboxd/servers/recipes.toml sandboxd/sandbox/syscalls",
     "cli": "sandboxd/daemon/desktop.py sandboxd/gate/approval sandboxd/client/control.py",
+    "audit": "sandboxd/admin/reporting",
+    "export": "examples/rollout sandboxd/audit sandboxd/daemon/exporter.py sandboxd/config",
     "hosts": "sandboxd/admin/setup sandboxd/tools sandboxd/shim sandboxd/daemon/replies.py",
     "compat": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py sandboxd/config/builtin.toml",
     "daemon": "protos sandboxd/launcher",
