@@ -11,7 +11,7 @@ PYTHON_SCRIPTS := $(shell grep -ls '^.!.*python' scripts/*)
 # Without bytecode, every worker would rewrite and compile every test.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-containers test-vm lint bench soak protos tools toolbox base-image
+.PHONY: demo test test-slow test-containers test-vm lint bench soak deb protos tools toolbox base-image
 
 demo: .venv/.base
 	@$(SEALED) $(BIN)/python examples/demo.py
@@ -44,6 +44,9 @@ bench: .venv/.bench tools
 
 soak: .venv/.dev
 	@$(BIN)/python -m benchmarks.soak $(ARGS)
+
+deb:
+	packaging/build-deb dist
 
 protos: .venv/.dev
 	scripts/generate-protos

@@ -31,7 +31,8 @@ JOBS = {
         systemd sandboxd/launcher sandboxd/sandbox/native sandboxd/sandbox/usage
         sandboxd/sandbox/container sandboxd/admin/doctor.py sandboxd/base/paths.py
         sandboxd/base/systemctl.py sandboxd/cli/service.py sandboxd/client/starter.py
-        sandboxd/daemon/systemd.py sandboxd/sandbox/landlock sandboxd/supervisor/broker tests/vm
+        sandboxd/daemon/systemd.py sandboxd/sandbox/landlock sandboxd/supervisor/broker
+        packaging tests/vm
     """,
     "benchmarks": """
         benchmarks sandboxd/audit/format.py sandboxd/base/database.py
@@ -47,7 +48,7 @@ SLOW = {
     "hosts": "sandboxd/admin/setup sandboxd/tools sandboxd/shim sandboxd/daemon/replies.py",
     "compat": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py sandboxd/config/builtin.toml",
     "daemon": "protos sandboxd/launcher",
-    "packaging": "hatch_build.py images protos systemd sandboxd/base/paths.py",
+    "packaging": "hatch_build.py packaging images protos systemd sandboxd/base/paths.py",
     "servers": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py",
     "test_demo.py": "examples",
     "test_examples.py": "examples protos sandboxd/client/functions",

@@ -28,6 +28,11 @@ class Connections:
     def __len__(self) -> int:
         return len(self._open)
 
+    @property
+    def keep_any(self) -> bool:
+        """Whether a server or a shell would lose its state if they ended."""
+        return any(connection.kept for connection, _ in self._open.values())
+
     def join(self, connection_id: str, caller: Caller) -> Caller:
         """A connection serves only the client that opened it."""
         connection, client = self._open.get(connection_id, (None, None))

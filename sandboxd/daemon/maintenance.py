@@ -11,6 +11,7 @@ from sandboxd.daemon import logs
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.exporter import Exporter
 from sandboxd.export import cursor
+from sandboxd.launcher import PACKAGE
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,11 @@ async def watch(daemon: Daemon) -> None:
 async def _watch(daemon: Daemon, exporter: Exporter) -> None:
     dirs = daemon.dirs
     ours = _inode(dirs.socket), _inode(dirs.lock)
+    installed = _inode(code := Path(PACKAGE, "__init__.py"))
     while not daemon.stopping.is_set():
+        if _inode(code) != installed and not (daemon.slots.calls or daemon.connections.keep_any):
+            log.info("sandboxd was upgraded or removed, and nothing is running")
+            daemon.stop()
         if None in ours or (_inode(dirs.socket), _inode(dirs.lock)) != ours:
             log.warning("%s or its lock was removed, so no client can come here", dirs.socket)
             daemon.stop()
