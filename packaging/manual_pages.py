@@ -15,7 +15,9 @@ def escaped(text: str) -> str:
 
 
 def value_of(parameter: Any) -> str:
-    return "" if getattr(parameter, "is_flag", False) else parameter.metavar or parameter.name.upper()
+    return (
+        "" if getattr(parameter, "is_flag", False) else parameter.metavar or parameter.name.upper()
+    )
 
 
 def write(directory: Path, words: list[str], one: Any) -> None:

@@ -32,6 +32,7 @@ _AFTER_THE_REPLY = 0.05
 _AFTER_A_WRITE = 1.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 60.0
 _MAX_LAUNCHES = 1024
+_UNCALLED_SECONDS = 20
 
 log = logging.getLogger(__name__)
 
@@ -248,7 +249,10 @@ class Instances:
         most = self._demands.get(launch, Demand()).spares(limits.parked, is_preloaded)
         most = min(most, 1) if launch.writes or launch.is_kept else most
         make = partial(self._started, launch, StartedFor.SPARE)
-        return Spares(min(most, limits.parked_servers), make, launch.settings.parked_time)
+        seconds = launch.settings.parked_time
+        if launch not in self._demands:  # a host lists many servers that it never calls
+            seconds = min(seconds, _UNCALLED_SECONDS)
+        return Spares(min(most, limits.parked_servers), make, seconds)
 
     def _trim(self) -> None:
         excess, memory = set(), 0
