@@ -28,9 +28,10 @@ def test_it_finds_other_hosts_other_projects_and_remote_servers(own_daemon, put,
         "safe": {"command": "sandboxd", "args": ["mcp"]},
     }
     put(".claude.json", servers, projects={str(tmp_path / "far"): {}})
+    put("src/z/.zed/settings.json", {}, context_servers={"ext": {"settings": {}}})
     done = own_daemon.cli("inventory", "--json")
     found = json.loads(done.stdout)
-    expected = dict.fromkeys(("wind", "near", "far", "web"), "unsandboxed")
+    expected = dict.fromkeys(("wind", "near", "far", "web", "ext"), "unsandboxed")
     statuses = {one["name"]: one["status"] for one in found["servers"]}
     assert (done.returncode, statuses) == (10, expected | {"off": "disabled", "safe": "sandboxed"})
     assert "more than 4 deep" in found["not_searched"][0]

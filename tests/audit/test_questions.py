@@ -15,6 +15,7 @@ from sandboxd.audit.reader import Filter
 from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.errors import RequestError
 from sandboxd.base.report import Denial, DenialKind, Enforced, Flag, Outcome, Report, Usage
+from sandboxd.config.config import parse
 from tests.audit.records import ids, intent, record
 from tests.support import need
 
@@ -142,3 +143,10 @@ def test_in_a_browser_the_charts_are_drawn_and_tools_text_stays_text(fleet, own_
     )
     assert [count >= 2 for count in found["bars"]] == [True, True]
     assert {HOSTILE, "x.a.test:443", "idle.test", "u@desktop"} <= set(found["cells"])
+
+
+def test_what_a_config_offers_and_nobody_called_is_unused(fleet):
+    text = 'servers.idle.command = ["s"]\nclients.c.allow = ["fet*", "pay"]'
+    unused = summarize([fleet / "b.db"], Filter(), parse(text, "my.toml")).unused()
+    found = [key[1:] for key, _ in unused if not key[0]]
+    assert found == [("clients.c.allow", "pay"), ("servers", "idle")]

@@ -24,17 +24,8 @@ _EDITORS = ("Code", "Code - Insiders", "VSCodium", "Cursor", "Windsurf")
 _STORAGE = ".config/*/User/globalStorage"
 # Globs beneath the home directory, for files that `import` does not look for by itself.
 _ELSEWHERE = {
-    ".codeium/windsurf/mcp_config.json": "Windsurf",
     ".claude/plugins/cache/*/*/*/.mcp.json": "Claude Code",
-    ".gemini/extensions/*/gemini-extension.json": "Gemini CLI",
-    ".config/*/User/profiles/*/mcp.json": "VS Code",
-    f"{_STORAGE}/saoudrizwan.claude-dev/settings/cline_mcp_settings.json": "Cline",
     f"{_STORAGE}/rooveterinaryinc.roo-cline/settings/mcp_settings.json": "Roo Code",
-    ".copilot/mcp-config.json": "Copilot CLI",
-}
-_MOVED = {
-    "CLAUDE_CONFIG_DIR": (".claude.json", "Claude Code"),
-    "CODEX_HOME": ("config.toml", "Codex"),
 }
 _SYSTEM = {
     "/etc/claude-code/managed-mcp.json": "Claude Code",
@@ -43,8 +34,6 @@ _SYSTEM = {
 }
 # Hosts with a format of their own, and the word that shows a server in it.
 _UNREAD = {
-    ".config/zed/settings.json": "context_servers",
-    ".config/opencode/opencode.json": '"mcp"',
     ".config/goose/config.yaml": "cmd:",
     ".continue/config.yaml": "mcpServers",
 }
@@ -142,7 +131,7 @@ def _read(path: Path, title: str, home: Path, found: Inventory) -> None:
             found.servers += [
                 _server(title, path, entry, bool(disabled.skip_reason(entry)))
                 for entry in file.entries.values()
-                if entry.url or "command" in entry.table
+                if entry.url or entry.table.keys() & {"command", "settings"}
             ]
         found.searched.append(str(path))
     except (ConfigError, OSError) as error:
@@ -154,6 +143,8 @@ def _server(title: str, path: Path, entry: Entry, is_skipped: bool) -> Server:
         # Some services put the key in the path, so only the origin is shown.
         scheme, _, rest = entry.url.partition("://")
         target = f"{scheme}://{rest.split('/')[0].split('?')[0].rpartition('@')[2]}"
+    elif "command" not in entry.table:
+        target, is_skipped = "(an extension of the host)", entry.table.get("enabled") is False
     else:
         args = entry.table.get("args")
         words = [*map(str, [entry.table["command"], *(args if isinstance(args, list) else ())])]
@@ -172,11 +163,6 @@ def _server(title: str, path: Path, entry: Entry, is_skipped: bool) -> Server:
 def _elsewhere(home: Path) -> Iterator[tuple[Path, str]]:
     files = [
         (path, title) for glob, title in _ELSEWHERE.items() for path in sorted(home.glob(glob))
-    ]
-    files += [
-        (Path(os.environ[v]) / name, title)
-        for v, (name, title) in _MOVED.items()
-        if os.environ.get(v)
     ]
     files += [(Path(path), title) for path, title in _SYSTEM.items()]
     return ((path.absolute(), title) for path, title in files if os.path.isfile(path))

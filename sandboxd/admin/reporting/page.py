@@ -195,7 +195,8 @@ def _unused(summary: Summary) -> str:
     note = (
         "<p>Hosts that no call reached, secrets whose hosts none reached, and write grants of "
         "profiles that wrote nothing. Reads are not observed, so a read grant is listed only if "
-        "its profile never ran.</p>"
+        "its profile never ran. With a config, also the tools, servers and <code>allow</code> "
+        "entries that nobody called.</p>"
     )
     return note + _table(("Profile", "Key", "Entry", "Machines"), rows)
 

@@ -1,5 +1,6 @@
 """Sums up audit records. SQLite counts the plain calls, and Python reads only the notable ones."""
 
+import fnmatch
 import json
 import sqlite3
 from collections import Counter, defaultdict
@@ -197,6 +198,21 @@ class _Reading:
             if any(HostnameRule.parse(one).matches(name, port) for one in hosts):
                 self._summary.used.add((profile or "", "secrets", secret))
 
+    def _offered(self) -> Iterator[tuple[str, str, bool]]:
+        """The config's tools, servers and `allow` entries, and whether a call's name fits each."""
+        if not self._config:
+            return
+        settings, names = self._config.settings, [name for (name,) in self._summary.tools]
+        for name in self._config.tools.keys() & self._config.document.data.get("tools", {}).keys():
+            yield "tools", name, name in names
+        for name, server in settings.servers.items():
+            if server.enabled:
+                yield "servers", name, any(n.startswith(server.prefix_for(name)) for n in names)
+        for name, client in settings.clients.items():
+            for pattern in client.allow:
+                if not set(pattern) & set("@:"):
+                    yield f"clients.{name}.allow", pattern, bool(fnmatch.filter(names, pattern))
+
     def finish(self) -> None:
         summary, written = self._summary, set()
         for (tool, profile), (*peaks, written_bytes) in self._peaks.items():
@@ -210,6 +226,10 @@ class _Reading:
                 if is_call and has_room and peak >= 0 and (limit := limits.get(name)):
                     found = peak / unit / limit, peak / unit, limit
                     summary.usage[key] = max(found, summary.usage.get(key, found))
+        for table, entry, is_used in self._offered():
+            summary.granted.add(("", table, entry), self._number, 1, "")
+            if is_used:
+                summary.used.add(("", table, entry))
         own = self._config.document.data.get("profiles", {}) if self._config else {}
         for profile, grants in self._grants.items():
             if profile not in self._called and profile not in own:
