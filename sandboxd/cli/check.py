@@ -50,9 +50,12 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check the config, and review the tools that it offers. Exits with 1 on an error."""
+    from sandboxd.servers.recipe_files import by_name
+
     path, who, figures = file or Dirs.find().config, caller(None, project), {}
     try:
         config = load_config(file)
+        by_name(Dirs.find().config_dir)
         findings = list(_review(config, os.path.realpath(who.project or "/"), ceiling))
     except ConfigError as error:
         if not as_json:

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sandboxd.base.caller_environment import Variables
-from sandboxd.base.errors import RequestError
+from sandboxd.base.errors import ConfigError, RequestError
 from sandboxd.base.pathnames import is_within
 from sandboxd.base.paths import Dirs
 from sandboxd.call.annotations import without_writes
@@ -30,7 +30,8 @@ from sandboxd.sandbox.mounts.user_files import read_text
 from sandboxd.sandbox.repository import with_repository
 from sandboxd.sandbox.spec import variables_for
 from sandboxd.servers.packages.runners import Runner, UvEnvironment, recognise
-from sandboxd.servers.recipes import Recipe, recipe_for
+from sandboxd.servers.recipe_files import Recipe, by_name
+from sandboxd.servers.recipes import locate
 
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".rb", ".php", ".pl", ".sh", ".dll")
 
@@ -51,6 +52,7 @@ class Launch:
     caller: Caller = field(compare=False)
     snapshot: ConfigSnapshot = field(compare=False)
     project: str | None = field(compare=False)  # if its command or its profile depends on one
+    recipe: Recipe | None = field(hash=False)
     # Of a launch under another profile than the server's own: the one that lists the server.
     origin: "Launch | None" = field(default=None, compare=False)
 
@@ -88,6 +90,7 @@ class Launch:
             explain=False,
             caller=caller,
             snapshot=snapshot,
+            recipe=None if settings.url else _recipe(dirs, argv, profile.image),
             project=caller.project if settings.ask_paths else project,
         )
 
@@ -172,10 +175,6 @@ class Launch:
         wanted, own = self.recipe.env if self.recipe else {}, dict(self.profile.env)
         return {name: value for name, value in wanted.items() if name not in own}
 
-    @cached_property
-    def recipe(self) -> Recipe | None:
-        return recipe_for(self.argv, self.profile.image)
-
     @property
     def reads_only_its_script(self) -> bool:
         return not self.profile.write + self.profile.overlay and all(
@@ -227,6 +226,13 @@ class Launch:
         """The same in every process. PATH is left out: the stamp tells where it leads."""
         told = [self.name, asdict(self.profile), self.argv, self.client, self.declared]
         return digest([*told, self.state, self.settings.revision])
+
+
+def _recipe(dirs: Dirs, argv: tuple[str, ...], image: str | None) -> Recipe | None:
+    try:
+        return locate(by_name(dirs.config_dir), argv, image)[0]
+    except ConfigError as error:
+        raise RequestError(f"it may have a recipe in a file that is broken: {error}") from None
 
 
 def _runner(argv: tuple[str, ...]) -> Runner | None:

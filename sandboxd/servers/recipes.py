@@ -2,15 +2,12 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from importlib import resources
-from typing import Any
+from functools import lru_cache
 
 from sandboxd.base.errors import RequestError
 from sandboxd.servers.packages.runners import UvEnvironment, recognise
+from sandboxd.servers.recipe_files import Recipe
 
 # Programs that run another one, and the words that come before its name.
 _LAUNCHER = re.compile(
@@ -20,49 +17,27 @@ _SWITCHES = {"--", "-m", "-u", "-B", "-I", "-y", "--yes", "-q", "--quiet", "--fr
 _VALUED = {"--directory", "--project", "--with", "--python", "--spec"}
 
 
-@dataclass(frozen=True, eq=False)
-class Recipe:
-    """One table of recipes.toml, which explains the fields."""
-
-    name: str
-    names: Sequence[str]
-    saves_before_reply: bool = False
-    rereads_files: bool = False
-    env: dict[str, str] = field(default_factory=dict)
-    path_arguments: Sequence[str] | None = None
-    output_arguments: Sequence[str] = ()
-    paths: str = ""
-    fallback: str | None = None
-    file: str | None = None
-    default_file: str | None = None
-    tokens: Sequence[str] = ()
-    flags: Sequence[str] = ()
-    if_present: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    profile: Mapping[str, Any] = field(default_factory=dict)
-    server: Mapping[str, Any] = field(default_factory=dict)
-
-
-def recipe_for(argv: Sequence[str], image: str | None = None) -> Recipe | None:
-    """`argv` starts with "" for an image's entry point."""
-    return locate(tuple(argv), image)[0]
-
-
 def program_name(argv: tuple[str, ...]) -> str:
     """The package, module or program that a command runs."""
     return _program(argv)[0] if argv[0] else ""
 
 
-@lru_cache(maxsize=256)
-def locate(argv: tuple[str, ...], image: str | None = None) -> tuple[Recipe | None, int]:
-    """The recipe, and the index of the word that names the server. Its arguments follow that."""
+def locate(
+    recipes: Mapping[str, Recipe], argv: Sequence[str], image: str | None = None
+) -> tuple[Recipe | None, int]:
+    """The recipe, and the index of the word that names the server. Its arguments follow that.
+
+    `argv` starts with "" for an image's entry point.
+    """
     if argv and argv[0]:
-        name, position = _program(argv)
-        recipe = _recipes().get(name)
+        name, position = _program(tuple(argv))
+        recipe = recipes.get(name)
         return recipe, position if recipe else 0
     repository = "/" + re.sub(r"(:[^/]*)?(@.*)?$", "", image or "", count=1)
-    return next((r for name, r in _recipes().items() if repository.endswith(f"/{name}")), None), 0
+    return next((r for name, r in recipes.items() if repository.endswith(f"/{name}")), None), 0
 
 
+@lru_cache(maxsize=256)
 def _program(argv: tuple[str, ...]) -> tuple[str, int]:
     """The name of the package, module or program that the command runs, and its index."""
     try:
@@ -95,10 +70,3 @@ def _program(argv: tuple[str, ...]) -> tuple[str, int]:
 def _without_version(package: str) -> str:
     """`name@npm:other` and `name@https://...` are other packages, so they keep their suffix."""
     return re.sub(r"(?<=\w)(@|[=<>~]=)[\w.^~*+-]*$", "", package)
-
-
-@cache
-def _recipes() -> dict[str, Recipe]:
-    text = resources.files(__package__).joinpath("recipes.toml").read_text("utf-8")
-    recipes = [Recipe(name, **table) for name, table in tomllib.loads(text).items()]
-    return {name: recipe for recipe in recipes for name in recipe.names}

@@ -89,11 +89,11 @@ def try_all(
 async def _start_watched(
     sandboxes: Sandboxes, activity: ActivityLog, launch: Launch, package: Package | None
 ) -> Trial:
-    """Also finds the files that a server without a recipe looks for."""
+    """Also finds the files that a server with no recipe, or with a lasting home, looks for."""
     missed: tuple[Denial, ...] = ()
     if (
         launch.private
-        and not launch.recipe
+        and (launch.state or not launch.recipe)
         and sandboxes.can_observe(Program.of(launch, package).spec)
     ):
         try:

@@ -23,6 +23,7 @@ from sandboxd.config.layers import merge
 from sandboxd.config.sections.clients import DEFAULT
 from sandboxd.config.sections.servers import STATE_DIRECTORY
 from sandboxd.config.toml_writer import toml_key, toml_table
+from sandboxd.servers.recipe_files import by_name
 
 Tables = dict[str, dict[str, Any]]  # by section, then by name
 
@@ -69,7 +70,7 @@ class ConfigEditor:
             if isinstance(launch, Remote):
                 proposal = launch.propose(self.home, secrets)
             else:
-                proposal = propose(launch, self.home, secrets)
+                proposal = propose(launch, self.home, secrets, by_name(self.dirs.config_dir))
             if self._has(name, proposal):
                 addition = Addition(name, {}, proposal.files)
                 break

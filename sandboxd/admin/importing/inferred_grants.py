@@ -17,7 +17,7 @@ from sandboxd.parsing.hostnames import LOCALHOST, WEB_PORTS, canonical_hostname,
 from sandboxd.policy.sensitive_paths import credential_store
 from sandboxd.sandbox.mounts.named import is_database
 from sandboxd.servers.packages.runners import recognise
-from sandboxd.servers.recipes import Recipe
+from sandboxd.servers.recipe_files import Recipe
 
 _PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "postgres": 5432, "postgresql": 5432}
 _PORTS |= {"mysql": 3306, "redis": 6379, "mongodb": 27017}
@@ -52,6 +52,7 @@ class PathGrants:
     def of_command(self, command: list[str], position: int, recipe: Recipe) -> list[str]:
         """Grants the command's paths, and returns it with them made absolute."""
         words, arguments_at = [], _first_argument(command)
+        has_data = any(not word.startswith("-") for word in command[position + 1 :])
         for index, word in enumerate(command):
             option, text = word.split("=", 1) if re.match(r"-[\w-]+=", word) else ("", word)
             is_data = index > position and bool(recipe.paths)
@@ -59,14 +60,15 @@ class PathGrants:
             if not recipe.paths and index >= arguments_at and (path := self._data(name, text)):
                 word = f"{option}={path}" if option else path
             elif path := self._path(text, surely=is_data, bare=index == 0):
-                if is_data:
+                if is_data and recipe.paths:
                     self._add(recipe.paths, path, as_named=True)
                 elif index or _SCRIPT.search(path):  # a program's runtime needs no grant
                     self._add("read", self._with_its_package(path))
                 word = f"{option}={path}" if option else path
             words.append(word)
-        if recipe.fallback and not self.paths[recipe.paths]:
-            self._add(recipe.paths, self._launch.project or recipe.fallback)
+        if recipe.paths and recipe.fallback and not has_data:
+            path = recipe.fallback.replace(PROJECT, self._launch.project or PROJECT)
+            self._add(recipe.paths, self._launch.absolute(path, self._home))
         return words
 
     def of_variable(self, name: str, value: str) -> str:
@@ -185,6 +187,12 @@ def _first_argument(command: list[str]) -> int:
 def network_grants(texts: list[str]) -> dict[str, Any]:
     """The profile's network keys for the URLs in some arguments and variables."""
     return merge(_keys(*found) for text in texts for found in _endpoints(text))
+
+
+def hosted_at(settings: Mapping[str, str], recipe: Recipe) -> dict[str, Any]:
+    """The network keys for an instance of the service that is not at the usual address."""
+    named = (settings[name] for name in recipe.host_settings if settings.get(name))
+    return network_grants([one if "://" in one else f"https://{one}" for one in named])
 
 
 def address_grants(settings: Mapping[str, str]) -> dict[str, Any]:

@@ -1,14 +1,20 @@
 """Proposes a profile and a `[servers]` table for one launch."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from sandboxd.admin.importing import tokens
-from sandboxd.admin.importing.inferred_grants import PathGrants, address_grants, network_grants
+from sandboxd.admin.importing.inferred_grants import (
+    PathGrants,
+    address_grants,
+    hosted_at,
+    network_grants,
+)
 from sandboxd.admin.importing.launch import PROJECT, Inherited, Launch, Prompted, Value
 from sandboxd.base.pathnames import is_within, literal
 from sandboxd.config.layers import merge
@@ -16,10 +22,11 @@ from sandboxd.config.sections.servers import STATE_DIRECTORY
 from sandboxd.config.toml_writer import config_path
 from sandboxd.policy.secrets import Secret
 from sandboxd.servers.packages.registries import SETTING
-from sandboxd.servers.recipes import Recipe, locate
+from sandboxd.servers.recipe_files import Recipe
+from sandboxd.servers.recipes import locate
 
 _UNKNOWN = Recipe(
-    "", (), profile={"ask_network": True}, server={"lifetime": "connection", "ask_paths": True}
+    names=[""], profile={"ask_network": True}, server={"lifetime": "connection", "ask_paths": True}
 )
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
@@ -34,10 +41,10 @@ class Proposal:
     questions: dict[str, str] = field(default_factory=dict)
 
 
-def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
+def propose(launch: Launch, home: str, secrets: Path, recipes: Mapping[str, Recipe]) -> Proposal:
     """Builds the proposal. `secrets` is the directory for this server's tokens."""
     image = launch.profile.get("image")
-    found, position = locate(tuple(launch.command), image)
+    found, position = locate(recipes, launch.command, image)
     recipe = found or _UNKNOWN
     proposal = Proposal({}, {}, notes=list(launch.notes))
     named = PathGrants(launch, home, proposal.notes)
@@ -47,24 +54,28 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
     withheld: dict[str, str] = {}
     command = _with_placeholders(command, withheld, launch.env)
     proposal.server = {"command": command} if command[0] else {"args": command[1:]}
-    proposal.server |= {"lifetime": "call", **recipe.server}
+    labelled = {name: {"labels": {"read_only": True}} for name in recipe.read_only}
+    proposal.server |= {"lifetime": "call"} | ({"tools": labelled} if labelled else {})
+    proposal.server = merge([proposal.server, deepcopy(recipe.server)])
     if image:
         proposal.server.pop("ask_paths", None)
     env = _environment(proposal, launch, recipe, None if image else named)
     # A container's named volume is its state directory already.
-    needs_home = not found and not launch.state
+    needs_home = (not found or bool(recipe.server.get("state"))) and not launch.state
     if needs_home:
         proposal.server["state"] = True
         if env.get("HOME", home) in (home, "~"):  # which is never granted
             env.pop("HOME", None)
-            env |= {"HOME": STATE_DIRECTORY} if image else {}
+            env |= {} if proposal.server.get("ask_paths") else {"HOME": STATE_DIRECTORY}
 
     texts = [*command[position + 1 :], *(one for one in env.values() if isinstance(one, str))]
     settings = dict(pairwise(command)) | {k: v for k, v in env.items() if isinstance(v, str)}
+    settings |= dict(word.split("=", 1) for word in command if re.match(r"--[\w-]+=", word))
+    hosted = hosted_at(settings, recipe)
     profile = merge(
         [
             launch.profile,
-            recipe.profile,
+            recipe.profile | hosted,
             named.paths,
             network_grants(texts),
             address_grants(settings),
@@ -92,18 +103,24 @@ def propose(launch: Launch, home: str, secrets: Path) -> Proposal:
             and not any(tokens.within([value]))
         )
         if isinstance(value, str) and (
-            is_left or not (name in withheld or tokens.is_token(name, value))
+            is_left
+            or not (
+                name in (*withheld, *recipe.tokens, *recipe.real_tokens)
+                or tokens.is_token(name, value)
+            )
         ):
             proposal.server.setdefault("env", {})[name] = value
         else:
             secret = secret_table(proposal, value, secrets / name, home)
             text = value if isinstance(value, str) else None
-            if name in recipe.tokens and (hosts := proposal.profile.get("network")):
-                secret["hosts"] = hosts
-            elif name in withheld or SETTING.fullmatch(name) or tokens.can_be_withheld(name, text):
-                secret |= {"ask": True} | (
-                    {"prefix": start} if (start := tokens.prefix_of(text or "")) else {}
-                )
+            prefix = {"prefix": start} if (start := tokens.prefix_of(text or "")) else {}
+            # Not every host in `network`: a URL in another variable may be any service's.
+            hosts = (recipe.profile | hosted).get("network") if profile.get("network") else None
+            is_sent = SETTING.fullmatch(name) or tokens.can_be_withheld(name, text)
+            if name in recipe.tokens and hosts:
+                secret |= {"hosts": hosts, "ask": True} | prefix
+            elif name in withheld or (is_sent and name not in recipe.real_tokens):
+                secret |= {"ask": True} | prefix
             else:
                 proposal.notes.append(
                     f"it gets the real {name}, which cannot be swapped in transit"

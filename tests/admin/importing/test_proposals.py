@@ -120,6 +120,8 @@ def test_a_token_becomes_a_secret_for_its_hosts_and_a_setting_does_not(proposed,
     _, server = proposed("github-mcp-server stdio", env=env | more)
     assert server["env"] == {"DB": "x", "AUTH": "true", "PORT": "80", "MAX_TOKENS": "40000"}
     assert server["secrets"]["GITHUB_TOKEN"] == {
+        "ask": True,
+        "prefix": "ghp_",
         "file": f"{machine.dirs.config_dir}/secrets/s/GITHUB_TOKEN",
         "hosts": ["api.github.com", "raw.githubusercontent.com"],
     }

@@ -1,0 +1,167 @@
+"""Each recipe's job, with the real package: run directly, and then imported into a sandbox.
+
+The two runs must agree in their results, in the files that they leave and in what the API receives.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import tomlkit
+
+from sandboxd.admin.importing import importer
+from sandboxd.admin.importing.config_editor import ConfigEditor
+from sandboxd.admin.importing.host_config import HostConfig
+from tests.servers.recipe_jobs import JOBS, TOKEN
+from tests.servers.test_real_servers import plain, postgres
+from tests.support import need
+from tests.support.daemon import Daemon
+from tests.support.mcp_host import Host, whole_text
+from tests.support.mocks import HttpMock, public_address, write_authority
+from tests.support.toolbox import installed, tool
+
+pytestmark = pytest.mark.slow
+
+
+class Api:
+    """Answers for a job's hostnames, on the web's ports of an address that looks public."""
+
+    def __init__(self, routes, stack):
+        self.routes, self.address, self.requests = routes, public_address(), []
+        self.hostnames = sorted({route.partition("/")[0] for route in routes})
+        for port, names in ((80, ()), (443, self.hostnames)) if routes else ():
+            mock = stack.enter_context(HttpMock(address=self.address, port=port, tls=names))
+            mock.fallback = self._answer
+
+    def _answer(self, exchange):
+        target = exchange.headers["Host"] + exchange.path
+        found = next((one for start, one in self.routes.items() if target.startswith(start)), None)
+        if found is None:
+            return exchange.reply(status=404)
+        tokens = sorted(value for value in exchange.headers.values() if TOKEN in value)
+        self.requests.append([exchange.command, target, tokens, exchange.body.decode()])
+        body, kind = (found, "text/html") if isinstance(found, str) else (json.dumps(found), None)
+        return exchange.reply(body.encode(), headers={"Content-Type": kind or "application/json"})
+
+
+def program(name):
+    for kit in ("npm", "tool-lists", "recipes-npm"):
+        if (root := installed(kit)) and (package := root / "node_modules" / name).is_dir():
+            scripts = json.loads((package / "package.json").read_text())["bin"]
+            script = scripts if isinstance(scripts, str) else next(iter(scripts.values()))
+            return [tool("node"), str(package / script)]
+    return [tool(name)]
+
+
+def with_own_hosts_file(path, command):
+    """The sealed network has no DNS, so a direct run gets the mock's names in /etc/hosts."""
+    own_user = ["--map-current-user", "--keep-caps"] if os.geteuid() else []
+    script = 'mount --bind "$0" /etc/hosts && exec setpriv --ambient-caps=-all "$@"'
+    return ["unshare", "--mount", *own_user, "sh", "-c", script, str(path), *command]
+
+
+def yes(question):
+    choices = {
+        name: next((one for one in field["enum"] if "connection" in one), field["enum"][0])
+        for name, field in question["requestedSchema"]["properties"].items()
+        if "enum" in field
+    }
+    return {"action": "accept", "content": choices}
+
+
+class Run:
+    def __init__(self, job, daemon, stack):
+        self.job, self.daemon, self.api = job, daemon, Api(job.api, stack)
+        self.values = {"HOME": daemon.home, "PROJECT": daemon.project}
+        if "$POSTGRES" in job.command:
+            self.values["POSTGRES"] = stack.enter_context(postgres())[0]
+        if "$CHROMIUM" in job.command:
+            self.values["CHROMIUM"] = need("chromium")
+        name, *arguments = self.filled(job.command).split()
+        self.command, self.env = [*program(name), *arguments], self.filled(job.env)
+        self.authority = str(write_authority(daemon.home.parent))
+
+    def filled(self, value):
+        text = re.sub(r"\$([A-Z]+)", lambda found: str(self.values[found[1]]), json.dumps(value))
+        return json.loads(text)
+
+    def prepare(self):
+        self.api.requests.clear()
+        for directory in (self.daemon.home, self.daemon.project):
+            shutil.rmtree(directory)
+            directory.mkdir()
+        subprocess.run(["git", "init", "-q", self.daemon.project], check=True)
+        for name, content in self.filled(self.job.files).items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(content)
+
+    def directly(self):
+        names = self.daemon.home.parent / "hosts"
+        names.write_text(
+            f"127.0.0.1 localhost\n{self.api.address} {' '.join(self.api.hostnames)}\n"
+        )
+        trust = dict.fromkeys(("NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE"), self.authority)
+        command = with_own_hosts_file(names, self.command)
+        return Host(self.daemon, command=command, env=self.env | trust, on_elicit=yes)
+
+    def imported(self):
+        daemon, path = self.daemon, self.daemon.home / ".claude.json"
+        entry = {"command": self.command[0], "args": self.command[1:], "env": self.env}
+        path.write_text(json.dumps({"mcpServers": {"s": entry}}))
+        self.do_import(path)
+        config = tomlkit.parse(daemon.dirs.config.read_text())
+        assert TOKEN not in config.as_string()
+        if self.api.hostnames:  # this only stands in for DNS and the public authorities
+            config["profiles"]["s"]["resolve"] = dict.fromkeys(self.api.hostnames, self.api.address)
+            config["profiles"]["s"]["authorities"] = [self.authority]
+        config["servers"]["s"]["startup_time"] = "2m"
+        daemon.configure(config.as_string())
+        daemon.start()
+        arguments = json.loads(path.read_text())["mcpServers"]["s"]["args"]
+        return Host(daemon, *arguments[1:], on_elicit=yes)
+
+    def do_import(self, path):
+        """Without the trial start, which the first call repeats."""
+        editor = ConfigEditor(self.daemon.dirs, str(self.daemon.home))
+        plan = importer.make_plan(HostConfig(path, self.daemon.home), editor, (), ask=True)
+        (addition,) = plan.additions.values()
+        assert not any("does not know it" in note for note in addition.notes)
+        with ExitStack() as undo:
+            editor.write_secrets(undo, None)
+            importer.apply(plan, editor, undo)
+            undo.pop_all()
+
+    def outcome(self, start):
+        """All that the user and the service can see of the job, and the questions asked."""
+        self.prepare()
+        results, said = [], [""]
+        with start() as host:
+            for name, arguments in self.job.steps:
+                given = arguments(said[-1]) if callable(arguments) else self.filled(arguments)
+                results.append(plain(host.call(name, given)))
+                said.append(whole_text(results[-1]))
+                assert not results[-1].get("isError"), said
+            assert self.job.expect in "".join(said), said
+            sizes = [Path(name).stat().st_size for name in self.filled(self.job.makes)]
+        assert all(sizes)
+        # A server may fetch the same description of itself at each start.
+        requests = sorted(set(map(json.dumps, self.api.requests)))
+        seen = json.dumps({"results": results, "requests": requests}, indent=1)
+        return re.sub(self.job.varies, "", seen), [q["params"]["message"] for q in host.questions]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_recipes_job_gives_the_same_result_as_outside(name):
+    with ExitStack() as stack:
+        run = Run(JOBS[name], stack.enter_context(Daemon()), stack)
+        outside, _ = run.outcome(run.directly)
+        inside, questions = run.outcome(run.imported)
+    assert inside == outside
+    assert (TOKEN in outside) == (TOKEN in json.dumps([run.command, run.env]))
+    about_grants = [one for one in questions if "@destructive" not in one]
+    assert len(about_grants) == run.job.questions, about_grants
