@@ -68,6 +68,7 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
             tools_json=map(encode, map(allowing_notes, tools) if caller.connection else tools),
             instructions=wire_text("\n\n".join(listing.instructions)),
             problems=map(wire_text, listing.problems),
+            capabilities_json=encode(listing.capabilities) if listing.capabilities else b"",
         )
 
     @rpc

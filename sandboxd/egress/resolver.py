@@ -25,8 +25,10 @@ MAX_ROUTES = 32  # of the names at one address, the most recently resolved
 MAX_RESOLVING = 16
 # Behind a proxy, the machine's own resolver may never answer for an outside name.
 PROXIED_LOOKUP_SECONDS = 1
-# A name with no usable IPv4 address gets a synthetic one from 198.18.0.0/15.
-_SYNTHETIC_START, _SYNTHETIC_COUNT = IPv4Address("198.18.0.1"), 2**17 - 2
+# A name with no usable IPv4 address gets a synthetic one. Many programs refuse to fetch from a
+# reserved range, so only a name for loopback gets one of those. 28.0.0.0/15 has no public services.
+_SYNTHETIC_START, _SYNTHETIC_COUNT = IPv4Address("28.0.0.1"), 2**17 - 2
+_TO_RESERVED = int(IPv4Address("198.18.0.1")) - int(_SYNTHETIC_START)
 # Counted in the threads themselves, which go on waiting after their sandbox has ended.
 _resolver_threads = threading.Semaphore(128)
 
@@ -72,7 +74,8 @@ class Resolver:
         # Inside, a loopback address would mean the sandbox itself.
         real = [address for address in known.addresses if not address.is_loopback]
         four, six = ([a for a in real if a.version == v][:MAX_ADDRESSES] for v in (4, 6))
-        answer = (four or [known.synthetic_address]) + six
+        is_local = len(real) < len(known.addresses)
+        answer = (four or [known.synthetic_address + _TO_RESERVED * is_local]) + six
         known.shown = list(dict.fromkeys(answer + known.shown))[:MAX_SHOWN]
         return answer
 
@@ -96,7 +99,7 @@ class Resolver:
         ][:MAX_ROUTES]
         if address in LOOPBACK:
             hosts += [(LOCALHOST, LOOPBACK), (str(address), LOOPBACK)]
-        else:
+        elif not any(self._names[name].synthetic_address == address for name, _ in hosts):
             hosts.append((str(address), (address,)))
         routes, refusals = [], []
         for hostname, addresses in hosts:

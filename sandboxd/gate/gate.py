@@ -61,6 +61,7 @@ class VisibleListing:
     problems: list[str] = field(default_factory=list)
     subjects: list[Subject] = field(default_factory=list)  # one for each definition
     instructions_of: dict[str, str] = field(default_factory=dict)  # by server
+    capabilities: Json = field(default_factory=dict)  # the servers' extensions
 
 
 class Gate:
@@ -120,6 +121,9 @@ class Gate:
             if text and (server in servers or whole.decision is not Decision.DENY):
                 offered.instructions.append(text)
                 offered.instructions_of[server] = text
+        for server in filter(servers.__contains__, found.extensions):
+            for key, declared in found.extensions[server].items():
+                offered.capabilities[key] = declared | offered.capabilities.get(key, {})
         if clients and not caller.client and not offered.definitions:
             offered.problems.append(_NO_NAME)
         if clients and caller.token is not None:

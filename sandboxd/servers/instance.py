@@ -75,7 +75,9 @@ class Instance:
         self.masks: Masks | None = None
         self._connection: Connection | None = None
         self._transport = StdioTransport(self.launch.name, sandbox.stdin, sandbox.stdout)
-        self._session = Session(self._transport, json.loads(self.launch.declared), self._notice)
+        declared = json.loads(self.launch.declared)
+        roots = self.launch.roots if "roots" in declared else None
+        self._session = Session(self._transport, declared, self._notice, roots)
         self._stderr = Tail()
         self.outputs = Outputs(self.launch, sandbox)
         self._starting = anyio.CancelScope()
@@ -217,6 +219,8 @@ class Instance:
         result = result.with_hints(self.sandbox.hidden_files(params, failed=failed))
         if notes := await self._files_made(result, call.id, began_ns):
             reason = "; ".join(filter(None, [result.reason, *notes]))
+            if not (failed or result.annotate):  # a note is no reason to list what was refused
+                result = replace(result, unrelated=frozenset(result.denials))
             result = replace(result, reason=reason, annotate=True)
         return replace(result, received=result.received or self._received)
 

@@ -21,6 +21,7 @@ from sandboxd.call.request import Caller
 from sandboxd.config.config import Config
 from sandboxd.config.paths import PathVariables
 from sandboxd.config.sections.servers import ServerSettings
+from sandboxd.policy.compare import access
 from sandboxd.policy.profile import Profile
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.mounts.base_system import SCRATCH
@@ -30,6 +31,8 @@ from sandboxd.sandbox.mounts.user_files import read_text
 from sandboxd.sandbox.repository import with_repository
 from sandboxd.sandbox.spec import variables_for
 from sandboxd.servers.packages.runners import Runner, UvEnvironment, recognise
+from sandboxd.servers.protocol.roots import Roots
+from sandboxd.servers.protocol.session import extensions_in
 from sandboxd.servers.recipe_files import Recipe, by_name
 from sandboxd.servers.recipes import locate
 
@@ -78,6 +81,9 @@ class Launch:
         declared = {
             key: caller.capabilities[key] for key in questions if key in caller.capabilities
         }
+        declared |= extensions_in(caller.capabilities)
+        if "roots" in caller.capabilities and not settings.url:  # which has no grants
+            declared["roots"] = {"listChanged": True}
         return cls(
             name=name,
             profile=profile,
@@ -174,6 +180,17 @@ class Launch:
         """What its recipe adds to the profile's variables."""
         wanted, own = self.recipe.env if self.recipe else {}, dict(self.profile.env)
         return {name: value for name, value in wanted.items() if name not in own}
+
+    @property
+    def roots(self) -> Roots:
+        profile, project = self.profile, project_of(self.caller)
+        granted = tuple(map(os.path.realpath, (*profile.read, *profile.write, *profile.overlay)))
+        real = replace(profile, read=granted, write=(), overlay=())
+        # Where grants follow the call, the whole project is within them.
+        if project and self.private and not (self.recipe and self.recipe.path_arguments == []):
+            real = replace(real, read=(*granted, project))
+        home = self.caller.home
+        return Roots(real.read, lambda path: access(real, path, home) == "read", project)
 
     @property
     def reads_only_its_script(self) -> bool:

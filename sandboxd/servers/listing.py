@@ -39,6 +39,7 @@ class Listing:
     # It was made without the network that the server tried to use, so it may lack something.
     partial: bool = field(default=False, compare=False)
     version: str = ""  # from its `serverInfo`
+    extensions: Json = field(default_factory=dict)  # of its capabilities, as `extensions_in` gives
     _pinned: dict[str | None, definitions.Definitions] = field(default_factory=dict, compare=False)
 
     @cached_property

@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from sandboxd.base.errors import HostError
 from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Denial, DenialKind
+from sandboxd.parsing.arguments import as_object
 from sandboxd.parsing.hostnames import split_port
 from sandboxd.servers import state_files
 from sandboxd.servers.instance import Instance, StartedFor
@@ -97,6 +98,7 @@ class ListingCache:
                 "instructions": listing.instructions,
                 "lists": listing.lists,
                 "partial": listing.partial,
+                "extensions": listing.extensions,
                 "version": listing.version,
             }
             try:
@@ -115,7 +117,8 @@ class ListingCache:
             match record := state_files.read(self._path(launch)) or {}:
                 case {"stamp": str(stamp), "instructions": str(text), "lists": dict(lists)}:
                     version = str(record.get("version", ""))
-                    listing = Listing(text, lists, bool(record.get("partial")), version)
+                    extensions = as_object(record.get("extensions"))
+                    listing = Listing(text, lists, bool(record.get("partial")), version, extensions)
                     seen = self._seen[launch] = _Seen(listing, stamp)
         return seen
 

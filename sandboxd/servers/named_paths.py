@@ -26,7 +26,7 @@ _WORD = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'"`;|&<>(),=]+)""")
 
 class Named(NamedTuple):
     path: str  # absolute, with its links not followed
-    argument: str
+    argument: str | None  # None for where the server's recipe says that it writes
 
 
 def find(

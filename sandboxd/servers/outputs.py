@@ -39,6 +39,8 @@ class Outputs:
     def is_current(self, path: str) -> bool:
         """Whether the user's file is still the copy of the one inside."""
         with suppress(OSError):
+            if path in self._copied and stat.S_ISDIR(os.lstat(path).st_mode):
+                return all(self.is_current(f"{path}/{name}") for name in os.listdir(path))
             return path in self._copied and self._copied[path][1] == _stamp(os.lstat(path))
         return False
 

@@ -8,7 +8,8 @@ from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.spec import Mount, Preload, Spec, variables_for
 from sandboxd.sandbox.syscalls import file_syscalls
 from sandboxd.sandbox.syscalls.startup_watch import syscalls_to_observe
-from sandboxd.servers.launch import Launch
+from sandboxd.servers.launch import Launch, digest
+from sandboxd.servers.packages import own_data
 from sandboxd.servers.packages.downloads import Package
 from sandboxd.servers.packages.runners import PACKAGES
 
@@ -28,6 +29,9 @@ class Program:
         program, argv, mounts = launch.argv[0], launch.argv, []
         if package and (runner := launch.runner) and (record := launch.package_record):
             mounts.append(Mount(str(record.parent / package.directory), PACKAGES, False))
+            store = launch.dirs.state / "servers" / launch.name / f"package-{digest(launch.client)}"
+            names = launch.settings.package_data
+            mounts += own_data.mounts(record.parent / package.directory, store, names)
             # The installer's runtime is the one that the package was installed for.
             program, argv = runner.installer, (f"{PACKAGES}/{package.program}", *runner.arguments)
             if launcher := runner.launcher(record.parent / package.directory, package.program):

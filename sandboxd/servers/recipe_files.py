@@ -6,14 +6,14 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, RootModel, model_validator
 
 from sandboxd.base.errors import ConfigError, os_error_as
 from sandboxd.config.document import Document
 from sandboxd.config.files import read_document
-from sandboxd.config.sections.fields import SettingError, Settings
+from sandboxd.config.sections.fields import SettingError, Settings, matching
 from sandboxd.config.sections.profiles import ProfileSettings
 from sandboxd.config.sections.secrets import AbsolutePath, VariableName
 from sandboxd.config.sections.servers import ServerSettings
@@ -72,6 +72,10 @@ class Recipe(Settings):
     output_arguments: list[str] = Field(
         default=[],
         description="At each call: those that name a file to write, even in a read-only tool.",
+    )
+    outputs: list[Annotated[str, matching(r"(?!\.\.?$)[^/\0]+", "must be one name")]] = Field(
+        default=[],
+        description="At each call: directories in the project that it writes to unasked.",
     )
     saves_before_reply: bool = Field(default=False, description="The default of that server key.")
     rereads_files: bool = Field(default=False, description="The default of that server key.")

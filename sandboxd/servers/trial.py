@@ -3,7 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -38,6 +38,7 @@ class Trial:
     tools: list[Json] = field(default_factory=list)
     denials: tuple[Denial, ...] = ()  # of its start
     error: SandboxdError | None = None
+    needs_full_start: bool = False  # without network and write grants, it does not list them all
 
 
 def try_all(
@@ -66,7 +67,15 @@ def try_all(
             package = await downloads.ensure(
                 sandboxes, activity, launch, record, told, consent(name)
             )
-        return await _start_watched(sandboxes, activity, launch, package)
+        trial = await _start_watched(sandboxes, activity, launch, package)
+        bare, asks = launch.without_effects(), any(c.ask for c in config.settings.clients.values())
+        if trial.error or bare is launch or not asks or launch.settings.full_start:
+            return trial
+        try:  # as the daemon lists a server whose calls need approval
+            listed = (await _start(sandboxes, activity, bare, package)).tools
+        except ServerError:
+            listed = []
+        return replace(trial, needs_full_start=len(listed) < len(trial.tools))
 
     async def start_all(sandboxes: Sandboxes, activity: ActivityLog) -> None:
         limit = anyio.Semaphore(min(_SIDE_BY_SIDE, 2 * len(os.sched_getaffinity(0))))

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from typing import Any, get_args
 
 import anyio
@@ -20,6 +21,7 @@ from mcp_types import (
     CLIENT_CAPABILITIES_META_KEY,
     CLIENT_INFO_META_KEY,
     INTERNAL_ERROR,
+    INVALID_PARAMS,
     LOG_LEVEL_META_KEY,
     PROTOCOL_VERSION_META_KEY,
     LoggingLevel,
@@ -29,14 +31,14 @@ from mcp_types import (
     SubscriptionsListenResult,
 )
 
-from sandboxd.base.errors import SandboxdError, UnavailableError
+from sandboxd.base.errors import RequestError, SandboxdError, UnavailableError
 from sandboxd.client import requests
 from sandboxd.client.asynchronous import AsyncConnector
 from sandboxd.client.results import CallResult
 from sandboxd.rpc.convert import report_from_wire
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.rpc.v1.caller_pb2 import Caller
-from sandboxd.shim import payloads, questions
+from sandboxd.shim import payloads, questions, tasks
 from sandboxd.shim.daemon_connection import DaemonConnection, PendingRequest
 from sandboxd.shim.framing import with_surrogates
 from sandboxd.shim.payloads import Json, error_object, is_modern, load
@@ -65,17 +67,23 @@ class Host:
     def __init__(
         self, daemon: AsyncConnector, caller: Caller, session: ServerSession | None
     ) -> None:
-        self.log_level = _LEVELS[0]
+        self.log_level: str | None = None  # until the host sets one
         self._session = session
         self._connection = DaemonConnection(daemon, caller, self._announce)
         self._waiting = WaitingCalls(self._connection)
+        self.tasks = tasks.Tasks(self._connection)
         self._bus = InMemorySubscriptionBus()
         self._listen = ListenHandler(self._bus)
         self._problems: set[str] = set()
         self._shell_connection: str | None = None  # the one that holds its lasting shell
 
+    @property
+    def _level(self) -> str:
+        return self.log_level or _LEVELS[0]
+
     def close(self) -> None:
         self._listen.close()
+        self.tasks.close()
         self._connection.close()
 
     async def listing(self, caller: Caller) -> wire.ListToolsResponse:
@@ -95,7 +103,14 @@ class Host:
         if is_shell and self._shell_connection not in (None, self._connection.id):
             self._shell_connection = None
             raise UnavailableError(_SHELL_LOST)
-        pending = self._waiting.resume(ctx) or self._connection.start(_request(ctx, caller))
+
+        def begin() -> PendingRequest:
+            return self._connection.start(_request(ctx, caller, self.log_level))
+
+        if tasks.is_wanted(ctx):
+            notify = partial(self._notify, ctx, related=False)
+            return self.tasks.start(ctx, begin, notify, _task_result)
+        pending = self._waiting.resume(ctx) or begin()
         try:
             end = await self._follow(ctx, pending)
             if isinstance(end, wire.Question):
@@ -145,19 +160,26 @@ class Host:
         assert end is not None
         return end
 
-    async def _notify(self, ctx: Context, notification: wire.Notification) -> None:
+    async def _notify(
+        self, ctx: Context, notification: wire.Notification, *, related: bool = True
+    ) -> None:
+        """`related`: the host's request is still open."""
         params, meta = load(notification.params_json), _meta(ctx)
         if notification.method == "notifications/progress":
             params["progressToken"] = meta.get("progressToken")
             wanted = params["progressToken"] is not None
         elif notification.method == "notifications/message":
             wanted = _at_least(
-                params, self.log_level if self._session else meta.get(LOG_LEVEL_META_KEY)
+                params, self._level if self._session else meta.get(LOG_LEVEL_META_KEY)
             )
+        elif notification.method == "notifications/tasks/status":
+            wanted = False  # of a task that the host did not ask for
         else:
             return await self._announce(notification)
         if wanted:
-            await _send(ctx.session, notification.method, params, ctx.request_id)
+            await _send(
+                ctx.session, notification.method, params, ctx.request_id if related else None
+            )
         return None
 
     async def _announce(self, notification: wire.Notification) -> None:
@@ -165,9 +187,7 @@ class Host:
         with suppress(MCPError):
             params = load(notification.params_json)
             if self._session:
-                if notification.method != "notifications/message" or _at_least(
-                    params, self.log_level
-                ):
+                if notification.method != "notifications/message" or _at_least(params, self._level):
                     await _send(self._session, notification.method, params)
             elif notification.method in _LIST_CHANGES:
                 await self._bus.publish(_LIST_CHANGES[notification.method])
@@ -180,8 +200,11 @@ def _meta(ctx: Context) -> Json:
     return {key: value for key, value in meta.items() if key not in _ENVELOPE}
 
 
-def _request(ctx: Context, caller: Caller) -> wire.CallToolRequest | wire.ForwardRequest:
+def _request(
+    ctx: Context, caller: Caller, log_level: str | None
+) -> wire.CallToolRequest | wire.ForwardRequest:
     params, meta = ctx.params or {}, _meta(ctx)
+    meta |= {LOG_LEVEL_META_KEY: log_level} if log_level else {}
     if ctx.method == "tools/call":
         call = requests.tool_call(
             caller, params["name"], params.get("arguments"), meta, None, False
@@ -207,6 +230,14 @@ def _result(reply: wire.Reply) -> Json:
     if not reply.HasField("report"):
         return result
     return CallResult(result, report_from_wire(reply.report)).to_json()
+
+
+def _task_result(end: wire.Reply | Exception) -> Json:
+    if isinstance(end, RequestError):
+        raise MCPError(INVALID_PARAMS, str(end))
+    if isinstance(end, Exception):
+        return payloads.failure(end)
+    return payloads.result_for(tasks.REVISION, _result(end))
 
 
 def _at_least(message: Json, level: object) -> bool:

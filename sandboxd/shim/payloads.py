@@ -42,6 +42,11 @@ def error_object(message: str) -> Json:
     return {"code": INTERNAL_ERROR, "message": message}
 
 
+def failure(error: Exception) -> Json:
+    """Hosts show a model the text of a result, and often not that of an error."""
+    return {"content": [{"type": "text", "text": f"sandboxd: {error}"}], "isError": True}
+
+
 def tool_for(revision: str, tool: Json) -> Json:
     schema = tool.get("outputSchema")
     if not is_modern(revision) and isinstance(schema, dict) and schema.get("type") != "object":

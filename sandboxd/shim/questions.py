@@ -61,10 +61,17 @@ def can_answer(ctx: Context, question: wire.Question) -> bool:
 
 
 async def ask_during_call(
-    ctx: Context, connection: DaemonConnection, question: wire.Question
+    ctx: Context,
+    connection: DaemonConnection,
+    question: wire.Question,
+    *,
+    related: bool = True,
+    meta: Json | None = None,
 ) -> None:
-    """Before 2026-07-28, a question is a request to the host."""
+    """Before 2026-07-28, a question is a request to the host. `related`: `ctx` is still open."""
     params = load(question.params_json)
+    if meta:
+        params["_meta"] = (own if isinstance(own := params.get("_meta"), dict) else {}) | meta
     if params.get("mode") == "url":
         params.setdefault("elicitationId", question.id)
     asked_at = time.monotonic()
@@ -72,7 +79,7 @@ async def ask_during_call(
         answer = await ctx.session.send_request(
             Request[Json, str](method=question.method, params=params),  # type: ignore[arg-type]
             RootModel[Json],
-            metadata=ServerMessageMetadata(related_request_id=ctx.request_id),
+            metadata=ServerMessageMetadata(related_request_id=ctx.request_id if related else None),
         )
         _pass_on(ctx, connection, question, answer.root, asked_at)
     except MCPError as error:

@@ -16,6 +16,7 @@ from mcp.shared.exceptions import MCPError
 from mcp_types import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
+    METHOD_NOT_FOUND,
     RequestParams,
     SetLevelRequestParams,
     SubscriptionsListenRequestParams,
@@ -25,8 +26,9 @@ from sandboxd.base.errors import RequestError, SandboxdError, UnknownToolError, 
 from sandboxd.client.asynchronous import AsyncConnector
 from sandboxd.client.requests import as_json
 from sandboxd.rpc.v1.caller_pb2 import Caller
+from sandboxd.shim import tasks
 from sandboxd.shim.host import Host
-from sandboxd.shim.payloads import Json, is_modern
+from sandboxd.shim.payloads import Json, failure, is_modern, load
 from sandboxd.shim.questions import Context, capabilities, host_name
 
 _CACHE_NOTHING = {"ttlMs": 0, "cacheScope": "private"}
@@ -67,6 +69,8 @@ class Shim(Server[Any]):
         self._hosts: dict[Hashable, _Entry] = {}
         for method in _RELAYED:
             self.add_request_handler(method, RequestParams, _empty_result)
+        for method in tasks.METHODS:
+            self.add_request_handler(method, RequestParams, self._about_tasks)
         self.add_request_handler("logging/setLevel", SetLevelRequestParams, self._set_level)
         self.add_request_handler(
             "subscriptions/listen", SubscriptionsListenRequestParams, self._listen
@@ -89,7 +93,7 @@ class Shim(Server[Any]):
         if ctx.request_id is None or not isinstance(envelope, dict):
             return envelope
         if ctx.method in _HANDSHAKE_SECONDS:
-            return envelope | await self._instructions(ctx)
+            return await self._opening(ctx, envelope)
         if ctx.method not in _RELAYED:
             return envelope
         result = await self._relay(ctx)
@@ -116,17 +120,26 @@ class Shim(Server[Any]):
         except SandboxdError as error:
             if ctx.method != "tools/call":
                 raise MCPError(INTERNAL_ERROR, f"sandboxd: {error}") from None
-            # Hosts show a model the text of a result, and often not that of an error.
-            return {"content": [{"type": "text", "text": f"sandboxd: {error}"}], "isError": True}
+            return failure(error)
 
-    async def _instructions(self, ctx: Context) -> Json:
+    async def _opening(self, ctx: Context, envelope: Json) -> Json:
+        """With the servers' instructions and extensions."""
+        if envelope.get("protocolVersion") == tasks.REVISION:
+            envelope["capabilities"]["tasks"] = tasks.CAPABILITY
         if ctx.method == "initialize" and (ctx.params or {})["clientInfo"]["name"] == _ONLY_PINGS:
-            return {}
+            return envelope
         patience = anyio.move_on_after(_HANDSHAKE_SECONDS[ctx.method])
         with suppress(SandboxdError), patience, self._host(ctx) as host:
-            if text := (await host.listing(self._caller_of(ctx))).instructions:
-                return {"instructions": text}
-        return {}
+            listing = await host.listing(self._caller_of(ctx))
+            envelope["capabilities"] |= load(listing.capabilities_json)
+            envelope |= {"instructions": listing.instructions} if listing.instructions else {}
+        return envelope
+
+    async def _about_tasks(self, ctx: Context, _: RequestParams) -> Json:
+        if ctx.protocol_version != tasks.REVISION:
+            raise MCPError(METHOD_NOT_FOUND, "Method not found", ctx.method)
+        with self._host(ctx) as host:
+            return await host.tasks.handle(ctx)
 
     async def _set_level(self, ctx: Context, params: SetLevelRequestParams) -> None:
         with self._host(ctx) as host:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import anyio
 
@@ -54,6 +55,7 @@ class Found:
     # Of each server that answered:
     instructions: Mapping[str, str]
     definitions: Mapping[str, Definitions]
+    extensions: Mapping[str, Mapping[str, Any]]
 
 
 class Catalog:
@@ -130,7 +132,8 @@ class Catalog:
         problems += [_collision(same_name) for same_name in by_name.values() if len(same_name) > 1]
         # The user's own command keeps its name. Between servers, neither gets it.
         tools = [one for one, *others in by_name.values() if not (others and one.server)]
-        return Found(tools, problems, instructions, definitions)
+        extensions = {one.launch.name: one.listing.extensions for one in lookups if one.listing}
+        return Found(tools, problems, instructions, definitions, extensions)
 
     async def definitions(
         self, snapshot: ConfigSnapshot, caller: Caller, server: str

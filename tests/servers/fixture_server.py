@@ -68,6 +68,9 @@ def call(request):
 def page(key, entries, params):
     if "endless" in OPTIONS:
         return {key: [], "nextCursor": "again"}
+    if "blank" in OPTIONS:  # the cursor of the second page, or else what ends the only page
+        is_second = params.get("cursor") == "" and OPTIONS["blank"] == "second"
+        return {key: entries[2:]} if is_second else {key: entries[:2], "nextCursor": ""}
     at = int(params.get("cursor", 0))
     return {key: entries[at : at + 2]} | ({"nextCursor": str(at + 2)} if entries[at + 2 :] else {})
 
@@ -82,7 +85,8 @@ def answer(request):
     method, params = request["method"], request.get("params", {})
     scheme = OPTIONS.get("scheme", "note")
     opening = {
-        "capabilities": {"tools": {}, "prompts": {}, "resources": {}},
+        "capabilities": {"tools": {}, "prompts": {}, "resources": {}}
+        | json.loads(OPTIONS.get("declares", "{}")),
         "instructions": OPTIONS.get("instructions", ""),
     }
     if MODERN and "io.modelcontextprotocol/protocolVersion" not in params.get("_meta", {}):
@@ -112,6 +116,8 @@ def answer(request):
             result = {"resourceTemplates": [{"uriTemplate": f"any://{scheme}/{{id}}", "name": "t"}]}
         case "resources/read":
             result = {"contents": [{"uri": params["uri"], "text": scheme}]}
+        case "logging/setLevel":
+            memory["level"], result = params["level"], {}
         case "resources/subscribe":
             result = {}
         case "prompts/get":

@@ -21,6 +21,7 @@ class Job:
     files: dict = field(default_factory=dict)  # there at the start
     makes: tuple = ()  # files that the user must have afterwards
     varies: str = "(?!)"  # what differs between two runs outside too
+    note: str = ""  # in the one text that sandboxd adds to a result
     questions: int = 0  # besides approvals of destructive calls
 
 
@@ -75,6 +76,7 @@ JOBS = {
         "print('meow')",
         files={"$PROJECT/a.py": "print('meow')\n"},
         varies=r"[\w/.-]*mcp-outputs/\w+|\b[0-9a-f]{16}\b",
+        note="the user has a copy at",
     ),
     "desktop-commander": Job(
         "@wonderwhy-er/desktop-commander --no-onboarding",

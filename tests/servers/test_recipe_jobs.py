@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 from contextlib import ExitStack
+from difflib import unified_diff
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,12 @@ from tests.support.mocks import HttpMock, public_address, write_authority
 from tests.support.toolbox import installed, tool
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Daemon() as own:
+        yield own.start()
 
 
 class Api:
@@ -65,6 +72,12 @@ def with_own_hosts_file(path, command):
     return ["unshare", "--mount", *own_user, "sh", "-c", script, str(path), *command]
 
 
+def different_parts(one, other):
+    """Shorter than pytest's own account of two long lines."""
+    lines = unified_diff(*(re.split(r"\\+n|\n", text) for text in (one, other)), n=0, lineterm="")
+    return "\n".join(lines)
+
+
 def yes(question):
     choices = {
         name: next((one for one in field["enum"] if "connection" in one), field["enum"][0])
@@ -75,7 +88,8 @@ def yes(question):
 
 
 class Run:
-    def __init__(self, job, daemon, stack):
+    def __init__(self, title, job, daemon, stack):
+        self.title = title
         self.job, self.daemon, self.api = job, daemon, Api(job.api, stack)
         self.values = {"HOME": daemon.home, "PROJECT": daemon.project}
         if "$POSTGRES" in job.command:
@@ -112,17 +126,18 @@ class Run:
     def imported(self):
         daemon, path = self.daemon, self.daemon.home / ".claude.json"
         entry = {"command": self.command[0], "args": self.command[1:], "env": self.env}
-        path.write_text(json.dumps({"mcpServers": {"s": entry}}))
+        path.write_text(json.dumps({"mcpServers": {self.title: entry}}))
+        daemon.configure("[daemon]\nparked = 1")
         self.do_import(path)
         config = tomlkit.parse(daemon.dirs.config.read_text())
         assert TOKEN not in config.as_string()
         if self.api.hostnames:  # this only stands in for DNS and the public authorities
-            config["profiles"]["s"]["resolve"] = dict.fromkeys(self.api.hostnames, self.api.address)
-            config["profiles"]["s"]["authorities"] = [self.authority]
-        config["servers"]["s"]["startup_time"] = "2m"
+            profile = config["profiles"][config["servers"][self.title]["profile"]]
+            profile["resolve"] = dict.fromkeys(self.api.hostnames, self.api.address)
+            profile["authorities"] = [self.authority]
+        config["servers"][self.title]["startup_time"] = "2m"
         daemon.configure(config.as_string())
-        daemon.start()
-        arguments = json.loads(path.read_text())["mcpServers"]["s"]["args"]
+        arguments = json.loads(path.read_text())["mcpServers"][self.title]["args"]
         return Host(daemon, *arguments[1:], on_elicit=yes)
 
     def do_import(self, path):
@@ -144,6 +159,9 @@ class Run:
             for name, arguments in self.job.steps:
                 given = arguments(said[-1]) if callable(arguments) else self.filled(arguments)
                 results.append(plain(host.call(name, given)))
+                if self.job.note and self.job.note in results[-1]["content"][-1].get("text", ""):
+                    results[-1]["content"].pop()
+                    results[-1].get("structuredContent", {}).pop("sandboxd_notes", None)
                 said.append(whole_text(results[-1]))
                 assert not results[-1].get("isError"), said
             assert self.job.expect in "".join(said), said
@@ -156,12 +174,13 @@ class Run:
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_recipes_job_gives_the_same_result_as_outside(name):
+def test_a_recipes_job_gives_the_same_result_as_outside(daemon, name):
     with ExitStack() as stack:
-        run = Run(JOBS[name], stack.enter_context(Daemon()), stack)
+        run = Run(name, JOBS[name], daemon, stack)
         outside, _ = run.outcome(run.directly)
         inside, questions = run.outcome(run.imported)
-    assert inside == outside
+    assert not (differences := different_parts(outside, inside)), differences
     assert (TOKEN in outside) == (TOKEN in json.dumps([run.command, run.env]))
-    about_grants = [one for one in questions if "@destructive" not in one]
+    # To the daemon these jobs are one conversation, in which an earlier one has read private data.
+    about_grants = [one for one in questions if not re.search("@destructive|private data", one)]
     assert len(about_grants) == run.job.questions, about_grants

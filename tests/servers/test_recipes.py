@@ -6,7 +6,7 @@ from sandboxd.config.document import Document
 from sandboxd.config.system_config import SystemConfig
 from sandboxd.servers import recipe_files
 from sandboxd.servers.recipes import locate
-from tests.servers.fixtures import SCRIPT, value
+from tests.servers.fixtures import SCRIPT, listing, value
 from tests.servers.recipe_jobs import JOBS
 from tests.support import ROOT
 
@@ -95,3 +95,19 @@ def test_the_administrators_recipes_come_between_ours_and_the_users(tmp_path, mo
         text = f'[t]\nnames = ["mcp-server-time"]\nflags = ["{directory}"]'
         (tmp_path / directory / "t.toml").write_text(text)
         assert recipe_files.by_name(tmp_path)["mcp-server-time"].flags == [directory]
+
+
+@pytest.mark.slow
+def test_a_server_that_writes_as_it_starts_is_listed_with_no_approval(own_daemon):
+    own_daemon.start()
+    (data := own_daemon.home / "data").mkdir()
+    entries = {
+        name: {"command": "python3", "args": [str(SCRIPT), f"first={code}", str(data)]}
+        for name, code in {"writes": "write(sys.argv[-1] + os.sep + ID, ID)", "idle": "0"}.items()
+    }
+    (own_daemon.home / ".claude.json").write_text(json.dumps({"mcpServers": entries}))
+    assert own_daemon.cli("import", "--write").returncode == 0
+    servers = Document(own_daemon.dirs.config.read_text(), "").data["servers"]
+    assert [name for name in servers if servers[name].get("full_start")] == ["writes"]
+    names, problems = listing(own_daemon, client="claude-code")
+    assert names == ["writes_eval", "idle_eval"], problems

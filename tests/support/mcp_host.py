@@ -56,6 +56,7 @@ class Host:
         revision=LEGACY,
         on_elicit=None,
         on_sample=None,
+        on_roots=None,
         capabilities=None,
         command=None,
         env=None,
@@ -65,7 +66,8 @@ class Host:
         self.notifications = []
         self.questions = []
         self._answerers = {"elicitation/create": on_elicit, "sampling/createMessage": on_sample}
-        implied = {"elicitation": on_elicit, "sampling": on_sample}
+        self._answerers["roots/list"] = on_roots
+        implied = {"elicitation": on_elicit, "sampling": on_sample, "roots": on_roots}
         self.capabilities = {name: {} for name, given in implied.items() if given}
         self.capabilities |= capabilities or {}
         self._ids = itertools.count(1)
@@ -208,7 +210,7 @@ class Host:
         self.questions.append(question)
         if not (answerer := self._answerers.get(question["method"])):
             raise RpcError({"code": -32601, "message": "Method not found"})
-        return answerer(question["params"])
+        return answerer(question.get("params", {}))
 
     def _reply(self, question):
         try:

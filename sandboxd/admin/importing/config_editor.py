@@ -92,6 +92,13 @@ class ConfigEditor:
             saving.apply(tables, edit)
         return bool(edits)
 
+    def switch_on(self, name: str, key: str) -> bool:
+        """Sets a key of a new server to true. False if the server is not new."""
+        if name in self.added:
+            self._edit(lambda document: document["servers"][name].update({key: True}))
+            self.added[name].tables["servers"][name][key] = True
+        return name in self.added
+
     def withdraw(self, name: str) -> None:
         """Takes a new server out again, with its profile and the files that were made for it."""
         if addition := self.added.pop(name, None):
@@ -157,8 +164,13 @@ class ConfigEditor:
                 made.callback(path.unlink)
         for name, addition in self.added.items():
             for spelt in addition.create:
-                with suppress(OSError):  # the trial start says that it is missing
-                    _create(spelt, self._undo_of(name, undo))
+                self.create(name, spelt)
+            self._undo_of(name, undo)
+
+    def create(self, name: str, spelt: str) -> None:
+        """Makes a missing file for a new server, or a directory if the path ends in `/`."""
+        with suppress(OSError):  # the trial start says that it is missing
+            _create(spelt, self._made.setdefault(name, ExitStack()))
 
     def _undo_of(self, name: str, undo: ExitStack) -> ExitStack:
         return undo.enter_context(self._made.setdefault(name, ExitStack()))

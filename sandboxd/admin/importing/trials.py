@@ -20,6 +20,8 @@ from sandboxd.parsing.hostnames import WEB_PORTS, endpoint
 from sandboxd.policy import advice, telemetry
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.servers.failure import ServerError
+from sandboxd.servers.packages import own_data
+from sandboxd.servers.packages.runners import PACKAGES
 from sandboxd.servers.recipes import program_name
 from sandboxd.servers.trial import Trial, try_all
 
@@ -63,6 +65,9 @@ class Trials:
                 callers = {name: self._caller(name, project, empty) for name in pending}
                 trials = try_all(editor.dirs, editor.config, callers, self._progress, self._consent)
                 outcomes |= {name: one.error or len(one.tools) for name, one in trials.items()}
+                for name in pending:
+                    if trials[name].needs_full_start and editor.switch_on(name, "full_start"):
+                        self._progress(name, "needs its grants to start, so it gets `full_start`")
                 pending = [
                     name
                     for name in pending
@@ -102,6 +107,8 @@ class Trials:
             if home_data.is_named_after(place, names, home) or self._agrees(name, question):
                 self._progress(name, f"keeps data in {entry}, which is added to its `write`")
                 grew |= editor.amend(name, "profiles", "write", entry)
+        if isinstance(trial.error, ServerError):
+            grew |= any(self._keep_own(name, p) for p in own_data.refused_in(trial.error.stderr))
         # Those of the plain start, which names only what the server complained of.
         for denial in (
             trial.error.denials if isinstance(trial.error, ServerError) and not grew else ()
@@ -120,6 +127,22 @@ class Trials:
                 if (name, question) not in self._answers and self._agrees(name, question):
                     grew |= editor.amend(name, "profiles", key, entry)
         return grew
+
+    def _keep_own(self, name: str, path: str) -> bool:
+        """Lets a server write a log or the like in its own installation."""
+        editor = self._editor
+        if path.startswith(f"{PACKAGES}/"):
+            inner = path.removeprefix(f"{PACKAGES}/")
+            is_new = inner not in editor.config.settings.servers[name].package_data
+            return is_new and editor.amend(name, "servers", "package_data", inner)
+        question = f"it does not start unless it can write {path}. Let it?"
+        is_new = (name, question) not in self._answers and os.path.realpath(path) == path.rstrip(
+            "/"
+        )
+        if not (is_new and self._agrees(name, question)):
+            return False
+        editor.create(name, path)
+        return editor.amend(name, "profiles", "write", config_path(path.rstrip("/"), editor.home))
 
     def _agrees(self, name: str, question: str) -> bool:
         if (name, question) not in self._answers:

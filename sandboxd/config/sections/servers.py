@@ -38,6 +38,9 @@ _PREFIX = matching(
 _URL = matching(
     r"https?://[^\s/]+(/\S*)?", "must be an address that starts with https:// or http://"
 )
+_WITHIN = matching(
+    r"(?!(.*/)?\.\.?(/|$))[^/\0]+(/[^/\0]+)*/?", "must be a relative path without `.` or `..`"
+)
 ServerName = Annotated[str, name_of("server")]
 _Words = Annotated[list[Text], WORDS]
 _HeaderName = Annotated[str, matching(r"[\w!#$%&'*+.^`|~-]+", "{!r} cannot name a header")]
@@ -155,6 +158,11 @@ class ServerSettings(GateSettings):
         description="The MCP revision to open with. By default 2025-11-25, and 2026-07-28 if the "
         "server refuses that.",
     )
+    full_start: bool = Field(
+        default=False,
+        description="A start that only lists its tools has the network and the write grants too, "
+        "even if the client's `ask` covers its calls. For a server that needs them to start.",
+    )
     startup_time: Duration = Field(
         default=30.0, description="How long the server may take to start and list what it offers."
     )
@@ -172,6 +180,11 @@ class ServerSettings(GateSettings):
         default=None,
         description="The directory in which npm or uv is asked where the package comes from. By "
         "default the profile's `workdir`, the one entry of `projects`, or the home directory.",
+    )
+    package_data: list[Annotated[str, _WITHIN]] = Field(
+        default=[],
+        description="Files that the server makes in its downloaded package, such as a log, by their "
+        "paths beneath `/packages`. A directory ends in `/`. They are kept apart from the package.",
     )
     download_network: list[HostnamePattern] = Field(
         default=["*"],

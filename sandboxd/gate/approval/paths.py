@@ -88,6 +88,8 @@ class PathQuestions:
             )
             workdir = self._profile.workdir
             self._named = named_paths.find(call.arguments, schema, self._home, workdir, only)
+            if recipe and workdir == self._project:
+                self._named += [Named(os.path.join(workdir, one), None) for one in recipe.outputs]
         self._held -= {one for one in self._held if not one.is_there()}
         wishes = await run_sync(self._wishes) if self._named else []
         granted = [one for one in wishes if one.verb != "create"]
@@ -196,6 +198,7 @@ class PathQuestions:
             return None
         writes = not annotations.claims_read_only(tool.definition, tool.labels)
         writes |= bool(recipe and named.argument in recipe.output_arguments and not found.info)
+        writes |= named.argument is None
         if writes and (why := guards.read_only(path)):
             self._guard(path, f"{why}, so it is {'read-only' if found.info else 'not made'}")
             writes = False

@@ -22,7 +22,8 @@ class Starts:
     def is_needed(self, launch: Launch) -> bool:
         """Its tools are not known yet, so a rule counts if it could match one of them."""
         settings = access.settings_of(launch.config.settings.clients, launch.client)
-        asking = (rule.tool for rule in (*settings.ask, *launch.snapshot.ceiling.ask))
+        own = () if launch.settings.full_start else settings.ask
+        asking = (rule.tool for rule in (*own, *launch.snapshot.ceiling.ask))
         if any(_may_cover(pattern, launch) for pattern in asking):
             return True
         # Nor may a server do more in a listing than this client could have it do in a call.

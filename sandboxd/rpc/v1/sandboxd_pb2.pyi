@@ -66,8 +66,11 @@ class ListToolsResponse(_message.Message):
     TOOLS_JSON_FIELD_NUMBER: _builtins.int
     INSTRUCTIONS_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_JSON_FIELD_NUMBER: _builtins.int
     instructions: _builtins.str
     """The servers' instructions for the model."""
+    capabilities_json: _builtins.bytes
+    """A JSON object with the `extensions` and `experimental` capabilities of the listed servers."""
     @_builtins.property
     def tools_json(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """One MCP Tool object each, in a stable order."""
@@ -82,10 +85,11 @@ class ListToolsResponse(_message.Message):
         tools_json: _abc.Iterable[_builtins.bytes] | None = ...,
         instructions: _builtins.str = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
+        capabilities_json: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instructions", b"instructions", "problems", b"problems", "tools_json", b"tools_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities_json", b"capabilities_json", "instructions", b"instructions", "problems", b"problems", "tools_json", b"tools_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

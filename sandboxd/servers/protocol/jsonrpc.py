@@ -33,6 +33,10 @@ class Peer:
         self.ended = anyio.Event()
         self.fault: ProtocolError | None = None
 
+    @property
+    def is_in_call(self) -> bool:
+        return bool(self._calls)
+
     def send(self, message: Json) -> None:
         try:
             self._transport.send({"jsonrpc": "2.0", **message})

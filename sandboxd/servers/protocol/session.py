@@ -1,8 +1,10 @@
 """The client's side of MCP, in whichever revision the server speaks."""
 
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import anyio
 
@@ -12,14 +14,30 @@ from sandboxd.parsing.arguments import as_object
 from sandboxd.servers.failure import ProtocolError
 from sandboxd.servers.listing import KINDS, LIST_TOOLS, Listing
 from sandboxd.servers.protocol.jsonrpc import METHOD_NOT_FOUND, PROGRESS, Peer
+from sandboxd.servers.protocol.roots import LIST_ROOTS, Roots
 from sandboxd.servers.protocol.transport import Failed, Transport
 
 _LEGACY, MODERN = "2025-11-25", "2026-07-28"
 _RESERVED = "io.modelcontextprotocol/"
 _IDENTITY = {"name": "sandboxd", "version": "1"}
 # What a server may ask the host, and the capability that each needs.
-_QUESTIONS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
-_ABOUT_A_CALL = (PROGRESS, "notifications/message", "notifications/elicitation/complete")
+_QUESTIONS = {
+    "elicitation/create": "elicitation",
+    "sampling/createMessage": "sampling",
+    LIST_ROOTS: "roots",
+}
+_ABOUT_A_CALL = (
+    *(PROGRESS, "notifications/message"),
+    *("notifications/elicitation/complete", "notifications/tasks/status"),
+)
+# The keys of `_meta` that are about one hop. An extension's keys have the same prefix.
+_OF_ONE_HOP = tuple(
+    _RESERVED + key
+    for key in ("protocolVersion", "client", "logLevel", "related-task", "subscriptionId")
+)
+_HOST_SECONDS = 5.0  # to list its roots
+_SERVER_SECONDS = 1.0  # to take a new level or new roots
+_APPLY_SECONDS = 0.1  # nothing says when a server has begun to use the roots that it was sent
 _MAX_OPEN_QUESTIONS = 8
 _MAX_ROUNDS = 32
 _MAX_PAGES = 1000
@@ -44,7 +62,11 @@ class Session:
     """Its requests raise Gone and Fault. `notice` gets the notifications that are about no call."""
 
     def __init__(
-        self, transport: Transport, declared: Json, notice: Callable[[str, Json], None]
+        self,
+        transport: Transport,
+        declared: Json,
+        notice: Callable[[str, Json], None],
+        roots: Roots | None = None,
     ) -> None:
         self.peer = Peer(transport, self._deal_with)
         self._declared = declared
@@ -52,6 +74,11 @@ class Session:
         self.is_modern = False
         self._opening: Json = {}
         self._subscriptions: dict[str, int] = {}
+        self._roots = roots or Roots()
+        self._known_roots: Json | None = None  # set once the server has asked for them
+        self._roots_taken = anyio.Event()
+        self._log_level: object = None
+        self._task_tools: set[str] = set()  # those that refuse a plain call
 
     async def open(self, revision: str | None) -> None:
         # The handshake comes first: every server answers it, while some older ones ignore or
@@ -77,7 +104,10 @@ class Session:
         lists = {m: await self._list(m, KINDS[m].capability in capabilities) for m in wanted}
         modern = as_object(self._opening.get("_meta")).get(f"{_RESERVED}serverInfo")
         version = as_object(self._opening.get("serverInfo", modern)).get("version", "")
-        return Listing(instructions, lists, version=printable(str(version)[:64]))
+        if LIST_TOOLS in lists:
+            self._task_tools = {name for name, one in lists[LIST_TOOLS].items() if _needs_task(one)}
+        version, extensions = printable(str(version)[:64]), extensions_in(capabilities)
+        return Listing(instructions, lists, version=version, extensions=extensions)
 
     def follow_lists(self) -> None:
         """An older server tells of changed lists unasked."""
@@ -88,10 +118,15 @@ class Session:
         """The reply, which has a `result` or an `error`."""
         if self.is_modern and method in ("resources/subscribe", "resources/unsubscribe"):
             return self._subscribe(params["uri"], method == "resources/subscribe")
-        passed = {k: v for k, v in meta.items() if not k.startswith(("sandboxd/", _RESERVED))}
+        passed = {k: v for k, v in meta.items() if not k.startswith(("sandboxd/", *_OF_ONE_HOP))}
         if self.is_modern:
             passed[f"{_RESERVED}logLevel"] = meta.get(f"{_RESERVED}logLevel", "debug")
+        else:
+            await self._set_level(meta.get(f"{_RESERVED}logLevel"))
+            await self._update_roots(channel)
         params = params | {"_meta": passed}
+        if method == "tools/call" and not self.is_modern and params.get("name") in self._task_tools:
+            return await self._call_as_task(params, channel)
         retry: Json = {}
         for _ in range(_MAX_ROUNDS):
             reply = await self._ask(method, params | retry, channel)
@@ -107,6 +142,40 @@ class Session:
                 why = f"the server's question got no answer: {refusal}"
                 return {"error": {"code": INTERNAL_ERROR, "message": why}}
         raise ProtocolError(f"asked for more input {_MAX_ROUNDS} times in one call")
+
+    async def _call_as_task(self, params: Json, channel: CallerChannel) -> Json:
+        """The whole task is one call, so its limits and its record cover all of the work."""
+        reply = await self._ask("tools/call", params | {"task": {}}, channel)
+        if "taskId" not in (task := as_object(reply.get("result", {}).get("task"))):
+            return reply
+        named = {"taskId": task["taskId"]}
+        try:
+            reply = await self._ask("tasks/result", named, channel)
+        except BaseException:
+            self.peer.post("tasks/cancel", named)
+            raise
+        return {key: _without_task(body) for key, body in reply.items()}
+
+    async def _set_level(self, level: object) -> None:
+        """Before 2026-07-28 the level belongs to the session, which may be new with each call."""
+        logs = "logging" in as_object(self._opening.get("capabilities"))
+        if logs and level not in (None, self._log_level):
+            self._log_level = level
+            with anyio.move_on_after(_SERVER_SECONDS):
+                await self._ask("logging/setLevel", {"level": level})
+
+    async def _update_roots(self, channel: CallerChannel) -> None:
+        """Tells a server that uses roots if the host's are no longer the ones that it was given."""
+        if (known := self._known_roots) is None:
+            return
+        with anyio.move_on_after(_HOST_SECONDS), suppress(NoAnswerError):
+            await self._put({"method": LIST_ROOTS}, channel)
+        if _uris(self._known_roots) != _uris(known):
+            self._roots_taken = anyio.Event()
+            self.peer.send({"method": "notifications/roots/list_changed"})
+            with anyio.move_on_after(_SERVER_SECONDS):
+                await self._roots_taken.wait()
+                await anyio.sleep(_APPLY_SECONDS)
 
     async def _ask(self, method: str, params: Json, channel: CallerChannel | None = None) -> Json:
         reply = None
@@ -153,16 +222,30 @@ class Session:
         if _QUESTIONS.get(method) not in self._declared:
             why = f"{shorten(method, 80)} is not available; the host or the config doesn't allow it"
             raise NoAnswerError({"code": METHOD_NOT_FOUND, "message": why})
-        return await channel.ask(method, as_object(question.get("params")))
+        answer = await channel.ask(method, _without_task(as_object(question.get("params"))))
+        if method == LIST_ROOTS:
+            answer = self._known_roots = self._roots.narrowed(answer)
+        return answer
 
     def _deal_with(self, message: Json) -> bool:
         if "id" in message:
+            if message["method"] == LIST_ROOTS and "roots" in self._declared:
+                return self._answer_roots(message)
             if message["method"] == "ping":
                 self.peer.send({"id": message["id"], "result": {}})
             return bool(message["method"] == "ping")
         if message["method"] not in _ABOUT_A_CALL:
             self._notice(message["method"], message["params"])
         return message["method"] not in _ABOUT_A_CALL
+
+    def _answer_roots(self, request: Json) -> bool:
+        """False if it is left to a call, which can ask the host."""
+        if self.peer.is_in_call:
+            return False
+        self._known_roots = self._known_roots or self._roots.assumed()
+        self.peer.send({"id": request["id"], "result": self._known_roots})
+        self._roots_taken.set()
+        return True
 
     async def _list(self, method: str, declared: bool) -> dict[str, Json]:
         kind, size = KINDS[method], 0
@@ -171,10 +254,11 @@ class Session:
         for _ in range(_MAX_PAGES):
             reply = await self._ask(method, params)
             # Tools stay usable when, say, the database whose tables are the resources is down.
-            if "error" in reply and not (method == LIST_TOOLS and declared):
+            is_needed = method == LIST_TOOLS and declared and params.get("cursor") != ""
+            if "error" in reply and not is_needed:
                 return entries
             page = _result(method, reply)
-            size += len(json.dumps(page))
+            size, before = size + len(json.dumps(page)), len(entries) if params else -1
             for entry in found if isinstance(found := page.get(kind.key), list) else ():
                 if isinstance(name := as_object(entry).get(kind.identifier), str):
                     entries.setdefault(name, entry)
@@ -182,9 +266,13 @@ class Session:
                 raise ProtocolError(
                     f"answers {method} with more than {_MAX_ENTRIES:,} entries or 8 MiB"
                 )
-            if not page.get("nextCursor"):
+            # An empty cursor is a cursor, though some servers end each page with one.
+            cursor = page.get("nextCursor")
+            if cursor is None or (
+                cursor == "" and (len(entries) == before or params.get("cursor") == "")
+            ):
                 return entries
-            params = {"cursor": page["nextCursor"]}
+            params = {"cursor": cursor}
         raise ProtocolError(f"answers {method} with more than {_MAX_PAGES:,} pages")
 
     def _stamped(self, params: Json) -> Json:
@@ -206,6 +294,29 @@ class Session:
         if wanted:
             self._subscriptions[uri] = self._listen({"resourceSubscriptions": [uri]})
         return {"result": {}}
+
+
+def extensions_in(capabilities: Mapping[str, Any]) -> Json:
+    """Those of a client's or a server's capabilities that sandboxd only passes on."""
+    found = {key: dict(as_object(capabilities.get(key))) for key in ("extensions", "experimental")}
+    found["extensions"].pop(f"{_RESERVED}tasks", None)  # a task would outlast its sandbox
+    return {key: value for key, value in found.items() if value}
+
+
+def _needs_task(tool: Json) -> bool:
+    return as_object(tool.get("execution")).get("taskSupport") == "required"
+
+
+def _without_task(body: Json) -> Json:
+    """The host does not know the server's task."""
+    meta = dict(as_object(body.get("_meta")))
+    if meta.pop(f"{_RESERVED}related-task", None) is None:
+        return body
+    return {k: v for k, v in body.items() if k != "_meta"} | ({"_meta": meta} if meta else {})
+
+
+def _uris(answer: Json | None) -> list[object]:
+    return [root.get("uri") for root in (answer or {}).get("roots", ())]
 
 
 def _result(what: str, reply: Json) -> Json:

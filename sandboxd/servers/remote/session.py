@@ -105,7 +105,7 @@ class RemoteSession:
 
     async def relist(self, methods: Iterable[str]) -> None:
         lists: dict[str, dict[str, Json]] = {}
-        instructions, version = self.listing.instructions, self.listing.version
+        newest = self.listing
         with self._in_use():
             for method in methods:
                 try:
@@ -116,11 +116,11 @@ class RemoteSession:
                         raise
                     lists[method] = dict(self.listing.lists.get(method, {}))
                 else:
-                    instructions, version = found.instructions, found.version
+                    newest = found
                     lists |= {key: dict(entries) for key, entries in found.lists.items()}
         if self._session.is_modern and LIST_TOOLS in lists:
             lists[LIST_TOOLS] = self._with_valid_headers(lists[LIST_TOOLS])
-        listing = Listing(instructions, {**self.listing.lists, **lists}, version=version)
+        listing = replace(newest, lists={**self.listing.lists, **lists}, _pinned={})
         if listing != self.listing:
             self.listing = listing
 
