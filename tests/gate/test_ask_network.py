@@ -55,6 +55,13 @@ def test_each_answer_lasts_as_long_as_it_says(daemon, web, revision):
     assert tomllib.loads(saved)["profiles"]["p"]["network"] == ["a.test"]
 
 
+def test_a_name_that_waits_for_a_yes_looks_public_to_a_program_that_checks(daemon, web):
+    configure(daemon, web)
+    code = "import ipaddress, socket\n"
+    code += "print(ipaddress.ip_address(socket.gethostbyname('a.test')).is_global)"
+    assert daemon.run(["python3", "-c", code], profile="p").stdout == b"True\n"
+
+
 def test_what_is_denied_raises_no_question(daemon, web):
     configure(daemon, web, 'deny_network = ["b.test"]')
     with Host(daemon, on_elicit=Person("once")) as host:

@@ -145,3 +145,17 @@ def test_an_index_may_keep_its_files_on_another_host(daemon, configure, index):
             config([tool("uvx"), "acme-server", "flag=linked"], keys).replace(".s]", ".linked]")
         )
         assert value(daemon.client(), "VERSION", "linked_eval") == "1.0"
+
+
+@pytest.mark.slow
+@pytest.mark.also_root
+def test_a_server_can_keep_a_log_in_its_package_and_nothing_else(own_daemon, index):
+    daemon = own_daemon
+    index.publish_wheel("1.0")
+    first = "first=LOG = sys.prefix + os.sep + 'lib' + os.sep + 'own.log'; write(LOG, 'started')"
+    command = [tool("uvx"), "--default-index", index.url("localhost", "/simple"), "acme-server"]
+    added = daemon.cli("add", "s", "--", *command, first)
+    assert added.returncode == 0, added.stderr
+    daemon.start()
+    assert value(daemon.client(), "read(LOG)") == "started"
+    assert "Read-only" in run(daemon.client(), "write(LOG + '.py', '')").text

@@ -80,7 +80,7 @@ def different_parts(one, other):
 
 def yes(question):
     choices = {
-        name: next((one for one in field["enum"] if "connection" in one), field["enum"][0])
+        name: next((one for one in field["enum"] if one == "remember"), field["enum"][0])
         for name, field in question["requestedSchema"]["properties"].items()
         if "enum" in field
     }

@@ -106,7 +106,7 @@ def test_a_server_that_writes_as_it_starts_is_listed_with_no_approval(own_daemon
         for name, code in {"writes": "write(sys.argv[-1] + os.sep + ID, ID)", "idle": "0"}.items()
     }
     (own_daemon.home / ".claude.json").write_text(json.dumps({"mcpServers": entries}))
-    assert own_daemon.cli("import", "--write").returncode == 0
+    assert own_daemon.cli("import", "--write", "--yes").returncode == 0
     servers = Document(own_daemon.dirs.config.read_text(), "").data["servers"]
     assert [name for name in servers if servers[name].get("full_start")] == ["writes"]
     names, problems = listing(own_daemon, client="claude-code")

@@ -92,12 +92,10 @@ class ConfigEditor:
             saving.apply(tables, edit)
         return bool(edits)
 
-    def switch_on(self, name: str, key: str) -> bool:
-        """Sets a key of a new server to true. False if the server is not new."""
-        if name in self.added:
-            self._edit(lambda document: document["servers"][name].update({key: True}))
-            self.added[name].tables["servers"][name][key] = True
-        return name in self.added
+    def switch_on(self, name: str, key: str) -> None:
+        """Sets a key of a new server to true."""
+        self._edit(lambda document: document["servers"][name].update({key: True}))
+        self.added[name].tables["servers"][name][key] = True
 
     def withdraw(self, name: str) -> None:
         """Takes a new server out again, with its profile and the files that were made for it."""

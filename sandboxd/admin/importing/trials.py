@@ -26,6 +26,10 @@ from sandboxd.servers.recipes import program_name
 from sandboxd.servers.trial import Trial, try_all
 
 _MAX_ROUNDS, _MAX_QUESTIONS = 4, 16
+_FULL_START = (
+    "it needs its network or its write grants just to list its tools. Let it have them for that, "
+    "with no approval each time?"
+)
 _HOW = "run this on a terminal and answer yes, or run `sandboxd import --write --yes`"
 
 
@@ -66,8 +70,9 @@ class Trials:
                 trials = try_all(editor.dirs, editor.config, callers, self._progress, self._consent)
                 outcomes |= {name: one.error or len(one.tools) for name, one in trials.items()}
                 for name in pending:
-                    if trials[name].needs_full_start and editor.switch_on(name, "full_start"):
-                        self._progress(name, "needs its grants to start, so it gets `full_start`")
+                    is_wanted = trials[name].needs_full_start and name in editor.added
+                    if is_wanted and self._agrees(name, _FULL_START):
+                        editor.switch_on(name, "full_start")
                 pending = [
                     name
                     for name in pending

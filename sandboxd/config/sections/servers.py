@@ -183,8 +183,8 @@ class ServerSettings(GateSettings):
     )
     package_data: list[Annotated[str, _WITHIN]] = Field(
         default=[],
-        description="Files that the server makes in its downloaded package, such as a log, by their "
-        "paths beneath `/packages`. A directory ends in `/`. They are kept apart from the package.",
+        description="Files that the server makes in its downloaded package, such as a log, by "
+        "their paths beneath `/packages`. A directory ends in `/`. They are kept apart from it.",
     )
     download_network: list[HostnamePattern] = Field(
         default=["*"],
