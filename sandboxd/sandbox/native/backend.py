@@ -59,7 +59,7 @@ class ProcessBackend:
             for fd in fds:
                 os.close(fd)
         if is_refused := is_refusal(packet):
-            _log.warning("namespaces are refused here: %s", os.fsdecode(packet).split(" ", 2)[2])
+            _log.info("namespaces are refused here: %s", os.fsdecode(packet).split(" ", 2)[2])
         return not is_refused
 
     def layers(self, settings: DaemonSettings) -> tuple[str, ...]:
