@@ -18,7 +18,7 @@ class Screen:
         self._shown = bytearray()
         with open(slave, "r+b", 0) as terminal:
             self._process = subprocess.Popen(
-                ["setsid", "--ctty", "bash", "-c", command_line],
+                ["env", "--default-signal", "setsid", "--ctty", "bash", "-c", command_line],
                 env=daemon.env | {"TERM": "xterm"} | (env or {}),
                 cwd=daemon.project,
                 stdin=terminal,

@@ -5,6 +5,7 @@ import os
 import re
 import select
 import stat
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -28,17 +29,19 @@ class _MachineMounts:
         self._fd = os.open("/proc/self/mountinfo", os.O_RDONLY)
         self._changes = select.poll()
         self._changes.register(self._fd, select.POLLPRI)
+        self._lock = threading.Lock()  # only one poll is told of a change
         self._mounts: list[tuple[str, bytes]] = []
         self.sources: dict[str, tuple[bytes, str]] = {}  # by place: the device, and the path on it
 
     def current(self) -> list[tuple[str, bytes]]:
         """Each mount's place and id. It is the same object for as long as nothing changes."""
-        if self._changes.poll(0) or not self._mounts:
-            with open("/proc/self/mountinfo", "rb") as table:
-                rows = list(map(bytes.split, table))
-            self._mounts = [(unescape(row[4]), row[0]) for row in rows]
-            self.sources = {unescape(row[4]): (row[2], unescape(row[3])) for row in rows}
-        return self._mounts
+        with self._lock:
+            if self._changes.poll(0) or not self._mounts:
+                with open("/proc/self/mountinfo", "rb") as table:
+                    rows = list(map(bytes.split, table))
+                self._mounts = [(unescape(row[4]), row[0]) for row in rows]
+                self.sources = {unescape(row[4]): (row[2], unescape(row[3])) for row in rows}
+            return self._mounts
 
 
 def unescape(field: bytes) -> str:
