@@ -1,4 +1,8 @@
-"""The syscall allow-list, as data. Both back ends build their filter from `rules`."""
+"""The syscall allow-list, as data. Every back end builds its filter from `rules`.
+
+Where a group is bounded by a namespace and there is none, sandbox/landlock/filters.py and
+`_BROKERED` say what takes its place.
+"""
 
 import os
 import socket
@@ -103,21 +107,21 @@ _SET_UID, _SET_GID = 0o4000, 0o2000
 _TMPFILE = os.O_TMPFILE & ~os.O_DIRECTORY
 
 
-def _any_but(argument: int, values: set[int], bit: int = 31, prefix: int = 0) -> Iterator[Match]:
+def any_but(argument: int, values: set[int], bit: int = 31, prefix: int = 0) -> Iterator[Match]:
     """Matches that together cover every int except `values`. An allow-list has no "not"."""
     if not values:
         yield Match(argument, _INT >> (bit + 1) << (bit + 1), prefix)
     elif bit >= 0:
         for side in (0, 1 << bit):
             alike = {value for value in values if value & 1 << bit == side}
-            yield from _any_but(argument, alike, bit - 1, prefix | side)
+            yield from any_but(argument, alike, bit - 1, prefix | side)
 
 
 _NARROWED: Mapping[str, tuple[str, list[tuple[Match, ...]]]] = {
     "clone": ("may not make namespaces", [(Match(0, _NEW_NAMESPACES, 0),)]),
     "ioctl": (
         "may not type into a terminal",
-        [(match,) for match in _any_but(1, {_TIOCSTI, _TIOCLINUX})],
+        [(match,) for match in any_but(1, {_TIOCSTI, _TIOCLINUX})],
     ),
     "personality": (
         "may only query, or pick Linux's own",
@@ -125,7 +129,7 @@ _NARROWED: Mapping[str, tuple[str, list[tuple[Match, ...]]]] = {
     ),
     "prlimit64": (
         "may not starve the sandbox's PID 1",
-        [(match,) for match in _any_but(0, {1})],
+        [(match,) for match in any_but(0, {1})],
     ),
     "seccomp": (
         "may not add a listener, which could wave refused syscalls through",
@@ -168,7 +172,7 @@ _BROKERED = frozenset(
     truncate umask utime utimensat utimes""".split()  # noqa: SIM905
 )
 _IPC = frozenset(ALLOWED["messages and shared memory, which the IPC namespace bounds"].split())
-# A datagram goes wherever its sender says.
+# Not datagram pairs: a datagram goes wherever its sender says.
 _CONNECTED_PAIRS = [
     (Match(0, _INT, socket.AF_UNIX), Match(1, 0xF, kind))
     for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
@@ -206,8 +210,10 @@ class SyscallPolicy(NamedTuple):
     def rules(self) -> Iterator[Rule]:
         """What is allowed. Everything else is refused."""
         for name in sorted({*_ALLOWED, *_NARROWED, *self.allow} - self.deny - self.absent()):
-            if self.is_brokered and (name in _IPC or name == "socketpair"):
-                yield from (Rule(name, pair) for pair in _CONNECTED_PAIRS if name not in _IPC)
+            if self.is_brokered and name in _IPC:
+                continue
+            if self.is_brokered and name == "socketpair":
+                yield from (Rule(name, pair) for pair in _CONNECTED_PAIRS)
             elif self.refuse_set_id and name in _SETS_MODE:
                 mode, flags = _SETS_MODE[name]
                 yield Rule(name, (Match(mode, _SET_UID | _SET_GID, 0),))

@@ -198,9 +198,12 @@ class Operations:
     def _find(
         self, call: Syscall, spelt: str, follow: bool = False, always: bool = False
     ) -> Location:
-        """With `always`, also outside the grants."""
+        """With `always`, also outside the grants, and nothing is left to the kernel.
+
+        That would read the path again, and another thread may have changed it by then.
+        """
         if not follow and spelt.rstrip("/").endswith(("/.", "/..")):
-            raise NotSupervised  # the kernel will refuse it
+            raise error(errno.EISDIR) if always else NotSupervised  # the kernel will refuse it
         found = self._resolver.find(call, spelt, follow)
         if not found.path.startswith("/"):  # as for /dev/stdout
             path = os.readlink(found.path)

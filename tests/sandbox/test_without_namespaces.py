@@ -3,7 +3,9 @@
 import os
 import signal
 import socket
+import struct
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -302,3 +304,174 @@ def test_a_root_daemon_refuses_to_write_another_users_directory(box):
     os.chown(box.host, 4321, 4321)
     box.configure('env.OTHER = "plan"', write=[box.host])
     assert "run sandboxd as that user" in box.daemon.cli("run", "true").stderr
+
+
+def test_a_socket_gives_no_handle_on_the_process_at_its_other_end(box):
+    """The supervisor makes every socket, and a pidfd takes a signal past the tracer."""
+    assert box.probe("""
+        end = socket.socket(type=socket.SOCK_DGRAM)
+        peer_pidfd, pass_pidfd = 77, 76
+        say([
+            attempt(end.getsockopt, socket.SOL_SOCKET, peer_pidfd),
+            attempt(end.setsockopt, socket.SOL_SOCKET, pass_pidfd, 1),
+            attempt(end.getsockopt, socket.SOL_SOCKET, socket.SO_TYPE),
+        ])
+    """) == ["ENOPROTOOPT", "ENOPROTOOPT", "ok"]
+
+
+def test_swapping_a_descriptor_opens_no_terminal_of_the_machines(box):
+    master, slave = os.openpty()
+    with open(master, "rb"), open(slave, "rb"):
+        assert box.probe(f"""
+            import threading, time
+            theirs, own = "{os.ttyname(slave)}", os.ttyname(os.openpty()[1])
+            handle, spare = os.open(theirs, os.O_PATH), os.dup(0)
+            def swap():
+                while True:
+                    os.dup2(handle, spare), os.dup2(0, spare)
+            threading.Thread(target=swap, daemon=True).start()
+            found, end = set(), time.monotonic() + 1
+            while time.monotonic() < end:
+                found.add(attempt(os.open, theirs, os.O_RDWR))
+            say([sorted(found), attempt(os.open, own, os.O_RDWR)])
+        """) == [["EACCES"], "ok"]
+
+
+def test_no_multicast_group_is_joined(box):
+    """The kernel would announce the group, which the tool chose, to the machine's network."""
+    assert box.probe("""
+        import struct
+        group = struct.pack("I4xH2x4s120x", 1, socket.AF_INET, socket.inet_aton("239.1.2.3"))
+        own, join_group = socket.socket(), 42
+        say([
+            attempt(own.setsockopt, socket.IPPROTO_IP, join_group, group),
+            attempt(own.setsockopt, socket.IPPROTO_IP, socket.IP_TTL, 9),
+        ])
+    """) == ["ENODEV", "ok"]
+
+
+def test_a_hidden_file_stays_hidden_once_the_user_has_replaced_it(box):
+    work = box.files({"key": "first", "open": "first"}, box.host / "work")
+    box.configure(write=[work], deny_paths=[work / "key"])
+
+    def save_twice():
+        for step in "ab":
+            wait_until((work / f"ask-{step}").exists)
+            for name in ("key", "open"):
+                box.files({"new": "canary"}, work)
+                (work / "new").rename(work / name)
+            (work / f"done-{step}").touch()
+
+    with ThreadPoolExecutor() as user:
+        user.submit(save_twice)
+        found = raw_probe(
+            box,
+            f"""
+        import time
+        def ask(step):
+            write(f"{work}/ask-{{step}}")
+            while not os.path.exists(f"{work}/done-{{step}}"):
+                time.sleep(0.01)
+        def handle(path):
+            assert raw("openat", -100, path, os.O_PATH, mark=0x73627832) == "ok"
+            return max(fd for fd in range(99) if attempt(os.fstat, fd) == "ok")
+        pinned = handle(b"{work}/key")  # or its inode could be used again
+        ask("a")
+        links = [f"/proc/self/fd/{{handle(b'{work}/' + name)}}" for name in (b"key", b"open")]
+        ask("b")
+        say([[attempt(os.open, one, how) for how in (os.O_RDONLY, os.O_RDWR)] for one in links])
+    """,
+        )
+    assert found == [["EACCES", "EACCES"], ["ok", "ok"]]
+
+
+def test_a_file_that_is_shown_without_its_credentials_cannot_be_read_with_them(box):
+    subprocess.run([need("git"), "init", "-q", box.host], check=True)
+    url = "https://user:canary@git.test/a"
+    subprocess.run([need("git"), "-C", box.host, "remote", "add", "origin", url], check=True)
+    code = f"""
+        def opens(name):
+            return raw("openat", -100, b"{box.host}/.git/" + name, 0, mark=0x73627832)
+        say([read("{box.host}/.git/config"), opens(b"config"), opens(b"HEAD")])
+    """
+    box.configure(write=[box.host])
+    shown, *opened = raw_probe(box, code)
+    assert ("git.test" in shown, "canary" in shown, opened) == (True, False, ["EACCES", "ok"])
+
+
+def test_processes_that_nobody_waits_for_count(box):
+    box.configure("limits = { processes = 8 }")
+    assert box.probe("""
+        def leave_one():
+            os.waitid(os.P_PID, os.fork() or os._exit(0), os.WEXITED | os.WNOWAIT)
+        made = [attempt(leave_one) for _ in range(20)].count("ok")
+        os.wait()
+        say([made, attempt(leave_one)])
+    """) == [7, "ok"]
+
+
+def test_only_ioctls_that_change_no_file_go_through(box):
+    box.files({"a": "text"})
+    box.configure(read=[box.host])
+    set_flags, get_flags, waiting_bytes = 0x40086602, 0x80086601, 0x541B
+    assert box.probe(f"""
+        import fcntl, termios
+        fd, terminal = os.open("{box.host}/a", os.O_RDONLY), os.openpty()[1]
+        flags = fcntl.ioctl(fd, {get_flags}, bytes(8))
+        say([
+            attempt(fcntl.ioctl, fd, {set_flags}, flags),
+            attempt(fcntl.ioctl, fd, {waiting_bytes}, bytes(8)),
+            attempt(termios.tcsetattr, terminal, termios.TCSANOW, termios.tcgetattr(terminal)),
+        ])
+    """) == ["ENOTTY", "ok", "ok"]
+
+
+@pytest.mark.root
+def test_a_root_daemons_tool_reads_no_setting_that_only_root_may(box):
+    found = box.probe("""
+        say([attempt(read, f"/proc/sys/vm/{name}") for name in ("mmap_rnd_bits", "swappiness")])
+    """)
+    assert found == ["EACCES", "ok"]
+
+
+@pytest.mark.root
+def test_a_root_daemon_connects_a_socket_as_the_tool(process):
+    """In namespaces, where Landlock is too old to guard sockets."""
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(path := f"{process.host}/socket")
+        server.listen()
+        shown = process.files({"shown/a": ""}) / "shown"
+        process.configure(daemon="max_landlock_abi = 2", read=[shown, path])
+        assert (
+            process.probe(f"say(attempt(socket.socket(socket.AF_UNIX).connect, '{path}'))") == "ok"
+        )
+        with server.accept()[0] as accepted:
+            peer = accepted.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    assert 0 not in struct.unpack("3I", peer)[1:]
+
+
+def test_swapping_a_path_reads_no_hidden_file_and_empties_no_read_only_one(box):
+    """The kernel reads the path again if the supervisor leaves a syscall to it."""
+    box.files({"key": "canary", "ro": "kept"})
+    box.configure(read=[box.host], deny_paths=[box.host / "key"])
+    found = raw_probe(
+        box,
+        f"""
+        import time, mmap
+        shared = mmap.mmap(-1, 4096)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(shared))
+        def race(name, flags):
+            paths = [f"{box.host}/{{last}}".encode().ljust(256, b"\\0") for last in (".", name)]
+            if (child := os.fork()) == 0:
+                while True:
+                    shared[:256] = paths[0]
+                    shared[:256] = paths[1]
+            found, end = set(), time.monotonic() + 0.5
+            while time.monotonic() < end:
+                found.add(raw("openat", -100, address, flags | os.O_NOFOLLOW, mark=0x73627832))
+            os.kill(child, 9)
+            return "ok" in found
+        say([race("key", os.O_CREAT), race("ro", os.O_TRUNC), race("ro", os.O_RDONLY)])
+    """,
+    )
+    assert (found, (box.host / "ro").read_text()) == ([False, False, True], "kept")

@@ -1,6 +1,7 @@
 """With no setting, a Python server that is slow to start has its libraries preloaded."""
 
 import json
+import random
 
 import pytest
 
@@ -65,6 +66,19 @@ def test_its_libraries_are_imported_once_and_its_own_code_runs_in_every_call(dae
     assert first[2] != second[2]
     (packages / "library.py").write_text("made = 'upgraded'")
     assert look(daemon)[1] == "upgraded"
+
+
+def test_a_librarys_generators_are_fresh_in_every_call_unless_it_seeds_them(daemon, serve):
+    serve(f"{SLOW}import random\nfresh, fixed = random.Random(), random.Random(1)\nrandom.seed(2)")
+
+    def draw():
+        code = "from library import *\n[one.random() for one in (fresh, fixed, random)]"
+        result = run(daemon, code).check()
+        return "preload" in result.report.enforced.layers and json.loads(result.text)
+
+    first, second = wait_until(draw), wait_until(draw)
+    assert first[0] != second[0]
+    assert first[1:] == second[1:] == [random.Random(seed).random() for seed in (1, 2)]
 
 
 def test_what_its_own_code_does_first_is_seen_by_a_library(daemon, serve):

@@ -9,7 +9,7 @@ from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
-from sandboxd.policy.syscalls import Match, Rule, SyscallPolicy
+from sandboxd.policy.syscalls import Match, Rule, SyscallPolicy, any_but
 from sandboxd.sandbox.syscalls import seccomp
 
 
@@ -104,7 +104,7 @@ _OTHERS = (
     Traced("setpriority", Kind.WHICH_AND_WHO, 1, follows=Follows(mask=os.PRIO_PROCESS)),
     Traced("ioprio_set", Kind.WHICH_AND_WHO, 1, follows=Follows(mask=1)),
 )
-# With 0 there, they need no tracer.
+# With 0 in this argument, they name no address or other process, and need no tracer.
 _UNLESS_ZERO = {"recvfrom": 4, "prlimit64": 0}
 
 
@@ -116,28 +116,46 @@ def _ioctl(mask: int, value: int) -> Rule:
     return Rule("ioctl", (Match(1, mask, value),))
 
 
-_IOCTL_WRITES, _IOCTL_TYPE = 1 << 30, 0xFF00
+_SO_BINDTOIFINDEX, _SO_PASSPIDFD, _SO_PEERPIDFD, _TCP_FASTOPEN_CONNECT = 62, 76, 77, 30
+_IPV6_ROUTING_HEADERS = 6, 57  # IPV6_2292PKTOPTIONS, IPV6_RTHDR
+# *_ADD_MEMBERSHIP, IP_ADD_SOURCE_MEMBERSHIP, MCAST_JOIN_GROUP and MCAST_JOIN_SOURCE_GROUP.
+_JOINS = {socket.IPPROTO_IP: (35, 39, 42, 46), socket.IPPROTO_IPV6: (20, 42, 46)}
+# An ioctl's low 16 bits are its type and number. This bit says that it passes data in.
+_IOCTL_WRITES, _IOCTL_NAME = 1 << 30, 0xFFFF
+_MAY_WRITE = {*range(0x5400, 0x5500), 0x660B}  # those of terminals, and FS_IOC_FIEMAP
+_EXT4_MIGRATE, _SET_ENCRYPTION_POLICY, _F2FS = 0x6609, 0x6613, 0xF500  # these lack that bit
+# The errno, or 0 to do nothing and report success.
 _REFUSED = (
     # These would take a connection or a signal past the supervisor and the tracer.
     *(
         (errno.EOPNOTSUPP, Rule(name, (Match(flags, socket.MSG_FASTOPEN, socket.MSG_FASTOPEN),)))
         for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
     ),
-    (errno.ENOPROTOOPT, _option(socket.IPPROTO_TCP, 30)),  # TCP_FASTOPEN_CONNECT
+    (errno.ENOPROTOOPT, _option(socket.IPPROTO_TCP, _TCP_FASTOPEN_CONNECT)),
+    # A pidfd takes signals, and a socket's peer may be the supervisor or a granted service.
+    (errno.ENOPROTOOPT, _option(socket.SOL_SOCKET, _SO_PASSPIDFD)),
+    (errno.ENOPROTOOPT, _option(socket.SOL_SOCKET, _SO_PEERPIDFD)._replace(name="getsockopt")),
+    # The kernel would announce the group, which the tool chooses, to the machine's network.
+    *((errno.ENODEV, _option(level, name)) for level, names in _JOINS.items() for name in names),
     (errno.EPERM, _option(socket.IPPROTO_IP, socket.IP_OPTIONS)),
-    *((errno.EPERM, _option(socket.IPPROTO_IPV6, name)) for name in (6, 57)),  # routing headers
-    *((errno.EPERM, _option(socket.SOL_SOCKET, name)) for name in (25, 62)),  # binding to a device
+    *((errno.EPERM, _option(socket.IPPROTO_IPV6, name)) for name in _IPV6_ROUTING_HEADERS),
+    (errno.EPERM, _option(socket.SOL_SOCKET, socket.SO_BINDTODEVICE)),
+    (errno.EPERM, _option(socket.SOL_SOCKET, _SO_BINDTOIFINDEX)),
     (0, _option(socket.SOL_SOCKET, socket.SO_REUSEPORT)),  # or it could share a service's port
     (errno.EPERM, Rule("clone", (Match(0, _CLONE_UNTRACED, _CLONE_UNTRACED),))),
     (errno.EPERM, Rule("fcntl", (Match(1, _INT, _F_SETOWN_EX),))),
     *((errno.EPERM, _ioctl(_INT, request)) for request in (0x8901, 0x8902)),  # FIOSETOWN, SIOCSPGRP
-    (0, Rule("prctl", (Match(0, _INT, _PR_SET_DUMPABLE),))),  # both must read its memory
+    (0, Rule("prctl", (Match(0, _INT, _PR_SET_DUMPABLE),))),  # its memory must stay readable
     # With no read-only mount, these would change a file that is open only for reading.
     *(
-        (errno.ENOTTY, _ioctl(_IOCTL_WRITES | _IOCTL_TYPE, _IOCTL_WRITES | ord(kind) << 8))
-        for kind in "vX\x94\xf5r"  # any file system's, XFS's, btrfs's, F2FS's and FAT's
+        (
+            errno.ENOTTY,
+            _ioctl(_IOCTL_WRITES | other.mask & _IOCTL_NAME, _IOCTL_WRITES | other.value),
+        )
+        for other in any_but(1, _MAY_WRITE, bit=15)
     ),
-    *((errno.ENOTTY, _ioctl(0xFFFF, 0x6600 | number)) for number in (2, 4, 9, 19, 133)),
+    *((errno.ENOTTY, _ioctl(_IOCTL_NAME, one)) for one in (_EXT4_MIGRATE, _SET_ENCRYPTION_POLICY)),
+    (errno.ENOTTY, _ioctl(0xFF00, _F2FS)),
     # Landlock checks nothing for a file that is opened only for ioctls.
     *(
         (errno.EACCES, Rule(name, (Match(flags, os.O_ACCMODE, os.O_ACCMODE),)))
@@ -171,14 +189,14 @@ def first_filter(policy: SyscallPolicy, hides_files: bool) -> bytes:
     numbers = seccomp.numbers(is_open)
     code = [(load, 0, 0, 0)]
     for index, (number, name) in enumerate(numbers.items()):
-        to_open = len(numbers) - index
+        to_open = len(numbers) - index  # a jump to "of an open"; 4 further is "of any path"
         code.append((equals, to_open if is_open[name] else to_open + 4, 0, number))
     code += [
-        (jump, 0, 0, 7),
+        (jump, 0, 0, 7),  # it takes no path: on to the policy's filter
         (load, 0, 0, sixth_argument),  # of an open
         (equals, 0, 1, _FOR_THE_SUPERVISOR),
         (give, 0, 0, notify),
-        (jump, 0, 0, 2 if hides_files else 0),
+        (jump, 0, 0, 2 if hides_files else 0),  # to the tracer, whatever its mark
         (load, 0, 0, sixth_argument),  # of any path
         (equals, 1, 0, _TRANSLATED),
         (give, 0, 0, trace),

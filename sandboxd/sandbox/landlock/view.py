@@ -30,6 +30,9 @@ class View:
             else:
                 self.access[self._shown_at(bind["target"])] = "hidden"
                 self.hidden_files += filter(None, [bind["identity"]])
+        for bind in self._binds:  # a mount also hides the granted file that it covers
+            if bind["origin"] != "same" and self._shown_at(bind["target"]) == bind["target"]:
+                self.access.setdefault(bind["target"], "hidden")
 
     @property
     def hides_files(self) -> bool:

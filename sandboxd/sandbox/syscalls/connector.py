@@ -12,19 +12,39 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from sandboxd.launcher import linux
 from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.scratch import Scratch
 from sandboxd.sandbox.syscalls.file_syscalls import absolute, peek
-from sandboxd.sandbox.syscalls.seccomp import Attempt
+from sandboxd.sandbox.syscalls.seccomp import Attempt, numbers
 
 MAX_WAITING = 64
 _RESOLVE_IN_ROOT = 0x10
 _UNIX = socket.AF_UNIX.to_bytes(2, sys.byteorder)
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+@contextmanager
+def _as_user(uid: int, gid: int) -> Iterator[None]:
+    """Or the server would see a root daemon's ids. For a thread that ends soon after.
+
+    By syscall, since the C library would change every thread.
+    """
+    if os.geteuid() or not uid:
+        yield
+        return
+    number = {name: n for n, name in numbers(("setgroups", "setresgid", "setresuid")).items()}
+    _libc.syscall(number["setgroups"], 0, None)  # the root of a user namespace may not
+    for name, effective in (("setresgid", gid), ("setresuid", uid)):
+        if _libc.syscall(number[name], -1, effective, -1):
+            raise OSError(ctypes.get_errno(), name)
+    try:
+        yield
+    finally:
+        _libc.syscall(number["setresuid"], -1, 0, -1)
 
 
 class Connector:
@@ -39,8 +59,11 @@ class Connector:
         loop = asyncio.get_running_loop()
 
         def wait(opened: ExitStack, fd: int, address: bytes) -> None:
-            with opened:
-                code = ctypes.get_errno() if _libc.connect(fd, address, len(address)) else 0
+            try:
+                with opened, _as_user(*self._scratch.owner):
+                    code = ctypes.get_errno() if _libc.connect(fd, address, len(address)) else 0
+            except OSError as error:
+                code = error.errno or errno.EIO
             with suppress(RuntimeError):  # the daemon has stopped
                 loop.call_soon_threadsafe(done, code)
 

@@ -41,7 +41,7 @@ class Reading:
         call.check()
         link, mode = f"self/fd/{found}", os.fstat(found).st_mode
         if stat.S_ISCHR(mode) and (terminal := _TERMINAL.fullmatch(os.readlink(link))):
-            _require_terminal(call.thread, terminal)
+            _require_terminal(call.thread, found, terminal[1])
         elif writes:
             return None
         else:
@@ -80,14 +80,23 @@ def _controlling_terminal(thread: int) -> str:
     return f"/dev/pts/{os.minor(device)}"
 
 
-def _require_terminal(thread: int, terminal: re.Match[str]) -> None:
-    """The tool must already hold one of its two ends."""
+def _about(thread: int | str, fd: int | str) -> dict[str, str]:
+    with open(f"{thread}/fdinfo/{fd}") as file:
+        return dict(line.partition(":\t")[::2] for line in file.read().splitlines())
+
+
+def _require_terminal(thread: int, terminal: int, number: str) -> None:
+    """The tool must already hold one of its two ends.
+
+    Each descriptor is judged by one reading, since another thread can swap it between two.
+    """
+    wanted = _about("self", terminal)
     for fd in os.listdir(f"{thread}/fd"):
-        with suppress(OSError), open(f"{thread}/fdinfo/{fd}") as file:
-            about = dict(line.partition(":\t")[::2] for line in file.read().splitlines())
+        with suppress(OSError):
+            about = _about(thread, fd)
             is_open = not int(about["flags"], 8) & os.O_PATH
-            is_slave = os.readlink(f"{thread}/fd/{fd}") == terminal[0]
-            if is_open and (is_slave or about.get("tty-index") == terminal[1]):
+            is_slave = all(about[key] == wanted[key] for key in ("mnt_id", "ino"))
+            if is_open and (is_slave or about.get("tty-index") == number):
                 return
     raise error(errno.EACCES)
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import stat
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -45,32 +46,39 @@ class Rights:
 
     def require_change(self, fd: int) -> None:
         """Of a descriptor of our own, which nobody can swap."""
-        if path := _path_of(fd):
+        for path in _paths_of(fd):
             self.require_write(path)
-        self._refuse_hidden(fd)
+        self._refuse_hidden(os.fstat(fd))
 
     def require_read(self, fd: int) -> None:
-        path = _path_of(fd)
-        if path.startswith("/proc/"):
-            found = _OF_A_PROCESS.fullmatch(path)
-            is_own = found and self.is_own(found[1]) and not (found[2] or "").startswith("/net")
-            if not (is_own or _OF_THE_MACHINE.fullmatch(path)):
-                raise error(errno.ENOENT)
-        elif path and self.of(path) in ("hidden", "socket"):
-            raise error(errno.EACCES)
-        self._refuse_hidden(fd)
+        info = os.fstat(fd)
+        is_device = stat.S_ISCHR(info.st_mode) or stat.S_ISBLK(info.st_mode)
+        readable = ("device",) if is_device else ("read", "write", "supervised")
+        for path in _paths_of(fd):
+            if path.startswith("/proc/"):
+                self._require_in_proc(path, info.st_mode)
+            elif self.of(path) not in readable:
+                raise error(errno.EACCES)
+        self._refuse_hidden(info)
 
     def is_own(self, thread: int | str) -> bool:
         """The tracer keeps a link for each of the tool's processes, and calls itself 1."""
         process = process_of(thread)
         return process != 1 and os.path.islink(f"{self._root}/proc/{process}")
 
-    def _refuse_hidden(self, fd: int) -> None:
+    def _require_in_proc(self, path: str, mode: int) -> None:
+        if found := _OF_A_PROCESS.fullmatch(path):
+            if not self.is_own(found[1]) or (found[2] or "").startswith("/net"):
+                raise error(errno.ENOENT)
+        elif not _OF_THE_MACHINE.fullmatch(path):
+            raise error(errno.ENOENT)
+        elif not mode & stat.S_IROTH:  # a root daemon's supervisor could read it
+            raise error(errno.EACCES)
+
+    def _refuse_hidden(self, info: os.stat_result) -> None:
         """Also under another name, as after a rename outside."""
-        if self._hidden_files:
-            info = os.fstat(fd)
-            if (info.st_dev, info.st_ino) in self._hidden_files:
-                raise error(errno.EACCES)
+        if (info.st_dev, info.st_ino) in self._hidden_files:
+            raise error(errno.EACCES)
 
 
 def process_of(thread: int | str) -> int:
@@ -79,7 +87,12 @@ def process_of(thread: int | str) -> int:
         return int(file.read(512).partition(b"\nTgid:")[2].split()[0])
 
 
-def _path_of(fd: int) -> str:
-    """Empty for a pipe, a socket or a memfd, which the tool can only have got by right."""
+def _paths_of(fd: int) -> set[str]:
+    """Both readings of a path that ends as the kernel marks a deleted file's.
+
+    A pipe, a socket or a memfd has none: the tool can only have got it by right.
+    """
     path = os.readlink(f"self/fd/{fd}")
-    return "" if path.startswith(("pipe:", "socket:", "/memfd:")) else path
+    if path.startswith(("pipe:", "socket:", "/memfd:")):
+        return set()
+    return {path, path.removesuffix(" (deleted)")}

@@ -51,6 +51,7 @@ class Sockets:
         self._closing, self._salt = closing, os.urandom(16)
         self._kept: dict[int, socket.socket] = {}  # by inode, the oldest first
         self._listeners: dict[int, int] = {}  # the port of each TCP listener, or else 0, by inode
+        self._has_address: dict[int, bool] = {}  # TCP sockets that were bound here, by inode
         self._bound: dict[tuple[int, int], int] = {}  # held open, so that no inode is reused
         self._aliases: dict[bytes, bytes] = {}  # what getsockname says, and the path that it means
 
@@ -83,13 +84,16 @@ class Sockets:
             self._bind_unix(call, own, address[2:])
         else:
             own.bind(self._own_address(own, _parse(address)[1]))
+            _put(self._has_address, inode, True)
 
     def listen(self, call: Syscall, fd: int, backlog: int) -> None:
         inode, _ = self._read(call, fd, 0, 0)
         if own := self._kept.get(inode):
             is_tcp = own.family in _INTERNET
-            if is_tcp and not own.getsockname()[1]:
+            # A port proves nothing: after a failed connect it shows one, and has all addresses.
+            if is_tcp and inode not in self._has_address:
                 own.bind(self._own_address(own, 0))
+                _put(self._has_address, inode, True)
             own.listen(backlog & _INT)
             with self._kept.pop(inode):  # or closing it would not free its address
                 _put(self._listeners, inode, own.getsockname()[1] if is_tcp else 0)
@@ -174,6 +178,9 @@ class Sockets:
             finally:
                 os.umask(before)
             made = os.open(last, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
+        if not _is_silent(made, own.type):  # the tool has moved another's socket there
+            os.close(made)
+            raise error(errno.EADDRINUSE)
         _put(self._aliases, alias, os.fsencode(path))
         if (dropped := _put(self._bound, _identity(made), made)) is not None:
             os.close(dropped)
@@ -212,6 +219,12 @@ def _put(table: dict[Any, Any], key: object, value: object) -> Any:
 
 def _identity(fd: int) -> tuple[int, int]:
     return (info := os.fstat(fd)).st_dev, info.st_ino
+
+
+def _is_silent(file: int, kind: int) -> bool:
+    """Whether nothing listens at a socket's file, as is so for one that was bound just now."""
+    with socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK) as probe:
+        return probe.connect_ex(f"/proc/self/fd/{file}") == errno.ECONNREFUSED
 
 
 def _parse(address: bytes) -> tuple[IPv4Address | IPv6Address, int]:

@@ -8,7 +8,13 @@ enum { NO_EXIT = INT_MAX };
 struct threads threads;
 static bool is_ending;
 
-/* The kernel knows whom we trace. */
+/* Processes that have ended. Each holds one of the machine's ids until its parent waits for it. */
+static struct {
+    size_t count;
+    pid_t *items;
+} zombies;
+
+/* waitid fails for all but children and tracees. With these flags it changes nothing. */
 bool is_own(pid_t id) {
     siginfo_t ignored;
     return id > 0 && !waitid(P_PID, id, &ignored, WEXITED | WSTOPPED | WNOHANG | WNOWAIT | __WALL);
@@ -38,12 +44,24 @@ static struct thread *adopt(pid_t id) {
     return thread;
 }
 
+static size_t count_zombies(void) {
+    for (size_t index = zombies.count; index--;)
+        if (kill(zombies.items[index], 0)) zombies.items[index] = zombies.items[--zombies.count];
+    return zombies.count;
+}
+
+static void add_zombie(pid_t id) {
+    if (!(zombies.items = realloc(zombies.items, (zombies.count + 1) * sizeof id)))
+        must(-1, "realloc");
+    zombies.items[zombies.count++] = id;
+}
+
 /* Returns whether it was a process. */
 static bool forget(pid_t id) {
     struct thread *thread = find(id);
     if (!thread) return true;
     bool is_process = thread->is_process;
-    if (is_process) list_in_proc(id, false);
+    if (is_process) list_in_proc(id, false), add_zombie(id);
     *thread = threads.items[--threads.count];
     return is_process;
 }
@@ -67,8 +85,9 @@ static bool is_own_group(pid_t group) {
     return false;
 }
 
+/* With the processes that are being made just now. */
 static size_t count_with_forks(void) {
-    size_t count = threads.count;
+    size_t count = threads.count + count_zombies();
     EACH(thread, threads) count += thread->call && thread->call->kind == FORK;
     return count;
 }

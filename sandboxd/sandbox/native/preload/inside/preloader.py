@@ -13,15 +13,17 @@ import importlib.machinery
 import importlib.util
 import json
 import os
+import random
 import runpy
 import signal
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _HERE = os.path.dirname(__file__)
 _IMAGE_FD, _COMMAND_FD = 3, 4
@@ -42,7 +44,10 @@ def main() -> None:
         at_start = set(filter(None, file.read().split(b"\0")))
     # OpenSSL reseeds after a fork only if the pid differs, and every call will be pid 2.
     _continue_in_a_child()
-    _import(kind, target, settings["modules"], is_automatic)
+    with _Generators() as generators:
+        _import(kind, target, settings["modules"], is_automatic)
+    if hazard := _hazard():
+        _give_up(hazard)
     _write_image()
 
     # From here on, this is one call's own process.
@@ -57,8 +62,7 @@ def main() -> None:
     # Only now: a call could have left a module in the working directory for the next template.
     sys.path[:0] = [] if first or has_safe_path else [""]
     sys.argv[1:] = map(os.fsdecode, argv[words:])
-    if numpy_random := sys.modules.get("numpy.random"):  # `random` reseeds itself
-        numpy_random.seed()
+    generators.renew()
     # Kept under another name, or its globals would go.
     sys.modules["_sandboxd"], sys.modules["__main__"] = (
         sys.modules["__main__"],
@@ -68,6 +72,49 @@ def main() -> None:
     if is_automatic:
         sys.exit(code)  # type: ignore[arg-type]
     _exit_quickly(code)
+
+
+class _Generators:
+    """Gives each call the random state of a plain start: fresh, unless an import chose it."""
+
+    def __init__(self) -> None:
+        self._is_chosen: weakref.WeakKeyDictionary[random.Random, bool] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._shared: random.Random = random._inst
+        self._methods = {name: getattr(random.Random, name) for name in ("seed", "setstate")}
+
+    def __enter__(self) -> _Generators:
+        for name, method in self._methods.items():
+            self._install(name, self._noting(method))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for name, method in self._methods.items():
+            self._install(name, method)
+        self._state = self._shared.getstate()  # a fork reseeds this one
+
+    def renew(self) -> None:
+        for generator, is_chosen in list(self._is_chosen.items()):
+            if not is_chosen:
+                random.Random.seed(generator)
+            elif generator is self._shared:
+                generator.setstate(self._state)
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
+
+    def _install(self, name: str, method: Any) -> None:
+        setattr(random.Random, name, method)
+        setattr(random, name, getattr(self._shared, name))
+
+    def _noting(self, method: Any) -> Any:
+        def noting(generator: random.Random, *given: Any, **named: Any) -> Any:
+            value = given[0] if given else named.get("a", named.get("state"))
+            with suppress(TypeError):  # a subclass that cannot be hashed
+                self._is_chosen[generator] = value is not None
+            return method(generator, *given, **named)
+
+        return noting
 
 
 def _give_up(why: str) -> NoReturn:
@@ -91,7 +138,7 @@ def _import(kind: str, target: str, modules: list[str], is_automatic: bool) -> N
             for name in (*modules, *_imported_at_the_top(kind, target)):
                 with suppress(ImportError):  # left to fail in the call that needs it, which says so
                     importlib.import_module(name)
-        hazard = "importing it changes directory" if os.getcwd() != directory else _hazard()
+        hazard = "importing it changes directory" if os.getcwd() != directory else ""
     except BaseException as error:
         hazard = f"importing it raised {error!r}"
     sys.dont_write_bytecode = not writes_bytecode
