@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 TOKEN = "made0up1token2for3the4mock5"
+UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 PAGE = "<title>Start</title><main><p>Some prose about cats.</p></main>"
 WEB = {"site.test/page": PAGE, "site.test/other": "<title>Other</title><p>Dogs.</p>"}
 
@@ -179,7 +180,7 @@ JOBS = {
             "api.contentrecs.docs.aws.com/": {},
             "contentrecs-api.docs.aws.amazon.com/": {},
         },
-        varies=r"[0-9a-f-]{36}",
+        varies=UUID,
     ),
     "brave-search": Job(
         "@brave/brave-search-mcp-server --transport stdio",
@@ -204,7 +205,7 @@ JOBS = {
         "Cats",
         env={"TAVILY_API_KEY": f"tvly-{TOKEN}"},
         api={"api.tavily.com/": {"results": [HIT]}},
-        varies=r"[0-9a-f-]{36}",
+        varies=UUID,
     ),
     "perplexity": Job(
         "@perplexity-ai/mcp-server",
@@ -262,7 +263,7 @@ JOBS = {
             "api.supabase.com/": [{"kind": "cat"}],
             "supabase.com/": {"data": {"schema": "type Query { cats: String }"}},
         },
-        varies=r"[0-9a-f-]{36}",
+        varies=UUID,
     ),
     "slack": Job(
         "@modelcontextprotocol/server-slack",

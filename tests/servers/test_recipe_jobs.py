@@ -156,6 +156,7 @@ class Run:
         self.prepare()
         results, said = [], [""]
         with start() as host:
+            assert host.tools()
             for name, arguments in self.job.steps:
                 given = arguments(said[-1]) if callable(arguments) else self.filled(arguments)
                 results.append(plain(host.call(name, given)))
