@@ -66,6 +66,7 @@ class Gateway:
         self._listeners: Listeners | None = None
         self._tasks: TaskGroup | None = None
         self._clients: dict[TcpStream, tuple[Route, anyio.CancelScope]] = {}
+        self.has_cut = False  # a connection, as the current call began
         self._lookups = 0
         self._last_refused = ""
 
@@ -96,9 +97,11 @@ class Gateway:
     def asking(self, consent: Consent) -> Iterator[None]:
         """Applies a call's consent. The last stays in force, as the sandbox may keep its data."""
         self._permissions.consents.append(consent)
+        self.has_cut = False
         for route, scope in self._clients.values():
             if self._permissions.lacking(route.hostname, route.port):  # open since an earlier call
                 scope.cancel()
+                self.has_cut = True
         try:
             yield
         finally:

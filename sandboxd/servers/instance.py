@@ -41,6 +41,7 @@ from sandboxd.servers.protocol.session import CallerChannel, ServerExited, Sessi
 from sandboxd.servers.protocol.stdio import StdioTransport
 
 _ANSWER_SECONDS = 600.0
+_NOTICE_SECONDS = 0.1
 _MAX_NAMED, _MAX_SAID = 1024, 65536
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files
 _KILLED = "had to be killed, as it ignored the end of its input and SIGTERM; it may not have saved"
@@ -192,6 +193,8 @@ class Instance:
         try:
             with self.sandbox.meter() as meter, self.sandbox.asking(permit.consent, meter):
                 call.live.follow(self.sandbox, meter, permit.redact)
+                if self.sandbox.gateway.has_cut:  # or it would reuse that connection, and fail
+                    await anyio.sleep(_NOTICE_SECONDS)
                 result = await self._exchange(call, meter, params)
                 if not self._connection and (self.launch.profile.overlay or self._can_be_killed):
                     await self._stop_before_replying(meter)

@@ -9,6 +9,7 @@ from tests.servers.test_real_servers import plain
 from tests.support import wait_until
 from tests.support.daemon import Daemon
 from tests.support.mcp_host import LEGACY, MODERN, Host, RpcError, text
+from tests.support.mocks import HttpMock, public_address
 from tests.support.toolbox import tool
 
 RELATED = "io.modelcontextprotocol/related-task"
@@ -130,3 +131,17 @@ def test_a_tool_that_needs_a_task_gives_the_same_result_as_outside():
         inside, outside = (host.request("tasks/result", task) for host, task in tasks.items())
         assert inside["content"] == outside["content"]
         assert plain(shim.call(name, {"topic": "cats"})) == {"content": outside["content"]}
+
+
+def test_a_connection_that_was_allowed_once_is_closed_before_the_next_call(daemon, configure):
+    code = """if "web" not in memory:
+        memory["web"] = __import__("socket").create_connection(("a.test", 80))
+        memory["web"].sendall(b"GET / HTTP/1.1\\r\\nHost: a.test\\r\\n\\r\\n")
+        memory["web"].makefile("rb").read(12)
+memory["web"].getsockopt(6, 11, 1)[0]"""  # the state in TCP_INFO, where 1 is established
+    with HttpMock(address=public_address(), port=80) as web:
+        grants = f'ask_network = true\nresolve = {{ "a.test" = "{web.address}" }}'
+        configure(server("s", keys='lifetime = "connection"', grants=grants))
+        with Host(daemon, on_elicit=lambda _: {"action": "accept"}) as host:
+            assert value(host, code) == 1
+            assert value(host, code) != 1

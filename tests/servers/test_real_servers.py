@@ -164,13 +164,11 @@ def test_everything_under_its_own_names(daemon, serve):
             assert plain(shim.call(name, arguments)) == direct.call(name, arguments)
         asked = direct.questions[0]["params"]
         assert shim.questions[0]["params"] == asked | {"message": f"[all] {asked['message']}"}
+        assert shim.tools() == list(map(allowing_notes, direct.tools()))
         uri = direct.request("resources/list")["resources"][0]["uri"]
         ref = {"type": "ref/prompt", "name": "completable-prompt"}
         for request in [
-            *(
-                (f"{kind}/list",)
-                for kind in ("tools", "prompts", "resources", "resources/templates")
-            ),
+            *((f"{kind}/list",) for kind in ("prompts", "resources", "resources/templates")),
             ("resources/read", {"uri": uri}),
             ("prompts/get", {"name": "args-prompt", "arguments": {"city": "Oslo"}}),
             ("completion/complete", {"ref": ref, "argument": {"name": "department", "value": "E"}}),

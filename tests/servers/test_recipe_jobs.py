@@ -78,13 +78,8 @@ def different_parts(one, other):
     return "\n".join(lines)
 
 
-def yes(question):
-    choices = {
-        name: next((one for one in field["enum"] if one == "remember"), field["enum"][0])
-        for name, field in question["requestedSchema"]["properties"].items()
-        if "enum" in field
-    }
-    return {"action": "accept", "content": choices}
+def yes(_):
+    return {"action": "accept", "content": {"approve": True}}
 
 
 class Run:
