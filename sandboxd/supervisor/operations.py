@@ -49,10 +49,10 @@ class Operations:
         if flags & os.O_PATH and not flags & os.O_DIRECTORY:
             raise NotSupervised
         spelt, is_new = call.path(at, address), flags & _EXCLUSIVE == _EXCLUSIVE
-        # Before Linux 6.2, Landlock lets a file be truncated that is opened only for reading.
+        # Before Linux 6.2, Landlock lets a file be truncated that is not opened for writing.
         # Without namespaces, it would also let a hidden one be read.
         unchecked = os.O_TRUNC | (os.O_CREAT if self._resolver.rights else 0)
-        needs_us = flags & unchecked and not flags & os.O_ACCMODE
+        needs_us = flags & unchecked and flags & os.O_ACCMODE not in (os.O_WRONLY, os.O_RDWR)
         if flags & os.O_PATH:
             self._enter(call, spelt)
         if flags & os.O_PATH or (spelt == "/dev/null" and not needs_us):

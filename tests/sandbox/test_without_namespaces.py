@@ -475,3 +475,53 @@ def test_swapping_a_path_reads_no_hidden_file_and_empties_no_read_only_one(box):
     """,
     )
     assert (found, (box.host / "ro").read_text()) == ([False, False, True], "kept")
+
+
+@pytest.mark.parametrize("flags", [os.O_RDONLY | os.O_NOFOLLOW, os.O_ACCMODE])
+def test_in_namespaces_too_swapping_a_path_empties_no_auto_run_file(process, flags):
+    """There are many, since a copy covers each once the supervisor has seen its name."""
+    guarded = [f"{number}/.mcp.json" for number in range(100)]
+    process.files(dict.fromkeys([*guarded, "plain"], "kept"))
+    process.configure(daemon="max_landlock_abi = 2", write=[process.host])
+    process.probe(f"""
+        import mmap
+        os.chdir("{process.host}")
+        shared = mmap.mmap(-1, 4096)
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(shared)))
+        if os.fork() == 0:
+            while True:
+                shared[:32] = b"/tmp/.".ljust(32, b"\\0")
+                shared[:32] = shared[32:64]
+        for name in {guarded}:
+            shared[32:64] = name.encode().ljust(32, b"\\0")
+            for _ in range(20):
+                libc.close(libc.open(address, {flags} | os.O_TRUNC))
+        say(os.open("plain", {flags} | os.O_TRUNC))
+    """)
+    assert {(process.host / one).read_text() for one in guarded} == {"kept"}
+    assert (process.host / "plain").read_text() == ""
+
+
+def test_a_socket_that_is_swapped_in_while_binding_does_not_become_the_tools_own(box):
+    box.configure("write_auto_run = true", write=[box.host])
+    exchange = next(iter(numbers(["renameat2"])))
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(f"{box.host}/theirs")
+        server.listen(4096)
+        assert box.probe(f"""
+            import time
+            os.chdir("{box.host}")
+            os.link("theirs", "spare")
+            connect = lambda name: attempt(socket.socket(socket.AF_UNIX).connect, name)
+            if os.fork() == 0:
+                while True:
+                    call({exchange}, -100, b"spare", -100, b"new", 2, 0x73627831)
+            end = time.monotonic() + 1
+            while time.monotonic() < end:
+                attempt(socket.socket(socket.AF_UNIX).bind, "new")
+                attempt(os.unlink, "new"), attempt(os.unlink, "spare")
+                os.link("theirs", "spare")
+            own = socket.socket(socket.AF_UNIX)
+            own.bind("own"), own.listen()
+            say([connect("theirs"), connect("own")])
+        """) == ["EACCES", "ok"]
