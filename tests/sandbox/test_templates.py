@@ -68,6 +68,15 @@ def test_each_call_has_its_own_random_state(preloading):
     assert len({*first.text.split(), *second.text.split()}) == 6
 
 
+@pytest.mark.parametrize(
+    ("source", "draws"), [("rng = random; rng.seed(1)", 1), ("rng = random.default_rng()", 2)]
+)
+def test_a_numpy_generator_that_an_import_made_draws_as_outside(preloading, source, draws):
+    run = preloading(f"from numpy import random; {source}")
+    code = "import loaded; print(loaded.rng.random())"
+    assert len({run(code).check().text.split()[0] for _ in range(2)}) == draws
+
+
 def test_a_preloaded_call_is_confined_and_limited_like_any_sandbox(preloading):
     run = preloading("", 'limits.memory = "64MiB"')
     result = run("""

@@ -304,7 +304,20 @@ def _hazard() -> str:
     with open("/proc/self/maps", "rb") as maps:
         if any(line.split()[1] in (b"rw-s", b"rwxs") for line in maps):
             return "importing it maps shared memory"
+    if _has_numpy_state():
+        return "importing it seeds numpy or makes a generator"
     return "importing it sets a timer" if signal.getitimer(signal.ITIMER_REAL)[0] else ""
+
+
+def _has_numpy_state() -> bool:
+    """A generator doesn't tell whether its seed was chosen, so it cannot be renewed or kept."""
+    if not (numpy_random := sys.modules.get("numpy.random")):
+        return False
+    shared = numpy_random.mtrand._rand._bit_generator
+    return shared._seed_seq is None or any(
+        issubclass(type(one), numpy_random.BitGenerator) and one is not shared
+        for one in gc.get_objects()
+    )
 
 
 def _threads_linger() -> bool:
