@@ -23,6 +23,7 @@ class Job:
     makes: tuple = ()  # files that the user must have afterwards
     varies: str = "(?!)"  # what differs between two runs outside too
     note: str = ""  # in the one text that sandboxd adds to a result
+    roots: bool = False  # the host offers the project as its root
     questions: int = 0  # besides approvals of destructive calls
 
 
@@ -132,6 +133,7 @@ JOBS = {
         "Some prose",
         api=WEB,
         makes=("$PROJECT/s.png",),
+        roots=True,
     ),
     "time": Job(
         "mcp-server-time",

@@ -93,6 +93,8 @@ class Run:
             self.values["CHROMIUM"] = need("chromium")
         name, *arguments = self.filled(job.command).split()
         self.command, self.env = [*program(name), *arguments], self.filled(job.env)
+        roots = {"roots": [{"uri": daemon.project.as_uri()}]}
+        self.answers = {"on_elicit": yes, "on_roots": (lambda _: roots) if job.roots else None}
         self.authority = str(write_authority(daemon.home.parent))
 
     def filled(self, value):
@@ -116,7 +118,10 @@ class Run:
         )
         trust = dict.fromkeys(("NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE"), self.authority)
         command = with_own_hosts_file(names, self.command)
-        return Host(self.daemon, command=command, env=self.env | trust, on_elicit=yes)
+        # Some leave a directory of a fixed name there, which another user's run could not use.
+        (temporary := self.daemon.home.parent / "tmp").mkdir(exist_ok=True)
+        env = self.env | trust | {"TMPDIR": str(temporary)}
+        return Host(self.daemon, command=command, env=env, **self.answers)
 
     def imported(self):
         daemon, path = self.daemon, self.daemon.home / ".claude.json"
@@ -133,7 +138,7 @@ class Run:
         config["servers"][self.title]["startup_time"] = "2m"
         daemon.configure(config.as_string())
         arguments = json.loads(path.read_text())["mcpServers"][self.title]["args"]
-        return Host(daemon, *arguments[1:], on_elicit=yes)
+        return Host(daemon, *arguments[1:], **self.answers)
 
     def do_import(self, path):
         """Without the trial start, which the first call repeats."""
@@ -166,7 +171,8 @@ class Run:
         # A server may fetch the same description of itself at each start.
         requests = sorted(set(map(json.dumps, self.api.requests)))
         seen = json.dumps({"results": results, "requests": requests}, indent=1)
-        return re.sub(self.job.varies, "", seen), [q["params"]["message"] for q in host.questions]
+        asked = (one for one in host.questions if one["method"] == "elicitation/create")
+        return re.sub(self.job.varies, "", seen), [one["params"]["message"] for one in asked]
 
 
 @pytest.mark.parametrize("name", JOBS)
