@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import ROOT, need, toolbox
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # zig builds its C library first
 
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.15"]
 MCP_CALL = [
