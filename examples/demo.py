@@ -19,17 +19,19 @@ from mcp import Client, StdioServerParameters
 SANDBOXD = str(Path(sys.executable).with_name("sandboxd"))
 
 CONFIG = """\
-[profiles.demo]
+[profiles.notes]
 read    = ["~/notes"]
-network = ["api.example.com:{port}"]
-resolve = {{ "api.example.com" = "127.0.0.1", "evil.example.net" = "127.0.0.1" }}
 limits  = {{ cpu_time = "1s", memory = "128MiB" }}
 
+[profiles.web]
+network = ["api.example.com:{port}"]
+resolve = {{ "api.example.com" = "127.0.0.1", "evil.example.net" = "127.0.0.1" }}
+
 [tools.run_shell]
-profile = "demo"
+profile = "notes"
 
 [tools.run_python]
-profile = "demo"
+profile = "web"
 """
 
 FETCH = """\
