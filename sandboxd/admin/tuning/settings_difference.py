@@ -201,7 +201,7 @@ RULES: dict[str, Comparison] = {
     **_each("servers.NAME", "env secrets enabled", _as_profile),
     **_each("servers.NAME", "command args package_directory", _CHANGED),
     **_each("servers.NAME", "url headers registry", _QUIETLY_WIDER),
-    **_each("servers.NAME", "state ask_paths sampling", _ON_WIDENS),
+    **_each("servers.NAME", "state ask_paths sampling full_start package_data", _ON_WIDENS),
     **_each("servers.NAME", "may_read may_write", _listed("wider", lambda a, b: is_within(b, a))),
     **_each("servers.NAME", "transport revision startup_time parked_time parallel", _harmless),
     **_each("servers.NAME", "saves_before_reply rereads_files", _harmless),
