@@ -201,7 +201,7 @@ RULES: dict[str, Comparison] = {
     **_each("servers.NAME", "env secrets enabled", _as_profile),
     **_each("servers.NAME", "command args package_directory", _CHANGED),
     **_each("servers.NAME", "url headers registry", _QUIETLY_WIDER),
-    **_each("servers.NAME", "state ask_paths sampling full_start package_data", _ON_WIDENS),
+    **_each("servers.NAME", "state ask_paths sampling full_start", _ON_WIDENS),
     **_each("servers.NAME", "may_read may_write", _listed("wider", lambda a, b: is_within(b, a))),
     **_each("servers.NAME", "transport revision startup_time parked_time parallel", _harmless),
     **_each("servers.NAME", "saves_before_reply rereads_files", _harmless),
@@ -209,6 +209,7 @@ RULES: dict[str, Comparison] = {
     "servers.NAME.lifetime": _order("call", "connection"),
     "servers.NAME.preload": _order(False, None, True),
     "servers.NAME.projects": _projects,
+    "servers.NAME.package_data": _listed("wider"),
     "servers.NAME.download_network": _listed("wider", _host_covers),
     "servers.NAME.oauth.scopes": lambda old, new: _listed("wider", lambda a, b: a in ("*", b))(
         ["*"] if old is None else old, ["*"] if new is None else new
