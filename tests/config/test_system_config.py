@@ -7,6 +7,7 @@ import pytest
 
 from sandboxd.base.errors import ConfigError, DeniedError
 from sandboxd.config.system_config import SystemConfig
+from tests.servers import fixtures
 from tests.support import wait_until
 from tests.support.daemon import BIN
 from tests.support.mcp_host import Host, report
@@ -198,3 +199,20 @@ def test_a_ceiling_takes_approval_from_the_host_and_a_shell_from_its_connection(
 
 def _approve(params):
     return {"action": "accept", "content": {"approve": True}}
+
+
+@pytest.mark.root
+def test_the_ceiling_bounds_a_file_that_a_call_names(machine):
+    daemon = machine.daemon
+    daemon.configure(fixtures.server("s", keys='ask_paths = true\nmay_write = ["~/notes"]'))
+    (notes := daemon.home / "notes").mkdir()
+    machine.start()
+
+    def create(name):
+        code = "write(params['arguments']['path'], 'made')"
+        return daemon.call("s_eval", {"path": str(notes / name), "code": code}).report.outcome
+
+    assert create("allowed.txt") == "ok"
+    machine.put("ceiling.toml", "[grants]\nwrite = []\n")
+    assert create("refused.txt") == "denied"
+    assert [path.name for path in notes.iterdir()] == ["allowed.txt"]

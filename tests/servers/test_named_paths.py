@@ -75,6 +75,14 @@ def test_a_path_elsewhere_needs_a_yes_that_lasts_as_long_as_it_says(daemon, star
         assert "sandboxd approve" in use(again, "~/notes/a.txt")
 
 
+def test_one_question_names_at_most_sixteen_paths(daemon, start):
+    paths = [str(put(daemon.home / f"many/{number}.txt")) for number in range(17)]
+    with start("once") as host:
+        assert "name fewer" in text(host.call("look", {"paths": paths, "code": "1"}))
+        assert not host.person.asked
+        assert text(host.call("look", {"paths": paths[:16], "code": "1"})) == "1"
+
+
 def test_naming_a_guarded_path_lifts_no_guard(daemon, start):
     need("git")
     project = daemon.project
