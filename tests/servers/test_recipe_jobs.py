@@ -136,6 +136,9 @@ class Run:
             profile["resolve"] = dict.fromkeys(self.api.hostnames, self.api.address)
             profile["authorities"] = [self.authority]
         config["servers"][self.title]["startup_time"] = "2m"
+        assert "full_start" not in config["servers"][self.title]  # only the user allows it
+        if self.title in ("sqlite", "supabase"):  # stands in for the trial start and its question
+            config["servers"][self.title]["full_start"] = True
         daemon.configure(config.as_string())
         arguments = json.loads(path.read_text())["mcpServers"][self.title]["args"]
         return Host(daemon, *arguments[1:], **self.answers)
@@ -186,3 +189,14 @@ def test_a_recipes_job_gives_the_same_result_as_outside(daemon, name):
     # To the daemon these jobs are one conversation, in which an earlier one has read private data.
     about_grants = [one for one in questions if not re.search("@destructive|private data", one)]
     assert len(about_grants) == run.job.questions, about_grants
+
+
+def test_sqlite_lists_its_tools_after_an_import_with_a_trial_start(own_daemon):
+    own_daemon.start()
+    (data := own_daemon.home / "data").mkdir()
+    entry = {"command": tool("mcp-server-sqlite"), "args": ["--db-path", f"{data}/a.db"]}
+    (own_daemon.home / ".claude.json").write_text(json.dumps({"mcpServers": {"db": entry}}))
+    assert own_daemon.cli("import", "--write", "--yes").returncode == 0
+    arguments = json.loads((own_daemon.home / ".claude.json").read_text())["mcpServers"]["db"]
+    with Host(own_daemon, *arguments["args"][1:]) as host:
+        assert "read_query" in [one["name"] for one in host.tools()]
