@@ -30,6 +30,7 @@ KITS = {
     "conda": _CONDA,
     "compilers": _CONDA,
     "telemetry": _CONDA,
+    "kubernetes": _CONDA,
     "npm": _NPM,
     "hosts": _NPM,
     "oauth": _NPM,
@@ -41,7 +42,9 @@ KITS = {
     "pythons": ("bin", ["micromamba --version", "bash install"]),
 }
 # These share micromamba's package cache, so they are installed one after the other.
-FROM_CONDA = ("pythons", "conda", "compilers", "telemetry")
+FROM_CONDA = ("pythons", "conda", "compilers", "telemetry", "kubernetes")
+# Large, and of no use to the slow tests.
+ONLY_BY_NAME = {"kubernetes"}
 
 # False during a test of `make test`, which installs no kit.
 allowed = True
@@ -110,4 +113,4 @@ def main(kits):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or KITS)
+    main(sys.argv[1:] or KITS.keys() - ONLY_BY_NAME)
