@@ -35,8 +35,8 @@ CACHE = SYSTEM_CACHE / f"engines-{hashlib.sha256(PACKAGES.encode()).hexdigest()[
 BASE_TAR = CACHE / "base.tar"
 
 # An engine dies with the tests, leaves no mount behind, and reaches no network.
-_APART = ["setpriv", "--pdeathsig=TERM", "unshare", "--net", "--mount"]
-_APART += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+APART = ["setpriv", "--pdeathsig=TERM", "unshare", "--net", "--mount"]
+APART += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 class Engine:
@@ -126,7 +126,7 @@ def start(kind, run, *, bare=False, settings=None):
         command = _COMMANDS[kind](run, data, cgroup)
         with (run / "log").open("w") as log:
             process = subprocess.Popen(
-                [*_APART, *command],
+                [*APART, *command],
                 env={"PATH": "/usr/sbin:/usr/bin", "CONTAINERS_CONF": f"{run}/containers.conf"},
                 cwd=run,  # Podman's monitor leaves a file where it runs
                 stdin=subprocess.DEVNULL,
@@ -255,13 +255,18 @@ def _build_base():
         print("No mmdebstrap, dockerd, podman or busybox here: container tests will be skipped.")
         return
     print(f"Building the tests' base image in {CACHE}", flush=True)
-    CACHE.mkdir(parents=True, exist_ok=True)
-    draft = CACHE / f"draft-{os.getpid()}.tar"
+    bootstrap(PACKAGES, BASE_TAR)
+
+
+def bootstrap(packages, archive):
+    """Writes the root file system of a Debian with these packages."""
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    draft = archive.with_name(f"draft-{os.getpid()}.tar")
     unwanted = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "man", "locale")]
     sources = Path("/etc/apt/sources.list.d").glob("debian.sources")
-    options = ["--quiet", "--variant=essential", f"--include={PACKAGES}", *unwanted]
+    options = ["--quiet", "--variant=essential", f"--include={packages}", *unwanted]
     subprocess.run(["mmdebstrap", *options, "bookworm", draft, *sources], check=True)
-    draft.replace(BASE_TAR)
+    draft.replace(archive)
 
 
 def main():
