@@ -3,8 +3,9 @@
 import anyio
 import h11
 
+from sandboxd.egress.own_addresses import own_addresses
 from sandboxd.egress.registry_links import MAX_INDEX_BYTES, RegistryLinks, file_urls
-from sandboxd.egress.resolver import Route, own_addresses
+from sandboxd.egress.resolver import Route
 from sandboxd.parsing.addresses import is_internal
 
 _PACKAGE_FILES = (".tgz", ".whl", ".gz", ".zip", ".metadata")

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from sandboxd.egress.consent import About, Consent, Need
+from sandboxd.egress.own_addresses import own_addresses
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.registry_links import RegistryLinks
-from sandboxd.egress.resolver import Resolver, own_addresses
+from sandboxd.egress.resolver import Resolver
 from sandboxd.egress.shared import Egress
 from sandboxd.parsing.hostnames import HostnameRule, endpoint
 from sandboxd.policy.network import NetworkPolicy

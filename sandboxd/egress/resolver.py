@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 
 import anyio
-import psutil
-from cachetools.func import ttl_cache
 
+from sandboxd.egress.own_addresses import own_addresses
 from sandboxd.egress.refusal import Refusal
 from sandboxd.egress.shared import Egress
 from sandboxd.parsing.addresses import Address, parse_address
@@ -174,9 +173,3 @@ def _ask(hostname: str) -> tuple[Address, ...]:
     finally:
         _resolver_threads.release()
     return tuple(address for *_, found in answers if (address := parse_address(str(found[0]))))
-
-
-@ttl_cache(ttl=1)
-def own_addresses() -> set[Address]:
-    entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
-    return {address for entry in entries if (address := parse_address(entry.address))}

@@ -1,6 +1,6 @@
 """Tells public addresses from internal ones."""
 
-from collections.abc import Collection
+from collections.abc import Container
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
@@ -12,6 +12,7 @@ _INTERNAL = tuple(
     for block in (
         "0.0.0.0/8",  # this network
         "10.0.0.0/8",
+        "34.118.224.0/20",  # the Services of a GKE cluster
         "100.64.0.0/10",  # carrier-grade NAT, and mesh VPNs
         "127.0.0.0/8",
         "168.63.129.16/32",  # Azure's platform services
@@ -62,7 +63,7 @@ def forms(address: Address) -> tuple[Address, ...]:
     return address, *(address.teredo or ())
 
 
-def is_internal(address: Address, own: Collection[Address] = ()) -> bool:
+def is_internal(address: Address, own: Container[Address] = ()) -> bool:
     """Whether the address is not public. `own` are this machine's, which count as internal."""
     if isinstance(address, IPv6Address) and not (
         address in _GLOBAL_UNICAST or address in _NAT64 or address.ipv4_mapped

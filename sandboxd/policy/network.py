@@ -1,6 +1,6 @@
 """Decides which hostnames, addresses and HTTP requests a profile allows."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -143,7 +143,7 @@ class NetworkPolicy:
         return any("*" in rule.pattern for rule in self.allow)
 
     def decide_address(
-        self, hostname: str, port: int | None, address: Address, own: Collection[Address] = ()
+        self, hostname: str, port: int | None, address: Address, own: Container[Address] = ()
     ) -> Verdict:
         """Whether `hostname` may be reached at an address that it resolved to."""
         verdict = self.decide(hostname, port)

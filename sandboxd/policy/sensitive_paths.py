@@ -18,7 +18,10 @@ CREDENTIAL_STORES = (
     *(".claude.json", ".claude/.credentials.json", ".config/Claude", ".codex", ".gemini"),
     *(".cursor/mcp.json", ".config/Code/User/mcp.json", ".config/Code/User/globalStorage"),
 )
-SYSTEM_CREDENTIALS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/ssh", "/etc/ssl/private")
+SYSTEM_CREDENTIALS = (
+    *("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/ssh", "/etc/ssl/private"),
+    *("/run/secrets", "/var/run/secrets"),  # a container's secrets, and a pod's service account
+)
 # Settings inside an installation that may hold tokens, and the empty settings shown instead.
 RUNTIME_SETTINGS = {
     **dict.fromkeys((".condarc", "condarc", ".mambarc", "condarc.d", "etc/conda/activate.d"), b""),
