@@ -42,6 +42,10 @@ class Caller:
     connection: Connection | None = None
     environment: Variables = field(default=(), repr=False)
     shell: ShellOptions = ShellOptions()
+    is_remote: bool = False  # it came over TCP
+    # Its `history`:
+    exposed_earlier: tuple[str, ...] = field(default=(), compare=False)
+    kept_earlier: tuple[str, ...] = field(default=(), compare=False)
 
 
 def new_id() -> str:

@@ -22,6 +22,7 @@ class Tool(ABC):
     keeps_sandbox = False  # for a whole connection, so that one call's profile cannot be narrowed
     is_confined = False  # its profile is all that it can reach
     is_defined = True  # false for a stand-in, of whose arguments nothing is known
+    chosen_profile = ""  # the name of its profile, if that is the caller's choice
     # It only reads or ends what calls of these tools left, so it comes with them and needs no rule.
     follows: Collection[str] = ()
 

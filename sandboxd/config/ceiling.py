@@ -128,6 +128,7 @@ class CeilingSettings(Settings):
         default=True, description="Whether `sandboxd run` and sandboxed functions may be used."
     )
     lasting_shell: bool = Field(default=True, description="Whether a shell may outlast a call.")
+    listen: bool = Field(default=True, description="Whether calls may come over TCP.")
     remote_servers: bool = Field(default=True, description="Whether a server may have a `url`.")
     ask_paths: bool = Field(
         default=True, description="Whether servers may set it. `[grants]` bounds the answers."

@@ -18,6 +18,7 @@ from sandboxd.config.sections.clients import ClientName, ClientSettings, TrustSe
 from sandboxd.config.sections.daemon import DaemonSettings
 from sandboxd.config.sections.export import ExportSettings
 from sandboxd.config.sections.fields import SettingError, Settings
+from sandboxd.config.sections.listen import ListenSettings
 from sandboxd.config.sections.profiles import ProfileName, ProfileSettings
 from sandboxd.config.sections.proxy import ProxySettings
 from sandboxd.config.sections.servers import ServerName, ServerSettings
@@ -50,6 +51,9 @@ class ConfigSettings(Settings):
         default={}, description="MCP servers that run in a sandbox."
     )
     clients: dict[ClientName, ClientSettings] = Field(default={}, description="Who may call what.")
+    listen: ListenSettings | None = Field(
+        default=None, description="Also serve callers on other machines, over TCP with TLS."
+    )
     trust: TrustSettings = Field(
         default_factory=TrustSettings, description="Checks on every call, whoever makes it."
     )
@@ -233,6 +237,11 @@ class Config:
         for name in document.data.get("tools", {}):
             if (profile := self.settings.tools[name].profile) not in self._layers:
                 yield SettingError(("tools", name, "profile"), self._unknown_profile(profile))
+        for name in document.data.get("clients", {}):
+            for index, profile in enumerate(self.settings.clients[name].profiles):
+                if profile not in self._layers:
+                    where = ("clients", name, "profiles", index)
+                    yield SettingError(where, self._unknown_profile(profile))
         for name in document.data.get("servers", {}):
             if ("servers", name) in reported:
                 continue

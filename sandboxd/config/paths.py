@@ -18,6 +18,10 @@ _ABSOLUTE = re.compile(r"/|~(/|\Z)|\{project\}")
 _VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?|^%\w+%")
 
 
+class NoProjectError(RequestError):
+    pass
+
+
 def refuse_variables(text: str) -> None:
     if variable := _VARIABLE.search(text):
         raise ValueError(
@@ -76,7 +80,7 @@ class PathVariables:
     def use_project(self) -> str:
         advice = "run from the project's directory, or name it with --project"
         if not self.project or not self.project.startswith("/"):
-            raise RequestError(f"{{project}} is needed, and the caller has none; {advice}")
+            raise NoProjectError(f"{{project}} is needed, and the caller has none; {advice}")
         project = _normal(self.project)
         if PurePosixPath(_normal(self.home)).is_relative_to(project):
             raise RequestError(

@@ -2,18 +2,20 @@
 
 import time
 from contextlib import AsyncExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import anyio
 
 from sandboxd.base.errors import HostError, UnknownToolError
-from sandboxd.base.report import Report
+from sandboxd.base.report import DenialKind, Report
 from sandboxd.call.cancellation import CallCancelledError
 from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result, explained
 from sandboxd.call.tool import Tool
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.slots import milliseconds_since
+from sandboxd.gate import remote_callers
 from sandboxd.gate.approval.network import NetworkQuestions
 from sandboxd.gate.approval.paths import PathQuestions
 from sandboxd.gate.approval.ports import ask_about_ports, with_allowed_ports
@@ -35,6 +37,7 @@ async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple
                 authz = await gate.decide(call, tool)
                 authz.require_allowed()
                 tool.check(call)
+                remote_callers.check_nothing_was_lost(call, tool)
                 key = await stack.enter_async_context(gate.idempotency.lock(call, authz))
                 if not (result := await key.replay() if key else None):
                     authz = await with_allowed_ports(call, authz, gate.approvals)
@@ -80,6 +83,9 @@ async def _approve_and_run(
         except Exception as error:
             result = Result.of_error(error)
     result = questions.end(unnamed.end(result) if unnamed else result).with_usage(queue_ms=queue_ms)
+    if call.caller.is_remote and tool.server:  # these tell whether a path exists on this machine
+        denials = tuple(one for one in result.denials if one.kind is not DenialKind.FILE)
+        result = replace(result, denials=denials)
     if key:
         await key.settle(result, ran=result.enforced is not None or not tool.is_confined)
     if profile.write:

@@ -56,6 +56,7 @@ class Connections:
         """Serves one stream until either side ends it."""
         if len(self._open) >= MAX_CONNECTIONS:
             raise BusyError(f"{MAX_CONNECTIONS} hosts are connected, which is the limit")
+        exchange.is_call = False
         outbox, unsent = anyio.create_memory_object_stream[Message](_MAX_UNSENT)
 
         def send(message: Message) -> None:

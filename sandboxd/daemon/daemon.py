@@ -72,6 +72,11 @@ class Daemon:
             daemon._reloaded(live.snapshot)
             yield daemon
 
+    @property
+    def is_ready(self) -> bool:
+        live = self.live_config
+        return not (self.stopping.is_set() or live.error or live.snapshot.ceiling_error)
+
     def stop(self) -> None:
         """Asked a second time, it no longer waits for the running calls."""
         if self.stopping.is_set():

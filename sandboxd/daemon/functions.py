@@ -1,5 +1,7 @@
 """FunctionService: a function takes the same path as an ad-hoc command."""
 
+import shutil
+import sys
 from typing import Any
 
 from sandboxd.call.request import RUN, Call
@@ -22,7 +24,9 @@ class FunctionService(function_pb2_grpc.FunctionServiceServicer):
 
     @rpc
     async def CallFunction(self, request: CallFunctionRequest, exchange: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, understood(request).caller, RUN)
+        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller, RUN)
+        if caller.is_remote:  # the daemon's own has pydantic, which a function may need
+            request.interpreter = shutil.which("python3", path=caller.search_path) or sys.executable
         tool = FunctionTool(request, snapshot, self.daemon.sandboxes)
         call = Call(snapshot, caller, RUN, tool.name, tool.describe(), exchange.cancellation)
         _result, report = await perform(self.daemon, call, tool)

@@ -16,18 +16,14 @@ from sandboxd.base.paths import Dirs
 from sandboxd.daemon import logs, maintenance, systemd
 from sandboxd.daemon.daemon import VERSION, Daemon
 from sandboxd.daemon.functions import FunctionService
+from sandboxd.daemon.listener import Listener
 from sandboxd.daemon.service import Service
 from sandboxd.daemon.trust_service import TrustService
-from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, TRANSPORT_OPTIONS
+from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, SERVICES, TRANSPORT_OPTIONS
 from sandboxd.rpc.v1 import function_pb2_grpc, sandboxd_pb2_grpc, trust_pb2_grpc
 
 log = logging.getLogger(__name__)
 
-_SERVICES = [
-    "sandboxd.v1.SandboxService",
-    "sandboxd.v1.TrustService",
-    "sandboxd.v1.FunctionService",
-]
 _OPTIONS = [
     *TRANSPORT_OPTIONS,
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -47,8 +43,10 @@ def main(dirs: Dirs) -> None:
 async def _live(dirs: Dirs) -> None:
     async with Daemon.open(dirs) as daemon, anyio.create_task_group() as tasks:
         await tasks.start(_obey_signals, daemon)
+        await (listener := Listener(daemon, tasks)).update()
         server = await _listen(daemon)
         try:
+            tasks.start_soon(listener.follow_config)
             tasks.start_soon(maintenance.watch, daemon)
             tasks.start_soon(maintenance.prune, daemon)
             tasks.start_soon(daemon.gate.prune_forever)
@@ -59,7 +57,8 @@ async def _live(dirs: Dirs) -> None:
             await daemon.stopping.wait()
         finally:
             with anyio.CancelScope(shield=True):
-                await _stop(daemon, server)
+                await _stop(daemon, server, listener.server)
+                listener.close_probes()
         tasks.cancel_scope.cancel()
         event("stopped", audit_head=daemon.audit.head)
 
@@ -70,10 +69,10 @@ async def _listen(daemon: Daemon) -> grpc.aio.Server:
     trust_pb2_grpc.add_TrustServiceServicer_to_server(TrustService(daemon), server)
     function_pb2_grpc.add_FunctionServiceServicer_to_server(FunctionService(daemon), server)
     checks = health.aio.HealthServicer()
-    for name in _SERVICES:
+    for name in SERVICES:
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    names = [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     try:
         server.add_insecure_port(daemon.dirs.address())
@@ -95,17 +94,21 @@ async def _obey_signals(daemon: Daemon, task_status: TaskStatus[None]) -> None:
                 systemd.notify("READY=1")
 
 
-async def _stop(daemon: Daemon, server: grpc.aio.Server) -> None:
+async def _stop(daemon: Daemon, server: grpc.aio.Server, tcp: grpc.aio.Server | None) -> None:
     """Drains, then kills. Connections stay open meanwhile: a call may be waiting for an answer."""
     daemon.stopping.set()
     systemd.notify("STOPPING=1")
     event("stopping", calls=len(daemon.slots.calls))
     drain_time = daemon.live_config.snapshot.config.daemon.drain_time
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(server.stop, drain_time + 2 * _LAST_REPLIES_SECONDS)
+        servers = [server, *filter(None, [tcp])]
+        for one in servers:  # each stops listening, and sends GOAWAY
+            tasks.start_soon(one.stop, drain_time + 2 * _LAST_REPLIES_SECONDS)
         with anyio.move_on_after(drain_time):
+            await daemon.requests.until_remote_calls_end()
             await daemon.slots.until_empty()
         daemon.slots.kill_all()
         daemon.connections.close_all()
-        await server.stop(_LAST_REPLIES_SECONDS)
+        for one in servers:
+            tasks.start_soon(one.stop, _LAST_REPLIES_SECONDS)
     await daemon.requests.cancel_all()

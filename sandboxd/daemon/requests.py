@@ -12,6 +12,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from sandboxd.base.errors import RequestError, SandboxdError, UnavailableError
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.result import explained
+from sandboxd.daemon import remote_fields
+from sandboxd.gate.identity.identities import Peer
 from sandboxd.rpc.convert import NOT_RUN, TOO_OLD, status_of, wire_text
 
 T = TypeVar("T")
@@ -29,7 +31,10 @@ class NotRunError(UnavailableError):
 class Exchange:
     """One RPC's messages. Several tasks may send at once."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, is_remote: bool) -> None:
+        self.is_remote = is_remote
+        self.peer: Peer | None = None  # of a remote one, once it is known
+        self.is_call = True  # it ends by itself, so a stop can wait for it
         self.scope = anyio.CancelScope()
         self.cancellation = Cancellation()  # of the call that it carries
         self._context = context
@@ -45,7 +50,11 @@ class Exchange:
             request = await self._context.read()
         except DecodeError as error:
             raise RequestError(f"the request cannot be read: {error}") from None
-        return None if request is grpc.aio.EOF else understood(request)
+        if request is grpc.aio.EOF:
+            return None
+        if self.is_remote:
+            remote_fields.check(request)
+        return understood(request)
 
     async def send(self, response: Message) -> None:
         """Waits for a caller that reads slowly. If it has gone, the RPC is cancelled."""
@@ -64,13 +73,19 @@ class Requests:
     def __init__(self) -> None:
         self._running: dict[asyncio.Task[Any], Exchange] = {}
 
-    async def handle(self, context: Context, handler: Callable[[Exchange], Awaitable[T]]) -> T:
+    async def handle(
+        self,
+        context: Context,
+        handler: Callable[[Exchange], Awaitable[T]],
+        *,
+        is_remote: bool = False,
+    ) -> T:
         """Turns the handler's errors into a status, and grpcio's cancellation into anyio's.
 
         grpcio cancels a task natively, straight through any shield, so the handler gets a task
         of its own. That task cleans up after the RPC has gone.
         """
-        exchange = Exchange(context)
+        exchange = Exchange(context, is_remote)
         task = asyncio.create_task(_guarded(handler, exchange))
         self._running[task] = exchange
         task.add_done_callback(self._running.pop)
@@ -84,6 +99,11 @@ class Requests:
             trailers = [(NOT_RUN, "1")] if isinstance(result, NotRunError) else []
             await context.abort(status_of(result), message, tuple(trailers))
         return result
+
+    async def until_remote_calls_end(self) -> None:
+        """With those that have no slot yet, and those whose reply is on its way."""
+        while calls := [t for t, one in self._running.items() if one.is_remote and one.is_call]:
+            await asyncio.wait(calls, timeout=0.1)  # one may turn out to be a connection
 
     async def cancel_all(self) -> None:
         for exchange in self._running.values():

@@ -41,6 +41,7 @@ class AdHocCommand(Tool):
         self, command: wire.Command, exchange: Exchange, config: Config, sandboxes: Sandboxes
     ) -> None:
         self.definition = {"name": RUN}
+        self.chosen_profile = command.profile or "default"
         self._command = command
         self._exchange = exchange
         self._config = config
@@ -58,9 +59,8 @@ class AdHocCommand(Tool):
         return {"argv": argv, **self._grants, **{key: v for key, v in names.items() if v}}
 
     def profile(self, caller: Caller) -> Profile:
-        name = self._command.profile or "default"
         return self._config.profile(
-            name, home=caller.home, project=caller.project, extra=self._grants
+            self.chosen_profile, home=caller.home, project=caller.project, extra=self._grants
         )
 
     def check(self, call: Call) -> None:
@@ -76,8 +76,10 @@ class AdHocCommand(Tool):
         program = os.fsdecode(asked.argv[0]) if asked.argv else ""
         if not program and permit.profile.backend != "container":
             raise RequestError("name a command to run")
+        # A program's path is mounted from this machine, and a remote caller may not choose one.
+        is_path = call.caller.is_remote and "/" in program
         command = Command(
-            program,
+            os.path.basename(program) if is_path else program,
             asked.argv,
             b"" if asked.no_input else self._serve_requests,
             partial(self._relay, "stdout"),
@@ -124,9 +126,10 @@ class AdHocCommand(Tool):
 
     async def _serve_requests(self, sandbox: Sandbox) -> None:
         async with anyio.create_task_group() as tasks:
-            sandbox.sockets.on_listen = lambda port: tasks.start_soon(
-                self._tell_of_port, sandbox, port
-            )
+            if not self._exchange.is_remote:  # who could not publish it
+                sandbox.sockets.on_listen = lambda port: tasks.start_soon(
+                    self._tell_of_port, sandbox, port
+                )
             try:
                 await self._read_requests(sandbox, tasks)
             finally:

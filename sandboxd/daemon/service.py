@@ -3,14 +3,16 @@
 import os
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from sandboxd.base.errors import DeniedError, RequestError
+from sandboxd.base.errors import DeniedError, HostError, RequestError
 from sandboxd.base.report import Outcome, Report
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Json
 from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller, ShellOptions
+from sandboxd.config.config import Config
 from sandboxd.config.system_config import policy_digest
 from sandboxd.daemon import on_demand
 from sandboxd.daemon.call import perform, refuse
@@ -20,7 +22,8 @@ from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
 from sandboxd.daemon.run import AdHocCommand
 from sandboxd.daemon.slots import Slot
 from sandboxd.daemon.structured_notes import allowing_notes
-from sandboxd.gate.access import Clients, Decision, check_known, decide
+from sandboxd.gate import remote_callers
+from sandboxd.gate.access import Decision, check_known, decide, decide_remote_command
 from sandboxd.parsing.arguments import ArgumentError, as_object, parse_object
 from sandboxd.policy.subjects import Subject
 from sandboxd.rpc.convert import report_to_wire, wire_text
@@ -50,6 +53,7 @@ def rpc(
         daemon: Daemon = self.daemon
         return await daemon.requests.handle(context, partial(handler, self, request))
 
+    method.__wrapped__ = handler  # type: ignore[attr-defined]  # for the TCP listener
     return method
 
 
@@ -58,8 +62,8 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
         self.daemon = daemon
 
     @rpc
-    async def ListTools(self, request: wire.ListToolsRequest, _: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, understood(request).caller)
+    async def ListTools(self, request: wire.ListToolsRequest, exchange: Exchange) -> Any:
+        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller)
         listing = await self.daemon.gate.offered(snapshot, caller, LIST_TOOLS)
         if request.caller.on_demand:
             listing = on_demand.stand_ins(self.daemon.gate, listing)
@@ -73,7 +77,9 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
 
     @rpc
     async def CallTool(self, request: wire.CallToolRequest, exchange: Exchange) -> None:
-        snapshot, caller = await admit(self.daemon, understood(request).caller, request.name)
+        snapshot, caller = await admit(
+            self.daemon, exchange, understood(request).caller, request.name
+        )
         meta, unreadable = parse_object(request.meta_json, "_meta"), None
         try:
             arguments = parse_object(request.arguments_json)
@@ -96,12 +102,13 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
             refuse(self.daemon, call, unreadable) if unreadable else run(self.daemon, call)
         )
         answer = reply(CALL_TOOL, *end, to_host=caller.connection is not None)
+        await _add_history(self.daemon, call, answer)
         await exchange.send(wire.CallToolResponse(reply=answer))
 
     @rpc
     async def Forward(self, request: wire.ForwardRequest, exchange: Exchange) -> None:
         wanted = None if request.method in LISTS else request.method
-        snapshot, caller = await admit(self.daemon, understood(request).caller, wanted)
+        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller, wanted)
         method, params = request.method, parse_object(request.params_json, "params")
         if method in LISTS:
             listing = await self.daemon.gate.offered(snapshot, caller, method)
@@ -121,12 +128,13 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
                 notify=partial(_notify, exchange, wire.ForwardResponse),
             )
             answer = reply(method, *await perform(self.daemon, call))
+            await _add_history(self.daemon, call, answer)
         await exchange.send(wire.ForwardResponse(reply=answer))
 
     @rpc
     async def Run(self, _: object, exchange: Exchange) -> None:
         command = understood(await _first(exchange, "command"))
-        snapshot, caller = await admit(self.daemon, command.caller, RUN)
+        snapshot, caller = await admit(self.daemon, exchange, command.caller, RUN)
         tool = AdHocCommand(command, exchange, snapshot.config, self.daemon.sandboxes)
         call = Call(
             snapshot,
@@ -147,7 +155,7 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
     async def Connect(self, _: object, exchange: Exchange) -> None:
         # It needs no config: a host that stays connected hears when a broken one is mended.
         described = await _first(exchange, "caller")
-        caller = await _identify(self.daemon, self.daemon.live_config.snapshot, described)
+        caller = await _identify(self.daemon, exchange, self.daemon.live_config.snapshot, described)
         await self.daemon.connections.hold(caller, exchange)
 
     @rpc
@@ -163,17 +171,18 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
 
 
 async def admit(
-    daemon: Daemon, caller: caller_pb2.Caller, wanted: str | None = None
+    daemon: Daemon, exchange: Exchange, caller: caller_pb2.Caller, wanted: str | None = None
 ) -> tuple[ConfigSnapshot, Caller]:
     """The config in force, and who is asking. A stranger's try at what is `wanted` is recorded."""
     snapshot = await daemon.live_config.require()
     try:
-        found = await _identify(daemon, snapshot, caller)
+        found = await _identify(daemon, exchange, snapshot, caller)
         check_known(snapshot.config.settings.clients, found.client)
-        _check_shell_options(snapshot.config.settings.clients, found)
+        _check_shell_options(snapshot.config, found)
     except DeniedError as error:
         if wanted is not None:
-            stranger = Caller(daemon.home, "(token)" if caller.HasField("token") else caller.client)
+            name = "(token)" if caller.HasField("token") else caller.client
+            stranger = Caller(daemon.home, exchange.peer.client if exchange.peer else name)
             call = Call(snapshot, stranger, CALL_TOOL, wanted, {}, Cancellation())
             await refuse(daemon, call, error)
         raise
@@ -190,16 +199,27 @@ def _take_secrets(snapshot: ConfigSnapshot, caller: Caller) -> None:
                 snapshot.egress.secret_store.sent[name] = sent[name]
 
 
-def _check_shell_options(clients: Clients, caller: Caller) -> None:
+def _check_shell_options(config: Config, caller: Caller) -> None:
     """Choosing a profile is as much as `sandboxd run` can do."""
-    if clients and (caller.shell.profile or caller.shell.grants):
-        verdict = decide(clients, caller.client, Subject("command", RUN), {})
+    if (clients := config.settings.clients) and (caller.shell.profile or caller.shell.grants):
+        if caller.is_remote:
+            remote_callers.check_profile_name(config, caller, caller.shell.profile)
+            verdict = decide_remote_command(clients, caller.client)
+        else:
+            verdict = decide(clients, caller.client, Subject("command", RUN), {})
         if verdict.decision is Decision.DENY:
             raise DeniedError(f"--profile and grants are refused, as {verdict.reason}")
 
 
-async def _identify(daemon: Daemon, snapshot: ConfigSnapshot, caller: caller_pb2.Caller) -> Caller:
-    found = await daemon.gate.identities.identify(_described(daemon, caller), snapshot.config)
+async def _identify(
+    daemon: Daemon, exchange: Exchange, snapshot: ConfigSnapshot, caller: caller_pb2.Caller
+) -> Caller:
+    found = _described(daemon, caller)
+    if exchange.is_remote:
+        assert exchange.peer
+        found = remote_callers.identified(found, exchange.peer, snapshot.config)
+    else:
+        found = await daemon.gate.identities.identify(found, snapshot.config)
     found = daemon.connections.join(caller.connection_id, found) if caller.connection_id else found
     if found.connection:
         found.connection.host_name = caller.host_name
@@ -226,6 +246,8 @@ def _described(daemon: Daemon, caller: caller_pb2.Caller) -> Caller:
         capabilities=parse_object(caller.capabilities_json, "the capabilities"),
         environment=tuple(sorted(caller.environment.items())),
         shell=_shell_options(caller.shell) if caller.HasField("shell") else ShellOptions(),
+        exposed_earlier=tuple(caller.history.exposures),
+        kept_earlier=tuple(caller.history.kept),
     )
 
 
@@ -233,6 +255,14 @@ def _shell_options(given: caller_pb2.ShellOptions) -> ShellOptions:
     lists = {key: list(getattr(given, key)) for key in ("read", "write", "network", "publish")}
     grants = lists | {"env": dict(sorted(understood(given).env.items()))}
     return ShellOptions(given.profile, {key: one for key, one in grants.items() if one}, given.keep)
+
+
+async def _add_history(daemon: Daemon, call: Call, answer: wire.Reply) -> None:
+    if call.caller.is_remote and call.caller.connection:
+        answer.history.kept.extend(remote_callers.kept_for(call.caller))
+        with suppress(HostError):  # which has withheld the result, too
+            history = await daemon.gate.exposures.history(call)
+            answer.history.exposures.extend(history.seen if history else ())
 
 
 async def _first(exchange: Exchange, event: str) -> Any:

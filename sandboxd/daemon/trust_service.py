@@ -113,8 +113,8 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
         return wire.AnswerApprovalResponse()
 
     @rpc
-    async def ListPins(self, request: wire.ListPinsRequest, _: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, understood(request).caller)
+    async def ListPins(self, request: wire.ListPinsRequest, exchange: Exchange) -> Any:
+        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller)
         settings = snapshot.config.settings
         names = [
             name
@@ -138,8 +138,8 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
         return response
 
     @rpc
-    async def AcceptPins(self, request: wire.AcceptPinsRequest, _: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, understood(request).caller)
+    async def AcceptPins(self, request: wire.AcceptPinsRequest, exchange: Exchange) -> Any:
+        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller)
         accepted = []
         for server, shown in groupby(request.changes, lambda change: change.server):
             current = [
@@ -156,8 +156,8 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
         return wire.AcceptPinsResponse()
 
     @rpc
-    async def Review(self, request: wire.ReviewRequest, _: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, understood(request).caller)
+    async def Review(self, request: wire.ReviewRequest, exchange: Exchange) -> Any:
+        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller)
         findings, tools, tokens = await review(self.daemon, snapshot, caller)
         on_wire = [wire.Finding(**{k: wire_text(v) for k, v in vars(f).items()}) for f in findings]
         return wire.ReviewResponse(findings=on_wire, tools=tools, tokens=tokens)

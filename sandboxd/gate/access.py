@@ -73,6 +73,20 @@ def decide(
     return Verdict(Decision.ALLOW, "`allow` lists it", f'{table}.allow = ["{listed[0]}"]')
 
 
+def decide_remote_command(clients: Clients, client: str) -> Verdict:
+    """Which of its `profiles` it may use is checked apart."""
+    settings, table = settings_of(clients, client), f"clients.{client or DEFAULT}"
+    if settings.run is False:
+        return decide(clients, client, Subject("command", ""), None)
+    if not settings.profiles:
+        reason = (
+            "this client may not run commands over TCP; to allow that, list `profiles` in the "
+            f'daemon\'s [{table}], such as ["default"]'
+        )
+        return Verdict(Decision.DENY, reason, f"{table}.profiles = []")
+    return Verdict(Decision.ALLOW, "it may run commands", f"{table}.profiles")
+
+
 def decide_rate(client: str, rate: Rate, recent: deque[float], now: float) -> Verdict | None:
     """A refusal, or None. `recent` holds the times of the calls let through, and is kept up."""
     while recent and recent[0] <= now - rate.seconds:

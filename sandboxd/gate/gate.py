@@ -24,7 +24,7 @@ from sandboxd.call.request import Call, Caller, kind_of
 from sandboxd.call.result import ApprovalRequiredError
 from sandboxd.call.tool import Tool
 from sandboxd.config.sections.rules import first_match
-from sandboxd.gate import access
+from sandboxd.gate import access, remote_callers
 from sandboxd.gate.access import Decision, Verdict
 from sandboxd.gate.approval import question
 from sandboxd.gate.approval.approvals import Approvals, Request
@@ -144,6 +144,8 @@ class Gate:
         caller, snapshot, arguments = call.caller, call.snapshot, rule_arguments(call)
         clients, subject = snapshot.config.settings.clients, subject_of(tool, call.kind, caller)
         verdict = access.decide(clients, caller.client, subject, arguments)
+        if caller.is_remote and subject.kind == "command":
+            verdict = access.decide_remote_command(clients, caller.client)
         verdict = _FOLLOWS_UP if tool.follows else verdict
         authz = Authorization(tool, subject, verdict)
         if verdict.decision is Decision.DENY:
@@ -157,9 +159,10 @@ class Gate:
             recent = self._recent[caller.client]
             if refusal := access.decide_rate(caller.client, rate, recent, time.monotonic()):
                 return authz.denied(refusal)
-        profile, rule = None, "pins"
+        profile, rule = None, "over TCP" if caller.is_remote else "pins"
         try:
-            profile = with_repository(tool.profile(caller), snapshot)
+            profile = with_repository(_profile_of(snapshot, caller, tool), snapshot)
+            rule = "pins"
             if subject.kind in ("tool", "prompt"):
                 await self._check_pin(snapshot, caller, tool, is_tool=subject.kind == "tool")
             rule = "ceiling"
@@ -212,6 +215,7 @@ class Gate:
                 time.time() + call.snapshot.config.settings.trust.approval_expires,
                 can_remember=state is not None and (not by_rule or edit is not None),
                 edits=[edit] if edit else [],
+                is_within_profile=True,
             )
         )
         match await self.approvals.obtain(call, request):
@@ -241,7 +245,7 @@ class Gate:
             note = f"sandboxd: the text about this resource {withheld(tool.server)}"
             definition = {"uri": tool.name, "name": tool.name, "description": note}
         with suppress(RequestError):  # a call will say that it lacks a project
-            _admit(snapshot, caller, tool, tool.profile(caller), "tool")
+            _admit(snapshot, caller, tool, _profile_of(snapshot, caller, tool), "tool")
         return annotations.labelled(definition, tool.labels) if method == LIST_TOOLS else definition
 
     async def _check_pin(
@@ -253,13 +257,18 @@ class Gate:
             await self.pins.check_name(snapshot.config, caller, tool)
 
 
+def _profile_of(snapshot: ConfigSnapshot, caller: Caller, tool: Tool) -> Profile:
+    if caller.is_remote:
+        return remote_callers.profile_of(snapshot.config, caller, tool)
+    return tool.profile(caller)
+
+
 def _admit(
     snapshot: ConfigSnapshot, caller: Caller, tool: Tool, profile: Profile, kind: str
 ) -> None:
     server = snapshot.config.settings.servers.get(tool.server or "")
-    snapshot.ceiling.admit(
-        profile, server, caller.project, preload=tool.preloads, uses=switches(tool, kind)
-    )
+    uses = (*switches(tool, kind), *["listen"] * caller.is_remote)
+    snapshot.ceiling.admit(profile, server, caller.project, preload=tool.preloads, uses=uses)
 
 
 def _unknown(call: Call) -> UnknownToolError:

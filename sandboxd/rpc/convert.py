@@ -15,6 +15,16 @@ TRANSPORT_OPTIONS = (
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 1 << 20),
 )
+# Over TCP, where a peer can vanish without closing its connection.
+KEEPALIVE_OPTIONS = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+SERVICES = ("sandboxd.v1.SandboxService", "sandboxd.v1.TrustService", "sandboxd.v1.FunctionService")
+# A header that a daemon sends over TCP once it is ready for the request. It holds its hostname.
+ACCEPTED = "sandboxd-accepted"
 # A trailer of UNAVAILABLE. Without it, a call may have run.
 NOT_RUN = "sandboxd-not-run"
 TOO_OLD = (

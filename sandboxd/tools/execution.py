@@ -106,6 +106,8 @@ async def with_causes(
     sandbox: Sandbox, call: Call, argv: Sequence[str | bytes], stdin: bytes, result: Result
 ) -> Result:
     """With the refusals that may explain how a command ended."""
+    if call.caller.is_remote:  # a hint tells whether a path exists on this machine
+        return result
     if withheld := sandbox.plan.mount_plan.withheld if result.exit_code else ():
         denials = tuple(Denial(DenialKind.FILE, path, 1, hint) for path, hint in withheld)
         result = replace(result, denials=denials + result.denials)

@@ -43,6 +43,7 @@ class FunctionTool(Tool):
         self.preloads = bool(request.preload) and not request.input_files
         self.output = Output(0)
         self.files: Files = ()
+        self.chosen_profile = request.profile or "default"
         self._request = request
         self._snapshot = snapshot
         self._sandboxes = sandboxes
@@ -61,11 +62,10 @@ class FunctionTool(Tool):
         shipped = parse_object(request.profile_json, "the profile")
         if "secrets" in shipped:
             raise RequestError("secrets come only from a profile in the config; extend one")
-        name = request.profile or "default"
         profile = self._snapshot.config.profile(
-            name, home=caller.home, project=caller.project, extra=shipped
+            self.chosen_profile, home=caller.home, project=caller.project, extra=shipped
         )
-        if len(request.input_files) > MAX_INPUT_FILES:
+        if len(request.input_files) + len(request.files) > MAX_INPUT_FILES:
             raise RequestError(f"a call takes at most {MAX_INPUT_FILES} input files")
         if request.input_files:
             check_inputs(request.input_files, profile, self._snapshot.protected)
@@ -90,7 +90,7 @@ class FunctionTool(Tool):
             output.stdout.read,
             output.stderr.read,
             max_file_bytes=output.limit,
-            files=[(_SCRIPT, request.script)],
+            files=[(_SCRIPT, request.script), *((one.path, one.content) for one in request.files)],
             preload=Preload(self.name, argv, tuple(request.preload)) if self.preloads else None,
             inputs=tuple(request.input_files),
         )

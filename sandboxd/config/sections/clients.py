@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 
 from sandboxd.config.sections.fields import Settings, Text, matching, name_of
 from sandboxd.config.sections.rules import Pattern, Rule
+from sandboxd.config.sections.secrets import AbsolutePath
 from sandboxd.parsing.units import Duration, format_duration, parse_duration
 
 # The client of callers that give no name.
@@ -71,6 +72,21 @@ class ClientSettings(Settings):
         default=None,
         description="Whether it may run any command under any profile, as `sandboxd run` does. "
         "Unless this is set, only a caller without a name may.",
+    )
+    profiles: list[str] = Field(
+        default=[],
+        description="The profiles under which it may run any command or function over TCP, where "
+        "`run = true` gives it none.",
+    )
+    token_file: AbsolutePath | None = Field(
+        default=None,
+        description="A file of bearer tokens for this client, one a line, each of at least 16 "
+        "characters. A change to it holds at once.",
+    )
+    certificate_names: list[str] = Field(
+        default=[],
+        description="Over TCP, a certificate from `listen.client_ca` with one of these as its "
+        "common name or an alternative name is this client.",
     )
     approve_in: Literal["host", "terminal"] = Field(
         default="host",

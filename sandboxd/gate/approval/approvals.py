@@ -47,6 +47,7 @@ class Request:
     expires: float
     can_remember: bool = False  # the answer may be CONNECTION
     edits: Sequence[Edit] = ()  # with any, it may be ALWAYS
+    is_within_profile: bool = False  # a yes grants nothing more, so a remote host may give it
     id: str = field(default_factory=new_request_id)
     answer: Answer | None = None
     waiting: anyio.CancelScope | None = None  # while the MCP host shows it
@@ -151,6 +152,7 @@ class Approvals:
         settings = access.settings_of(call.snapshot.config.settings.clients, caller.client)
         places = settings.approve_in, call.snapshot.ceiling.settings.trust.approve_in
         in_host = "terminal" not in places and question.can_elicit(caller.capabilities)
+        in_host &= request.is_within_profile or not caller.is_remote
         if in_host and caller.connection and not request.answer:
             await self._ask_host(call, request)
 
@@ -165,6 +167,7 @@ class Approvals:
 
     async def _ask_host(self, call: Call, request: Request) -> None:
         """Leaves the request unanswered only if the host could not put the question."""
+        saves_to = "" if call.caller.is_remote else request.saves_to  # it is not their config
         params = question.elicitation(
             request.id,
             request.client,
@@ -173,13 +176,13 @@ class Approvals:
             request.reach,
             request.reason,
             can_remember=request.can_remember,
-            saves_to=request.saves_to,
+            saves_to=saves_to,
         )
         try:
             with anyio.move_on_after(request.expires - time.time()) as request.waiting:
                 reply = await call.ask("elicitation/create", params)
                 if not request.answer:
-                    answer = question.read(reply, request.can_remember, bool(request.edits))
+                    answer = question.read(reply, request.can_remember, bool(saves_to))
                     await self._settle(request, answer, "host")
         except NoAnswerError:
             return

@@ -12,6 +12,7 @@ from sandboxd.base.errors import HostError
 from sandboxd.base.report import Flag, Outcome
 from sandboxd.call.request import Call
 from sandboxd.call.result import Result
+from sandboxd.gate import remote_callers
 from sandboxd.gate.access import Decision
 from sandboxd.gate.authorization import Authorization, label
 from sandboxd.gate.exposure import combination
@@ -19,6 +20,11 @@ from sandboxd.gate.exposure.combination import ExposingCall, Exposure
 from sandboxd.gate.exposure.store import ExposureStore
 
 _MAX_IN_MEMORY = 4096
+_ELSEWHERE = ExposingCall("not recorded here", "a tool on another daemon")
+# With --only, the host's other servers have shims of their own.
+_UNSEEN = ExposingCall(
+    "not recorded here", "for all this daemon knows, another of the host's servers"
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +53,13 @@ class Exposures:
             seen = await run_sync(self.store.of, process)
             hosts = await run_sync(self.store.approved_hosts, process)
             self._histories.setdefault(process, History(process, seen, hosts))
-        return self._histories[process]
+        history = self._histories[process]
+        for kind in Exposure if caller.is_remote else ():
+            if kind in caller.exposed_earlier:
+                history.seen.setdefault(kind, _ELSEWHERE)
+            elif caller.only_server and remote_callers.is_one_of_several(call):
+                history.seen.setdefault(kind, _UNSEEN)
+        return history
 
     async def check_combination(self, call: Call, authz: Authorization) -> Authorization:
         """Flags a call that can send, after its host has had private and untrusted data."""

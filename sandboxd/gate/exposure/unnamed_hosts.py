@@ -78,6 +78,7 @@ class UnnamedHosts:
             question.reach(profile),
             f"{exposing.tool} (call {exposing.call_id}) had access to private data",
             0,
+            is_within_profile=True,
         )
         return cls(call, template, history, approvals, exposures)
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from anyio.to_thread import run_sync
 
-from sandboxd.base.errors import BusyError, HostError
+from sandboxd.base.errors import BusyError, DeniedError, HostError
 from sandboxd.base.keyed_locks import KeyedLocks
 from sandboxd.base.report import Outcome
 from sandboxd.call.request import Call
 from sandboxd.call.result import Result
 from sandboxd.config.sections.gate import Idempotency
+from sandboxd.gate import remote_callers
 from sandboxd.gate.authorization import Authorization
 from sandboxd.gate.idempotency.keys import digest, key_of
 from sandboxd.gate.idempotency.store import FirstCall, ResultStore, Slot
@@ -94,6 +95,12 @@ class IdempotencyKeys:
         if key is None:
             yield None
             return
+        if remote_callers.is_one_of_several(call):
+            raise DeniedError(
+                "nothing was run: the call has an idempotency key, and a repeat could reach a "
+                "daemon that does not know it. If only one daemon has this address, set "
+                "only_daemon = true in its [listen]; otherwise call without a key"
+            )
         request = digest(subject.name, call.arguments, authz.require_allowed().project)
         if (lock := self._locks[call.caller.client, key]).waiting >= _MAX_WAITING:
             raise BusyError(f"{_MAX_WAITING} repeats of this call already wait for its result")

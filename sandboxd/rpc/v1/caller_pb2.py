@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandboxd/v1/caller.proto\x12\x0bsandboxd.v1\"\xf8\x02\n\x06\x43\x61ller\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x0f\n\x07project\x18\x02 \x01(\t\x12\x13\n\x0bsearch_path\x18\x03 \x01(\t\x12\x15\n\rconnection_id\x18\x04 \x01(\t\x12\x13\n\x0bonly_server\x18\x05 \x01(\t\x12\x14\n\x0chost_process\x18\x06 \x01(\t\x12\x19\n\x11\x63\x61pabilities_json\x18\x07 \x01(\x0c\x12\x12\n\x05token\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x39\n\x0b\x65nvironment\x18\t \x03(\x0b\x32$.sandboxd.v1.Caller.EnvironmentEntry\x12\x11\n\ton_demand\x18\x1e \x01(\x08\x12(\n\x05shell\x18\x14 \x01(\x0b\x32\x19.sandboxd.v1.ShellOptions\x12\x11\n\thost_name\x18\x15 \x01(\t\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_token\"\xc9\x01\n\x0cShellOptions\x12\x0f\n\x07profile\x18\x01 \x01(\t\x12\x0c\n\x04read\x18\x02 \x03(\t\x12\r\n\x05write\x18\x03 \x03(\t\x12\x0f\n\x07network\x18\x04 \x03(\t\x12\x0f\n\x07publish\x18\x05 \x03(\t\x12/\n\x03\x65nv\x18\x06 \x03(\x0b\x32\".sandboxd.v1.ShellOptions.EnvEntry\x12\x0c\n\x04keep\x18\x07 \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandboxd/v1/caller.proto\x12\x0bsandboxd.v1\"\x9f\x03\n\x06\x43\x61ller\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x0f\n\x07project\x18\x02 \x01(\t\x12\x13\n\x0bsearch_path\x18\x03 \x01(\t\x12\x15\n\rconnection_id\x18\x04 \x01(\t\x12\x13\n\x0bonly_server\x18\x05 \x01(\t\x12\x14\n\x0chost_process\x18\x06 \x01(\t\x12\x19\n\x11\x63\x61pabilities_json\x18\x07 \x01(\x0c\x12\x12\n\x05token\x18\x08 \x01(\tH\x00\x88\x01\x01\x12\x39\n\x0b\x65nvironment\x18\t \x03(\x0b\x32$.sandboxd.v1.Caller.EnvironmentEntry\x12\x11\n\ton_demand\x18\x1e \x01(\x08\x12(\n\x05shell\x18\x14 \x01(\x0b\x32\x19.sandboxd.v1.ShellOptions\x12\x11\n\thost_name\x18\x15 \x01(\t\x12%\n\x07history\x18\x16 \x01(\x0b\x32\x14.sandboxd.v1.History\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_token\"*\n\x07History\x12\x11\n\texposures\x18\x01 \x03(\t\x12\x0c\n\x04kept\x18\x02 \x03(\t\"\xc9\x01\n\x0cShellOptions\x12\x0f\n\x07profile\x18\x01 \x01(\t\x12\x0c\n\x04read\x18\x02 \x03(\t\x12\r\n\x05write\x18\x03 \x03(\t\x12\x0f\n\x07network\x18\x04 \x03(\t\x12\x0f\n\x07publish\x18\x05 \x03(\t\x12/\n\x03\x65nv\x18\x06 \x03(\x0b\x32\".sandboxd.v1.ShellOptions.EnvEntry\x12\x0c\n\x04keep\x18\x07 \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,11 +36,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHELLOPTIONS_ENVENTRY']._loaded_options = None
   _globals['_SHELLOPTIONS_ENVENTRY']._serialized_options = b'8\001'
   _globals['_CALLER']._serialized_start=42
-  _globals['_CALLER']._serialized_end=418
-  _globals['_CALLER_ENVIRONMENTENTRY']._serialized_start=358
-  _globals['_CALLER_ENVIRONMENTENTRY']._serialized_end=408
-  _globals['_SHELLOPTIONS']._serialized_start=421
-  _globals['_SHELLOPTIONS']._serialized_end=622
-  _globals['_SHELLOPTIONS_ENVENTRY']._serialized_start=580
-  _globals['_SHELLOPTIONS_ENVENTRY']._serialized_end=622
+  _globals['_CALLER']._serialized_end=457
+  _globals['_CALLER_ENVIRONMENTENTRY']._serialized_start=397
+  _globals['_CALLER_ENVIRONMENTENTRY']._serialized_end=447
+  _globals['_HISTORY']._serialized_start=459
+  _globals['_HISTORY']._serialized_end=501
+  _globals['_SHELLOPTIONS']._serialized_start=504
+  _globals['_SHELLOPTIONS']._serialized_end=705
+  _globals['_SHELLOPTIONS_ENVENTRY']._serialized_start=663
+  _globals['_SHELLOPTIONS_ENVENTRY']._serialized_end=705
 # @@protoc_insertion_point(module_scope)

@@ -20,7 +20,9 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Caller(_message.Message):
-    """Who is asking, and from where. Every field may be left out."""
+    """Who is asking, and from where. Every field may be left out.
+    Over TCP, project, search_path, environment and token are refused.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -56,6 +58,7 @@ class Caller(_message.Message):
     ON_DEMAND_FIELD_NUMBER: _builtins.int
     SHELL_FIELD_NUMBER: _builtins.int
     HOST_NAME_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     client: _builtins.str
     """The client's name, as in the config's [clients.NAME]."""
     project: _builtins.str
@@ -88,6 +91,10 @@ class Caller(_message.Message):
     def shell(self) -> Global___ShellOptions:
         """How the built-in tools run for this caller."""
 
+    @_builtins.property
+    def history(self) -> Global___History:
+        """Over TCP: all that earlier replies to this MCP host have held in Reply.history."""
+
     def __init__(
         self,
         *,
@@ -103,16 +110,49 @@ class Caller(_message.Message):
         on_demand: _builtins.bool = ...,
         shell: Global___ShellOptions | None = ...,
         host_name: _builtins.str = ...,
+        history: Global___History | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "shell", b"shell", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "history", b"history", "shell", b"shell", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "environment", b"environment", "host_name", b"host_name", "host_process", b"host_process", "on_demand", b"on_demand", "only_server", b"only_server", "project", b"project", "search_path", b"search_path", "shell", b"shell", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_token", b"_token", "capabilities_json", b"capabilities_json", "client", b"client", "connection_id", b"connection_id", "environment", b"environment", "history", b"history", "host_name", b"host_name", "host_process", b"host_process", "on_demand", b"on_demand", "only_server", b"only_server", "project", b"project", "search_path", b"search_path", "shell", b"shell", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__token: _TypeAlias = _typing.Literal["token"]  # noqa: Y015
     _WhichOneofArgType__token: _TypeAlias = _typing.Literal["_token", b"_token"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__token) -> _WhichOneofReturnType__token | None: ...
 
 Global___Caller: _TypeAlias = Caller  # noqa: Y015
+
+@_typing.final
+class History(_message.Message):
+    """What a host's calls have left in a daemon. Its shim carries this to the next daemon, which
+    can only become stricter by it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPOSURES_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def exposures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """"private" and "untrusted", if the host may have been shown such data."""
+
+    @_builtins.property
+    def kept(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The servers that kept a sandbox for its connection. The lasting shell is ""."""
+
+    def __init__(
+        self,
+        *,
+        exposures: _abc.Iterable[_builtins.str] | None = ...,
+        kept: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exposures", b"exposures", "kept", b"kept"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___History: _TypeAlias = History  # noqa: Y015
 
 @_typing.final
 class ShellOptions(_message.Message):

@@ -27,7 +27,7 @@ from sandboxd.rpc.v1 import report_pb2 as sandboxd_dot_v1_dot_report__pb2
 from sandboxd.rpc.v1 import sandboxd_pb2 as sandboxd_dot_v1_dot_sandboxd__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandboxd/v1/function.proto\x12\x0bsandboxd.v1\x1a\x18sandboxd/v1/caller.proto\x1a\x18sandboxd/v1/report.proto\x1a\x1asandboxd/v1/sandboxd.proto\"\xe5\x01\n\x13\x43\x61llFunctionRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0binterpreter\x18\x03 \x01(\t\x12\x0e\n\x06script\x18\x04 \x01(\x0c\x12\x16\n\x0e\x61rguments_json\x18\x05 \x01(\x0c\x12\x11\n\tsensitive\x18\x06 \x03(\t\x12\x0f\n\x07profile\x18\x07 \x01(\t\x12\x14\n\x0cprofile_json\x18\x08 \x01(\x0c\x12\x13\n\x0binput_files\x18\t \x03(\t\x12\x0f\n\x07preload\x18\n \x03(\t\"z\n\x14\x43\x61llFunctionResponse\x12\x0e\n\x06result\x18\x01 \x01(\x0c\x12\x0b\n\x03log\x18\x02 \x01(\t\x12 \n\x05\x66iles\x18\x03 \x03(\x0b\x32\x11.sandboxd.v1.File\x12#\n\x06report\x18\x04 \x01(\x0b\x32\x13.sandboxd.v1.Report2f\n\x0f\x46unctionService\x12S\n\x0c\x43\x61llFunction\x12 .sandboxd.v1.CallFunctionRequest\x1a!.sandboxd.v1.CallFunctionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandboxd/v1/function.proto\x12\x0bsandboxd.v1\x1a\x18sandboxd/v1/caller.proto\x1a\x18sandboxd/v1/report.proto\x1a\x1asandboxd/v1/sandboxd.proto\"\x87\x02\n\x13\x43\x61llFunctionRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0binterpreter\x18\x03 \x01(\t\x12\x0e\n\x06script\x18\x04 \x01(\x0c\x12\x16\n\x0e\x61rguments_json\x18\x05 \x01(\x0c\x12\x11\n\tsensitive\x18\x06 \x03(\t\x12\x0f\n\x07profile\x18\x07 \x01(\t\x12\x14\n\x0cprofile_json\x18\x08 \x01(\x0c\x12\x13\n\x0binput_files\x18\t \x03(\t\x12\x0f\n\x07preload\x18\n \x03(\t\x12 \n\x05\x66iles\x18\x0b \x03(\x0b\x32\x11.sandboxd.v1.File\"z\n\x14\x43\x61llFunctionResponse\x12\x0e\n\x06result\x18\x01 \x01(\x0c\x12\x0b\n\x03log\x18\x02 \x01(\t\x12 \n\x05\x66iles\x18\x03 \x03(\x0b\x32\x11.sandboxd.v1.File\x12#\n\x06report\x18\x04 \x01(\x0b\x32\x13.sandboxd.v1.Report2f\n\x0f\x46unctionService\x12S\n\x0c\x43\x61llFunction\x12 .sandboxd.v1.CallFunctionRequest\x1a!.sandboxd.v1.CallFunctionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,9 +35,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sandboxd.rpc.v1.function_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CALLFUNCTIONREQUEST']._serialized_start=124
-  _globals['_CALLFUNCTIONREQUEST']._serialized_end=353
-  _globals['_CALLFUNCTIONRESPONSE']._serialized_start=355
-  _globals['_CALLFUNCTIONRESPONSE']._serialized_end=477
-  _globals['_FUNCTIONSERVICE']._serialized_start=479
-  _globals['_FUNCTIONSERVICE']._serialized_end=581
+  _globals['_CALLFUNCTIONREQUEST']._serialized_end=387
+  _globals['_CALLFUNCTIONRESPONSE']._serialized_start=389
+  _globals['_CALLFUNCTIONRESPONSE']._serialized_end=511
+  _globals['_FUNCTIONSERVICE']._serialized_start=513
+  _globals['_FUNCTIONSERVICE']._serialized_end=615
 # @@protoc_insertion_point(module_scope)

@@ -35,10 +35,13 @@ class CallFunctionRequest(_message.Message):
     PROFILE_JSON_FIELD_NUMBER: _builtins.int
     INPUT_FILES_FIELD_NUMBER: _builtins.int
     PRELOAD_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For the audit record, which calls it "(function) NAME"."""
     interpreter: _builtins.str
-    """The caller's Python. A container has the image's python3 in its place."""
+    """The caller's Python. A container has the image's python3 in its place.
+    Empty over TCP, where the daemon chooses.
+    """
     script: _builtins.bytes
     """A Python script. It reads the arguments from standard input, and writes its result to
     standard output.
@@ -65,6 +68,10 @@ class CallFunctionRequest(_message.Message):
     def preload(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Modules that a template imports once, to be forked for each call. Empty means no template."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_sandboxd_pb2.File]:
+        """Placed in /scratch before the function starts."""
+
     def __init__(
         self,
         *,
@@ -78,10 +85,11 @@ class CallFunctionRequest(_message.Message):
         profile_json: _builtins.bytes = ...,
         input_files: _abc.Iterable[_builtins.str] | None = ...,
         preload: _abc.Iterable[_builtins.str] | None = ...,
+        files: _abc.Iterable[_sandboxd_pb2.File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "caller", b"caller", "input_files", b"input_files", "interpreter", b"interpreter", "name", b"name", "preload", b"preload", "profile", b"profile", "profile_json", b"profile_json", "script", b"script", "sensitive", b"sensitive"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "caller", b"caller", "files", b"files", "input_files", b"input_files", "interpreter", b"interpreter", "name", b"name", "preload", b"preload", "profile", b"profile", "profile_json", b"profile_json", "script", b"script", "sensitive", b"sensitive"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

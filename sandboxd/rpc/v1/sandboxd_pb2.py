@@ -27,7 +27,7 @@ from sandboxd.rpc.v1 import report_pb2 as sandboxd_dot_v1_dot_report__pb2
 from sandboxd.rpc.v1 import status_pb2 as sandboxd_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandboxd/v1/sandboxd.proto\x12\x0bsandboxd.v1\x1a\x18sandboxd/v1/caller.proto\x1a\x18sandboxd/v1/report.proto\x1a\x18sandboxd/v1/status.proto\"7\n\x10ListToolsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\"j\n\x11ListToolsResponse\x12\x12\n\ntools_json\x18\x01 \x03(\x0c\x12\x14\n\x0cinstructions\x18\x02 \x01(\t\x12\x10\n\x08problems\x18\x03 \x03(\t\x12\x19\n\x11\x63\x61pabilities_json\x18\x04 \x01(\x0c\"\x8d\x01\n\x0f\x43\x61llToolRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\x0c\x12\x11\n\tmeta_json\x18\x04 \x01(\x0c\x12\x0b\n\x03tag\x18\x05 \x01(\t\x12\x0f\n\x07\x65xplain\x18\x06 \x01(\x08\"s\n\x10\x43\x61llToolResponse\x12\x31\n\x0cnotification\x18\x01 \x01(\x0b\x32\x19.sandboxd.v1.NotificationH\x00\x12#\n\x05reply\x18\x02 \x01(\x0b\x32\x12.sandboxd.v1.ReplyH\x00\x42\x07\n\x05\x65vent\"g\n\x0e\x46orwardRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x13\n\x0bparams_json\x18\x03 \x01(\x0c\x12\x0b\n\x03tag\x18\x04 \x01(\t\"r\n\x0f\x46orwardResponse\x12\x31\n\x0cnotification\x18\x01 \x01(\x0b\x32\x19.sandboxd.v1.NotificationH\x00\x12#\n\x05reply\x18\x02 \x01(\x0b\x32\x12.sandboxd.v1.ReplyH\x00\x42\x07\n\x05\x65vent\"3\n\x0cNotification\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x13\n\x0bparams_json\x18\x02 \x01(\x0c\"a\n\x05Reply\x12\x15\n\x0bresult_json\x18\x01 \x01(\x0cH\x00\x12\x14\n\nerror_json\x18\x02 \x01(\x0cH\x00\x12#\n\x06report\x18\x03 \x01(\x0b\x32\x13.sandboxd.v1.ReportB\x06\n\x04\x62ody\"\xd4\x01\n\nRunRequest\x12\'\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x14.sandboxd.v1.CommandH\x00\x12\x0f\n\x05stdin\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0b\x63lose_stdin\x18\x03 \x01(\x08H\x00\x12\x10\n\x06signal\x18\x04 \x01(\rH\x00\x12\x31\n\x0c\x63lose_output\x18\x05 \x01(\x0e\x32\x19.sandboxd.v1.OutputStreamH\x00\x12\'\n\x06resize\x18\x06 \x01(\x0b\x32\x15.sandboxd.v1.TerminalH\x00\x42\x07\n\x05\x65vent\"\x9a\x03\n\x07\x43ommand\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\x0c\x12\x0f\n\x07profile\x18\x03 \x01(\t\x12\x0c\n\x04read\x18\x04 \x03(\t\x12\r\n\x05write\x18\x05 \x03(\t\x12\x0f\n\x07network\x18\x06 \x03(\t\x12*\n\x03\x65nv\x18\x07 \x03(\x0b\x32\x1d.sandboxd.v1.Command.EnvEntry\x12 \n\x05\x66iles\x18\x08 \x03(\x0b\x32\x11.sandboxd.v1.File\x12\x1c\n\x0ftimeout_seconds\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07\x65xplain\x18\n \x01(\x08\x12\x14\n\x0creturn_files\x18\x0b \x01(\x08\x12\x10\n\x08no_input\x18\x0c \x01(\x08\x12\x0f\n\x07publish\x18\r \x03(\t\x12\'\n\x08terminal\x18\x0e \x01(\x0b\x32\x15.sandboxd.v1.Terminal\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"?\n\x08Terminal\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\x12\x14\n\x0ctakes_stderr\x18\x03 \x01(\x08\"%\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\"\xc5\x01\n\x0bRunResponse\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12!\n\x04\x66ile\x18\x03 \x01(\x0b\x32\x11.sandboxd.v1.FileH\x00\x12%\n\x06report\x18\x04 \x01(\x0b\x32\x13.sandboxd.v1.ReportH\x00\x12\x15\n\x0bstdin_taken\x18\x05 \x01(\x04H\x00\x12\x0e\n\x04note\x18\x06 \x01(\tH\x00\x12\x18\n\x0eterminal_ready\x18\x07 \x01(\x08H\x00\x42\x07\n\x05\x65vent\"g\n\x0e\x43onnectRequest\x12%\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.CallerH\x00\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.sandboxd.v1.AnswerH\x00\x42\x07\n\x05\x65vent\"\x91\x01\n\x0f\x43onnectResponse\x12\x17\n\rconnection_id\x18\x01 \x01(\tH\x00\x12\x31\n\x0cnotification\x18\x02 \x01(\x0b\x32\x19.sandboxd.v1.NotificationH\x00\x12)\n\x08question\x18\x03 \x01(\x0b\x32\x15.sandboxd.v1.QuestionH\x00\x42\x07\n\x05\x65vent\"H\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x0e\n\x06method\x18\x03 \x01(\t\x12\x13\n\x0bparams_json\x18\x04 \x01(\x0c\"R\n\x06\x41nswer\x12\x13\n\x0bquestion_id\x18\x01 \x01(\t\x12\x15\n\x0bresult_json\x18\x02 \x01(\x0cH\x00\x12\x14\n\nerror_json\x18\x03 \x01(\x0cH\x00\x42\x06\n\x04\x62ody\"\x12\n\x10GetStatusRequest\"8\n\x11GetStatusResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Status\"\r\n\x0bStopRequest\"\x0e\n\x0cStopResponse*a\n\x0cOutputStream\x12\x1d\n\x19OUTPUT_STREAM_UNSPECIFIED\x10\x00\x12\x18\n\x14OUTPUT_STREAM_STDOUT\x10\x01\x12\x18\n\x14OUTPUT_STREAM_STDERR\x10\x02\x32\x80\x04\n\x0eSandboxService\x12J\n\tListTools\x12\x1d.sandboxd.v1.ListToolsRequest\x1a\x1e.sandboxd.v1.ListToolsResponse\x12I\n\x08\x43\x61llTool\x12\x1c.sandboxd.v1.CallToolRequest\x1a\x1d.sandboxd.v1.CallToolResponse0\x01\x12\x46\n\x07\x46orward\x12\x1b.sandboxd.v1.ForwardRequest\x1a\x1c.sandboxd.v1.ForwardResponse0\x01\x12<\n\x03Run\x12\x17.sandboxd.v1.RunRequest\x1a\x18.sandboxd.v1.RunResponse(\x01\x30\x01\x12H\n\x07\x43onnect\x12\x1b.sandboxd.v1.ConnectRequest\x1a\x1c.sandboxd.v1.ConnectResponse(\x01\x30\x01\x12J\n\tGetStatus\x12\x1d.sandboxd.v1.GetStatusRequest\x1a\x1e.sandboxd.v1.GetStatusResponse\x12;\n\x04Stop\x12\x18.sandboxd.v1.StopRequest\x1a\x19.sandboxd.v1.StopResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asandboxd/v1/sandboxd.proto\x12\x0bsandboxd.v1\x1a\x18sandboxd/v1/caller.proto\x1a\x18sandboxd/v1/report.proto\x1a\x18sandboxd/v1/status.proto\"7\n\x10ListToolsRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\"j\n\x11ListToolsResponse\x12\x12\n\ntools_json\x18\x01 \x03(\x0c\x12\x14\n\x0cinstructions\x18\x02 \x01(\t\x12\x10\n\x08problems\x18\x03 \x03(\t\x12\x19\n\x11\x63\x61pabilities_json\x18\x04 \x01(\x0c\"\x8d\x01\n\x0f\x43\x61llToolRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\x0c\x12\x11\n\tmeta_json\x18\x04 \x01(\x0c\x12\x0b\n\x03tag\x18\x05 \x01(\t\x12\x0f\n\x07\x65xplain\x18\x06 \x01(\x08\"s\n\x10\x43\x61llToolResponse\x12\x31\n\x0cnotification\x18\x01 \x01(\x0b\x32\x19.sandboxd.v1.NotificationH\x00\x12#\n\x05reply\x18\x02 \x01(\x0b\x32\x12.sandboxd.v1.ReplyH\x00\x42\x07\n\x05\x65vent\"g\n\x0e\x46orwardRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x13\n\x0bparams_json\x18\x03 \x01(\x0c\x12\x0b\n\x03tag\x18\x04 \x01(\t\"r\n\x0f\x46orwardResponse\x12\x31\n\x0cnotification\x18\x01 \x01(\x0b\x32\x19.sandboxd.v1.NotificationH\x00\x12#\n\x05reply\x18\x02 \x01(\x0b\x32\x12.sandboxd.v1.ReplyH\x00\x42\x07\n\x05\x65vent\"3\n\x0cNotification\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x13\n\x0bparams_json\x18\x02 \x01(\x0c\"\x88\x01\n\x05Reply\x12\x15\n\x0bresult_json\x18\x01 \x01(\x0cH\x00\x12\x14\n\nerror_json\x18\x02 \x01(\x0cH\x00\x12#\n\x06report\x18\x03 \x01(\x0b\x32\x13.sandboxd.v1.Report\x12%\n\x07history\x18\x04 \x01(\x0b\x32\x14.sandboxd.v1.HistoryB\x06\n\x04\x62ody\"\xd4\x01\n\nRunRequest\x12\'\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x14.sandboxd.v1.CommandH\x00\x12\x0f\n\x05stdin\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0b\x63lose_stdin\x18\x03 \x01(\x08H\x00\x12\x10\n\x06signal\x18\x04 \x01(\rH\x00\x12\x31\n\x0c\x63lose_output\x18\x05 \x01(\x0e\x32\x19.sandboxd.v1.OutputStreamH\x00\x12\'\n\x06resize\x18\x06 \x01(\x0b\x32\x15.sandboxd.v1.TerminalH\x00\x42\x07\n\x05\x65vent\"\x9a\x03\n\x07\x43ommand\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Caller\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\x0c\x12\x0f\n\x07profile\x18\x03 \x01(\t\x12\x0c\n\x04read\x18\x04 \x03(\t\x12\r\n\x05write\x18\x05 \x03(\t\x12\x0f\n\x07network\x18\x06 \x03(\t\x12*\n\x03\x65nv\x18\x07 \x03(\x0b\x32\x1d.sandboxd.v1.Command.EnvEntry\x12 \n\x05\x66iles\x18\x08 \x03(\x0b\x32\x11.sandboxd.v1.File\x12\x1c\n\x0ftimeout_seconds\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07\x65xplain\x18\n \x01(\x08\x12\x14\n\x0creturn_files\x18\x0b \x01(\x08\x12\x10\n\x08no_input\x18\x0c \x01(\x08\x12\x0f\n\x07publish\x18\r \x03(\t\x12\'\n\x08terminal\x18\x0e \x01(\x0b\x32\x15.sandboxd.v1.Terminal\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"?\n\x08Terminal\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\x12\x14\n\x0ctakes_stderr\x18\x03 \x01(\x08\"%\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\"\xc5\x01\n\x0bRunResponse\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12!\n\x04\x66ile\x18\x03 \x01(\x0b\x32\x11.sandboxd.v1.FileH\x00\x12%\n\x06report\x18\x04 \x01(\x0b\x32\x13.sandboxd.v1.ReportH\x00\x12\x15\n\x0bstdin_taken\x18\x05 \x01(\x04H\x00\x12\x0e\n\x04note\x18\x06 \x01(\tH\x00\x12\x18\n\x0eterminal_ready\x18\x07 \x01(\x08H\x00\x42\x07\n\x05\x65vent\"g\n\x0e\x43onnectRequest\x12%\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.CallerH\x00\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.sandboxd.v1.AnswerH\x00\x42\x07\n\x05\x65vent\"\x91\x01\n\x0f\x43onnectResponse\x12\x17\n\rconnection_id\x18\x01 \x01(\tH\x00\x12\x31\n\x0cnotification\x18\x02 \x01(\x0b\x32\x19.sandboxd.v1.NotificationH\x00\x12)\n\x08question\x18\x03 \x01(\x0b\x32\x15.sandboxd.v1.QuestionH\x00\x42\x07\n\x05\x65vent\"H\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x0e\n\x06method\x18\x03 \x01(\t\x12\x13\n\x0bparams_json\x18\x04 \x01(\x0c\"R\n\x06\x41nswer\x12\x13\n\x0bquestion_id\x18\x01 \x01(\t\x12\x15\n\x0bresult_json\x18\x02 \x01(\x0cH\x00\x12\x14\n\nerror_json\x18\x03 \x01(\x0cH\x00\x42\x06\n\x04\x62ody\"\x12\n\x10GetStatusRequest\"8\n\x11GetStatusResponse\x12#\n\x06status\x18\x01 \x01(\x0b\x32\x13.sandboxd.v1.Status\"\r\n\x0bStopRequest\"\x0e\n\x0cStopResponse*a\n\x0cOutputStream\x12\x1d\n\x19OUTPUT_STREAM_UNSPECIFIED\x10\x00\x12\x18\n\x14OUTPUT_STREAM_STDOUT\x10\x01\x12\x18\n\x14OUTPUT_STREAM_STDERR\x10\x02\x32\x80\x04\n\x0eSandboxService\x12J\n\tListTools\x12\x1d.sandboxd.v1.ListToolsRequest\x1a\x1e.sandboxd.v1.ListToolsResponse\x12I\n\x08\x43\x61llTool\x12\x1c.sandboxd.v1.CallToolRequest\x1a\x1d.sandboxd.v1.CallToolResponse0\x01\x12\x46\n\x07\x46orward\x12\x1b.sandboxd.v1.ForwardRequest\x1a\x1c.sandboxd.v1.ForwardResponse0\x01\x12<\n\x03Run\x12\x17.sandboxd.v1.RunRequest\x1a\x18.sandboxd.v1.RunResponse(\x01\x30\x01\x12H\n\x07\x43onnect\x12\x1b.sandboxd.v1.ConnectRequest\x1a\x1c.sandboxd.v1.ConnectResponse(\x01\x30\x01\x12J\n\tGetStatus\x12\x1d.sandboxd.v1.GetStatusRequest\x1a\x1e.sandboxd.v1.GetStatusResponse\x12;\n\x04Stop\x12\x18.sandboxd.v1.StopRequest\x1a\x19.sandboxd.v1.StopResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_COMMAND_ENVENTRY']._loaded_options = None
   _globals['_COMMAND_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_OUTPUTSTREAM']._serialized_start=2372
-  _globals['_OUTPUTSTREAM']._serialized_end=2469
+  _globals['_OUTPUTSTREAM']._serialized_start=2412
+  _globals['_OUTPUTSTREAM']._serialized_end=2509
   _globals['_LISTTOOLSREQUEST']._serialized_start=121
   _globals['_LISTTOOLSREQUEST']._serialized_end=176
   _globals['_LISTTOOLSRESPONSE']._serialized_start=178
@@ -52,36 +52,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FORWARDRESPONSE']._serialized_end=766
   _globals['_NOTIFICATION']._serialized_start=768
   _globals['_NOTIFICATION']._serialized_end=819
-  _globals['_REPLY']._serialized_start=821
-  _globals['_REPLY']._serialized_end=918
-  _globals['_RUNREQUEST']._serialized_start=921
-  _globals['_RUNREQUEST']._serialized_end=1133
-  _globals['_COMMAND']._serialized_start=1136
-  _globals['_COMMAND']._serialized_end=1546
-  _globals['_COMMAND_ENVENTRY']._serialized_start=1484
-  _globals['_COMMAND_ENVENTRY']._serialized_end=1526
-  _globals['_TERMINAL']._serialized_start=1548
-  _globals['_TERMINAL']._serialized_end=1611
-  _globals['_FILE']._serialized_start=1613
-  _globals['_FILE']._serialized_end=1650
-  _globals['_RUNRESPONSE']._serialized_start=1653
-  _globals['_RUNRESPONSE']._serialized_end=1850
-  _globals['_CONNECTREQUEST']._serialized_start=1852
-  _globals['_CONNECTREQUEST']._serialized_end=1955
-  _globals['_CONNECTRESPONSE']._serialized_start=1958
-  _globals['_CONNECTRESPONSE']._serialized_end=2103
-  _globals['_QUESTION']._serialized_start=2105
-  _globals['_QUESTION']._serialized_end=2177
-  _globals['_ANSWER']._serialized_start=2179
-  _globals['_ANSWER']._serialized_end=2261
-  _globals['_GETSTATUSREQUEST']._serialized_start=2263
-  _globals['_GETSTATUSREQUEST']._serialized_end=2281
-  _globals['_GETSTATUSRESPONSE']._serialized_start=2283
-  _globals['_GETSTATUSRESPONSE']._serialized_end=2339
-  _globals['_STOPREQUEST']._serialized_start=2341
-  _globals['_STOPREQUEST']._serialized_end=2354
-  _globals['_STOPRESPONSE']._serialized_start=2356
-  _globals['_STOPRESPONSE']._serialized_end=2370
-  _globals['_SANDBOXSERVICE']._serialized_start=2472
-  _globals['_SANDBOXSERVICE']._serialized_end=2984
+  _globals['_REPLY']._serialized_start=822
+  _globals['_REPLY']._serialized_end=958
+  _globals['_RUNREQUEST']._serialized_start=961
+  _globals['_RUNREQUEST']._serialized_end=1173
+  _globals['_COMMAND']._serialized_start=1176
+  _globals['_COMMAND']._serialized_end=1586
+  _globals['_COMMAND_ENVENTRY']._serialized_start=1524
+  _globals['_COMMAND_ENVENTRY']._serialized_end=1566
+  _globals['_TERMINAL']._serialized_start=1588
+  _globals['_TERMINAL']._serialized_end=1651
+  _globals['_FILE']._serialized_start=1653
+  _globals['_FILE']._serialized_end=1690
+  _globals['_RUNRESPONSE']._serialized_start=1693
+  _globals['_RUNRESPONSE']._serialized_end=1890
+  _globals['_CONNECTREQUEST']._serialized_start=1892
+  _globals['_CONNECTREQUEST']._serialized_end=1995
+  _globals['_CONNECTRESPONSE']._serialized_start=1998
+  _globals['_CONNECTRESPONSE']._serialized_end=2143
+  _globals['_QUESTION']._serialized_start=2145
+  _globals['_QUESTION']._serialized_end=2217
+  _globals['_ANSWER']._serialized_start=2219
+  _globals['_ANSWER']._serialized_end=2301
+  _globals['_GETSTATUSREQUEST']._serialized_start=2303
+  _globals['_GETSTATUSREQUEST']._serialized_end=2321
+  _globals['_GETSTATUSRESPONSE']._serialized_start=2323
+  _globals['_GETSTATUSRESPONSE']._serialized_end=2379
+  _globals['_STOPREQUEST']._serialized_start=2381
+  _globals['_STOPREQUEST']._serialized_end=2394
+  _globals['_STOPRESPONSE']._serialized_start=2396
+  _globals['_STOPRESPONSE']._serialized_end=2410
+  _globals['_SANDBOXSERVICE']._serialized_start=2512
+  _globals['_SANDBOXSERVICE']._serialized_end=3024
 # @@protoc_insertion_point(module_scope)

@@ -253,6 +253,7 @@ class Reply(_message.Message):
     RESULT_JSON_FIELD_NUMBER: _builtins.int
     ERROR_JSON_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     result_json: _builtins.bytes
     """The MCP result, such as a CallToolResult."""
     error_json: _builtins.bytes
@@ -261,16 +262,21 @@ class Reply(_message.Message):
     def report(self) -> _report_pb2.Report:
         """Absent for a list, which runs nothing on the caller's behalf."""
 
+    @_builtins.property
+    def history(self) -> _caller_pb2.History:
+        """Only over TCP, for a call with a connection_id."""
+
     def __init__(
         self,
         *,
         result_json: _builtins.bytes = ...,
         error_json: _builtins.bytes = ...,
         report: _report_pb2.Report | None = ...,
+        history: _caller_pb2.History | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "error_json", b"error_json", "report", b"report", "result_json", b"result_json"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "error_json", b"error_json", "history", b"history", "report", b"report", "result_json", b"result_json"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "error_json", b"error_json", "report", b"report", "result_json", b"result_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "error_json", b"error_json", "history", b"history", "report", b"report", "result_json", b"result_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["result_json", "error_json"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

@@ -45,6 +45,11 @@ class SandboxServiceStub:
     "sandboxd-not-run", nothing was started and it is safe to try again
 
     A request with a field that the daemon does not know is refused, never half obeyed.
+
+    Over TCP, a client certificate or the header "authorization: Bearer TOKEN" says who is calling.
+    GetStatus, Stop, TrustService and each field that names something of the daemon's machine get
+    PERMISSION_DENIED. The daemon sends the header "sandboxd-accepted", with its hostname, before it
+    reads a request. A caller that waits for it can safely repeat an RPC that fails earlier.
     """
 
     def __init__(self, channel):
@@ -110,6 +115,11 @@ class SandboxServiceServicer:
     "sandboxd-not-run", nothing was started and it is safe to try again
 
     A request with a field that the daemon does not know is refused, never half obeyed.
+
+    Over TCP, a client certificate or the header "authorization: Bearer TOKEN" says who is calling.
+    GetStatus, Stop, TrustService and each field that names something of the daemon's machine get
+    PERMISSION_DENIED. The daemon sends the header "sandboxd-accepted", with its hostname, before it
+    reads a request. A caller that waits for it can safely repeat an RPC that fails earlier.
     """
 
     def ListTools(self, request, context):
@@ -227,6 +237,11 @@ class SandboxService:
     "sandboxd-not-run", nothing was started and it is safe to try again
 
     A request with a field that the daemon does not know is refused, never half obeyed.
+
+    Over TCP, a client certificate or the header "authorization: Bearer TOKEN" says who is calling.
+    GetStatus, Stop, TrustService and each field that names something of the daemon's machine get
+    PERMISSION_DENIED. The daemon sends the header "sandboxd-accepted", with its hostname, before it
+    reads a request. A caller that waits for it can safely repeat an RPC that fails earlier.
     """
 
     @staticmethod

@@ -46,6 +46,11 @@ class SandboxServiceStub:
                            "sandboxd-not-run", nothing was started and it is safe to try again
 
     A request with a field that the daemon does not know is refused, never half obeyed.
+
+    Over TCP, a client certificate or the header "authorization: Bearer TOKEN" says who is calling.
+    GetStatus, Stop, TrustService and each field that names something of the daemon's machine get
+    PERMISSION_DENIED. The daemon sends the header "sandboxd-accepted", with its hostname, before it
+    reads a request. A caller that waits for it can safely repeat an RPC that fails earlier.
     """
 
     @_typing.overload
@@ -89,6 +94,11 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
                            "sandboxd-not-run", nothing was started and it is safe to try again
 
     A request with a field that the daemon does not know is refused, never half obeyed.
+
+    Over TCP, a client certificate or the header "authorization: Bearer TOKEN" says who is calling.
+    GetStatus, Stop, TrustService and each field that names something of the daemon's machine get
+    PERMISSION_DENIED. The daemon sends the header "sandboxd-accepted", with its hostname, before it
+    reads a request. A caller that waits for it can safely repeat an RPC that fails earlier.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -128,6 +138,11 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
                            "sandboxd-not-run", nothing was started and it is safe to try again
 
     A request with a field that the daemon does not know is refused, never half obeyed.
+
+    Over TCP, a client certificate or the header "authorization: Bearer TOKEN" says who is calling.
+    GetStatus, Stop, TrustService and each field that names something of the daemon's machine get
+    PERMISSION_DENIED. The daemon sends the header "sandboxd-accepted", with its hostname, before it
+    reads a request. A caller that waits for it can safely repeat an RPC that fails earlier.
     """
 
     @_abc_1.abstractmethod

@@ -66,7 +66,10 @@ class Protected:
         tables += [one.secrets for one in settings.tools.values()]
         tables += [one.secrets for one in settings.servers.values()]
         secrets = [secret for table in tables for secret in table.values()]
-        secret_files = _absolute(secret.file or "" for secret in secrets)
+        credentials = [client.token_file for client in settings.clients.values()]
+        if listen := settings.listen:
+            credentials += [listen.key, listen.client_ca]
+        secret_files = _absolute(filter(None, [*(one.file for one in secrets), *credentials]))
         authorities = _absolute(path for profile in profiles for path in profile.authorities)
         words = [word for secret in secrets for word in _words(secret.command or ())]
         # All of PATH, since a script looks for its own commands there too.
