@@ -166,6 +166,26 @@ def test_a_hidden_file_in_a_grant_stays_hidden_however_it_is_opened(box):
     assert shown == ["ok"] * 7
 
 
+def test_a_hidden_file_of_the_system_stays_hidden_and_its_neighbours_open(box):
+    code = """
+        def ways(path):
+            return [raw("openat", -100, path, 0, mark=mark) for mark in (0x73627831, 0x73627832)]
+        say([ways(b"/usr/lib/os-release"), ways(b"/usr/bin/env"), "lib" in os.listdir("/usr")])
+    """
+    assert raw_probe(box, code) == [["ok", "ok"], ["ok", "ok"], True]
+    box.configure(deny_paths=["/usr/lib/os-release"])
+    assert raw_probe(box, code) == [["EACCES", "EACCES"], ["ok", "ok"], True]
+
+
+@pytest.mark.parametrize("name", ["statx", "faccessat2", "readlinkat", "mkdirat"])
+def test_a_denied_syscall_is_refused_though_its_path_needs_no_translation(box, name):
+    (number,) = numbers([name])
+    code = f'say(call({number}, -100, b"/usr", 0, 0, ctypes.create_string_buffer(256)))'
+    assert box.probe(code) != "EPERM"
+    box.configure(f'syscalls.deny = ["{name}"]')
+    assert box.probe(code) == "EPERM"
+
+
 def test_only_the_allow_list_and_its_own_servers_can_be_reached(box):
     with HttpMock() as allowed, HttpMock() as service, socket.socket(type=socket.SOCK_DGRAM) as udp:
         udp.bind(("127.0.0.1", 0))

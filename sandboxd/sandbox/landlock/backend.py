@@ -94,7 +94,7 @@ class LandlockBackend:
         abi = min(landlock.kernel_abi(), settings.max_landlock_abi or landlock.kernel_abi())
         policy = seccomp.policy_of(profile, has_supervisor=bool(grants))._replace(is_brokered=True)
         launch = _launch_spec(spec, mount_plan, abi)
-        view = View(launch)
+        view = View(launch, mount_plan.host_fs)
         for path in view.unguarded():
             raise _refusal(f"cannot keep {path} from being changed under write_auto_run = true")
         for path in profile.write if os.geteuid() == 0 else ():

@@ -9,6 +9,7 @@ from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
+from sandboxd.launcher import linux
 from sandboxd.policy.syscalls import Match, Rule, SyscallPolicy, any_but
 from sandboxd.sandbox.syscalls import seccomp
 
@@ -17,6 +18,7 @@ class Kind(IntEnum):
     """As in launcher.h."""
 
     PATH = 0
+    LOOK = auto()
     ACCESS = auto()
     OPEN = auto()
     EXEC = auto()
@@ -65,32 +67,35 @@ def _unless_nofollow(flags: int) -> Follows:
     return Follows(flags, _AT_SYMLINK_NOFOLLOW)
 
 
+# The supervisor may get these, once they are translated.
 _PATHS = (
-    *_each("chdir chmod chown creat getxattr listxattr removexattr", Kind.PATH),
-    *_each("setxattr stat statfs truncate utime utimes", Kind.PATH),
-    *_each("lchown lgetxattr link llistxattr lremovexattr lsetxattr", Kind.PATH, 0, False, _NEVER),
-    *_each("lstat mkdir mknod rename rmdir unlink", Kind.PATH, 0, False, _NEVER),
+    *_each("chdir chmod chown creat removexattr setxattr truncate utime utimes", Kind.PATH),
+    *_each("lchown link lremovexattr lsetxattr", Kind.PATH, 0, False, _NEVER),
+    *_each("mkdir mknod rename rmdir unlink", Kind.PATH, 0, False, _NEVER),
     *_each("link rename symlink", Kind.PATH, 1, False, _NEVER),
     *_each("fchmodat futimesat", Kind.PATH, 1, True),
     *_each("mkdirat mknodat renameat renameat2 unlinkat", Kind.PATH, 1, True, _NEVER),
-    *_each("fchmodat2 newfstatat utimensat", Kind.PATH, 1, True, _unless_nofollow(3)),
-    Traced("statx", Kind.PATH, 1, True, _unless_nofollow(2)),
+    *_each("fchmodat2 utimensat", Kind.PATH, 1, True, _unless_nofollow(3)),
     Traced("fchownat", Kind.PATH, 1, True, _unless_nofollow(4)),
     Traced("linkat", Kind.PATH, 1, True, Follows(4, _AT_SYMLINK_FOLLOW, if_set=True)),
     *_each("linkat renameat renameat2", Kind.PATH, 3, True, _NEVER),
     Traced("symlinkat", Kind.PATH, 2, True, _NEVER),
-    Traced("inotify_add_watch", Kind.PATH, 1, False, Follows(2, _IN_DONT_FOLLOW)),
-    Traced("access", Kind.ACCESS),
-    Traced("faccessat", Kind.ACCESS, 1, True),
-    Traced("faccessat2", Kind.ACCESS, 1, True, _unless_nofollow(3)),
     Traced("open", Kind.OPEN, 0, False, Follows(1, _OPEN_NOFOLLOW)),
     Traced("openat", Kind.OPEN, 1, True, Follows(2, _OPEN_NOFOLLOW)),
     Traced("execve", Kind.EXEC),
     Traced("execveat", Kind.EXEC, 1, True, _unless_nofollow(4)),
-    Traced("readlink", Kind.READLINK, 0, False, _NEVER),
-    Traced("readlinkat", Kind.READLINK, 1, True, _NEVER),
 )
 _OTHERS = (
+    *_each("getxattr listxattr stat statfs", Kind.LOOK),
+    *_each("lgetxattr llistxattr lstat", Kind.LOOK, 0, False, _NEVER),
+    Traced("newfstatat", Kind.LOOK, 1, True, _unless_nofollow(3)),
+    Traced("statx", Kind.LOOK, 1, True, _unless_nofollow(2)),
+    Traced("inotify_add_watch", Kind.LOOK, 1, False, Follows(2, _IN_DONT_FOLLOW)),
+    Traced("access", Kind.ACCESS),
+    Traced("faccessat", Kind.ACCESS, 1, True),
+    Traced("faccessat2", Kind.ACCESS, 1, True, _unless_nofollow(3)),
+    Traced("readlink", Kind.READLINK, 0, False, _NEVER),
+    Traced("readlinkat", Kind.READLINK, 1, True, _NEVER),
     Traced("getcwd", Kind.GETCWD),
     Traced("recvfrom", Kind.ADDRESS, 4),
     *_each("getpeername getsockname", Kind.ADDRESS, 1),
@@ -104,8 +109,10 @@ _OTHERS = (
     Traced("setpriority", Kind.WHICH_AND_WHO, 1, follows=Follows(mask=os.PRIO_PROCESS)),
     Traced("ioprio_set", Kind.WHICH_AND_WHO, 1, follows=Follows(mask=1)),
 )
-# With 0 in this argument, they name no address or other process, and need no tracer.
-_UNLESS_ZERO = {"recvfrom": 4, "prlimit64": 0}
+# With this value in this argument, they name no address, other process or path. The last is how
+# glibc says `fstat`.
+_UNLESS = {"recvfrom": (4, 0), "prlimit64": (0, 0), "newfstatat": (3, linux.AT_EMPTY_PATH)}
+_FROM_THE_WORKING_DIRECTORY = Rule("newfstatat", (Match(0, _INT, linux.AT_FDCWD & _INT),))
 
 
 def _option(level: int, name: int) -> Rule:
@@ -181,11 +188,12 @@ def first_filter(policy: SyscallPolicy, hides_files: bool) -> bytes:
     """A path goes to the tracer, and then to the policy's filter. The kernel runs it twice.
 
     Where files are hidden within a grant, Landlock allows them, so every open must end up with the
-    supervisor. Elsewhere a tool gains nothing by marking a syscall as translated itself.
+    supervisor. Elsewhere a tool gains nothing by marking a syscall as translated itself. The
+    kernel allows a syscall that the tracer leaves unmarked, so one that is denied never goes there.
     """
     load, equals, jump, give = 0x20, 0x15, 0x05, 0x06
     trace, notify, sixth_argument = 0x7FF00000, 0x7FC00000, 56
-    is_open = {one.name: one.kind is Kind.OPEN for one in _PATHS}
+    is_open = {one.name: one.kind is Kind.OPEN for one in _PATHS if one.name not in policy.deny}
     numbers = seccomp.numbers(is_open)
     code = [(load, 0, 0, 0)]
     for index, (number, name) in enumerate(numbers.items()):
@@ -215,12 +223,12 @@ def second_filter(policy: SyscallPolicy) -> bytes:
     for code, rule in refused:
         seccomp.add_rule(program, library.ERRNO(code), rule)
     for one in _OTHERS:
-        if one.name in _UNLESS_ZERO:
-            tracing.add_rule(
-                library.TRACE(0), one.name, library.Arg(_UNLESS_ZERO[one.name], library.NE, 0)
-            )
+        if one.name in _UNLESS:
+            argument, value = _UNLESS[one.name]
+            tracing.add_rule(library.TRACE(0), one.name, library.Arg(argument, library.NE, value))
         else:
             seccomp.add_rule(tracing, library.TRACE(0), Rule(one.name, one.only))
+    seccomp.add_rule(tracing, library.TRACE(0), _FROM_THE_WORKING_DIRECTORY)
     return _chained(seccomp.export(program), seccomp.export(tracing))
 
 

@@ -33,7 +33,8 @@ class DirectoryScratch(Scratch):
         return self._used
 
     def is_full(self) -> bool:
-        return self.used_bytes() > self._limit
+        """As of the last `used_bytes`."""
+        return self._used > self._limit
 
     def look_at(self, path: str) -> tuple[int, bool]:
         entry = self._table.at(real := os.path.realpath(path))

@@ -14,7 +14,7 @@ from sandboxd.sandbox.mounts.table import Entry, MountTable
 SCRATCH, CACHE = "/scratch", "/cache"
 SCRATCH_SPACES = (SCRATCH, "/tmp", "/dev/shm")
 
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
 _FACTS = ("/sys/devices/system/cpu",)
 # These describe installed software, and hold no secret.
 _ETC = (
@@ -38,7 +38,7 @@ _DEVICE_LINKS = {
 
 def add_system(table: MountTable, host_fs: HostSnapshot) -> None:
     etc = [name for name in host_fs.listing("/etc") if any(fnmatch(name, p) for p in _ETC)]
-    for path in (*_SYSTEM, *_FACTS, *(f"/etc/{name}" for name in (*etc, *_TRUST))):
+    for path in (*SYSTEM, *_FACTS, *(f"/etc/{name}" for name in (*etc, *_TRUST))):
         grants.show(table, host_fs.resolve(path), "part of the system")
     for path in (f"/dev/{name}" for name in _DEVICES):
         if info := host_fs.lstat(path):

@@ -141,13 +141,13 @@ class LimitMonitor:
         )
 
     def _sample(self) -> None:
-        level, reading = self._meter.level(), self._read()
+        level, reading, scratch = self._meter.level(), self._read(), self._handles.scratch
         for watcher in self.watchers:
             watcher(level)
         cpu_left = self.limits.cpu_time - (reading.cpu_seconds - self._cpu_mark)
         if reading.oom_kills or (not self._meter.enforces and level.memory > self.limits.memory):
             self._out_of_memory()
-        elif not self._handles.scratch.is_capped and self._handles.scratch.is_full():
+        elif not scratch.is_capped and scratch.used_bytes() > self.limits.scratch:
             limit = format_size(self.limits.scratch)
             self.end(
                 Outcome.FAILED, stopped_at(f"limit of {limit} in /scratch and /tmp", "scratch")

@@ -9,6 +9,7 @@
 #define DNS_NAME "\0sandboxd-dns" /* how the supervisor's stand-ins for UDP sockets begin */
 
 enum { READ_ONLY = 1 | 4 }; /* MOUNT_ATTR_RDONLY, and NODEV, which a device lacks */
+enum { WRITE_FLAGS = O_ACCMODE | O_CREAT | O_TRUNC | O_PATH }; /* as in policy/syscalls.py */
 enum { MAX_WORDS = 24 << 10, SCRIPT_LINE = 256 };
 
 /* New strings and vectors for one syscall. An address in it is an offset until it is placed. */
@@ -37,10 +38,19 @@ static bool place_draft(struct thread *thread, struct registers *registers) {
     return poke(thread->id, address, draft.data, draft.size);
 }
 
-static bool is_same_file(const char *path, const char *real) {
+static bool is_same_file(const char *path, const char *real, bool follow) {
     struct stat one, other;
-    return *path == '/' && !stat(path, &one) && !stat(real, &other) && one.st_ino == other.st_ino &&
+    int flags = follow ? 0 : AT_SYMLINK_NOFOLLOW;
+    return *path == '/' && !fstatat(AT_FDCWD, path, &one, flags) &&
+           !fstatat(AT_FDCWD, real, &other, flags) && one.st_ino == other.st_ino &&
            one.st_dev == other.st_dev;
+}
+
+/* Such a syscall is never the supervisor's, but for what it names. */
+static bool only_reads(const struct thread *thread) {
+    const struct traced_syscall *call = thread->call;
+    if (call->kind == OPEN) return !(thread->arguments[call->flags] & WRITE_FLAGS);
+    return call->kind == LOOK || call->kind == ACCESS || call->kind == READLINK;
 }
 
 static bool is_read_only(const struct place *place) {
@@ -62,8 +72,8 @@ static bool run_script(struct thread *thread, struct registers *registers, const
     for (char *end = strchr(line, '\n'); strchr("\n \t", *end); end--) *end = '\0';
     char *option = line + 2 + strspn(line + 2, " \t"), *interpreter = strsep(&option, " \t");
     if (!resolve(thread->id, AT_FDCWD, interpreter, true, &found)) return false;
-    bool is_usual = is_same_file(interpreter, found.real);
-    if (is_usual && (script->is_as_given || is_same_file(given, script->real))) return false;
+    bool is_usual = is_same_file(interpreter, found.real, true);
+    if (is_usual && (script->is_as_given || is_same_file(given, script->real, true))) return false;
 
     uint64_t *words = (uint64_t *)draft.data, *old = words + (option ? 2 : 1);
     size_t count = 0, have = 0;
@@ -88,7 +98,7 @@ static long translate_paths(struct thread *thread, struct registers *registers) 
     const struct traced_syscall *end = plan->traced.items + plan->traced.count;
     char given[PATH_MAX];
     size_t count = 0;
-    bool is_for_the_supervisor = plan->hides_files;
+    bool is_special = false; /* its meaning depends on who asks */
     for (const struct traced_syscall *call = thread->call;
          call < end && call->number == thread->call->number; call++) {
         struct place *place = &places[count];
@@ -97,22 +107,30 @@ static long translate_paths(struct thread *thread, struct registers *registers) 
         if (!peek_text(thread->id, thread->arguments[call->argument], given) ||
             !resolve(thread->id, directory, given, follow, place))
             continue;
-        is_for_the_supervisor |=
-            !strncmp(place->real, "/proc/", 6) || !strncmp(place->real, "/dev/pts/", 9);
+        is_special |= !strncmp(place->real, "/proc/", 6) || !strncmp(place->real, "/dev/pts/", 9);
         count += !!strncmp(place->real, "/proc/", 6);
         if (call->kind == ACCESS && thread->arguments[call->argument + 1] & W_OK &&
             is_read_only(place))
             return -EROFS;
         if (call->kind == EXEC && run_script(thread, registers, given, place)) break;
         /* A program is named after its path, so that stays if it can. */
-        if (call->kind == EXEC && is_same_file(given, place->real)) break;
-        if (!place->is_as_given && strcmp(given, place->real))
-            point(registers, call->argument, add(place->real));
+        if (call->kind == EXEC && is_same_file(given, place->real, true)) break;
+        if (place->is_as_given || !strcmp(given, place->real)) continue;
+        /* A changed argument must be put back, which takes a second stop. */
+        if (only_reads(thread) && !is_special) {
+            struct stat found;
+            if (lstat(place->real, &found) && errno == ENOENT) return -ENOENT;
+            if (is_same_file(given, place->real, follow)) continue;
+        }
+        point(registers, call->argument, add(place->real));
     }
     /* As between mounts. `mv` then copies, which Landlock would not have it do. */
     if (count == 2 && places[0].bind != places[1].bind) return -EXDEV;
-    *argument(registers, 5) =
-        thread->call->kind == OPEN && is_for_the_supervisor ? FOR_THE_SUPERVISOR : TRANSLATED;
+    bool is_for_the_supervisor = thread->call->kind == OPEN && (is_special || plan->hides_files);
+    if (is_for_the_supervisor || !only_reads(thread))
+        *argument(registers, 5) = is_for_the_supervisor ? FOR_THE_SUPERVISOR : TRANSLATED;
+    else if (!draft.size && thread->call->kind != READLINK)
+        thread->call = NULL;
     return !draft.size || place_draft(thread, registers) ? ALLOW : -ENOMEM;
 }
 
@@ -122,12 +140,13 @@ long on_entry(struct thread *thread, struct registers *registers) {
     long verdict = ALLOW;
     switch (thread->call->kind) {
         case PATH:
+        case LOOK:
         case ACCESS:
         case OPEN:
         case EXEC:
         case READLINK:
             memset(&draft.size, 0, sizeof draft - offsetof(__typeof__(draft), size));
-            if ((verdict = translate_paths(thread, registers)) == ALLOW)
+            if ((verdict = translate_paths(thread, registers)) == ALLOW && thread->call)
                 set_registers(thread->id, registers);
             break;
         case RECVMSG:
