@@ -11,7 +11,7 @@ PYTHON_SCRIPTS := $(shell grep -ls '^.!.*python' scripts/*)
 # Without bytecode, every worker would rewrite and compile every test.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-containers test-vm lint bench soak deb protos tools toolbox base-image
+.PHONY: demo test test-slow test-containers test-vm test-kubernetes node lint bench soak deb protos tools toolbox base-image
 
 demo: .venv/.base
 	@$(SEALED) $(BIN)/python examples/demo.py
@@ -29,6 +29,14 @@ test-containers: base-image
 test-vm: .venv/.dev
 	@$(BIN)/python -m tests.support.toolbox pythons
 	tests/vm/run $(ARGS)
+
+test-kubernetes: node
+	PYTHONDONTWRITEBYTECODE=1 $(BIN)/pytest tests/kubernetes $(ARGS)
+
+# The guest and its second disk, built side by side.
+node: .venv/.dev
+	@$(BIN)/python -m tests.support.toolbox pythons kubernetes
+	@tests/vm/boot & $(BIN)/python -m tests.kubernetes.disk; status=$$?; wait $$! && exit $$status
 
 lint: .venv/.dev
 	$(BIN)/ruff check . $(PYTHON_SCRIPTS)

@@ -167,7 +167,7 @@ def _dockerd(run, data, cgroup):
 def _podman(run, data, cgroup):
     # Podman makes its cgroups at the root, so it is shown a cgroup of ours as the root.
     enter, remount = [], []
-    for mount, own in _own_cgroups():
+    for mount, own in own_cgroups():
         (own / cgroup).mkdir()
         for name in ("cpuset.cpus", "cpuset.mems"):
             with suppress(FileNotFoundError):
@@ -203,7 +203,7 @@ def _free_storage(kind):
             return
 
 
-def _own_cgroups():
+def own_cgroups():
     """Each hierarchy's mount point, and this process's cgroup in it."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
@@ -218,7 +218,7 @@ def _mount_options(mount):
 
 
 def _remove_cgroups(name):
-    for _, own in _own_cgroups():
+    for _, own in own_cgroups():
         for directory, _, _ in os.walk(own / name, topdown=False):
             with suppress(OSError):
                 os.rmdir(directory)

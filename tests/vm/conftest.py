@@ -28,7 +28,8 @@ def on_demand():
     configure()
     yield
     sh(SANDBOXD, "stop")
-    assert "Traceback" not in (log := Dirs.find().log.read_text()), log
+    if (log := Dirs.find().log).exists():  # the tests that were selected may have needed none
+        assert "Traceback" not in log.read_text(), log.read_text()
 
 
 @pytest.fixture

@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ConfigMap
+{{ include "sandboxd.metadata" . }}
+data:
+  sandboxd.toml: {{ include "sandboxd.config" . | quote }}
