@@ -22,7 +22,7 @@ from sandboxd.sandbox.secrets import git_tokens, notes
 from sandboxd.sandbox.secrets.hiding import GIT_CONFIG, REDACTED, SECRET, masked
 from sandboxd.sandbox.syscalls import seccomp
 from sandboxd.supervisor.held import MAX_BYTES, MAX_NAMES
-from sandboxd.supervisor.main import Settings
+from sandboxd.supervisor.loop import Settings
 
 # Imported as `sandboxd`, whatever the directory is called, and with nothing else on the path.
 _START = """import importlib.util as util, sys

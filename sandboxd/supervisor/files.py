@@ -6,6 +6,7 @@ import stat
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from sandboxd.launcher import linux
 
@@ -19,6 +20,11 @@ ABSENT = (FileNotFoundError, NotADirectoryError)
 
 def error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
+
+
+@cache
+def machine_root() -> int:
+    return os.open("/", os.O_PATH)
 
 
 class Refused(OSError):
