@@ -28,6 +28,7 @@ _MARKER = "held"
 class HeldStore:
     def __init__(self, state: Path) -> None:
         self._store = ChangeStore(state)
+        self._unedited: dict[str, object] = {}
 
     def version(self) -> tuple[tuple[str, int], ...]:
         """Changes whenever one of these change sets does. It is empty if there is none."""
@@ -46,21 +47,28 @@ class HeldStore:
         That is its deltas, and which of its files git's index marks.
         """
         entries, deltas = set(), defaultdict[str, Delta](dict)
-        stale, live = set[str](), set[str]()
         with self._store.locked():
-            for change_set in sorted(self._all(), key=lambda one: one.created):
+            change_sets = sorted(self._all(), key=lambda one: one.created)
+            for change_set in change_sets:
                 for top, changes in _by_top(change_set).items():
-                    if not any(is_within(top, one) for one in grants):
-                        continue
-                    if applies := all(map(_applies, changes)):
+                    if any(is_within(top, one) for one in grants) and all(map(_applies, changes)):
                         entries.add((change_set.call_id, top))
                         deltas[top] |= {c.absolute[len(top) :]: self._content(c) for c in changes}
-                    for change in changes:
-                        (live if applies or _applies(change) else stale).add(change.absolute)
-            flagged = git_flags.flagged(self._store.directory)
-            if edited := flagged & stale - live:  # by the user, which git must see
-                git_flags.release(self._store.directory, flagged - edited)
-        return entries, (dict(deltas), sorted(flagged & live))
+            marked = self._unmark_edited(change_sets)
+        shown = (path for path in marked if any(is_within(path, one) for one in grants))
+        return entries, (dict(deltas), sorted(shown))
+
+    def has_marks(self) -> bool:
+        return bool(git_flags.flagged(self._store.directory))
+
+    def notice_edits(self) -> None:
+        """Lets git see the user's own edits of the files that its index marks."""
+        stamps = {path: _stamp(path) for path in git_flags.flagged(self._store.directory)}
+        if stamps != self._unedited:
+            with self._store.locked():
+                marked = self._unmark_edited(self._all())
+            # Any other path makes the next look try again, as git may have had its index locked.
+            self._unedited = {path: stamps[path] for path in marked & stamps.keys()}
 
     def keep(
         self,
@@ -96,6 +104,15 @@ class HeldStore:
                     _write(directory, change_set._replace(changes=rest))
             self._store.forget(emptied)
         return list(_by_top(about))
+
+    def _unmark_edited(self, change_sets: Sequence[ChangeSet]) -> set[str]:
+        """Returns the marked files whose held change still applies."""
+        flagged = git_flags.flagged(self._store.directory)
+        changes = [c for one in change_sets for c in one.changes if c.absolute in flagged]
+        live = {change.absolute for change in changes if _applies(change)}
+        if edited := {change.absolute for change in changes} - live:
+            git_flags.release(self._store.directory, flagged - edited)
+        return live
 
     def _all(self) -> list[ChangeSet]:
         found = []
@@ -135,6 +152,12 @@ def _applies(change: Change) -> bool:
         return change.is_existing_directory or matches(change.before, change.absolute, AT_FDCWD)
     except OSError:
         return change.before is None
+
+
+def _stamp(path: str) -> object:
+    with suppress(OSError):
+        return (info := os.lstat(path)).st_ino, info.st_ctime_ns
+    return None
 
 
 def _before(path: str, since_ns: int, entry: tuple[int, bytes] | None) -> State | None:

@@ -1,12 +1,14 @@
 """Periodic background work, such as expiring old records."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
 
 from sandboxd.base.errors import HostError
 from sandboxd.base.events import event
+from sandboxd.changes.held import HeldStore
 from sandboxd.daemon import logs
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.exporter import Exporter
@@ -29,7 +31,7 @@ async def watch(daemon: Daemon) -> None:
 
 
 async def _watch(daemon: Daemon, exporter: Exporter) -> None:
-    dirs = daemon.dirs
+    dirs, held = daemon.dirs, HeldStore(daemon.dirs.state)
     ours = _inode(dirs.socket), _inode(dirs.lock)
     installed = _inode(code := Path(PACKAGE, "__init__.py"))
     while not daemon.stopping.is_set():
@@ -42,6 +44,9 @@ async def _watch(daemon: Daemon, exporter: Exporter) -> None:
         if daemon.connections:  # only a connected host can be told of a change
             await daemon.live_config.refresh()
         await exporter.update()
+        with suppress(OSError, ValueError):  # the next call reports a damaged store
+            if held.has_marks():
+                await anyio.to_thread.run_sync(held.notice_edits)
         logs.rotate(dirs.log)
         await anyio.sleep(_WATCH_SECONDS)
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support import wait_until
+
 # These hold inode numbers or times.
 UNSTABLE = ("/index$", r"\.pack$", r"\.idx$", r"\.rev$", "/info/packs$", "/commit-graph$")
 START = "git init -q work; cd work; echo 1 >a; git add a; git commit -qm one\n"
@@ -103,6 +105,15 @@ def test_git_sees_the_users_own_edit_and_keeps_the_users_own_mark(project):
     project.outside("echo own >.envrc")
     assert project.inside("git diff --name-only").stdout == b".envrc\n"
     assert project.outside("git diff --name-only") == b".envrc\n"
+
+
+@pytest.mark.parametrize("path", [".envrc", ".vscode/settings.json"])
+def test_git_outside_sees_the_users_own_edit_with_no_further_call(project, path):
+    two_branches(project, path, "1", "2")
+    project.inside("git switch -q two").check()
+    assert project.outside("git status -s") == b""
+    project.outside(f"echo own >{path}")
+    wait_until(lambda: project.outside("git diff --name-only") == f"{path}\n".encode())
 
 
 def test_a_repository_with_a_held_file_can_be_copied_and_removed(project):
