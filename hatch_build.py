@@ -36,6 +36,8 @@ def compile_all(root: Path, out: Path, machine: str) -> list[str]:
 
 class CompileHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if sys.platform != "linux":  # only the client runs here
+            return
         root, machine = Path(self.root), platform.machine()
         if version == "editable":
             compile_all(root, root, machine)

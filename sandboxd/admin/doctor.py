@@ -112,7 +112,7 @@ def _daemon(found: Findings, dirs: Dirs) -> Check:
     """Checks the daemon. Its layers replace ours, since it may have other privileges."""
     try:
         # The policy may let this caller run nothing, and a broken config has its own line.
-        with suppress(DeniedError, ConfigError), Client() as client:
+        with suppress(DeniedError, ConfigError), Client(address="") as client:
             client.run(["true"]).check()
         status = control.status(dirs)
     except SandboxdError as error:

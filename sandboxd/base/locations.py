@@ -4,6 +4,7 @@
 """
 
 import os
+import sys
 from typing import NamedTuple
 
 from sandboxd.base.errors import ConfigError, HostError, os_error_as
@@ -19,8 +20,18 @@ class Locations(NamedTuple):
     runtime: str
 
 
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise HostError(
+            "this needs a daemon on this machine, and that runs only on Linux. `run`, `call`, "
+            "`tools`, `mcp` and the Python API can use one elsewhere: set SANDBOXD_ADDRESS to its "
+            "HOST:PORT, and SANDBOXD_TOKEN"
+        )
+
+
 def find(home: str | os.PathLike[str] | None = None) -> Locations:
     """Uses `home`, SANDBOXD_HOME or XDG. Raises ConfigError for a home that looks mistyped."""
+    require_linux()
     setting = "home" if home else "SANDBOXD_HOME"
     if not (home := home or os.environ.get("SANDBOXD_HOME")):
         return standard()

@@ -38,7 +38,7 @@ def _run_plain(name: str = "", *words: str) -> None:
 
         if (options := _mcp.parse(list(words))) is not None:
             _mcp.serve(options)
-    elif name == "serve" and not words:
+    elif name == "serve" and not words and sys.platform == "linux":
         from sandboxd.base.paths import Dirs
         from sandboxd.daemon.server import serve
 

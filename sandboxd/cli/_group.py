@@ -2,11 +2,22 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
+
+from sandboxd.base.locations import require_linux
+
+_WITH_A_REMOTE_DAEMON = ("run", "call", "tools", "mcp")
+
+
+def _only_on_linux() -> typer.Typer:
+    any_words = {"ignore_unknown_options": True, "allow_extra_args": True}
+    (app := typer.Typer()).command(help="Only on Linux.", context_settings=any_words)(require_linux)
+    return app
 
 
 class _Commands(Mapping[str, Any]):
@@ -19,7 +30,9 @@ class _Commands(Mapping[str, Any]):
         self._modules = {s.rstrip("_").replace("_", "-"): s for s in stems if s[0].isalpha()}
 
     def __getitem__(self, name: str) -> Any:
-        app = importlib.import_module(f"{__package__}.{self._modules[name]}").app
+        module = f"{__package__}.{self._modules[name]}"
+        is_usable = sys.platform == "linux" or name in _WITH_A_REMOTE_DAEMON
+        app = importlib.import_module(module).app if is_usable else _only_on_linux()
         app.rich_markup_mode = None
         command = typer.main.get_command(app)
         command.name = name

@@ -1,41 +1,35 @@
 """Implements `sandboxd mcp` over stdio without typer. mcp.py declares the options."""
 
 import signal
-from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from types import SimpleNamespace as Options
+from typing import NoReturn
 
 from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
-from sandboxd.cli._without_typer import fill_closed_streams, plain_options, variable
+from sandboxd.cli._without_typer import (
+    SHARED_OPTIONS,
+    chosen,
+    fill_closed_streams,
+    plain_options,
+    remote_daemon,
+    variable,
+)
 from sandboxd.client import fields
 from sandboxd.client.light import protobuf
-from sandboxd.shim import front
 from sandboxd.shim.host_process import host_process
 
-
-class Options(NamedTuple):
-    client: str | None = None
-    project: str | None = None
-    only: str = ""
-    on_demand: bool = False
-    profile: str = ""
-    read: Sequence[str] = ()
-    write: Sequence[str] = ()
-    network: Sequence[str] = ()
-    publish: Sequence[str] = ()
-    env: Sequence[str] = ()
-    keep: bool = False
+OPTIONS = {**SHARED_OPTIONS, "only": "", "on_demand": False, "profile": "", "keep": False}
 
 
 def parse(words: list[str]) -> Options | None:
     """None if typer has to do it."""
-    found = plain_options(words, Options._field_defaults)
-    return Options(**found[0]) if found and not found[1] else None
+    found = plain_options(words, OPTIONS)
+    return chosen(OPTIONS, found[0]) if found and not found[1] else None
 
 
-def caller(options: Options, host: str) -> bytes:
+def caller(options: Options, host: str, is_remote: bool) -> bytes:
     """The serialized `Caller`."""
-    shell = fields.profile(options._asdict() | {"env": dict(map(variable, options.env))})
+    shell = fields.profile(vars(options) | {"env": dict(map(variable, options.env))})
     shell["keep"] = options.keep
     own: fields.Fields = {"only_server": options.only, "on_demand": options.on_demand}
     if any(shell.values()):
@@ -45,12 +39,27 @@ def caller(options: Options, host: str) -> bytes:
                 f"a server's profile is set under [servers.{options.only}] in the config"
             )
         own["shell"] = shell
-    who = fields.caller(options.client, options.project) | own | {"host_process": host}
-    return protobuf.encode(protobuf.CALLER, who)
+    if is_remote and (
+        grant := next((key for key in shell if key in SHARED_OPTIONS and shell[key]), None)
+    ):
+        raise RequestError(f"a remote daemon takes no --{grant}; choose a --profile that has it")
+    who = fields.caller(options.client, options.project, is_remote=is_remote)
+    return protobuf.encode(protobuf.CALLER, who | own | {"host_process": host})
 
 
 def serve(options: Options) -> NoReturn:
     fill_closed_streams()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    host = host_process()
-    front.serve(Dirs.find(), host, caller(options, host))
+    host, target = host_process(), remote_daemon(vars(options))
+    who = caller(options, host, bool(target))
+    if target:
+        from sandboxd.shim import quick_import
+
+        quick_import.prepare()
+        from sandboxd.shim import remote_stdio
+
+        remote_stdio.serve(target, who)
+    dirs = Dirs.find()
+    from sandboxd.shim import front
+
+    front.serve(dirs, host, who)

@@ -46,6 +46,23 @@ Publish = Annotated[
 Env = Annotated[list[str] | None, repeatable("NAME[=VALUE]", "Set a variable, or pass yours on.")]
 
 
+def _remote(name: str, metavar: str, text: str) -> Any:
+    flag, default = f"--{name.replace('_', '-')}", f"By default $SANDBOXD_{name.upper()}."
+    return typer.Option(flag, metavar=metavar, help=f"{text} {default}")
+
+
+Address = Annotated[str | None, _remote("address", "HOST:PORT", "Use the daemon there.")]
+TokenFile = Annotated[
+    str | None, _remote("token_file", "FILE", "The token for it, in place of $SANDBOXD_TOKEN.")
+]
+Ca = Annotated[str | None, _remote("ca", "FILE", "The authority of its certificate.")]
+Certificate = Annotated[str | None, _remote("certificate", "FILE", "A client certificate for it.")]
+Key = Annotated[str | None, _remote("key", "FILE", "That certificate's private key.")]
+ServerName = Annotated[
+    str | None, _remote("server_name", "NAME", "The name in its certificate, if not HOST.")
+]
+
+
 def list_by_default(app: typer.Typer, list_: Callable[..., None]) -> None:
     """Gives a group the command `list`, which also runs when none is named."""
     app.command("list")(list_)

@@ -3,16 +3,20 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from types import SimpleNamespace as Options
+from typing import Any, NoReturn
 
 from sandboxd.base.errors import SandboxdError
 from sandboxd.cli._without_typer import (
+    SHARED_OPTIONS,
+    chosen,
     fill_closed_streams,
     plain_options,
     print_json,
     print_notes,
+    remote_daemon,
     seconds,
     variable,
     warn,
@@ -25,26 +29,24 @@ from sandboxd.client.light import protobuf
 OWN_FAILURE = 125
 
 
-class Options(NamedTuple):
-    command: list[str]
-    profile: str = "default"
-    read: Sequence[str] = ()
-    write: Sequence[str] = ()
-    network: Sequence[str] = ()
-    publish: Sequence[str] = ()
-    env: Sequence[str] = ()
-    timeout: str | None = None
-    client: str | None = None
-    project: str | None = None
-    explain: bool = False
-    json: bool = False
-    no_terminal: bool = False
+OPTIONS = {
+    **SHARED_OPTIONS,
+    "profile": "default",
+    "timeout": None,
+    "input": (),
+    "output": None,
+    **dict.fromkeys(("explain", "json", "no_terminal"), False),
+}
 
 
 def parse(words: list[str]) -> Options | None:
     """None if typer has to do it."""
-    found = plain_options(words, Options._field_defaults)
-    return Options(found[1], **found[0]) if found and found[1] else None
+    found = plain_options(words, OPTIONS)
+    return with_command(found[1], found[0]) if found and found[1] else None
+
+
+def with_command(command: list[str], given: Mapping[str, Any]) -> Options:
+    return Options(command=command, **vars(chosen(OPTIONS, given)))
 
 
 def run(options: Options) -> NoReturn:
@@ -54,30 +56,46 @@ def run(options: Options) -> NoReturn:
     told: list[str] = []
 
     def tell(note: str) -> None:
-        told.append(_with_flag(note, options.profile))
+        told.append(note if target else _with_flag(note, options.profile))
         with suppress(BrokenPipeError), attached.line_mode():
             warn(told[-1])
 
+    def keep(file: bytes) -> None:
+        from sandboxd.cli._files import write_output
+
+        if options.output:
+            write_output(options.output, file)
+
     try:
+        target = remote_daemon(vars(options))
         wants_terminal = not (options.json or options.no_terminal)
-        attached = AttachedCommand(_command(options), terminal=wants_terminal)
-        report = attached.run(capture=options.json, on_note=tell)
+        attached = AttachedCommand(_command(options, bool(target)), terminal=wants_terminal)
+        report = attached.run(target, capture=options.json, on_note=tell, on_file=keep)
     except SandboxdError as error:
         warn(str(error))
         sys.exit(OWN_FAILURE)
     summary = protobuf.decode(protobuf.QUIET_REPORT, report)
     if options.json or "" in summary:
         with suppress(BrokenPipeError):
-            _print_report(report, options, attached.captured, told)
+            _print_report(report, options, attached.captured, told, bool(target))
     status = summary.get("exit_code", OWN_FAILURE)
     attached.share_fate(status - 128)
     os._exit(status)  # tearing down the interpreter would take longer than the call did
 
 
-def _command(options: Options) -> fields.Fields:
+def _command(options: Options, is_remote: bool) -> fields.Fields:
     timeout = seconds("--timeout", options.timeout)
-    return fields.profile(options._asdict() | {"env": dict(map(variable, options.env))}) | {
-        "caller": fields.caller(options.client, options.project),
+    files = []
+    if options.input or options.output:
+        from sandboxd.cli._files import prepare_output, read_inputs
+
+        files = read_inputs(options.input)
+        if options.output:
+            prepare_output(options.output)
+    return fields.profile(vars(options) | {"env": dict(map(variable, options.env))}) | {
+        "caller": fields.caller(options.client, options.project, is_remote=is_remote),
+        "files": files,
+        "return_files": bool(options.output),
         "argv": [*map(os.fsencode, options.command)],
         "timeout_seconds": None if timeout is None else float(timeout),
         "explain": options.explain,
@@ -85,7 +103,7 @@ def _command(options: Options) -> fields.Fields:
 
 
 def _print_report(
-    data: bytes, options: Options, output: dict[str, bytearray], told: list[str]
+    data: bytes, options: Options, output: dict[str, bytearray], told: list[str], is_remote: bool
 ) -> None:
     from dataclasses import replace
 
@@ -97,6 +115,8 @@ def _print_report(
         texts = {name: text.decode(errors="replace") for name, text in output.items()}
         print_json(texts | {"report": report.to_json()})
         sys.stdout.flush()
+    elif is_remote:  # where no flag adds a grant
+        print_notes(report, "\n".join(told))
     else:
         denials = (replace(d, hint=_with_flag(d.hint, options.profile)) for d in report.denials)
         print_notes(replace(report, denials=tuple(denials)), "\n".join(told))

@@ -3,13 +3,36 @@
 import os
 import sys
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from sandboxd.base.errors import RequestError
 from sandboxd.base.text import printable
+from sandboxd.client.remote.target import Target
 
 if TYPE_CHECKING:
     from sandboxd.base.report import Report
+
+
+# The options that `run` and `mcp` share, with their defaults.
+SHARED_OPTIONS: Mapping[str, Any] = {
+    **dict.fromkeys(("read", "write", "network", "publish", "env"), ()),
+    **dict.fromkeys(("client", "project", "address", "token_file", "ca", "certificate", "key")),
+    "server_name": None,
+}
+
+
+def chosen(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> SimpleNamespace:
+    """The options, from what `plain_options` or typer has read."""
+    values = {name: given[name] for name in defaults if given.get(name) is not None}
+    lists = {name: tuple(values[name]) for name in values if defaults[name] == ()}
+    return SimpleNamespace(**{**defaults, **values, **lists})
+
+
+def remote_daemon(options: Mapping[str, Any]) -> Target | None:
+    if target := Target.find(options):
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # our messages say it better
+    return target
 
 
 def plain_options(

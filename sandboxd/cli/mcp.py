@@ -1,7 +1,7 @@
 """`sandboxd mcp`."""
 
 import signal
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,16 +9,22 @@ from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli import _mcp
 from sandboxd.cli._options import (
+    Address,
+    Ca,
+    Certificate,
     ClientName,
     Env,
+    Key,
     Network,
     Project,
     Publish,
     Read,
+    ServerName,
+    TokenFile,
     Write,
     repeatable,
 )
-from sandboxd.shim import front
+from sandboxd.cli._without_typer import chosen, remote_daemon
 from sandboxd.shim.host_process import host_process
 
 app = typer.Typer()
@@ -62,19 +68,30 @@ def mcp(
     allow_origin: Annotated[
         list[str] | None, repeatable("URL", "Also accept this Origin header.")
     ] = None,
+    address: Address = None,
+    token_file: TokenFile = None,
+    ca: Ca = None,
+    certificate: Certificate = None,
+    key: Key = None,
+    server_name: ServerName = None,
 ) -> None:
     """Serve the tools to an MCP host, over stdio or HTTP."""
     if http is None and (no_auth or allow_host or allow_origin):
         raise RequestError("--no-auth, --allow-host and --allow-origin go with --http")
     if http is not None and client and not no_auth:
         raise RequestError("over HTTP the token names the client; drop --client or add --no-auth")
-    lists = (tuple(one or ()) for one in (read, write, network, publish, env))
-    shell: tuple[Any, ...] = (profile, *lists, keep)
-    options = _mcp.Options(client, project, only, on_demand, *shell)
+    options = chosen(_mcp.OPTIONS, locals())
     if http is None:
         _mcp.serve(options)
-    caller = _mcp.caller(options, host_process() if no_auth else "")
-    front.start_daemon(dirs := Dirs.find())
+    if remote_daemon(vars(options)):
+        raise RequestError(
+            "--http serves only this machine's daemon; run it beside that one, or use stdio here. "
+            'For the local daemon, pass --address ""'
+        )
+    caller, dirs = _mcp.caller(options, host_process() if no_auth else "", False), Dirs.find()
+    from sandboxd.shim import front
+
+    front.start_daemon(dirs)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     from sandboxd.shim.http import Endpoint, serve
 

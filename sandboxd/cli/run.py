@@ -7,16 +7,23 @@ from typer.core import TyperCommand
 
 from sandboxd.cli import _run
 from sandboxd.cli._options import (
+    Address,
+    Ca,
+    Certificate,
     ClientName,
     Env,
     Explain,
     Json,
+    Key,
     Network,
     Project,
     Publish,
     Read,
+    ServerName,
     Timeout,
+    TokenFile,
     Write,
+    repeatable,
 )
 
 app = typer.Typer()
@@ -42,6 +49,15 @@ def run(
     network: Network = None,
     publish: Publish = None,
     env: Env = None,
+    input: Annotated[
+        list[str] | None, repeatable("PATH", "Copy this file or directory to /scratch.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR", help="Copy what it leaves in /scratch/out to this new directory."
+        ),
+    ] = None,
     timeout: Timeout = None,
     client: ClientName = None,
     project: Project = None,
@@ -49,13 +65,17 @@ def run(
     no_terminal: Annotated[
         bool, typer.Option("--no-terminal", help="Give it pipes, even from a terminal.")
     ] = False,
-    as_json: Json = False,
+    json: Json = False,
+    address: Address = None,
+    token_file: TokenFile = None,
+    ca: Ca = None,
+    certificate: Certificate = None,
+    key: Key = None,
+    server_name: ServerName = None,
 ) -> None:
     """Run one command in a fresh sandbox.
 
     Its input, output, signals and exit status pass through. Exits with 125 if sandboxd itself
     fails or refuses.
     """
-    lists = (tuple(one or ()) for one in (read, write, network, publish, env))
-    rest: tuple[Any, ...] = (*lists, timeout, client, project, explain, as_json, no_terminal)
-    _run.run(_run.Options(command, profile, *rest))
+    _run.run(_run.with_command(command, locals()))

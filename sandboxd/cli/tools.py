@@ -4,21 +4,44 @@ import json
 
 import typer
 
-from sandboxd.cli._options import ClientName, Json, Project
+from sandboxd.cli._options import (
+    Address,
+    Ca,
+    Certificate,
+    ClientName,
+    Json,
+    Key,
+    Project,
+    ServerName,
+    TokenFile,
+)
 from sandboxd.cli._output import print_json, print_table, warn
-from sandboxd.client.connector import daemon_channel
-from sandboxd.client.requests import caller
-from sandboxd.rpc.v1.sandboxd_pb2 import ListToolsRequest
-from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
+from sandboxd.cli._without_typer import remote_daemon
 
 app = typer.Typer()
 
 
 @app.command()
-def tools(client: ClientName = None, project: Project = None, as_json: Json = False) -> None:
+def tools(
+    client: ClientName = None,
+    project: Project = None,
+    as_json: Json = False,
+    address: Address = None,
+    token_file: TokenFile = None,
+    ca: Ca = None,
+    certificate: Certificate = None,
+    key: Key = None,
+    server_name: ServerName = None,
+) -> None:
     """List the tools on offer. --json prints their MCP definitions."""
-    request = ListToolsRequest(caller=caller(client, project))
-    with daemon_channel() as channel:
+    target = remote_daemon(locals())  # before gRPC is imported, and reads its variables
+    from sandboxd.client.connector import daemon_channel
+    from sandboxd.client.requests import caller
+    from sandboxd.rpc.v1.sandboxd_pb2 import ListToolsRequest
+    from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
+
+    request = ListToolsRequest(caller=caller(client, project, is_remote=bool(target)))
+    with daemon_channel(target) as channel:
         listing = SandboxServiceStub(channel).ListTools(request)
     definitions = [json.loads(tool) for tool in listing.tools_json]
     if as_json:

@@ -9,9 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
 
-from sandboxd.base.paths import Dirs
 from sandboxd.client import requests
-from sandboxd.client.connector import Connector, cancelled_on_exit, converted_errors
+from sandboxd.client.connector import (
+    AnyConnector,
+    cancelled_on_exit,
+    connector_for,
+    converted_errors,
+)
+from sandboxd.client.remote.target import RemoteOptions, Target, check_names
 from sandboxd.client.request_stream import RequestStream
 from sandboxd.client.requests import RunOptions, StrPath
 from sandboxd.client.results import (
@@ -32,7 +37,7 @@ if TYPE_CHECKING:
 class AsyncConnector:
     """Opens a gRPC channel on the event loop that first uses it, starting the daemon if needed."""
 
-    def __init__(self, connector: Connector) -> None:
+    def __init__(self, connector: AnyConnector) -> None:
         self.connector = connector
         self._channel: grpc.aio.Channel | None = None
 
@@ -65,9 +70,11 @@ class AsyncClient:
         project: StrPath | None = None,
         home: StrPath | None = None,
         start: bool = True,
+        **remote: Unpack[RemoteOptions],
     ) -> None:
-        self._caller = requests.caller(name, project)
-        self._daemon = AsyncConnector(Connector(Dirs.find(home), start=start))
+        target = Target.find(check_names(remote))
+        self._caller = requests.caller(name, project, is_remote=target is not None)
+        self._daemon = AsyncConnector(connector_for(target, home, start=start))
 
     async def run(
         self,
@@ -126,7 +133,7 @@ class AsyncClient:
 
 
 async def _run_with_input(
-    connector: Connector,
+    connector: AnyConnector,
     command: wire.RunRequest,
     stdin: bytes | str | AsyncIterable[bytes],
     output: RunCollector,

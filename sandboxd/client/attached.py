@@ -10,16 +10,19 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
-from sandboxd.base.errors import HostError
+from sandboxd.base import locations
+from sandboxd.base.errors import HostError, UnavailableError
 from sandboxd.client.fields import Fields
 from sandboxd.client.light import protobuf
-from sandboxd.client.light.rpc import Rpc
+from sandboxd.client.remote.target import Target
 from sandboxd.client.request_stream import STDIN_CHUNK, RequestStream
 from sandboxd.client.terminal import CallersTerminal
 
 # Not SIGQUIT: it ends this process, and so the sandbox, whatever the command ignores.
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_ON_LINUX = {"SIGHUP": 1, "SIGINT": 2, "SIGTERM": 15, "SIGUSR1": 10, "SIGUSR2": 12}
+# By this system's numbers, for those that it has.
+_FORWARDED = {getattr(signal, name): n for name, n in _ON_LINUX.items() if hasattr(signal, name)}
+_ENDING = (1, 2, 15)
 _STREAMS = {"stdout": 1, "stderr": 2}  # descriptors, and values of `OutputStream`
 _RUN = "/sandboxd.v1.SandboxService/Run"
 _STUCK_AFTER = 1.0
@@ -42,21 +45,29 @@ class AttachedCommand:
         # The signals that this process would have met if it were the command.
         self.signals: set[int] = set()
 
-    def run(self, *, capture: bool, on_note: Callable[[str], None]) -> bytes:
+    def run(
+        self,
+        target: Target | None,
+        *,
+        capture: bool,
+        on_note: Callable[[str], None],
+        on_file: Callable[[bytes], None],
+    ) -> bytes:
         """Returns the serialized `Report`. The sandbox does not outlive this process."""
         if terminal := self._terminal:
             signal.signal(signal.SIGWINCH, lambda *_: self._stream.send(resize=terminal.size()))
             signal.signal(signal.SIGQUIT, lambda number, _: self._die_of(number))
-        rpc = Rpc()
+        call = _connect(target)
         with terminal or nullcontext(), self._stream:
             # In the background, reading the terminal would stop a command that wants no input.
-            signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+            if hasattr(signal, "SIGTTIN"):
+                signal.signal(signal.SIGTTIN, signal.SIG_IGN)
             for number in _FORWARDED:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, self._forward)
-            responses, event = rpc.call(_RUN, iter(self._stream)), Fields()
+            responses, event = call(_RUN, iter(self._stream)), Fields()
             while "report" not in event:
-                event = protobuf.decode(protobuf.RUN_RESPONSE, next(responses))
+                event = protobuf.decode(protobuf.RUN_RESPONSE, _next(responses))
                 for name, value in event.items():
                     if name in _STREAMS and capture:
                         self.captured[name] += value
@@ -64,6 +75,8 @@ class AttachedCommand:
                         self._write(_STREAMS[name], value)
                     elif name == "stdin_taken":
                         self._stream.taken(value)
+                    elif name == "file":
+                        on_file(value)
                     elif name == "note":
                         on_note(value.decode())
                     elif name == "terminal_ready" and terminal:
@@ -76,6 +89,7 @@ class AttachedCommand:
 
     def share_fate(self, number: int) -> None:
         """Dies of the signal that ended the command, if it would have met that in its place."""
+        number = next((own for own, there in _FORWARDED.items() if there == number), number)
         if self._terminal and number == signal.SIGINT and self._terminal.was_interrupted:
             # As the terminal would have, so that a script around this process stops too.
             signal.signal(number, signal.SIG_DFL)
@@ -92,9 +106,9 @@ class AttachedCommand:
 
     def _forward(self, number: int, _: object) -> None:
         self.signals.add(number)
-        self._stream.send(signal=number)
+        self._stream.send(signal=_FORWARDED[number])
         # If stdout's reader has stalled, we would block and never see the command end.
-        if number in _ENDING and (fd := self._writing):
+        if _FORWARDED[number] in _ENDING and os.name == "posix" and (fd := self._writing):
             self._writing = None  # so that another signal does not restart the wait
             if not select.select([], [fd], [], _STUCK_AFTER)[1]:
                 self._die_of(number)
@@ -110,11 +124,31 @@ class AttachedCommand:
                 select.select([], [fd], [])
             except BrokenPipeError:
                 self._closed.add(fd)
-                self.signals.add(signal.SIGPIPE)
+                if hasattr(signal, "SIGPIPE"):
+                    self.signals.add(signal.SIGPIPE)
                 self._stream.send(close_output=fd)
             except OSError as error:
                 raise HostError(f"cannot write the command's output: {error.strerror}") from None
         self._writing = None
+
+
+def _connect(target: Target | None) -> Callable[[str, Iterator[bytes]], Iterator[bytes]]:
+    if target:
+        from sandboxd.client.remote.call import RemoteCall
+        from sandboxd.client.remote.channels import Channels
+
+        channels = Channels(target, stays=False)
+        return lambda method, requests: RemoteCall(channels, method, requests)
+    locations.require_linux()
+    from sandboxd.client.light.rpc import Rpc
+
+    return Rpc().call
+
+
+def _next(responses: Iterator[bytes]) -> bytes:
+    if (response := next(responses, None)) is None:
+        raise UnavailableError("the daemon ended the call without a report")
+    return response
 
 
 def _standard_input() -> Iterator[bytes]:

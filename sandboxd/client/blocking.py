@@ -7,9 +7,13 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from sandboxd.base.paths import Dirs
 from sandboxd.client import requests
-from sandboxd.client.connector import Connector, cancelled_on_exit, converted_errors
+from sandboxd.client.connector import (
+    cancelled_on_exit,
+    connector_for,
+    converted_errors,
+)
+from sandboxd.client.remote.target import RemoteOptions, Target, check_names
 from sandboxd.client.request_stream import RequestStream
 from sandboxd.client.requests import RunOptions, StrPath
 from sandboxd.client.results import (
@@ -29,6 +33,7 @@ class Client:
 
     `name` is the client's name in the config, `project` is what `{project}` stands for, and `home`
     takes the place of SANDBOXD_HOME. A call starts the daemon if none runs, unless `start` is off.
+    With an `address`, or SANDBOXD_ADDRESS, calls go there and never to this machine's daemon.
     """
 
     def __init__(
@@ -38,9 +43,11 @@ class Client:
         project: StrPath | None = None,
         home: StrPath | None = None,
         start: bool = True,
+        **remote: Unpack[RemoteOptions],
     ) -> None:
-        self._caller = requests.caller(name, project)
-        self._connector = Connector(Dirs.find(home), start=start)
+        target = Target.find(check_names(remote))
+        self._caller = requests.caller(name, project, is_remote=target is not None)
+        self._connector = connector_for(target, home, start=start)
         self._channel = self._connector.channel()
         self._stub = SandboxServiceStub(self._channel)
 

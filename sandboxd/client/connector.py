@@ -4,15 +4,17 @@ import os
 import select
 import threading
 from collections.abc import Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from io import FileIO
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import grpc
 
 from sandboxd.base.errors import SandboxdError, UnavailableError
 from sandboxd.base.paths import Dirs
+from sandboxd.client.fields import StrPath
+from sandboxd.client.remote.target import Target
 from sandboxd.rpc.convert import NOT_RUN, TRANSPORT_OPTIONS, error_of
 
 _OPTIONS = (
@@ -32,6 +34,31 @@ class NotRunError(UnavailableError):
     """The daemon started nothing, so it is safe to try again."""
 
 
+class UnreachableError(UnavailableError):
+    """No remote daemon took the call, for as long as it was worth trying."""
+
+
+class AnyConnector(Protocol):
+    """For the daemon of this machine, or a remote one."""
+
+    def is_up(self) -> bool: ...
+    def may_be_up(self) -> bool: ...
+    def ensure(self) -> None: ...
+    def channel(self) -> grpc.Channel: ...
+    def async_channel(self) -> grpc.aio.Channel: ...
+    def close(self) -> None: ...
+
+
+def connector_for(
+    target: Target | None, home: StrPath | None = None, *, start: bool = True
+) -> AnyConnector:
+    if target is None:
+        return Connector(Dirs.find(home), start=start)
+    from sandboxd.client.remote.connector import RemoteConnector
+
+    return RemoteConnector(target)
+
+
 class Connector:
     """Starts the daemon on demand and opens channels. Checking a live one costs two syscalls."""
 
@@ -49,6 +76,12 @@ class Connector:
         exited.register(pidfd, select.POLLIN)
         # A daemon that is stopping has removed its socket.
         return not exited.poll(0) and os.access(self._socket, os.F_OK)
+
+    def may_be_up(self) -> bool:
+        """Also if it is not the daemon that was last used. This starts none."""
+        from sandboxd.client import starter
+
+        return starter.listener(self.dirs) is not None
 
     def ensure(self) -> None:
         """Starts the daemon unless it runs, and waits until it listens."""
@@ -117,10 +150,9 @@ def cancelled_on_exit(rpc: Any) -> Iterator[None]:
 
 
 @contextmanager
-def daemon_channel() -> Iterator[grpc.Channel]:
+def daemon_channel(target: Target | None = None) -> Iterator[grpc.Channel]:
     """A channel for one command. Inside the block, a failed RPC raises a SandboxdError."""
-    connector = Connector()
-    connector.ensure()
-    connector.close()
-    with connector.channel() as channel, converted_errors():
-        yield channel
+    with closing(connector_for(target)) as connector:
+        connector.ensure()
+        with connector.channel() as channel, converted_errors():
+            yield channel

@@ -13,7 +13,13 @@ Fields = dict[str, Any]
 StrPath = str | os.PathLike[str]
 
 
-def caller(name: str | None, project: StrPath | None) -> Fields:
+def caller(name: str | None, project: StrPath | None, *, is_remote: bool = False) -> Fields:
+    if is_remote and project:
+        raise RequestError(
+            "a remote daemon cannot see a project; drop it, and send files as inputs"
+        )
+    if is_remote:
+        return {"client": name}
     if project := project or os.environ.get("CLAUDE_PROJECT_DIR"):
         project = os.path.abspath(os.path.expanduser(project))
     else:

@@ -1,6 +1,5 @@
 """Streams input and signals to a running command."""
 
-import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from queue import SimpleQueue
@@ -9,6 +8,7 @@ from typing import Any, Self
 STDIN_CHUNK = 64 << 10
 # The daemon always takes this many chunks, so a signal never waits behind them.
 STDIN_WINDOW = 16
+_SIGKILL = 9  # which Windows does not define
 
 
 class RequestStream:
@@ -65,7 +65,7 @@ class RequestStream:
         except Exception as error:
             # Kill the command, so that it cannot take half its input for the whole.
             self._error = error
-            self.send(signal=signal.SIGKILL)
+            self.send(signal=_SIGKILL)
         else:
             self.send(close_stdin=True)
 

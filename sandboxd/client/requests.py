@@ -34,9 +34,11 @@ class RunOptions(TypedDict, total=False):
     explain: bool
 
 
-def caller(name: str | None = None, project: StrPath | None = None) -> Caller:
+def caller(
+    name: str | None = None, project: StrPath | None = None, *, is_remote: bool = False
+) -> Caller:
     with as_request_error():
-        return Caller(**fields.caller(name, project))
+        return Caller(**fields.caller(name, project, is_remote=is_remote))
 
 
 def command(who: Caller, argv: Sequence[StrPath | bytes], options: RunOptions) -> wire.RunRequest:
@@ -94,5 +96,6 @@ def as_json(value: object) -> bytes:
 def check_size(size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
         raise RequestError(
-            f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB; grant large files with `read`"
+            f"the request is over {MAX_MESSAGE_BYTES >> 20} MiB; grant large files with `read`, "
+            "or send them on a command's standard input"
         )

@@ -1,13 +1,19 @@
 """The terminal that `sandboxd run` was started from. Only bytes and its size go to the sandbox."""
 
 import os
-import termios
-import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
 from sandboxd.client.fields import Fields
+
+try:
+    import termios
+    import tty
+except ImportError:  # on Windows a command gets pipes
+    _CAN_PASS_KEYS = False
+else:
+    _CAN_PASS_KEYS = True
 
 _VARIABLES = ("TERM", "COLORTERM")
 _CTRL_C = b"\x03"
@@ -24,7 +30,7 @@ class CallersTerminal:
     @classmethod
     def find(cls) -> Self | None:
         """None in a pipeline or in the background, where other programs have a use for the keys."""
-        if not (os.isatty(0) and _is_the_same(1)):
+        if not (_CAN_PASS_KEYS and os.isatty(0) and _is_the_same(1)):
             return None
         with suppress(OSError):  # it is not this process's controlling terminal
             if os.tcgetpgrp(0) != os.getpgrp():

@@ -14,6 +14,7 @@ from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result, explained
 from sandboxd.call.tool import Tool
 from sandboxd.daemon.daemon import Daemon
+from sandboxd.daemon.requests import NotRunError
 from sandboxd.daemon.slots import milliseconds_since
 from sandboxd.gate import remote_callers
 from sandboxd.gate.approval.network import NetworkQuestions
@@ -102,6 +103,8 @@ async def refuse(
     cause = error if isinstance(error, CallCancelledError) else explained(error)
     result = Result.of_error(cause)
     report = await AuditEntry(daemon.audit, call, authz).refuse(result)
+    if isinstance(cause, CallCancelledError) and call.caller.is_remote and daemon.stopping.is_set():
+        raise NotRunError("the daemon stopped before the call's turn came; try again")
     if isinstance(cause, UnknownToolError | HostError):
         raise cause from None
     return result, report

@@ -9,7 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from sandboxd.base.errors import RequestError, SandboxdError, UnavailableError
+from sandboxd.base.errors import BusyError, RequestError, SandboxdError, UnavailableError
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.result import explained
 from sandboxd.daemon import remote_fields
@@ -96,7 +96,9 @@ class Requests:
             raise
         if isinstance(result, SandboxdError):
             message = wire_text(str(result)).encode()[:_MAX_STATUS_BYTES].decode(errors="ignore")
-            trailers = [(NOT_RUN, "1")] if isinstance(result, NotRunError) else []
+            # Another daemon may have room.
+            is_safe = isinstance(result, NotRunError | BusyError if is_remote else NotRunError)
+            trailers = [(NOT_RUN, "1")] if is_safe else []
             await context.abort(status_of(result), message, tuple(trailers))
         return result
 

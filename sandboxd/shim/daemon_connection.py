@@ -7,12 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from sandboxd.base.errors import SandboxdError, UnavailableError
-from sandboxd.client import starter
 from sandboxd.client.asynchronous import AsyncConnector
-from sandboxd.client.connector import NotRunError, converted_errors
+from sandboxd.client.connector import Connector, NotRunError, UnreachableError, converted_errors
 from sandboxd.client.requests import as_json, check_size
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.rpc.v1.caller_pb2 import Caller
+from sandboxd.rpc.v1.caller_pb2 import Caller, History
 from sandboxd.shim.framing import with_surrogates
 from sandboxd.shim.payloads import Json, error_object
 
@@ -20,6 +19,7 @@ Event = wire.Notification | wire.Question | wire.Reply | Exception
 Listener = Callable[[wire.Notification], Awaitable[None]]
 
 _ATTEMPTS = 3
+_REMOTE_ATTEMPTS = 8  # several daemons may be draining in turn
 _RECONNECT_SECONDS = 2.0
 _MAX_BACKLOG = 1000
 _LISTS = ("tools", "prompts", "resources")
@@ -46,8 +46,11 @@ class DaemonConnection:
         self._pending: dict[str, PendingRequest] = {}
         self._connecting = asyncio.Lock()
         self._id = ""
-        self._outbox: asyncio.Queue[wire.ConnectRequest] = asyncio.Queue()
-        self._reader: asyncio.Task[None] | None = None
+        self._has_connected = False
+        # A draining daemon keeps its stream, for the calls that it still runs.
+        self._streams: dict[asyncio.Task[None], asyncio.Queue[wire.ConnectRequest]] = {}
+        self._history = History()
+        self.is_remote = not isinstance(daemon.connector, Connector)
 
     @property
     def id(self) -> str:
@@ -71,17 +74,26 @@ class DaemonConnection:
 
     def answer(self, question: wire.Question, result: Json) -> None:
         answer = wire.Answer(question_id=question.id, result_json=with_surrogates(as_json(result)))
-        self._outbox.put_nowait(wire.ConnectRequest(answer=answer))
+        self._send_answer(answer)
 
     def refuse(self, question: wire.Question, error: Json) -> None:
         answer = wire.Answer(question_id=question.id, error_json=as_json(error))
-        self._outbox.put_nowait(wire.ConnectRequest(answer=answer))
+        self._send_answer(answer)
 
     def close(self) -> None:
         for pending in self._pending.values():
             pending.cancel()
-        if self._reader:
-            self._reader.cancel()
+        for reader in self._streams:
+            reader.cancel()
+
+    def _send_answer(self, answer: wire.Answer) -> None:
+        for outbox in self._streams.values():  # a daemon ignores one that is not for it
+            outbox.put_nowait(wire.ConnectRequest(answer=answer))
+
+    def _remember(self, history: History) -> None:
+        for name in ("exposures", "kept"):
+            known = getattr(self._history, name)
+            known.extend(set(getattr(history, name)) - set(known))
 
     async def _pump(
         self, request: wire.CallToolRequest | wire.ForwardRequest, pending: PendingRequest
@@ -99,6 +111,7 @@ class DaemonConnection:
                 responses.cancel()
             if not isinstance(reply, wire.Reply):
                 raise UnavailableError("the daemon ended the call without a reply")
+            self._remember(reply.history)
             return reply
 
         try:
@@ -108,12 +121,14 @@ class DaemonConnection:
 
     async def _send(self, request: Any, rpc: Callable[[Any], Awaitable[Any]]) -> Any:
         """Makes an RPC, and retries only if the daemon says that nothing ran."""
-        attempts_left = _ATTEMPTS
+        attempts_left = _REMOTE_ATTEMPTS if self.is_remote else _ATTEMPTS
         while True:
             attempts_left -= 1
             try:
                 stub = await self._daemon.stub()
                 request.caller.connection_id = await self._connect(stub)
+                if self._history.ListFields():
+                    request.caller.history.CopyFrom(self._history)
                 with converted_errors():
                     return await rpc(stub)
             except NotRunError:
@@ -134,20 +149,23 @@ class DaemonConnection:
                     with suppress(asyncio.InvalidStateError):
                         await stream.write(wire.ConnectRequest(caller=self.caller))
                     self._id = str((await stream.read()).connection_id)
+            except UnreachableError:
+                raise
             except UnavailableError as error:
                 raise NotRunError(str(error)) from None
             finally:
                 if not self._id:
                     stream.cancel()
-            earlier = self._reader
-            self._outbox = asyncio.Queue()
-            self._reader = asyncio.create_task(self._hold(stream, restarted=earlier is not None))
-            if earlier:
-                earlier.cancel()
+            outbox: asyncio.Queue[wire.ConnectRequest] = asyncio.Queue()
+            reader = asyncio.create_task(self._hold(self._id, stream, outbox, self._has_connected))
+            self._streams[reader], self._has_connected = outbox, True
+            reader.add_done_callback(self._streams.pop)
             return self._id
 
-    async def _hold(self, stream: Any, restarted: bool) -> None:
-        writer = asyncio.create_task(_write(self._outbox, stream))
+    async def _hold(
+        self, own_id: str, stream: Any, outbox: asyncio.Queue[wire.ConnectRequest], restarted: bool
+    ) -> None:
+        writer = asyncio.create_task(_write(outbox, stream))
         try:
             # The config may have changed while no daemon ran.
             for kind in _LISTS if restarted else ():
@@ -158,7 +176,8 @@ class DaemonConnection:
         finally:
             writer.cancel()
             stream.cancel()
-        self._id = ""
+        if self._id == own_id:
+            self._id = ""
         await self._await_next_daemon()
 
     async def _dispatch(self, response: wire.ConnectResponse) -> None:
@@ -173,7 +192,7 @@ class DaemonConnection:
         """Reconnects once a daemon runs. It starts none, or `sandboxd stop` would never last."""
         while not self._id:
             await asyncio.sleep(_RECONNECT_SECONDS)
-            if starter.listener(self._daemon.connector.dirs) is not None:
+            if self._daemon.connector.may_be_up():
                 try:
                     await self._connect(await self._daemon.stub())
                 except UnavailableError:

@@ -100,6 +100,7 @@ class Host:
             return {"tools": [payloads.tool_for(ctx.protocol_version, tool) for tool in tools]}
         self._connection.caller = caller
         is_shell = caller.shell.keep and (ctx.params or {}).get("name") == "run_shell"
+        is_shell &= not self._connection.is_remote  # whose daemon tells of that itself
         if is_shell and self._shell_connection not in (None, self._connection.id):
             self._shell_connection = None
             raise UnavailableError(_SHELL_LOST)

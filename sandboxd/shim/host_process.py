@@ -1,6 +1,7 @@
 """Identifies the MCP host's process."""
 
 import os
+import sys
 from pathlib import Path
 
 # Wrappers that may stand between the MCP host and the shim.
@@ -8,7 +9,11 @@ _WRAPPERS = {"sh", "dash", "bash", "zsh", "env", "nice", "timeout", "uv", "uvx",
 
 
 def host_process() -> str:
-    """An id that all shims of one MCP host share, and that is never reused."""
+    """An id that all shims of one MCP host share, and that on Linux is never reused."""
+    if sys.platform != "linux":
+        import socket
+
+        return f"{socket.gethostname()}:{os.getppid()}"
     boot, pid = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.getppid()
     try:
         while True:

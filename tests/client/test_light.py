@@ -22,7 +22,8 @@ def made_up(schema, descriptor, rng):
 
     def value(field, entry):
         if isinstance(entry, tuple):
-            return made_up(entry[1], field.message_type, rng)
+            message = made_up(entry[1], field.message_type, rng)
+            return [message, message] if field.is_repeated else message
         if field.message_type:
             return {text(): rng.choice(["", text()])}
         if field.type in (field.TYPE_STRING, field.TYPE_BYTES):

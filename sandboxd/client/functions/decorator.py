@@ -1,13 +1,14 @@
 """The `@sandboxed` decorator, and its call to the daemon."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, wraps
+from functools import cache, cached_property, partial, wraps
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
 import anyio
 
@@ -16,10 +17,12 @@ from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Outcome, Report
 from sandboxd.base.text import printable
 from sandboxd.client import requests
-from sandboxd.client.connector import Connector, cancelled_on_exit
+from sandboxd.client.connector import AnyConnector, Connector, cancelled_on_exit, connector_for
 from sandboxd.client.functions import runner
 from sandboxd.client.functions.source_bundle import SourceBundle
+from sandboxd.client.functions.uploads import Uploads
 from sandboxd.client.functions.values import Values
+from sandboxd.client.remote.target import RemoteOptions, Target, check_names
 from sandboxd.client.results import ToolError, failure
 from sandboxd.rpc.convert import report_from_wire
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest
@@ -53,6 +56,7 @@ def sandboxed(
     sensitive: Sequence[str] = ...,
     client: str | None = ...,
     on_result: Callable[[FunctionResult], object] | None = ...,
+    **remote: Unpack[RemoteOptions],
 ) -> Callable[[F], F]: ...
 def sandboxed(
     function: Any = None,
@@ -63,6 +67,7 @@ def sandboxed(
     sensitive: Sequence[str] = (),
     client: str | None = None,
     on_result: Callable[[FunctionResult], object] | None = None,
+    **remote: Unpack[RemoteOptions],
 ) -> Any:
     """Makes each call of a top-level function run in a fresh sandbox, and never in this process.
 
@@ -70,8 +75,9 @@ def sandboxed(
     call from a template that has imported the function's libraries, or the modules listed.
     `sensitive` names the parameters that the audit record leaves out. `on_result` sees each call
     that succeeds. `function.run(...)` returns a FunctionResult in place of the bare value.
+    `address` and its credentials are as for `Client`.
     """
-    decorator = _Decorator(profile, preload, sensitive, client, on_result)
+    decorator = _Decorator(profile, preload, sensitive, client, on_result, check_names(remote))
     return decorator if function is None else decorator(function)
 
 
@@ -82,6 +88,7 @@ class _Decorator:
     sensitive: Sequence[str]
     client: str | None
     on_result: Callable[[FunctionResult], object] | None
+    remote: RemoteOptions
 
     def __call__(self, function: F) -> F:
         remote = _Remote(function, self)
@@ -113,7 +120,9 @@ class _Remote:
 
     def run(self, *args: Any, **kwargs: Any) -> FunctionResult:
         try:
-            return self._finish(self._start(args, kwargs))
+            with cancelled_on_exit(call := self._start(args, kwargs)):
+                response = call.result()
+            return self._finish(response)
         except SandboxdError as error:
             raise _for_the_model(error) from None
 
@@ -121,15 +130,15 @@ class _Remote:
         try:
             call = await anyio.to_thread.run_sync(self._start, args, kwargs)
             with cancelled_on_exit(call):
-                await anyio.to_thread.run_sync(call.code, abandon_on_cancel=True)
-            return self._finish(call)
+                response = await anyio.to_thread.run_sync(call.result, abandon_on_cancel=True)
+            return self._finish(response)
         except SandboxdError as error:
             raise _for_the_model(error) from None
 
     @cached_property
     def _prepared(self) -> tuple[Values, CallFunctionRequest]:
         """The request's fixed parts. Built on the first call, when type hints can resolve."""
-        name, profile = self._inner.__name__, self._options.profile
+        name = self._inner.__name__
         try:
             values = Values(self._function)
             bundle = SourceBundle(
@@ -138,16 +147,12 @@ class _Remote:
         except (TypeError, NameError, SyntaxError, ImportError) as error:
             raise RequestError(f"{name} cannot be sandboxed: {error}") from None
         call = (bundle.sources(), bundle.module, name, values.positional, values.typed)
-        layer = {"extends": profile} if isinstance(profile, str) else dict(profile)
         with requests.as_request_error():
             return values, CallFunctionRequest(
                 name=f"{Path(self._inner.__code__.co_filename).stem}.{name}",
-                interpreter=sys.executable,
                 script=Path(runner.__file__).read_bytes() + f"main{call!a}\n".encode(),
                 sensitive=self._options.sensitive,
                 preload=self._modules_to_preload(values, bundle),
-                profile=layer.pop("extends", "default"),
-                profile_json=requests.as_json(layer),
             )
 
     def _modules_to_preload(self, values: Values, bundle: SourceBundle) -> list[str]:
@@ -160,19 +165,28 @@ class _Remote:
 
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values, common = self._prepared
-        arguments, files = values.encode(args, kwargs)
+        target, profile = Target.find(self._options.remote), self._options.profile
+        layer = {"extends": profile} if isinstance(profile, str) else dict(profile)
+        request = CallFunctionRequest(
+            caller=requests.caller(self._options.client, is_remote=target is not None)
+        )
+        if target:
+            uploads = Uploads(layer.pop("inputs", ()))
+            request.arguments_json = values.encode(args, kwargs, uploads.add)
+            request.files.extend(uploads.files)
+        else:
+            request.arguments_json = values.encode(args, kwargs, partial(_mount, request))
+            request.interpreter = sys.executable
         with requests.as_request_error():
-            request = CallFunctionRequest(arguments_json=arguments, input_files=files)
+            request.profile = layer.pop("extends", "default")
+            request.profile_json = requests.as_json(layer or None)
         request.MergeFrom(common)
-        request.caller.CopyFrom(requests.caller(self._options.client))
         requests.check_size(request.ByteSize())
-        connector, stub = _daemon(Dirs.find())
+        connector, stub = _daemon(target, None if target else Dirs.find())
         connector.ensure()
         return stub.CallFunction.future(request)
 
-    def _finish(self, call: Any) -> FunctionResult:
-        with cancelled_on_exit(call):
-            response = call.result()
+    def _finish(self, response: Any) -> FunctionResult:
         report = report_from_wire(response.report)
         # Not on stdout, which a stdio server needs for the protocol.
         sys.stderr.write("".join(f"{printable(line)}\n" for line in response.log.splitlines()))
@@ -191,9 +205,16 @@ class _Remote:
         return result
 
 
+def _mount(request: CallFunctionRequest, path: Path) -> Path:
+    """The sandbox has the file at its real path."""
+    if (real := os.path.realpath(os.path.expanduser(path))) not in request.input_files:
+        request.input_files.append(real)
+    return Path(real)
+
+
 @cache
-def _daemon(dirs: Dirs) -> tuple[Connector, FunctionServiceStub]:
-    connector = Connector(dirs)
+def _daemon(target: Target | None, dirs: Dirs | None) -> tuple[AnyConnector, FunctionServiceStub]:
+    connector = connector_for(target) if target else Connector(dirs)
     return connector, FunctionServiceStub(connector.channel())
 
 

@@ -1,6 +1,7 @@
 """Collects the source that a function needs from its author's own modules."""
 
 import ast
+import os
 import sys
 import tokenize
 from collections.abc import Callable, Iterator
@@ -37,7 +38,8 @@ class SourceBundle:
         self._want(self.module, function.__name__)
 
     def sources(self) -> dict[str, tuple[str, str]]:
-        return {name: (m.path, m.source()) for name, m in self._modules.items() if m}
+        found = ((name, module) for name, module in self._modules.items() if module)
+        return {name: (one.path.replace(os.sep, "/"), one.source()) for name, one in found}
 
     def _want(self, name: str, attribute: str) -> None:
         if module := self._load(name):

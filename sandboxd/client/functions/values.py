@@ -2,7 +2,6 @@
 
 import base64
 import inspect
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import NoneType, UnionType
@@ -20,6 +19,7 @@ class _Input:
 
 
 InputFile = Annotated[Path, _Input]
+Place = Callable[[Path], Path]
 
 _PLAIN = (str, int, float, bool, NoneType, None, Any, list, dict)
 
@@ -41,11 +41,11 @@ class Values:
         self.positional = [one.name for one in parameters if one.kind is one.POSITIONAL_ONLY]
         self.typed = [name for name, hint in hints.items() if not _is_plain(hint)]
 
-    def encode(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[bytes, list[str]]:
-        """The arguments as JSON, and the input files among them."""
+    def encode(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: Place) -> bytes:
+        """The arguments as JSON. `place` takes each input file, and gives its path inside."""
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        fields, files = [], list[str]()
+        fields = []
         for name, value in bound.arguments.items():
             adapter = self._adapters[name]
             # As in `limit: int = None`.
@@ -58,10 +58,10 @@ class Values:
                 raise RequestError(f"{name}: {_first_problem(error)}") from None
             with as_request_error():
                 if name in self._inputs:
-                    value = _resolved(value, files)
+                    value = _placed(value, place)
                 text = adapter.dump_json((value,), round_trip=True, by_alias=True)
             fields.append(b'"%s":%s' % (name.encode(), text[1:-1]))
-        return b"{%s}" % b",".join(fields), list(dict.fromkeys(files))
+        return b"{%s}" % b",".join(fields)
 
     def decode(self, data: bytes) -> Any:
         """Validates the untrusted result against the return type. Raises ValueError."""
@@ -106,13 +106,11 @@ def _has_input(hint: Any) -> bool:
     return hint is _Input or any(map(_has_input, get_args(hint)))
 
 
-def _resolved(value: Any, files: list[str]) -> Any:
-    """Resolves each path in the value, since the sandbox has the file at its real path."""
+def _placed(value: Any, place: Place) -> Any:
     if isinstance(value, Path):
-        files.append(os.path.realpath(os.path.expanduser(value)))
-        return Path(files[-1])
+        return place(value)
     if isinstance(value, dict):
-        return {key: _resolved(one, files) for key, one in value.items()}
+        return {key: _placed(one, place) for key, one in value.items()}
     if type(value) in (list, tuple, set, frozenset):
-        return type(value)(_resolved(one, files) for one in value)
+        return type(value)(_placed(one, place) for one in value)
     return value

@@ -31,8 +31,10 @@ _COMMAND: Schema = {
     "write": 5,
     "network": 6,
     "env": 7,
+    "files": (8, {"path": 1, "content": 2}),
     "timeout_seconds": 9,
     "explain": 10,
+    "return_files": 11,
     "publish": 13,
     "terminal": (14, _TERMINAL),
 }
@@ -47,6 +49,7 @@ RUN_REQUEST: Schema = {
 RUN_RESPONSE = {
     "stdout": 1,
     "stderr": 2,
+    "file": 3,
     "report": 4,
     "stdin_taken": 5,
     "note": 6,
@@ -74,7 +77,8 @@ def decode(schema: Schema, data: bytes) -> Fields:
 
 def _field(number: Any, value: Any) -> bytes:
     if isinstance(number, tuple):
-        return b"" if value is None else _delimited(number[0], encode(number[1], value))
+        messages = value if isinstance(value, list) else [] if value is None else [value]
+        return b"".join(_delimited(number[0], encode(number[1], one)) for one in messages)
     if isinstance(value, float):
         return _varint(number << 3 | _DOUBLE) + struct.pack("<d", value)
     if not value:

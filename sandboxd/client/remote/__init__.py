@@ -1,0 +1,1 @@
+"""Calls a daemon on another machine, over TCP with TLS."""
