@@ -10,7 +10,13 @@ from urllib.parse import quote
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from sandboxd.base.errors import DeniedError, RequestError, SandboxdError, UnknownToolError
+from sandboxd.base.errors import (
+    BusyError,
+    DeniedError,
+    RequestError,
+    SandboxdError,
+    UnknownToolError,
+)
 from sandboxd.base.events import event
 from sandboxd.base.text import shorten
 from sandboxd.daemon.daemon import Daemon
@@ -28,6 +34,7 @@ RPCS = {
 _HEALTH = "/grpc.health.v1.Health"
 # Each may hold what flow control lets it send ahead, while its token is looked up.
 _MAX_UNIDENTIFIED = 256
+_MAX_HEALTH_CHECKS = 64  # the same, until the stranger reads its answer
 
 Handler = Callable[[Context, Exchange], Awaitable[None]]
 
@@ -37,7 +44,7 @@ class RemoteService(grpc.GenericRpcHandler):
 
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
-        self._unidentified = 0
+        self._unidentified = self._health_checks = 0
         self._last_logged = 0.0
         self._accepted = ((ACCEPTED, quote(socket.gethostname())),)
         self._refusal = self._method(self._refuse, None)
@@ -112,10 +119,17 @@ class RemoteService(grpc.GenericRpcHandler):
 
     async def _check_health(self, context: Context, exchange: Exchange) -> None:
         """Anyone may ask. A stranger's request is not read, since it could be 64 MiB."""
+        exchange.is_call = False
         if _token(context) is not None and self._daemon.is_ready:
             await self._identify(context, exchange)
             await _check_service_name(context)
-        await exchange.send(self._health())
+        elif self._health_checks >= _MAX_HEALTH_CHECKS:
+            raise BusyError("too many health checks wait to be read; try again")
+        self._health_checks += 1
+        try:
+            await exchange.send(self._health())
+        finally:
+            self._health_checks -= 1
 
     async def _watch_health(self, context: Context, exchange: Exchange) -> None:
         await self._identify(context, exchange)

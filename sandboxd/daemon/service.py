@@ -203,7 +203,7 @@ def _check_shell_options(config: Config, caller: Caller) -> None:
     """Choosing a profile is as much as `sandboxd run` can do."""
     if (clients := config.settings.clients) and (caller.shell.profile or caller.shell.grants):
         if caller.is_remote:
-            remote_callers.check_profile_name(config, caller, caller.shell.profile)
+            remote_callers.check_profile_name(clients, caller.client, caller.shell.profile)
             verdict = decide_remote_command(clients, caller.client)
         else:
             verdict = decide(clients, caller.client, Subject("command", RUN), {})

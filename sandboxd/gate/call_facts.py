@@ -12,7 +12,7 @@ from sandboxd.audit.origin import machine, user
 from sandboxd.base.errors import SandboxdError
 from sandboxd.base.pathnames import is_within
 from sandboxd.base.report import Flag
-from sandboxd.call.request import CALL_TOOL, RUN, Call
+from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller
 from sandboxd.call.result import Result
 from sandboxd.call.tool import Tool
 from sandboxd.config.config import Config
@@ -34,6 +34,8 @@ def facts(call: Call, authz: Authorization | None) -> dict[str, Any]:
     found: dict[str, Any] = dict(call.snapshot.hashes)
     if call.method not in (CALL_TOOL, RUN):
         found["method"] = call.method
+    if call.caller.is_remote:
+        found["tcp"] = True
     if not authz:
         return found
     tool, subject = authz.tool, authz.subject
@@ -96,7 +98,7 @@ def report_only(call: Call, authz: Authorization | None, result: Result) -> tupl
         call.snapshot.config.settings.servers.get(tool.server or ""),
         caller.project,
         preload=tool.preloads,
-        uses=switches(tool, authz.subject.kind),
+        uses=switches(tool, authz.subject.kind, caller),
     ) or candidate.refusal_of_use(
         profile.network, result.hosts, result.enforced.backend if result.enforced else None
     )
@@ -113,11 +115,14 @@ def report_only(call: Call, authz: Authorization | None, result: Result) -> tupl
     return ()
 
 
-def switches(tool: Tool, kind: str) -> Sequence[str]:
+def switches(tool: Tool, kind: str, caller: Caller) -> Sequence[str]:
     """The switches of the ceiling that a call depends on."""
-    if kind == "command":
-        return ("run",)
-    return ("lasting_shell",) if tool.keeps_sandbox and not tool.server else ()
+    used = {
+        "run": kind == "command",
+        "lasting_shell": tool.keeps_sandbox and not tool.server,
+        "listen": caller.is_remote,
+    }
+    return [switch for switch, is_used in used.items() if is_used]
 
 
 def _added(call: Call, authz: Authorization) -> Mapping[str, list[Any]]:

@@ -267,7 +267,7 @@ def _admit(
     snapshot: ConfigSnapshot, caller: Caller, tool: Tool, profile: Profile, kind: str
 ) -> None:
     server = snapshot.config.settings.servers.get(tool.server or "")
-    uses = (*switches(tool, kind), *["listen"] * caller.is_remote)
+    uses = switches(tool, kind, caller)
     snapshot.ceiling.admit(profile, server, caller.project, preload=tool.preloads, uses=uses)
 
 

@@ -36,21 +36,21 @@ def identified(described: Caller, peer: Peer, config: Config) -> Caller:
     )
 
 
-def check_profile_name(config: Config, caller: Caller, name: str) -> None:
+def check_profile_name(clients: access.Clients, client: str, name: str) -> None:
     """Before the profile is looked up, so that the refusal tells of no other."""
-    listed = access.settings_of(config.settings.clients, caller.client).profiles
+    listed = access.settings_of(clients, client).profiles
     if name not in listed:
         raise DeniedError(
             f"this client may not use the profile {shorten(name, 80)!r}; choose one of its own "
             f"({', '.join(listed) or 'it has none'}), or add that one to `profiles` in the "
-            f"daemon's [clients.{caller.client or DEFAULT}]"
+            f"daemon's [clients.{client or DEFAULT}]"
         )
 
 
 def profile_of(config: Config, caller: Caller, tool: Tool) -> Profile:
     """Raises DeniedError if it has a use for the daemon's user, or for a project."""
     if tool.chosen_profile:
-        check_profile_name(config, caller, tool.chosen_profile)
+        check_profile_name(config.settings.clients, caller.client, tool.chosen_profile)
     try:
         profile = tool.profile(caller)
     except NoProjectError:

@@ -144,3 +144,13 @@ def test_an_idempotency_key_is_refused_unless_this_is_the_only_daemon(site):
     assert theirs.report.outcome == "ok"
     assert first.report.replay_of is None
     assert again.report.replay_of == first.report.call_id
+
+
+def test_replay_decides_a_remote_command_by_its_clients_profiles(own_site):
+    own_site.configure()
+    own_site.daemon.start()
+    with own_site.client() as client:
+        client.run(["true"]).check()
+    assert own_site.daemon.cli("profile", "replay").returncode == 0
+    own_site.configure(app='profiles = ["public-web"]\nrun = true')
+    assert "`profiles`" in own_site.daemon.cli("profile", "replay").stdout

@@ -1,12 +1,18 @@
 """The client side, as far as Linux can stand in for macOS and Windows."""
 
+import runpy
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+from packaging.requirements import Requirement
 
+from tests.support import ROOT
 from tests.support.mcp_host import text
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("platform", ["darwin", "win32"])]
@@ -70,3 +76,25 @@ def test_what_needs_a_local_daemon_says_so(site, platform):
         done = run(site, platform, "sandboxd", *words.split(), remote=False)
         assert done.returncode in (1, 125)
         assert done.stderr.startswith("sandboxd: this needs a daemon on this machine"), done.stderr
+
+
+def test_installing_needs_no_compiler(platform, monkeypatch):
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    wanted = map(
+        Requirement, settings["build-system"]["requires"] + settings["project"]["dependencies"]
+    )
+    there = {
+        one.name
+        for one in wanted
+        if not one.marker or one.marker.evaluate({"sys_platform": platform})
+    }
+    assert "grpcio" in there
+    assert not there & {"ziglang", "pyseccomp", "jeepney", "secretstorage"}
+
+    # hatchling is there only during a build.
+    interface = SimpleNamespace(BuildHookInterface=object)
+    monkeypatch.setitem(sys.modules, "hatchling.builders.hooks.plugin.interface", interface)
+    hook, build_data = runpy.run_path(ROOT / "hatch_build.py")["CompileHook"](), {}
+    with mock.patch("sys.platform", platform):
+        hook.initialize("standard", build_data)
+    assert not build_data

@@ -14,7 +14,7 @@ from sandboxd.config.ceiling import Ceiling
 from sandboxd.config.config import Config
 from sandboxd.config.sections.rules import Rule, first_match
 from sandboxd.config.sections.servers import ServerSettings
-from sandboxd.gate import access
+from sandboxd.gate import access, remote_callers
 from sandboxd.policy import compare
 from sandboxd.policy.profile import Profile
 from sandboxd.policy.subjects import Kind, Subject, covers
@@ -115,6 +115,8 @@ class Candidate:
 
     def _for(self, known: Judged, subject: Subject, arguments: Facts | None) -> Decision:
         verdict = access.decide(self._clients, known.client, subject, arguments)
+        if known.facts.get("tcp") and subject.kind == "command":
+            verdict = access.decide_remote_command(self._clients, known.client)
         if verdict.decision != "deny" and (
             rule := first_match(self.ceiling.ask, subject, arguments)
         ):
@@ -127,6 +129,8 @@ class Candidate:
         kind: Kind = facts.get("kind") or ("resource" if ":" in tool else "tool")
         if kind == "command" or tool == RUN or tool.startswith("(function) "):
             profile = self._profile(facts.get("profile") or "default", facts)
+            if facts.get("tcp"):
+                remote_callers.check_profile_name(self._clients, known.client, profile.name)
             return replace(known, subjects=(Subject("command", tool),), profile=profile)
         is_own = "kind" in facts and "server" not in facts
         name = None if is_own else facts.get("server") or _server_of(self.config, tool)
@@ -190,6 +194,7 @@ class Candidate:
         assert known.profile
         facts, own = known.facts, self.config.tools.get(known.tool)
         uses = ["run"] * (known.subjects[0].kind == "command")
+        uses += ["listen"] * bool(facts.get("tcp"))
         uses += ["lasting_shell"] * bool(facts.get("lasting"))
         preload = bool(own.preload if own else facts.get("preload"))
         self.ceiling.admit(

@@ -187,7 +187,13 @@ RULES: dict[str, Comparison] = {
     "clients.NAME.run": _ON_WIDENS,
     "clients.NAME.approve_in": _order("terminal", "host"),
     "clients.NAME.approved": _approved,
-    "clients.NAME.subjects": _listed("wider"),
+    **_each("clients.NAME", "subjects certificate_names profiles", _listed("wider")),
+    "clients.NAME.token_file": lambda old, new: _replaced("wider" if new else "narrower")(old, new),
+    **_each("listen", "address client_ca probes", _replaced("wider")),
+    **_each("listen", "certificate key", _CHANGED),
+    "listen.only_daemon": _ON_WIDENS,
+    "listen.search_path": _listed("wider"),
+    "listen.max_connections": _harmless,
     **_gate("tools.NAME"),
     **_each("tools.NAME", "env secrets enabled", _as_profile),
     **_each("tools.NAME", "description stdin", _QUIETLY_CHANGED),
@@ -229,14 +235,18 @@ _Change = tuple[str, Direction, str, str]  # subject, direction, key and what
 def between_settings(old: ConfigSettings, new: ConfigSettings) -> Iterator[_Change]:
     for section in ("daemon", "trust", "proxy", "export"):
         yield from _tables(section, section, getattr(old, section), getattr(new, section))
+    if old.listen and new.listen:
+        yield from _tables("listen", "listen", old.listen, new.listen)
+    elif listen := old.listen or new.listen:
+        direction: Direction = "wider" if new.listen else "narrower"
+        yield "listen", direction, "address", f"{'is' if new.listen else 'was'} {listen.address}"
     before, after = _clients(old), _clients(new)
     for name in {**before, **after}:
         was, now = (one.get(name, ClientSettings()) for one in (before, after))
         # A rule that restricts what the client cannot call anyway changes nothing.
-        if not (now.allow or now.ask or now.run):
-            now = was.model_copy(
-                update={"allow": now.allow, "run": now.run, "subjects": now.subjects}
-            )
+        if not (now.allow or now.ask or now.run or now.profiles):
+            kept = ("allow", "run", "profiles", "subjects", "certificate_names", "token_file")
+            now = was.model_copy(update={key: getattr(now, key) for key in kept})
         yield from _tables(f"clients.{name}", "clients.NAME", was, now)
     for name, tool in new.tools.items():
         if tool.enabled:

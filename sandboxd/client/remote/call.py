@@ -63,6 +63,7 @@ class RemoteCall:
         self._requests = _Requests(requests)
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._cancelled = threading.Event()
+        self._times_closed = channels.times_closed
         self._rpc: Any = None
         self._daemon: str | None = None  # the hostname of the one that has accepted it
         self._attempts = 0
@@ -99,13 +100,16 @@ class RemoteCall:
             rpc.cancel()
             self._accepted.put(False)
 
+    def _is_cancelled(self) -> bool:
+        return self._cancelled.is_set() or self._times_closed != self._channels.times_closed
+
     def _begin(self) -> Any:
         self._attempts += 1
         self._accepted: SimpleQueue[bool] = SimpleQueue()
         left = None if self._deadline is None else self._deadline - time.monotonic()
         rpc = self._channels.start(self._method, self._requests.after(self._accepted), left)
         self._rpc = rpc
-        if self._cancelled.is_set():
+        if self._is_cancelled():
             rpc.cancel()
         self._daemon = dict(rpc.initial_metadata() or ()).get(ACCEPTED)
         self._channels.have_reached |= self._daemon is not None
@@ -115,7 +119,7 @@ class RemoteCall:
     def _pause_or_raise(self, error: Any) -> None:
         target, status, said = self._channels.target, error.code(), error.details() or ""
         is_refused = NOT_RUN in dict(error.trailing_metadata() or ())
-        if self._cancelled.is_set() or said == "Channel closed!":
+        if self._is_cancelled():
             raise UnavailableError("the call was cancelled by its caller") from None
         if status is grpc.StatusCode.DEADLINE_EXCEEDED:
             with converted_errors():

@@ -42,6 +42,7 @@ class Channels:
     def __init__(self, target: Target, *, stays: bool) -> None:
         self.target, self.stays = target, stays
         self.have_reached = False
+        self.times_closed = 0
         self._name = target.grpc_target()
         self._lock = threading.Lock()
         self._running: dict[grpc.Channel, set[Any]] = {}  # the last is the one in use
@@ -70,6 +71,7 @@ class Channels:
 
     def close(self) -> None:
         with self._lock:
+            self.times_closed += 1
             while self._running:
                 self._running.popitem()[0].close()
 
