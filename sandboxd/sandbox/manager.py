@@ -156,9 +156,11 @@ class Sandboxes:
 
     def _observing(self, spec: Spec) -> Spec:
         """One `fallocate` can fill a disk between two samples, so the daemon sees it first."""
-        if not self.can_observe(spec):
+        can_observe = self.can_observe(spec)
+        if can_observe or self._backend(spec) is self._landlock:  # whose supervisor gets these
+            spec = replace(spec, observed=spec.observed | sockets.SYSCALLS)
+        if not can_observe:
             return spec
-        spec = replace(spec, observed=spec.observed | sockets.SYSCALLS)
         profile = spec.profile
         writes = profile.write or profile.overlay or any(one.writable for one in spec.mounts)
         if writes or profile.cache or profile.toolchains:

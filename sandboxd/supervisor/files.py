@@ -5,7 +5,7 @@ import os
 import stat
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
 from sandboxd.launcher import linux
@@ -46,6 +46,10 @@ class Files:
         """Fails with ELOOP if there is a link on the way."""
         return linux.openat2(self._root, os.fsencode(path or "/"), _DIRECTORY)
 
+    def as_the_tool_sees(self, path: str) -> str:
+        """Of a path that a syscall or a link under /proc gives."""
+        return path
+
     def link_to(self, path: str) -> str:
         """A path relative to the machine's /proc, along which the kernel does follow links."""
         return f"self/fd/{self._root}{path}"
@@ -61,15 +65,10 @@ class Files:
             os.close(top)
         return True
 
-    @contextmanager
-    def parent(self, path: str) -> Iterator[tuple[int, str]]:
+    def parent(self, path: str) -> AbstractContextManager[tuple[int, str]]:
         """The directory that holds `path`, and its name there."""
         directory, _, name = path.rpartition("/")
-        fd = self.open_directory(directory)
-        try:
-            yield fd, name or "."
-        finally:
-            os.close(fd)
+        return _closing(self.open_directory(directory), name or ".")
 
     def lstat(self, path: str) -> os.stat_result | None:
         try:
@@ -189,6 +188,14 @@ class Files:
             else:
                 real = here
         return real or "/", links
+
+
+@contextmanager
+def _closing(directory: int, name: str) -> Iterator[tuple[int, str]]:
+    try:
+        yield directory, name
+    finally:
+        os.close(directory)
 
 
 def _kind(entry: os.DirEntry[str]) -> int:

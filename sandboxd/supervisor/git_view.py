@@ -16,8 +16,6 @@ from sandboxd.policy import git_index
 from sandboxd.supervisor.files import Files, Refused
 from sandboxd.supervisor.shadows import MAX_BYTES, Shadows
 
-_GIT_IGNORE = "/etc/gitignore"
-
 
 class GitView:
     def __init__(self, files: Files, shadows: Shadows) -> None:
@@ -83,9 +81,10 @@ class GitView:
             name = re.sub(r"[][*?\\ ]", r"\\\g<0>", path[len(self._worktree_of(path)) :])
             patterns += b"\n%b\n" % os.fsencode(name.replace("\n", "?"))
         if patterns and self._shadows.can_mount and not self._ignored:
-            self._ignored = self._files.read(_GIT_IGNORE, MAX_BYTES), self._shadows.new_location()
+            users = self._files.read(self._shadows.git_ignore, MAX_BYTES)
+            self._ignored = users, self._shadows.new_location()
             self._files.create(self._ignored[1], 0o644, b"")
-            self._shadows.bind(self._ignored[1], _GIT_IGNORE)
+            self._shadows.bind(self._ignored[1], self._shadows.git_ignore)
         if self._ignored:
             flags = os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK
             with open(self._files.open(self._ignored[1], flags), "wb") as file:

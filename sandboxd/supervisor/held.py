@@ -42,9 +42,9 @@ class Copy:
 
 
 class Held:
-    def __init__(self, files: Files, guard: Guard, mounts: Collection[str], can_mount: bool):
+    def __init__(self, files: Files, guard: Guard, mounts: Collection[str], shadows: Shadows):
         self._files, self._guard, self._mounts = files, guard, mounts
-        self.shadows = Shadows(files, can_mount)
+        self.shadows = shadows
         self.git = GitView(files, self.shadows)
         self.copies: dict[str, Copy] = {}
         self.touched: set[str] = set()  # since the last `update`
@@ -145,6 +145,7 @@ class Held:
             copy = self.copies[new + top[len(old) :]] = self.copies.pop(top)
             copy.reported = {}
             self._dropped.add(top)
+        self.shadows.moved(old, new)
         self.git.moved(old, new)
 
     def removed(self, directory: str) -> None:

@@ -23,6 +23,7 @@ from sandboxd.policy.syscalls import OPEN_FLAGS_ARGUMENT, WRITE_FLAGS
 from sandboxd.supervisor import notifications, privileges, shortcut
 from sandboxd.supervisor.broker.handlers import Broker
 from sandboxd.supervisor.broker.reading import Answered
+from sandboxd.supervisor.broker.redirects import RedirectedFiles, Redirects
 from sandboxd.supervisor.broker.sockets import NotAllowed
 from sandboxd.supervisor.files import Files, Refused, machine_root
 from sandboxd.supervisor.guard import Guard
@@ -32,6 +33,7 @@ from sandboxd.supervisor.notifications import CONTINUE, RESPONSE, Syscall
 from sandboxd.supervisor.operations import HANDLERS, Operations, WouldBlock
 from sandboxd.supervisor.references import References
 from sandboxd.supervisor.resolver import NeedsExclusiveLock, NotSupervised, Resolver
+from sandboxd.supervisor.shadows import Shadows
 
 _RETRY_MILLISECONDS = 5
 _MAX_REFUSALS, _MAX_WAITING = 64, 1024
@@ -78,6 +80,10 @@ class Supervisor:
         else:
             privileges.become_the_tools_user(settings["uid"], settings["gid"], namespace)
         files = references.files = Files(root)
+        shadows = Shadows(files, can_mount=namespace is not None)
+        if broker:
+            files = RedirectedFiles(root)
+            shadows = Redirects(files, broker.root)
         if namespace is not None:
             references.files = Files(linux.open_tree(root))  # no copy will be mounted in this one
             references.overriding_modes = privileges.overriding_modes
@@ -86,7 +92,7 @@ class Supervisor:
         # Such a config can be held like any other, while its directory must stay in place.
         fixed = [f"{mount}/-" if mount in configs else mount for mount in mounts]
         others = [one for one in (*mounts, *grants) if one not in configs]
-        self._held = Held(files, guard, others, can_mount=namespace is not None)
+        self._held = Held(files, guard, others, shadows)
         self._held.git.secrets, self._held.git_configs = settings["secrets"], configs
         self._held.sources = dict(zip(configs, sources, strict=False))
         rights = broker.rights if broker else None
@@ -96,7 +102,6 @@ class Supervisor:
         self._handlers, self._broker = HANDLERS, broker
         if broker:
             self._handlers = HANDLERS | broker.handlers(files, self._resolver.closing)
-            self._held.shadows.directory = broker.held
         self._made = MadeSecrets(files)
         unobserved = {n: name for n, name in self._names.items() if n not in self._observed}
         self._shortcut = shortcut.Shortcut(listener, control, root, lock, unobserved)

@@ -247,7 +247,7 @@ class Operations:
             raise error(errno.EPERM)
         else:
             fd = self._resolver.closing(os.open(found.path, os.O_PATH))
-            path = os.readlink(f"self/fd/{fd}")
+            path = self._files.as_the_tool_sees(os.readlink(f"self/fd/{fd}"))
             if self._resolver.is_supervised(path) and os.fstat(fd).st_nlink:
                 found = self._resolver.find(call, path, follow=False)
         call.check()

@@ -104,7 +104,7 @@ class Resolver:
         return self._named
 
     def find(self, syscall: Syscall, spelt: str, follow: bool) -> Location:
-        found = self._find(syscall, spelt, follow)
+        found = self._find(syscall, self._files.as_the_tool_sees(spelt), follow)
         if secret_files.kind_of(found.name) not in (None, "git"):
             self._named += (found.path,)
         return found
@@ -130,7 +130,7 @@ class Resolver:
             link = f"{process}/{own['link']}"
             if not own["rest"]:
                 return Location(link, -1, "", True)
-            path = os.readlink(link) + own["rest"]
+            path = self._files.as_the_tool_sees(os.readlink(link)) + own["rest"]
         if is_within(path, "/proc") or not path.startswith("/"):
             return Location("/proc", -1, "", True)
         return self._locate(path, slash)

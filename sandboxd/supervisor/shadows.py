@@ -18,6 +18,7 @@ class Shadows:
     def __init__(self, files: Files, can_mount: bool) -> None:
         self._files, self.can_mount = files, can_mount
         self.directory = "/dev/shm/.sandboxd-held"
+        self.git_ignore = "/etc/gitignore"  # which `core.excludesFile` names
         self._numbers = count()
 
     def new_location(self) -> str:
@@ -67,6 +68,9 @@ class Shadows:
         finally:
             for fd in fds:
                 os.close(fd)
+
+    def moved(self, old: str, new: str) -> None:
+        """A directory was renamed. The kernel takes the mounts beneath it along."""
 
     def unbind(self, target: str, mounted: os.stat_result) -> None:
         """Unless the mount has come off, as it does when the machine's file is replaced."""

@@ -218,6 +218,11 @@ def test_only_the_allow_list_and_its_own_servers_can_be_reached(box):
     assert any(str(service.port) in denial.target for denial in box.last.report.denials)
 
 
+def test_a_port_that_nothing_can_reach_is_named(box):
+    failed = box.python("server = socket.create_server(('', 3000)); sys.exit(1)")
+    assert 'publish = ["3000"]' in " ".join(failed.report.notes())
+
+
 def test_only_its_own_unix_sockets_and_those_named_can_be_reached(box):
     box.configure(read=[box.host])
     abstract = f"\0{box.host}"

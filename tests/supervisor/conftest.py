@@ -61,8 +61,15 @@ class Project:
         self.path.mkdir()
 
 
+also_without_namespaces = pytest.mark.parametrize(
+    "project", ["process", pytest.param("landlock", marks=pytest.mark.slow)], indirect=True
+)
+
+
 @pytest.fixture
-def project(daemon, host):  # noqa: F811
+def project(request, daemon, host):  # noqa: F811
     need("git")
+    if getattr(request, "param", None) == "landlock":
+        daemon.configure('profiles.project.backend = "landlock"')
     (host / "project").mkdir()
     return Project(daemon, host / "project")

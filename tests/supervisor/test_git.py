@@ -2,7 +2,10 @@
 
 import pytest
 
+from tests.supervisor.conftest import also_without_namespaces
 from tests.support import wait_until
+
+pytestmark = also_without_namespaces
 
 # These hold inode numbers or times.
 UNSTABLE = ("/index$", r"\.pack$", r"\.idx$", r"\.rev$", "/info/packs$", "/commit-graph$")

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.supervisor.conftest import also_without_namespaces
+
 
 @pytest.mark.parametrize("script", ["mv data .claude/", "cp -r data .claude/ && rm -r data"])
 def test_files_moved_into_a_directory_too_large_to_hold_are_not_lost(project, script):
@@ -13,6 +15,7 @@ def test_files_moved_into_a_directory_too_large_to_hold_are_not_lost(project, sc
     assert {path.name for path in project.path.rglob("?")} == {"a", "b", "c"}
 
 
+@also_without_namespaces
 def test_edits_from_inside_an_auto_run_directory_build_on_each_other(project):
     project.outside("mkdir .vscode; echo ab >.vscode/s")
     result = project.inside("cd .vscode; sed -i s/a/A/ s; sed -i s/b/B/ s; echo n >n; cat s n")
@@ -58,3 +61,19 @@ def test_odd_but_harmless_work_goes_through(project, setup, script):
     project.outside(f"git init -q; git commit -q --allow-empty -m one; {setup}")
     result = project.inside(f"set -e; {script}").check()
     assert set(project.refused(result)) <= {".idea"}
+
+
+@also_without_namespaces
+def test_a_tool_reads_lists_enters_and_runs_what_is_held(project):
+    script = """mkdir -p a/.vscode; cd a; echo old >.vscode/x; echo 1 >../.envrc; cd .."""
+    work = """echo 2 >>.envrc; cat .envrc; cd a; echo new >.vscode/x; mkdir -p .vscode/d/e
+        printf '#!/bin/sh\\necho ran\\n' >.vscode/d/run; chmod +x .vscode/d/run; .vscode/d/run
+        (cd .vscode/d/e; pwd -P; cat ../../x ../../../../.envrc; touch f); find .vscode | sort
+        rm -r .vscode/d; cd ..; mv a b; cat b/.vscode/x; ls b/.vscode; stat -c %s .envrc"""
+    project.outside(script)
+    inside = project.inside(f"set -e; {work}").check()
+    assert (project.path / "b/.vscode/x").read_text() == "old\n"
+    assert project.inside("cat .envrc b/.vscode/x").stdout == b"1\n2\nnew\n"
+    project.empty()
+    project.outside(script)
+    assert inside.stdout == project.outside(work)

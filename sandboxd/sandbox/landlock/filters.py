@@ -18,6 +18,7 @@ class Kind(IntEnum):
     """As in launcher.h."""
 
     PATH = 0
+    CHDIR = auto()
     LOOK = auto()
     ACCESS = auto()
     OPEN = auto()
@@ -69,7 +70,8 @@ def _unless_nofollow(flags: int) -> Follows:
 
 # The supervisor may get these, once they are translated.
 _PATHS = (
-    *_each("chdir chmod chown creat removexattr setxattr truncate utime utimes", Kind.PATH),
+    Traced("chdir", Kind.CHDIR),
+    *_each("chmod chown creat removexattr setxattr truncate utime utimes", Kind.PATH),
     *_each("lchown link lremovexattr lsetxattr", Kind.PATH, 0, False, _NEVER),
     *_each("mkdir mknod rename rmdir unlink", Kind.PATH, 0, False, _NEVER),
     *_each("link rename symlink", Kind.PATH, 1, False, _NEVER),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sandboxd.launcher import linux
+from sandboxd.supervisor.broker import redirects
 from sandboxd.supervisor.broker.dns import DnsRelay
 from sandboxd.supervisor.broker.reading import Reading
 from sandboxd.supervisor.broker.rights import Rights
@@ -24,8 +25,7 @@ class Broker:
         """`settings` are from sandbox/landlock/backend.py."""
         self.root: str = settings["root"]
         self.supervised: dict[int, str] = settings["supervised"]
-        self.held = f"{self.root}/.held"
-        access = settings["access"] | {self.held: "write"}
+        access = settings["access"] | {redirects.DIRECTORY: "write"}
         self.rights = Rights(self.root, access, settings["hidden_files"])
         self.dns = DnsRelay(socket.socket(fileno=dns))
         self._settings, self._gateway = settings, socket.socket(fileno=gateway)

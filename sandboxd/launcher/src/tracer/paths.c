@@ -5,14 +5,14 @@
 enum { MAX_LINKS = 40 };
 
 /* What follows `directory` in `path`, if that is the same or beneath it. */
-static const char *beneath(const char *path, const char *directory) {
+const char *beneath(const char *path, const char *directory) {
     size_t length = strlen(directory);
     return !strncmp(path, directory, length) && (!path[length] || path[length] == '/')
                ? path + length
                : NULL;
 }
 
-static bool join(char *path, const char *first, const char *second) {
+bool join(char *path, const char *first, const char *second) {
     char joined[PATH_MAX];
     return snprintf(joined, PATH_MAX, "%s%s", first, second) < PATH_MAX && strcpy(path, joined);
 }
@@ -27,12 +27,15 @@ static bool to_real(const char *path, struct place *place) {
         rest = found;
     }
     bool is_machines = place->bind && *place->bind->source;
-    return is_machines ? join(place->real, place->bind->source, rest)
-                       : join(place->real, root, path);
+    if (!join(place->real, is_machines ? place->bind->source : root, is_machines ? rest : path))
+        return false;
+    if (redirect(place->real)) place->is_as_given = false;
+    return true;
 }
 
 /* Returns whether it has changed the path. */
 bool to_virtual(char *path) {
+    bool was_redirected = undo_redirect(path);
     const char *rest = beneath(path, root), *target = "", *found;
     EACH(bind, plan->binds) {
         if (bind->origin != HOST || !(found = beneath(path, bind->source)) ||
@@ -41,7 +44,7 @@ bool to_virtual(char *path) {
         target = strcmp(bind->source, bind->target) ? bind->target : NULL;
         rest = found;
     }
-    return rest && target && join(path, *target || *rest ? target : "/", rest);
+    return (rest && target && join(path, *target || *rest ? target : "/", rest)) || was_redirected;
 }
 
 static bool read_base(pid_t thread, int directory, char *base) {

@@ -75,8 +75,16 @@ struct place {
     bool is_as_given;        /* the kernel would find the same from the tool's own words */
 };
 
+const char *beneath(const char *path, const char *directory);
+bool join(char *path, const char *first, const char *second);
 bool to_virtual(char *path);
 bool resolve(pid_t thread, int directory, const char *path, bool follow, struct place *place);
+
+/* redirects.c */
+
+void load_redirects(void);
+bool redirect(char *real);
+bool undo_redirect(char *real);
 
 /* translate.c */
 

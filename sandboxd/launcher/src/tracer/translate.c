@@ -53,6 +53,12 @@ static bool only_reads(const struct thread *thread) {
     return call->kind == LOOK || call->kind == ACCESS || call->kind == READLINK;
 }
 
+static bool changes_a_file(const struct thread *thread) {
+    const struct traced_syscall *call = thread->call;
+    return call->kind == OPEN ? thread->arguments[call->flags] & WRITE_FLAGS & ~O_PATH
+                              : call->kind == PATH;
+}
+
 static bool is_read_only(const struct place *place) {
     uint64_t attributes = place->bind ? place->bind->attributes : READ_ONLY;
     bool is_proc = !strncmp(place->real, "/proc/", 6);
@@ -98,6 +104,7 @@ static long translate_paths(struct thread *thread, struct registers *registers) 
     const struct traced_syscall *end = plan->traced.items + plan->traced.count;
     char given[PATH_MAX];
     size_t count = 0;
+    load_redirects();
     bool is_special = false; /* its meaning depends on who asks */
     for (const struct traced_syscall *call = thread->call;
          call < end && call->number == thread->call->number; call++) {
@@ -107,6 +114,7 @@ static long translate_paths(struct thread *thread, struct registers *registers) 
         if (!peek_text(thread->id, thread->arguments[call->argument], given) ||
             !resolve(thread->id, directory, given, follow, place))
             continue;
+        if (changes_a_file(thread)) undo_redirect(place->real); /* the supervisor finds the copy */
         is_special |= !strncmp(place->real, "/proc/", 6) || !strncmp(place->real, "/dev/pts/", 9);
         count += !!strncmp(place->real, "/proc/", 6);
         if (call->kind == ACCESS && thread->arguments[call->argument + 1] & W_OK &&
@@ -140,6 +148,7 @@ long on_entry(struct thread *thread, struct registers *registers) {
     long verdict = ALLOW;
     switch (thread->call->kind) {
         case PATH:
+        case CHDIR:
         case LOOK:
         case ACCESS:
         case OPEN:
@@ -166,6 +175,7 @@ long on_entry(struct thread *thread, struct registers *registers) {
 
 static long rename_result(pid_t thread, uint64_t buffer, size_t room, long size, bool has_nul) {
     char path[PATH_MAX] = "";
+    load_redirects();
     if (!has_nul && (size_t)size == room) return size; /* cut short, so it will ask again */
     if (size <= 0 || size >= PATH_MAX || !peek(thread, buffer, path, size) || !to_virtual(path))
         return size;
