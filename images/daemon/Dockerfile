@@ -1,6 +1,6 @@
 # The daemon, as charts/sandboxd runs it. From the root of a checkout:
 #     docker build -f images/daemon/Dockerfile -t NAME .
-# BASE needs Python 3.11 or newer with venv, and libseccomp. Its programs are what tools can run.
+# BASE needs Python 3.11 or newer with venv, libseccomp and libstdc++. Tools can run its programs.
 ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
@@ -15,7 +15,7 @@ FROM ${BASE}
 COPY --from=build /opt/sandboxd /opt/sandboxd
 # The root is read-only, so whatever is not compiled now is compiled in every call.
 RUN python3 -c "import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path('stdlib'), quiet=2)" && \
-    /opt/sandboxd/bin/python -c "import pyseccomp" && \
+    /opt/sandboxd/bin/python -c "import grpc, pyseccomp" && \
     ln -s /opt/sandboxd/bin/sandboxd /usr/local/bin/ && \
     echo sandboxd:x:10001:10001::/home/sandboxd:/bin/sh >>/etc/passwd && \
     echo sandboxd:x:10001: >>/etc/group && \

@@ -19,7 +19,8 @@ from tests.support import ROOT, engine, wait_until
 from tests.support.toolbox import SYSTEM_CACHE, tool
 
 IMAGE, PAUSE = "localhost/sandboxd:test", "localhost/pause:test"
-BASE, BASE_PACKAGES = "localhost/python:test", "python3,python3-venv,ca-certificates,libseccomp2"
+BASE = "localhost/python:test"
+BASE_PACKAGES = "python3,python3-venv,ca-certificates,libseccomp2,libstdc++6"
 # Like the real one, it reaps the processes that it inherits.
 PAUSE_COMMAND = 'CMD ["sh", "-c", "while :; do sleep 86400 & wait; done"]'
 

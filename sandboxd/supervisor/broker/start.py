@@ -18,6 +18,7 @@ def traced(settings: Mapping[str, Any], fds: list[int]) -> Iterator[tuple[Broker
     root = settings["root"]
     os.makedirs(os.path.dirname(root), 0o700, exist_ok=True)
     os.mkdir(root, 0o700)
+    os.chmod(root, 0o700)  # drops the set-group-ID bit that a pod's volumes pass down
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     tracer = 0
     try:
