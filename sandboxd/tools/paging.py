@@ -1,6 +1,7 @@
 """Cuts long text to what a model should read at once, and keeps the rest for `read_result`."""
 
 import itertools
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,15 +34,17 @@ class _Text:
 class Pages:
     """The long texts that one connection was shown in part. The least recently read go first."""
 
-    def __init__(self, host_name: str = "") -> None:
+    def __init__(self, host_name: str = "", suffix: str = "") -> None:
         self.page_bytes = _SHORT_PAGE_BYTES if host_name.startswith("codex") else PAGE_BYTES
         self.error_bytes = _SHORT_PAGE_BYTES if host_name == "claude-code" else self.page_bytes
         self._texts: LRUCache[str, _Text] = LRUCache(_MAX_KEPT_BYTES, lambda one: len(one.data))
-        self._numbers = itertools.count(1)
+        self._names = (f"r{number}{suffix}" for number in itertools.count(1))
 
     @classmethod
     def of(cls, connection: Connection) -> "Pages":
-        pages: Pages = connection.state.setdefault(READ_RESULT, cls(connection.host_name))
+        # After a move to another daemon, an earlier id must not name another text.
+        suffix = f"-{secrets.token_hex(3)}" if connection.is_remote else ""
+        pages: Pages = connection.state.setdefault(READ_RESULT, cls(connection.host_name, suffix))
         return pages
 
     def fit(
@@ -92,7 +95,7 @@ class Pages:
         return text
 
     def _cut(self, kept: _Text, data: bytes, size: int) -> str:
-        name = f"r{next(self._numbers)}"
+        name = next(self._names)
         self._texts[name] = kept
         head = _cut_before(data, size // 2, 0)
         tail = len(data) - size // 2

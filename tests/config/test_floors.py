@@ -63,6 +63,7 @@ def test_no_other_key_undoes_a_floor():
         ("ask_paths", "", 'command = ["s"]\nask_paths = true', ()),
         ("sampling", "", 'command = ["s"]\nsampling = true', ()),
         ("run", "", None, ["run"]),
+        ("listen", "", None, ["listen"]),
         ("lasting_shell", "", None, ["lasting_shell"]),
     ],
 )

@@ -1,7 +1,7 @@
 """The TCP listener, as any gRPC client sees it."""
 
-import http.client
 import socket
+from functools import partial
 
 import grpc
 import psutil
@@ -12,7 +12,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from sandboxd.rpc.v1 import function_pb2, sandboxd_pb2, trust_pb2
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
-from tests.support import wait_until
+from tests.support import tls, wait_until
 from tests.support.tls import Authority, free_port
 
 METHODS = {
@@ -147,12 +147,7 @@ def test_mounted_secrets_rotate_and_probes_answer(own_site):
     site.configure(listen=f'probes = "127.0.0.1:{port}"')
     site.daemon.start()
 
-    def probe(path):
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
-        connection.request("GET", path)
-        with connection.getresponse() as response:
-            return response.status, response.read()
-
+    probe = partial(tls.probe, "127.0.0.1", port)
     idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(70)]
     assert [*map(probe, ["/livez", "/readyz", "/"])] == [(200, b""), (200, b""), (404, b"")]
     for one in idle:
@@ -197,3 +192,13 @@ def test_a_daemon_that_cannot_listen_as_configured_does_not_start(own_site, old,
     result = own_site.daemon.cli("serve")
     assert result.returncode == 1
     assert said in result.stderr
+
+
+def test_connections_beyond_the_limit_are_closed(own_site):
+    own_site.configure(listen="max_connections = 2")
+    own_site.daemon.start()
+    idle = [socket.create_connection(("127.0.0.1", own_site.port)) for _ in range(2)]
+    wait_until(lambda: not lists_tools(own_site, own_site.token), timeout=8)
+    for one in idle:
+        one.close()
+    wait_until(lambda: lists_tools(own_site, own_site.token))

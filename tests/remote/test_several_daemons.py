@@ -1,7 +1,7 @@
 """Daemons on different loopback addresses, behind one name in a mock DNS server."""
 
-import json
 import os
+import re
 import signal
 import socketserver
 import threading
@@ -13,12 +13,15 @@ import dns.rrset
 import pytest
 
 import sandboxd
+from sandboxd.client import control
 from sandboxd.client.remote import channels
 from tests.support import wait_until
 from tests.support.daemon import Daemon
 from tests.support.mcp_host import report, text
+from tests.support.tls import probe
 
 pytestmark = pytest.mark.slow
+PROBES = 7444
 
 
 class Pods:
@@ -41,11 +44,14 @@ class Pods:
         stack.callback(server.shutdown)
         site.address = f"dns://127.0.0.1:{server.server_address[1]}/pods.test:{site.port}"
 
-    def add(self, number, rest=""):
+    def add(self, number, rest="", daemon_keys='drain_time = "60s"'):
         """Its sandboxes have its number in $POD."""
         daemon = self.daemons[number] = self._stack.enter_context(Daemon())
-        own = f'[daemon]\ndrain_time = "60s"\n[profiles.default.env]\nPOD = "{number}"\n'
-        daemon.configure(self._site.config(own + rest.replace("$POD", str(number)), ip=number))
+        own = f'[daemon]\n{daemon_keys}\n[profiles.default.env]\nPOD = "{number}"\n'
+        probes = f'probes = "127.0.0.{number}:{PROBES}"'
+        daemon.configure(
+            self._site.config(own + rest.replace("$POD", str(number)), ip=number, listen=probes)
+        )
         daemon.start()
         self.listed.add(number)
         return daemon
@@ -59,6 +65,10 @@ class Pods:
 def pods(own_site):
     with ExitStack() as stack:
         yield Pods(own_site, stack)
+
+
+def status(daemon):
+    return control.status(daemon.dirs)
 
 
 def pod_of(client):
@@ -126,8 +136,10 @@ def test_a_draining_daemon_is_not_ready_finishes_its_call_and_exports_it(own_sit
         try:
             assert started.wait(30)
             pods.add(3)
+            assert probe("127.0.0.2", PROBES, "/readyz")[0] == 200
             os.kill(first.pid, signal.SIGTERM)
-            wait_until(lambda: '"stopping"' in first.log())
+            wait_until(lambda: probe("127.0.0.2", PROBES, "/readyz")[0] == 503)
+            assert probe("127.0.0.2", PROBES, "/livez")[0] == 200
             assert {pod_of(client) for _ in range(4)} == {3}
         finally:
             go.set()
@@ -170,11 +182,7 @@ def test_a_killed_daemon_fails_only_its_own_calls_and_none_is_repeated(own_site,
 
 
 def test_a_full_daemon_passes_a_call_on(own_site, pods):
-    for number in (2, 3):
-        pods.add(number)
-    full = pods.daemons[2]
-    limits = "[daemon]\nmax_calls = 1\nmax_queue = 0"
-    full.configure(full.dirs.config.read_text().replace("[daemon]", limits))
+    full, _ = pods.add(2, daemon_keys="max_calls = 1\nmax_queue = 0"), pods.add(3)
     started, go = threading.Event(), threading.Event()
     with own_site.client() as client, ThreadPoolExecutor(1) as threads:
         wait_until(lambda: {pod_of(client) for _ in range(2)} == {2, 3})
@@ -186,6 +194,18 @@ def test_a_full_daemon_passes_a_call_on(own_site, pods):
             assert {pod_of(client) for _ in range(4)} == {3}
         finally:
             go.set()
+
+
+def test_a_call_that_is_still_queued_when_the_drain_ends_runs_elsewhere(own_site, pods):
+    first = pods.add(2, daemon_keys='max_calls = 1\ndrain_time = "0.2s"')
+    with own_site.client() as client, ThreadPoolExecutor(2) as threads:
+        running = threads.submit(client.run, ["sleep", "25"])
+        wait_until(lambda: status(first)["running_calls"])
+        queued = threads.submit(pod_of, client)
+        wait_until(lambda: status(first)["queued_calls"])
+        pods.add(3)
+        first.stop()
+        assert (running.result().report.outcome, queued.result()) == ("cancelled", 3)
 
 
 def test_a_host_stays_with_its_daemon_and_is_told_what_a_move_has_lost(own_site, pods, counter):
@@ -204,23 +224,30 @@ def test_a_host_stays_with_its_daemon_and_is_told_what_a_move_has_lost(own_site,
     def shell(command):
         return text(host.call("run_shell", {"command": command}))
 
+    def long_result():
+        said = text(host.call("run_python", {"code": "print('line\\n' * 20_000)"}))
+        return {"id": re.search(r"read_result with id (\S+)", said)[1]}
+
     with own_site.host("--keep") as host:
         assert report(host.call("sends"))["outcome"] == "ok"
         first = int(shell("A=kept; echo $POD"))
         assert {shell("echo $A $POD").strip() for _ in range(4)} == {f"kept {first}"}
         assert [text(host.call("counter_count")) for _ in range(3)] == ["1", "2", "3"]
         host.call("reads")
+        page = long_result()
+        assert not host.call("read_result", page).get("isError")
 
         running = host.start(
-            "tools/call", {"name": "run_shell", "arguments": {"command": "sleep 3; echo $A"}}
+            "tools/call", {"name": "run_shell", "arguments": {"command": "sleep 5; echo $A"}}
         )
-        status = ["status", "--json"]
-        wait_until(lambda: json.loads(pods.daemons[first].cli(*status).stdout)["running_calls"])
+        wait_until(lambda: status(pods.daemons[first])["running_calls"])
         os.kill(pods.daemons[first].pid, signal.SIGTERM)
         wait_until(lambda: '"stopping"' in pods.daemons[first].log())
 
         assert "a tool on another daemon" in report(host.call("sends"))["reason"]
         assert "kept" in text(running.result(30))
+        long_result()
+        assert "make the call again" in text(host.call("read_result", page))
         assert "nothing was run" in shell("echo $A")
         assert shell("echo $A$POD").strip() == str(5 - first)
         assert "what server 'counter' held in memory" in text(host.call("counter_count"))

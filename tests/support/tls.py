@@ -1,5 +1,6 @@
 """Certificates and a daemon that listens on TCP, with its files mounted as Kubernetes does."""
 
+import http.client
 import ipaddress
 import itertools
 import os
@@ -19,6 +20,13 @@ _ports = itertools.count(17443)
 def free_port():
     """Each test process has a network namespace of its own."""
     return next(_ports)
+
+
+def probe(address, port, path):
+    connection = http.client.HTTPConnection(address, port, timeout=10)
+    connection.request("GET", path)
+    with connection.getresponse() as response:
+        return response.status, response.read()
 
 
 class Authority:
