@@ -6,7 +6,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -340,10 +339,14 @@ class Instance:
     async def _kill_and_explain(self, error: Exception, when: str = "") -> ServerError:
         """Kills what is left of a server that failed, and says what happened."""
         what, exit_code = str(error) or "closed its output", None
+        outcome = Outcome.FAILED
         if isinstance(error, ServerExited):
-            with anyio.move_on_after(shutdown.EXIT_SECONDS), suppress(HostError):
-                exit_code = await self.sandbox.wait()
-                what = f"exited with code {exit_code}"
+            try:
+                with anyio.move_on_after(shutdown.EXIT_SECONDS):
+                    exit_code = await self.sandbox.wait()
+                    what = f"exited with code {exit_code}"
+            except HostError as lost:
+                what, outcome = f"ended, because {lost}", Outcome.SANDBOX_ERROR
         await shutdown.kill(self.sandbox)
         with anyio.move_on_after(shutdown.EXIT_SECONDS):
             await self._stderr.ended.wait()
@@ -353,8 +356,7 @@ class Instance:
         reason += f"was {monitor.reason}" if monitor.outcome else what
         if self._connection:
             reason += "; the next call starts it anew, without what it held in memory"
-        outcome = monitor.outcome or Outcome.FAILED
-        return ServerError(reason, str(self._stderr), (), outcome, exit_code)
+        return ServerError(reason, str(self._stderr), (), monitor.outcome or outcome, exit_code)
 
     async def _diagnose(self, said: list[str], arguments: Sequence[str]) -> tuple[Denial, ...]:
         text = "\n".join(one[-TAIL_BYTES:] for one in said[-16:])[-TAIL_BYTES:]

@@ -13,6 +13,7 @@ from cachetools import LRUCache
 
 from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.base.keyed_locks import KeyedLocks
+from sandboxd.base.report import Outcome
 from sandboxd.call.connection import Connection
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.manager import Sandboxes
@@ -209,7 +210,7 @@ class Instances:
             self._back_off(launch, instance.error)
 
     def _back_off(self, launch: Launch, error: ServerError) -> None:
-        if launch.explain:
+        if launch.explain or error.outcome is Outcome.SANDBOX_ERROR:  # not the server's fault
             return
         log.warning("%s", error.reason)
         last, now = self._backoffs.get(launch), anyio.current_time()
