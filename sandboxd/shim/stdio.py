@@ -1,6 +1,7 @@
 """MCP over standard input and output, which front ends (front.py) relay through a unix socket."""
 
 import asyncio
+import gc
 import logging
 import socket
 import sys
@@ -30,6 +31,7 @@ def serve_all(dirs: Dirs, listener: socket.socket) -> None:
         async def serve(connection: socket.socket) -> None:
             nonlocal present
             await _serve_front(dirs, connection)
+            gc.collect()  # a cancelled call is in a cycle, and keeps its closed channel's socket
             if not (present := present - 1):
                 tasks.cancel_scope.cancel()
 

@@ -75,3 +75,15 @@ def test_the_quick_reading_of_options_agrees_with_the_declared_one(line, monkeyp
     with pytest.raises(SystemExit):
         mcp.app(line.split(), standalone_mode=False)
     assert declared == [_mcp.parse(line.split())]
+
+
+def test_a_shim_that_is_killed_in_a_call_leaves_no_connection_open(daemon):
+    with Host(daemon) as staying:
+        assert staying.tools()
+        (shared,) = shared_shims(daemon)
+        before = shared.num_fds()
+        with Host(daemon) as host:
+            host.start("tools/call", {"name": "run_shell", "arguments": {"command": "sleep 100"}})
+            wait_until(lambda: '"running_calls": 1' in daemon.cli("status", "--json").stdout)
+            host.kill()
+        wait_until(lambda: shared.num_fds() <= before)
