@@ -137,7 +137,7 @@ def without(values: list[Any], text: str) -> str:
     words = {str(value) for value in values if type(value) is int} | set(strings_in(values))
     # A value of one or two characters would mask the wrong things.
     words = {word for word in words if 2 < len(word) <= len(text)}
-    words |= {quote(word, safe) for word in words for safe in ("", "/")}
+    words |= {quote(word, safe, errors="surrogatepass") for word in words for safe in ("", "/")}
     for word in sorted(words, key=len, reverse=True)[:_MAX_WORDS]:
         text = re.sub(re.escape(word), MASK, text, flags=re.IGNORECASE)
     return text

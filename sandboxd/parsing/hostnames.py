@@ -15,7 +15,7 @@ _MAX_NAME_LENGTH = 253
 _NAME = re.compile(r"[a-z0-9_][a-z0-9_-]{0,62}(\.[a-z0-9_][a-z0-9_-]{0,62})*")
 # Resolvers read 127.1, 0x7f000001 and 2130706433 as addresses, so no name ends in a number.
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
-_ENDPOINT = re.compile(r"(?:\[(?P<six>[^\]]*:[^\]]*)\]|(?P<host>[^:]*))(?::(?P<port>[^:]*))?")
+_ENDPOINT = re.compile(r"(?:\[(?P<six>[^\]:]*:[^\]]*)\]|(?P<host>[^:]*))(?::(?P<port>[^:]*))?")
 
 
 def canonical_hostname(text: str) -> str:

@@ -90,7 +90,8 @@ _WRAPPERS = re.compile(
 
 def scripts(command: Sequence[str], stdin: str) -> Iterator[Script]:
     """The words, or ends of words, that are code; and `stdin`, if the script is read from there."""
-    names = [re.sub(r"[-\d.]*(\.exe)?$", "", posixpath.basename(word)) for word in command]
+    files = (posixpath.basename(word).removesuffix(".exe") for word in command)
+    names = [file.rstrip("-.0123456789") for file in files]
     started = True  # whether a program named here would be started, and not just be an argument
     for start, name in enumerate(names):
         syntax = next((s for pattern, s in _SYNTAX.items() if re.fullmatch(pattern, name)), None)

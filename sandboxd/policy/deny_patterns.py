@@ -40,7 +40,10 @@ def matcher(lines: tuple[str, ...]) -> Callable[[str], bool]:
         return lambda _: False
     from pathspec import GitIgnoreSpec  # here, since few profiles have patterns
 
-    return GitIgnoreSpec.from_lines(lines).match_file
+    try:
+        return GitIgnoreSpec.from_lines(lines).match_file
+    except re.error as error:  # as for the range in [z-a]
+        raise ValueError(error.msg) from None
 
 
 def lifted(patterns: Sequence[Pattern], bound: Sequence[Pattern]) -> list[Pattern]:

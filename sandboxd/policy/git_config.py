@@ -11,6 +11,7 @@ _TOKEN = re.compile(
       (?: = (?P<value>(?: [^"\\\n#;] | \\. | "(?:[^"\\\n]|\\.)*" )*) (?=[\n#;]) | (?=\n) )""",
     re.VERBOSE | re.DOTALL,
 )
+_PIECE = re.compile(r'([ \t\r]+)|("(?:[^"\\]|\\.)*"|\\.|[^ \t\r"\\]+)', re.DOTALL)
 _ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
 
 # In these sections, only the listed keys are known to run nothing and to send nothing elsewhere.
@@ -107,7 +108,8 @@ def parse(text: str, *, strict: bool = True) -> list[Setting]:
         position = token.end()
         if token["section"]:
             section, _, old_style = token["section"].lower().partition(".")
-            subsection = ".".join(filter(None, [old_style, token["subsection"]]))
+            quoted = re.sub(r"\\(.)", r"\1", token["subsection"] or "")
+            subsection = ".".join(filter(None, [old_style, quoted]))
         elif token["key"]:
             value = "true" if token["value"] is None else _unquote(token["value"])
             settings.append(Setting(section, subsection, token["key"].lower(), value))
@@ -115,7 +117,12 @@ def parse(text: str, *, strict: bool = True) -> list[Setting]:
 
 
 def _unquote(value: str) -> str:
-    def plain(found: re.Match[str]) -> str:
-        return _ESCAPES.get(found[1], found[1]) if found[1] else ""
-
-    return re.sub(r'\\(.)|"', plain, value, flags=re.DOTALL).strip()
+    """Spaces at either end count only between quotes."""
+    parts: list[str] = []
+    gap = ""
+    for spaces, word in _PIECE.findall(value):
+        if word:
+            plain = re.sub(r'\\(.)|"', lambda e: _ESCAPES.get(e[1], e[1] or ""), word, flags=re.S)
+            parts += filter(None, [gap, plain])
+        gap = spaces if parts else ""
+    return "".join(parts)

@@ -48,13 +48,13 @@ def entries(index: bytes) -> Iterator[Entry]:
             raise ValueError("a truncated index")
         position = flags + (4 if index[flags] & _EXTENDED else 2)
         if version < 4:
-            name = index[position : (end := index.index(0, position))]
+            name = index[position : (end := index.index(0, position, -size))]
             start += (end - start + 8) // 8 * 8
         elif varint := _VARINT.match(index, position):  # how much of the last name to drop
             drop = -1
             for byte in varint[0]:
                 drop = (drop + 1) << 7 | byte & 0x7F
-            start = index.index(0, varint.end()) + 1
+            start = index.index(0, varint.end(), -size) + 1
             name = name[: len(name) - drop][:4096] + index[varint.end() : start - 1]
         else:
             raise ValueError("a damaged index")

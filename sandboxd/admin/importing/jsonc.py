@@ -15,7 +15,7 @@ _decode = json.JSONDecoder().raw_decode
 def loads(text: str) -> Any:
     """Parses the text. Only comments means an empty object. Raises ValueError or RecursionError."""
     strict = _strict(text)
-    return json.loads(strict) if strict.strip() else {}
+    return json.loads(strict if strict.strip() else _strict(f"{text}\n{{}}"))
 
 
 def update(text: str, location: Sequence[str], values: Mapping[str, Any]) -> str:
