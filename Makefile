@@ -11,7 +11,7 @@ PYTHON_SCRIPTS := $(shell grep -ls '^.!.*python' scripts/*)
 # Without bytecode, every worker would rewrite and compile every test.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-containers test-vm test-kubernetes node lint bench soak deb protos tools toolbox base-image
+.PHONY: demo test test-slow test-containers test-vm test-kubernetes test-cpython node lint bench soak fuzz deb protos tools toolbox base-image
 
 demo: .venv/.base
 	@$(SEALED) $(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ node: .venv/.dev
 	@$(BIN)/python -m tests.support.toolbox pythons kubernetes
 	@tests/vm/boot & $(BIN)/python -m tests.kubernetes.disk; status=$$?; wait $$! && exit $$status
 
+test-cpython: base-image
+	@$(BIN)/python -m tests.cpython $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check . $(PYTHON_SCRIPTS)
 	$(BIN)/ruff format --check . $(PYTHON_SCRIPTS)
@@ -52,6 +55,9 @@ bench: .venv/.bench tools
 
 soak: .venv/.dev
 	@$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz: .venv/.fuzz
+	@$(BIN)/python -m tests.fuzz $(ARGS)
 
 deb:
 	packaging/build-deb dist
@@ -72,8 +78,10 @@ base-image: .venv/.dev
 .venv/.dev: INCLUDES := .venv/.base
 .venv/.bench: EXTRAS := [dev,bench]
 .venv/.bench: INCLUDES := .venv/.base .venv/.dev
+.venv/.fuzz: EXTRAS := [dev,fuzz]
+.venv/.fuzz: INCLUDES := .venv/.base .venv/.dev
 
-.venv/.base .venv/.dev .venv/.bench: pyproject.toml constraints.txt $(C_SOURCES)
+.venv/.base .venv/.dev .venv/.bench .venv/.fuzz: pyproject.toml constraints.txt $(C_SOURCES)
 	@echo "Installing sandboxd$(EXTRAS) in .venv"
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@$(INSTALL) '.$(EXTRAS)'

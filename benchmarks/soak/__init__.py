@@ -1,0 +1,1 @@
+"""Many mixed calls under faults, to show that nothing is wrong, lost or left behind."""
