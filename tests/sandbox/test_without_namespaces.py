@@ -223,6 +223,16 @@ def test_a_port_that_nothing_can_reach_is_named(box):
     assert 'publish = ["3000"]' in " ".join(failed.report.notes())
 
 
+def test_a_failure_in_the_private_home_is_not_blamed_on_the_sandbox(daemon):
+    daemon.configure('profiles.project.backend = "landlock"')
+    (daemon.home / "notes").mkdir()
+    (daemon.home / "notes/a").touch()
+    script = 'echo own >~/notes.txt; echo "cat: $HOME/notes.txt: Permission denied" >&2; exit 1'
+    (daemon.home / "notes.txt").touch()
+    assert not daemon.sh(script, profile="project").report.denials
+    assert daemon.sh("cat ~/notes/a", profile="project").report.denials
+
+
 def test_only_its_own_unix_sockets_and_those_named_can_be_reached(box):
     box.configure(read=[box.host])
     abstract = f"\0{box.host}"

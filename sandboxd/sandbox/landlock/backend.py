@@ -30,6 +30,7 @@ from sandboxd.sandbox.landlock.scratch import DirectoryScratch
 from sandboxd.sandbox.landlock.view import View
 from sandboxd.sandbox.mounts import base_system
 from sandboxd.sandbox.mounts.plan import MountPlan, plan_mounts
+from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.native import diagnosis, launch_spec
 from sandboxd.sandbox.native.backend import ProcessBackend
 from sandboxd.sandbox.native.builder import until_ready
@@ -194,7 +195,9 @@ def _handles(
     machine, proc, own = (_open(path, stack) for path in ("/", f"{root}/proc", f"{root}/scratch"))
     written = [path for path, one in request.view.access.items() if one in ("write", "supervised")]
     spaces = [path for path in written if not path.startswith("/")]
-    scratch = DirectoryScratch(own, root, spaces, request.limits.scratch, request.mount_plan.table)
+    private = {entry.target: entry for entry in request.mount_plan.private.entries}
+    shown = MountTable(private | request.mount_plan.table.entries)
+    scratch = DirectoryScratch(own, root, spaces, request.limits.scratch, shown)
     meter = meter or ProcMeter(proc, (), request.limits, scratch)
     ask = partial(protocol.send_payload, supervisor)
     return SandboxHandles(

@@ -32,7 +32,6 @@ class Entry:
 class MountTable:
     entries: dict[str, Entry] = field(default_factory=dict)  # by target, which holds no link
     links: dict[str, str] = field(default_factory=dict)
-    private: set[str] = field(default_factory=set)  # where writes succeed, and stay with sandboxd
 
     def add(self, entry: Entry) -> None:
         self.entries[entry.target] = entry
@@ -49,11 +48,6 @@ class MountTable:
 
     def shows(self, path: str) -> bool:
         return self.access(path) not in (None, "hidden")
-
-    def keeps_writes_private(self, path: str) -> bool:
-        entry = self.at(path)
-        places = (place for place in self.private if is_within(path, place))
-        return any(not entry or is_within(place, entry.target) for place in places)
 
     def beneath(self, directory: str) -> list[str]:
         return [target for target in self.entries if is_within(target, directory)]

@@ -110,7 +110,6 @@ class UserSetup:
         for mount in self.mounts:
             grants.mount(self._table, mount, self._host_fs)
         shared = [p for p in self._shared if (e := self._table.at(p)) and e.why == _USERS_CACHE]
-        self._table.private |= {*self.private.sources, *shared}
         if any(self.private.sources.values()):
             self._kept.mkdir(0o700, parents=True, exist_ok=True)
             self._move_old_caches()
