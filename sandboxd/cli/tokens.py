@@ -16,7 +16,7 @@ from sandboxd.rpc.v1.trust_pb2 import (
     Token,
 )
 
-app = typer.Typer(help="List, create and revoke the bearer tokens of `mcp --http`.")
+app = typer.Typer(help="List, create and revoke the bearer tokens for `mcp --http` and for TCP.")
 
 
 def list_(as_json: Json = False) -> None:

@@ -23,6 +23,8 @@ _OPTIONS = (
     *TRANSPORT_OPTIONS,
     *KEEPALIVE_OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),
+    # Before the daemon ends an idle connection, which gRPC would log.
+    ("grpc.client_idle_timeout_ms", 20_000),
     # Only call.py repeats a call, whatever a DNS record may say.
     ("grpc.enable_retries", 0),
     ("grpc.service_config_disable_resolution", 1),
