@@ -173,8 +173,8 @@ class Files:
             if here == "/proc":
                 return "/".join([here, *filter(None, reversed(pending))]), links
             if name == "..":
-                if real and self.kind(locate(real)) != stat.S_IFDIR:
-                    raise error(errno.ENOENT)
+                if real and (kind := self.kind(locate(real))) != stat.S_IFDIR:
+                    raise error(errno.ENOTDIR if kind else errno.ENOENT)
                 real = real.rpartition("/")[0]
             elif name in ("", "."):
                 continue

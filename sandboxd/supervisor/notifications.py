@@ -74,6 +74,17 @@ class Syscall:
         fd &= 0xFFFFFFFF
         return f"{self.thread}/cwd" if fd == _AT_FDCWD else f"{self.thread}/fd/{fd}"
 
+    def open_descriptor(self, fd: int, *, is_by_path: bool) -> str:
+        """The same, or EBADF. Only a syscall that takes a path accepts AT_FDCWD or O_PATH."""
+        link = self.descriptor(fd)
+        with suppress(FileNotFoundError):
+            # The link's own mode says how the file was opened.
+            if os.lstat(link).st_mode & 0o600 and not link.endswith("cwd"):
+                return link
+            if is_by_path:
+                return link
+        raise error(errno.EBADF)
+
     def path(self, directory: int, address: int) -> str:
         """Absolute, but otherwise as the tool spelt it."""
         name = self.text(address)

@@ -57,6 +57,10 @@ class Operations:
             self._enter(call, spelt)
         if flags & os.O_PATH or (spelt == "/dev/null" and not needs_us):
             raise NotSupervised
+        if flags & os.O_CREAT and not is_new and spelt.endswith(("/", "/.")):
+            # It fails on the way to its last name, or else for that.
+            self._resolver.find(call, f"{spelt}/-" if spelt[-1] == "." else spelt, follow=False)
+            raise error(errno.EISDIR)
         follow = not (is_new or flags & os.O_NOFOLLOW)
         found = self._find(call, spelt, follow, always=bool(needs_us))
         if not found.is_ordinary:
@@ -236,7 +240,7 @@ class Operations:
     ) -> tuple[int, Location]:
         """An O_PATH descriptor of a file that is named by a path or by a descriptor, and where."""
         if address is None or (flags & linux.AT_EMPTY_PATH and not call.text(address)):
-            found = Location(call.descriptor(at), -1, "", True)
+            found = Location(call.open_descriptor(at, is_by_path=address is not None), -1, "", True)
         else:
             spelt = call.path(at, address)
             follow = not flags & _AT_SYMLINK_NOFOLLOW or spelt.endswith("/")

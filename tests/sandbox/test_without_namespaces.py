@@ -298,8 +298,7 @@ def test_no_process_or_file_outlives_what_is_killed(own_daemon, host, victim):
         chosen = {"daemon": own_daemon.pid, "tracer": tracer.pid, "supervisor": tracer.ppid()}
         os.kill(chosen[victim], signal.SIGKILL)
         wait_until(lambda: not sleepers())
-    if victim != "supervisor":
-        wait_until(lambda: not list(own_daemon.dirs.state.glob("scratch/*")))
+    wait_until(lambda: not list(own_daemon.dirs.state.glob("scratch/*")))
 
 
 def test_scratch_space_and_processes_are_limited(box):
@@ -560,3 +559,29 @@ def test_a_socket_that_is_swapped_in_while_binding_does_not_become_the_tools_own
             own.bind("own"), own.listen()
             say([connect("theirs"), connect("own")])
         """) == ["EACCES", "ok"]
+
+
+def test_sockets_behave_as_programs_expect(box):
+    script = """
+        import errno, os, socket
+        print(socket.gethostbyname(socket.gethostname()).startswith("127."))
+        for family, address in (socket.AF_INET, ("", 0)), (socket.AF_UNIX, "\\0name"):
+            with socket.socket(family) as first, socket.socket(family) as second:
+                first.bind(address)
+                address = first.getsockname() if address[1] == 0 else address
+                try:
+                    second.bind(address)
+                except OSError as error:
+                    print(errno.errorcode[error.errno])
+                first.close()
+                second.bind(address)
+                second.listen()
+                with socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as client:
+                    print(errno.errorcode.get(client.connect_ex(address)))
+        try:
+            os.pidfd_open(-1)
+        except OSError as error:
+            print(errno.errorcode[error.errno])
+    """
+    said = box.python(script).check().stdout
+    assert said == b"True\nEADDRINUSE\nEINPROGRESS\nEADDRINUSE\nNone\nEINVAL\n"

@@ -92,7 +92,7 @@ struct traced_syscall {
     long number;
     int argument, flags;
     enum {
-        PATH, CHDIR, LOOK, ACCESS, OPEN, EXEC, READLINK, GETCWD, ADDRESS, RECVMSG, IP_OPTION,
+        PATH, NAME, CHDIR, LOOK, ACCESS, OPEN, EXEC, READLINK, GETCWD, ADDRESS, RECVMSG, IP_OPTION,
         FORK, KILL, PROCESS_OR_GROUP, PROCESS, WHICH_AND_WHO
     } kind;
     bool has_directory, follows_if_set;

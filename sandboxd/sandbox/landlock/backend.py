@@ -1,5 +1,6 @@
 """Plans and builds a sandbox without namespaces. docs/backends.md says what each part holds."""
 
+import asyncio
 import marshal
 import os
 import secrets
@@ -45,7 +46,7 @@ from sandboxd.sandbox.usage.meter import Meter
 
 LAYERS = ("landlock", "seccomp", "tracer")
 DIRECTORY = "scratch"  # in the state directory
-_END_SECONDS = 5
+_END_SECONDS, _REMOVAL_SECONDS = 5, 2
 _CANNOT = {
     Capability.OBSERVE: "name refused files (--explain)",
     Capability.OVERLAY: "hold writes back (`overlay`)",
@@ -156,6 +157,7 @@ class LandlockBackend:
             finally:
                 if pidfd is not None:
                     await _until_it_ends(pidfd)
+                asyncio.get_running_loop().call_later(_REMOVAL_SECONDS, _remove_if_left, Path(root))
 
     def _sweep(self) -> None:
         """Removes what was left where a supervisor was killed along with its daemon."""
@@ -217,6 +219,12 @@ def _handles(
     )
 
 
+def _remove_if_left(root: Path) -> None:
+    """By a supervisor that was killed."""
+    if root.exists():
+        asyncio.get_running_loop().run_in_executor(None, remove, root)
+
+
 def _refusal(what: str, kind: type[SandboxdError] = RequestError) -> SandboxdError:
     cause = diagnosis.likely_cause()
     fix = f"allow namespaces: {cause.fix}" if cause else 'use backend = "process" with namespaces'
@@ -227,6 +235,8 @@ def _as_ourselves(spec: Spec, mount_plan: MountPlan) -> MountPlan:
     """With no user namespace the tool has our ids. No directory of its own is above a grant."""
     home = mount_plan.environment["HOME"]
     accounts = base_system.files(spec.profile, os.geteuid(), os.getegid(), home)
+    # The tool sees the machine's hostname, and programs such as Java look that up.
+    accounts["/etc/hosts"] += os.fsencode(f"127.0.0.1 {socket.gethostname()}\n")
     supervision = mount_plan.supervision._replace(enclosing=())
     return replace(mount_plan, files={**mount_plan.files, **accounts}, supervision=supervision)
 

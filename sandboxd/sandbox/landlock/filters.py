@@ -18,6 +18,7 @@ class Kind(IntEnum):
     """As in launcher.h."""
 
     PATH = 0
+    NAME = auto()  # one to make, move or remove: a link is not followed even with a slash after it
     CHDIR = auto()
     LOOK = auto()
     ACCESS = auto()
@@ -73,15 +74,15 @@ _PATHS = (
     Traced("chdir", Kind.CHDIR),
     *_each("chmod chown creat removexattr setxattr truncate utime utimes", Kind.PATH),
     *_each("lchown link lremovexattr lsetxattr", Kind.PATH, 0, False, _NEVER),
-    *_each("mkdir mknod rename rmdir unlink", Kind.PATH, 0, False, _NEVER),
-    *_each("link rename symlink", Kind.PATH, 1, False, _NEVER),
+    *_each("mkdir mknod rename rmdir unlink", Kind.NAME, 0, False, _NEVER),
+    *_each("link rename symlink", Kind.NAME, 1, False, _NEVER),
     *_each("fchmodat futimesat", Kind.PATH, 1, True),
-    *_each("mkdirat mknodat renameat renameat2 unlinkat", Kind.PATH, 1, True, _NEVER),
+    *_each("mkdirat mknodat renameat renameat2 unlinkat", Kind.NAME, 1, True, _NEVER),
     *_each("fchmodat2 utimensat", Kind.PATH, 1, True, _unless_nofollow(3)),
     Traced("fchownat", Kind.PATH, 1, True, _unless_nofollow(4)),
     Traced("linkat", Kind.PATH, 1, True, Follows(4, _AT_SYMLINK_FOLLOW, if_set=True)),
-    *_each("linkat renameat renameat2", Kind.PATH, 3, True, _NEVER),
-    Traced("symlinkat", Kind.PATH, 2, True, _NEVER),
+    *_each("linkat renameat renameat2", Kind.NAME, 3, True, _NEVER),
+    Traced("symlinkat", Kind.NAME, 2, True, _NEVER),
     Traced("open", Kind.OPEN, 0, False, Follows(1, _OPEN_NOFOLLOW)),
     Traced("openat", Kind.OPEN, 1, True, Follows(2, _OPEN_NOFOLLOW)),
     Traced("execve", Kind.EXEC),

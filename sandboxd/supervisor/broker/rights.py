@@ -1,6 +1,7 @@
 """What the tool may do with each of the machine's paths and processes."""
 
 import errno
+import glob
 import os
 import re
 import stat
@@ -65,6 +66,15 @@ class Rights:
         """The tracer keeps a link for each of the tool's processes, and calls itself 1."""
         process = process_of(thread)
         return process != 1 and os.path.islink(f"{self._root}/proc/{process}")
+
+    def open_sockets(self) -> set[int]:
+        """The inodes of those that the tool's processes hold."""
+        found = set()
+        for link in glob.iglob(f"{glob.escape(self._root)}/proc/*/fd/*"):
+            with suppress(OSError):
+                if (name := os.readlink(link)).startswith("socket:["):
+                    found.add(int(name[len("socket:[") : -1]))
+        return found
 
     def _require_in_proc(self, path: str, mode: int) -> None:
         if found := _OF_A_PROCESS.fullmatch(path):

@@ -83,7 +83,7 @@ class Sockets:
         elif own.family == socket.AF_UNIX:
             self._bind_unix(call, own, address[2:])
         else:
-            own.bind(self._own_address(own, _parse(address)[1]))
+            self._bind_address(own, self._own_address(own, _parse(address)[1]))
             _put(self._has_address, inode, True)
 
     def listen(self, call: Syscall, fd: int, backlog: int) -> None:
@@ -112,7 +112,9 @@ class Sockets:
                 self._connect_unix(call, own, address[2:])
             else:
                 self._connect_tcp(own, *_parse(address))
-            self._kept.pop(inode).close()
+            with self._kept.pop(inode):
+                if own.family in _INTERNET and not os.get_blocking(own.fileno()):
+                    raise error(errno.EINPROGRESS)  # as the kernel says, even on loopback
 
     def _read(self, call: Syscall, fd: int, pointer: int, size: int) -> tuple[int, bytes]:
         try:
@@ -124,6 +126,18 @@ class Sockets:
         address = call.read(pointer, min(size & _INT, 128)) if pointer else b""
         call.check()
         return info.st_ino, address
+
+    def _bind_address(self, own: socket.socket, address: tuple[str, int] | bytes) -> None:
+        """A program finds a free port by binding and closing a socket, whose copy is still here."""
+        try:
+            return own.bind(address)
+        except OSError as failure:
+            if failure.errno != errno.EADDRINUSE:
+                raise
+        for inode in self._kept.keys() - self._rights.open_sockets():
+            if _port_or_name(self._kept[inode].getsockname()) == _port_or_name(address):
+                self._kept.pop(inode).close()
+        return own.bind(address)
 
     def _own_address(self, own: socket.socket, port: int) -> tuple[str, int]:
         if own.family == socket.AF_INET:
@@ -166,7 +180,7 @@ class Sockets:
 
     def _bind_unix(self, call: Syscall, own: socket.socket, name: bytes) -> None:
         if not name[:1].strip(b"\0"):
-            own.bind(self._abstract(name or os.urandom(8)))
+            self._bind_address(own, self._abstract(name or os.urandom(8)))
             _put(self._aliases, own.getsockname(), own.getsockname())
             return
         path = self._real_path(call, name, follow=False)
@@ -215,6 +229,10 @@ def _put(table: dict[Any, Any], key: object, value: object) -> Any:
     """Returns the oldest value, if that had to make room."""
     table[key] = value
     return table.pop(next(iter(table))) if len(table) > MAX_KEPT else None
+
+
+def _port_or_name(address: Any) -> object:
+    return address[1] if isinstance(address, tuple) else address
 
 
 def _identity(fd: int) -> tuple[int, int]:

@@ -75,9 +75,11 @@ static bool in_proc(const char *done, const char *rest, struct place *place) {
 }
 
 /* False leaves the path to the kernel, which will have its own error for it. */
-bool resolve(pid_t thread, int directory, const char *path, bool follow, struct place *place) {
+bool resolve(pid_t thread, int directory, const char *path, enum ending ending,
+             struct place *place) {
     char done[PATH_MAX] = "", todo[PATH_MAX], link[PATH_MAX];
     char *rest = strcpy(todo, path);
+    place->is_in_a_loop = false;
     if (!*path || (*path != '/' && !read_base(thread, directory, done))) return false;
     if (*path == '/') to_virtual(todo);
     if (!to_real(done, place)) return false;
@@ -94,18 +96,21 @@ bool resolve(pid_t thread, int directory, const char *path, bool follow, struct 
             continue;
         }
         bool is_parent = length == 2 && !strncmp(rest, "..", 2);
-        if (is_parent && !is_directory(place->real)) return join(place->real, place->real, "/..");
+        bool is_last = !rest[length + strspn(rest + length, "/")];
+        bool is_kept = is_last && (ending == AS_NAME || (ending == KEEP && !rest[length]));
+        if (is_parent && ((is_last && ending == AS_NAME) || !is_directory(place->real)))
+            return join(place->real, place->real, "/.."); /* for the kernel to refuse */
         if (is_parent && end) *strrchr(done, '/') = '\0';
         if (!is_parent) strncat(strcat(done, "/"), rest, length);
         rest += length;
         if (!to_real(done, place)) return false;
         place->is_as_given &= place->bind == first;
-        if (is_parent || !(follow || rest[strspn(rest, "/")])) continue;
+        if (is_parent || is_kept) continue;
         ssize_t size = readlink(place->real, link, PATH_MAX - 1);
         if (size < 0 && errno != EINVAL) break;
         if (size < 0) continue;
         link[size] = '\0';
-        if (++links > MAX_LINKS || !join(todo, link, rest)) return false;
+        if ((place->is_in_a_loop = ++links > MAX_LINKS) || !join(todo, link, rest)) return false;
         done[*link == '/' ? 0 : end] = '\0';
         if (*link == '/') to_virtual(todo);
         rest = todo;

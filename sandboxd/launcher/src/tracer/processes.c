@@ -105,8 +105,8 @@ long judge(const struct traced_syscall *call, pid_t caller, const uint64_t *argu
             /* The tool began a session, so a group has only its processes, or none of them. */
             if (target < 0) return target != INT_MIN && is_own_group(-target) ? ALLOW : -ESRCH;
             /* fall through */
-        case PROCESS:
-            return !target || is_own(target) ? ALLOW : -ESRCH;
+        case PROCESS: /* the kernel has its own errors for a negative one */
+            return target <= 0 || is_own(target) ? ALLOW : -ESRCH;
         case WHICH_AND_WHO: /* `mask` says "a process", and the next value "a group" */
             if ((int)arguments[0] == (int)call->mask)
                 return !target || is_own(target) ? ALLOW : -ESRCH;

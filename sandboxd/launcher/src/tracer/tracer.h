@@ -73,12 +73,17 @@ struct place {
     char real[PATH_MAX];
     const struct bind *bind; /* that it lies in, or NULL */
     bool is_as_given;        /* the kernel would find the same from the tool's own words */
+    bool is_in_a_loop;       /* of links, and so was not found */
 };
+
+/* What becomes of a link at the end of a path. A slash after it turns KEEP into FOLLOW. */
+enum ending { KEEP, FOLLOW, AS_NAME };
 
 const char *beneath(const char *path, const char *directory);
 bool join(char *path, const char *first, const char *second);
 bool to_virtual(char *path);
-bool resolve(pid_t thread, int directory, const char *path, bool follow, struct place *place);
+bool resolve(pid_t thread, int directory, const char *path, enum ending ending,
+             struct place *place);
 
 /* redirects.c */
 

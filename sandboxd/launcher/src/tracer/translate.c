@@ -56,7 +56,7 @@ static bool only_reads(const struct thread *thread) {
 static bool changes_a_file(const struct thread *thread) {
     const struct traced_syscall *call = thread->call;
     return call->kind == OPEN ? thread->arguments[call->flags] & WRITE_FLAGS & ~O_PATH
-                              : call->kind == PATH;
+                              : call->kind == PATH || call->kind == NAME;
 }
 
 static bool is_read_only(const struct place *place) {
@@ -77,7 +77,7 @@ static bool run_script(struct thread *thread, struct registers *registers, const
     if (strncmp(line, "#!", 2) || !strchr(line, '\n')) return false;
     for (char *end = strchr(line, '\n'); strchr("\n \t", *end); end--) *end = '\0';
     char *option = line + 2 + strspn(line + 2, " \t"), *interpreter = strsep(&option, " \t");
-    if (!resolve(thread->id, AT_FDCWD, interpreter, true, &found)) return false;
+    if (!resolve(thread->id, AT_FDCWD, interpreter, FOLLOW, &found)) return false;
     bool is_usual = is_same_file(interpreter, found.real, true);
     if (is_usual && (script->is_as_given || is_same_file(given, script->real, true))) return false;
 
@@ -111,9 +111,14 @@ static long translate_paths(struct thread *thread, struct registers *registers) 
         struct place *place = &places[count];
         int directory = call->has_directory ? (int)thread->arguments[call->argument - 1] : AT_FDCWD;
         bool follow = !!(thread->arguments[call->flags] & call->mask) == call->follows_if_set;
-        if (!peek_text(thread->id, thread->arguments[call->argument], given) ||
-            !resolve(thread->id, directory, given, follow, place))
+        if (!peek_text(thread->id, thread->arguments[call->argument], given)) continue;
+        bool has_slash = *given && strchr(given, '\0')[-1] == '/';
+        bool creates = call->kind == OPEN && thread->arguments[call->flags] & O_CREAT;
+        bool is_name = call->kind == NAME || (creates && has_slash);
+        if (!resolve(thread->id, directory, given, is_name ? AS_NAME : follow, place)) {
+            if (place->is_in_a_loop) return -ELOOP;
             continue;
+        }
         if (changes_a_file(thread)) undo_redirect(place->real); /* the supervisor finds the copy */
         is_special |= !strncmp(place->real, "/proc/", 6) || !strncmp(place->real, "/dev/pts/", 9);
         count += !!strncmp(place->real, "/proc/", 6);
@@ -148,6 +153,7 @@ long on_entry(struct thread *thread, struct registers *registers) {
     long verdict = ALLOW;
     switch (thread->call->kind) {
         case PATH:
+        case NAME:
         case CHDIR:
         case LOOK:
         case ACCESS:
