@@ -31,6 +31,7 @@ def main():
     parser.add_argument("modules", nargs="*", default=["*"], help="such as os or 'asyncio.*'")
     parser.add_argument("--places", default="*", help=f"patterns for {', '.join(PLACES)}")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--timeout", type=float, default=120, help="seconds for one test")
     parser.add_argument("--resume", action="store_true", help=f"use the results in {RESULTS}")
     parser.add_argument("--sealed", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -54,7 +55,7 @@ def main():
         chosen = [place for place in chosen if "container" not in place]
     with ThreadPoolExecutor(options.jobs) as pool, Daemon() as daemon:
         daemon.configure(places.config(options.sealed, docker))
-        comparison = Comparison(options.sealed, daemon.start(), chosen, options.resume)
+        comparison = Comparison(options, daemon.start(), chosen)
         try:
             list(pool.map(comparison.run, modules))
         finally:
@@ -86,11 +87,12 @@ def _start_again_sealed(needs_engine):
 
 
 class Comparison:
-    def __init__(self, prefix, daemon, chosen, resume):
-        self._places = {name: places.Place(name, prefix, daemon) for name in ["outside", *chosen]}
+    def __init__(self, options, daemon, chosen):
+        how = options.sealed, daemon, options.timeout
+        self._places = {name: places.Place(name, *how) for name in ["outside", *chosen]}
         self._counts = {name: Counter() for name in chosen}
         self._causes = Counter()
-        self._resume = resume
+        self._resume = options.resume
 
     def run(self, module):
         outside, lines = self._results("outside", module), []
@@ -135,7 +137,7 @@ class Comparison:
         kept = json.loads(path.read_text()) if path.exists() and (self._resume or again) else None
         if kept is not None and not again:
             return kept
-        results, log = self._places[place].results(module, differences.LEFT_OUT, again)
+        results, log = self._places[place].results(module, differences.left_out(place), again)
         results = {test: one for test, one in (kept or {}).items() if test not in again} | results
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(results, indent=0))

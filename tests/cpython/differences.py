@@ -6,9 +6,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 _FILE = tomllib.loads(Path(__file__).with_name("differences.toml").read_text())
-LEFT_OUT = [pattern for entry in _FILE["left_out"] for pattern in entry["tests"]]
 KNOWN = _FILE["difference"]
 _ABSENT = ["not run", ""]
+
+
+def left_out(place):
+    """Patterns of the tests that are not run there."""
+    hanging = (entry for entry in KNOWN if entry.get("hangs") and _has(entry["places"], place))
+    return [pattern for entry in (*_FILE["left_out"], *hanging) for pattern in entry["tests"]]
 
 
 def between(outside, inside):
@@ -24,10 +29,11 @@ def between(outside, inside):
 def cause(place, test, detail):
     """The confinement that is listed for a difference, or None."""
     for entry in KNOWN:
-        if (
-            any(fnmatchcase(place, pattern) for pattern in entry["places"])
-            and any(fnmatchcase(test, pattern) for pattern in entry["tests"])
-            and re.search(entry.get("says", ""), detail)
-        ):
+        is_named = _has(entry["places"], place) and _has(entry["tests"], test)
+        if is_named and re.search(entry.get("says", ""), detail):
             return entry["cause"]
     return None
+
+
+def _has(patterns, name):
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

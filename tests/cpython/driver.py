@@ -66,6 +66,8 @@ def main():
 
     support.match_test = is_wanted
     sys.argv[1:] = ["--verbose", f"--tempdir={os.getcwd()}", order["module"]]
+    if order["module"] == "test_socketserver":  # it asks for the network, and uses only loopback
+        sys.argv.insert(1, "--use=network")
     try:
         regrtest()
     except SystemExit:

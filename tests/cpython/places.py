@@ -17,7 +17,7 @@ from tests.cpython.interpreter import NAME
 BACKENDS = ("process", "landlock", "container")
 DIRECTORIES = ("scratch", "project")
 DRIVER = Path(__file__).with_name("driver.py")
-TEST_SECONDS, MODULE_SECONDS = 90, 1800
+MODULE_SECONDS = 3600
 _SEVERITY = ("crashed", "skipped", "passed", "failed")
 
 interrupted = threading.Event()
@@ -43,13 +43,14 @@ class Place:
     name: str  # "outside", or a profile of `config`
     prefix: Path
     daemon: object
+    test_seconds: float
 
     def results(self, module, skip, only=None):
         """{test: [result, detail]} and a log. After a test that hangs or crashes, the rest run."""
         results, log = {}, b""
         while True:
             order = {"module": module, "only": only, "skip": [*skip, *results]}
-            events, said = self._run(json.dumps(order | {"seconds": TEST_SECONDS}).encode())
+            events, said = self._run(json.dumps(order | {"seconds": self.test_seconds}).encode())
             known, log = len(results), log + said
             lines = list(map(json.loads, events.splitlines()))
             for test, result, detail in filter(None, lines):

@@ -29,7 +29,14 @@ _SPEC = launch_spec.empty(b"filter") | {
 # As image.c expands them: a region's kind, protection, first page and pages, then its runs.
 _IMAGE = struct.pack("<4B2H", 1, 3, 0, 2, 4090, 8) + b"contents" + bytes(4) + bytes(4)
 
+_LINKED = {
+    "c_command": "packets.c",
+    "c_paths": "tracer/redirects.c",
+    "c_redirects": "tracer/paths.c",
+}
+
 SEEDS = {
+    "c_redirects": [b".held\0/copy\x0012\0/b\0/c"],
     "c_spec": [encode(_SPEC)],
     "c_command": [b"\2/scratch\0echo\0hello\0A=b\0", b"\0/\0"],
     "c_paths": [b"/d/one/../f\0../b\0/d/two\0", b"\1b/./two/\0/b/\0one\0", b"/proc/1/fd\0.\0f\0"],
@@ -44,6 +51,6 @@ def build(name, directory, compiler):
     flags = ["-std=gnu11", "-g", "-O1", "-w", f"-I{ROOT}/sandboxd"]
     flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     source, program = SOURCES / f"{name.removeprefix('c_')}.c", directory / name
-    linked = [ROOT / "sandboxd/launcher/src/packets.c"] if name == "c_command" else []
+    linked = [ROOT / "sandboxd/launcher/src" / _LINKED[name]] if name in _LINKED else []
     subprocess.run([*compiler, *flags, "-o", program, source, *linked], check=True)
     return program

@@ -185,7 +185,9 @@ def secret_files(data):
     '<?xml version="1.0"?><s xmlns="u"><servers><p>x</p></servers><m a="b">http://u:p@h</m></s>',
 )
 def user_settings(data):
-    shown = [harmless.settings(fsdecode(data), form, ".*") for form in ("lines", "toml", "xml")]
+    # tomllib takes quadratic time over a dotted key. The file is the user's own.
+    forms = {"lines": data, "toml": data[:4096], "xml": data}
+    shown = [harmless.settings(fsdecode(text), form, ".*") for form, text in forms.items()]
     yield
     if not shown[1].startswith("sandboxd could not"):
         tomllib.loads(shown[1])

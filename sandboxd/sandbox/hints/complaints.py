@@ -98,8 +98,13 @@ def paths(lines: list[str], request: str) -> Iterator[Complaint]:
 
 def words(text: str) -> list[str]:
     """Those that look like paths."""
-    found = (re.sub(r"^\w+://(?=/)|(:\d+)*[:.!?]*$", "", word) for word in _WORD.findall(text))
+    found = (re.sub(r"^\w+://(?=/)", "", _without_position(one)) for one in _WORD.findall(text))
     return [word for word in found if re.search(r"/.|\.\w", word) and "://" not in word]
+
+
+def _without_position(word: str) -> str:
+    """As in "a.py:12:3:". Searching for an end would take quadratic time, so it is reversed."""
+    return re.sub(r"^(\d++:)*", "", word.rstrip(":.!?")[::-1])[::-1]
 
 
 def _names(line: str) -> list[str]:

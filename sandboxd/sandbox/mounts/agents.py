@@ -54,7 +54,7 @@ class SshSettings:
     def _lines(self, path: str, base: str, depth: int = 0) -> Iterator[str]:
         block = "Match all"
         for line in (self._files.read(path) or "").splitlines():
-            if not (match := re.fullmatch(r"\s*(\w+)[\s=]+(.*?)(\s+#.*)?", line)):
+            if not (match := re.fullmatch(r"\s*(\w+)[\s=]++(.*?)((?<!\s)\s++#.*)?", line)):
                 continue
             option, value = match[1].lower(), match[2]
             if option == "include" and depth < _MAX_DEPTH:

@@ -12,7 +12,6 @@ from sandboxd.audit import credentials
 
 # A bare name before `@` is a token over HTTP, and only a user's name over SSH.
 _USERINFO = re.compile(r"(?<=://)[^\s/]*@")
-_SSH_USER = re.compile(r"ssh://$")
 # The sandbox needs no proxy, and their addresses often hold passwords.
 _LEFT_OUT = re.compile(
     r"(?:^|[^a-z])(?:key|keyfile|headers?|servers|proxies)$|authident$|(?<!go)(?<!gono)proxy"
@@ -33,7 +32,7 @@ def is_private(name: str) -> bool:
 
 def without_userinfo(text: str) -> str:
     def kept(match: re.Match[str]) -> str:
-        is_ssh = _SSH_USER.search(text, 0, match.start())
+        is_ssh = text.endswith("ssh://", 0, match.start())
         return re.sub(r":.*", "@", match[0]) if is_ssh else ""
 
     return _USERINFO.sub(kept, text)
@@ -43,7 +42,7 @@ def settings(text: str, format: str, keep: str) -> str:
     """A file that cannot be parsed becomes one that its tool will not parse either."""
     try:
         return _FORMATS[format](text, re.compile(keep))
-    except (tomllib.TOMLDecodeError, ElementTree.ParseError):
+    except (ValueError, LookupError, RecursionError, ElementTree.ParseError):
         return f"sandboxd could not read the user's own file as {format}\n"
 
 
@@ -55,7 +54,7 @@ def _lines(text: str, keep: re.Pattern[str]) -> str:
         depth = len(line) - len(line.lstrip())
         if not content or content[0] in "#;" or (dropped_at is not None and depth > dropped_at):
             continue
-        content = re.sub(r"\s+[#;].*", "", content)
+        content = re.sub(r"(?<!\s)\s++[#;].*", "", content)
         name = next(_NAME.finditer(content))[1].strip("\"'")
         is_url = "://" in name  # an entry of a list
         cleaned = value("" if is_url else name, content) if keep.fullmatch(name) else None

@@ -58,7 +58,7 @@ def _pointers(roots: Iterable[str], files: UserFiles) -> Iterator[str]:
 def _named_by(pointer: str) -> list[str]:
     text = read_text(pointer, 1 << 16) or ""
     if pointer.endswith(".pth"):
-        paths = re.findall(r"^(/[^\0\n]*?)\s*$", text, re.MULTILINE)
+        paths = [line.rstrip() for line in re.findall(r"^/[^\0\n]*$", text, re.MULTILINE)]
     else:  # an import hook, which holds a table of modules and their paths
         paths = re.findall(r"""['"](/[^'"\0\n]+)['"]""", text)
     modules = (path if os.path.exists(path) else f"{path}.py" for path in paths[:_MAX_MODULES])

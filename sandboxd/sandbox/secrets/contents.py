@@ -14,7 +14,9 @@ _PRIVATE_KEY = re.compile(
     rb"|\A\x30(?:\x82..|\x81.|.)\x02\x01[\x00\x01][\x02\x04\x30]",
     re.DOTALL,
 )
-_SETTING = re.compile(r"""([\w.-]+)["']?\s*(?:=|:\s|\s(?=["']))\s*["']?(?!\$)[^\s"']""")
+_SETTING = re.compile(
+    r"""(?<![\w.-])([\w.-]++)["']?\s*(?:=|:\s|\s(?=["']))\s*["']?(?!\$)(?=[^\s"'])"""
+)
 
 
 def shown(kind: Kind, content: bytes) -> bytes | None:

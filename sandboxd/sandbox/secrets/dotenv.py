@@ -11,7 +11,7 @@ _LOADS = re.compile(
     r"(?i)dot-?env|loadEnv|env[-_]?file|django-environ|decouple|pydantic.settings"
     r"""|(?<![\w.)\]])\.env\b|"(vite|next|nuxt|astro|react-scripts|prisma|wrangler|expo)\""""
 )
-_RUNS_A_SCRIPT = re.compile(r"""\b(ba|z)?sh\W+[\w./-]+\.sh|['";&|] *\./\w""")
+_RUNS_A_SCRIPT = re.compile(r"""\b(ba|z)?sh\W++[\w./-]{1,255}\.sh|['";&|] *\./\w""")
 _ALWAYS_LOAD = {"bun", "bunx", "flask", "pipenv", "docker-compose", "foreman", "honcho", "dotenv"}
 # By the programs that run a project's code: the files that say what it depends on.
 _MANIFESTS = {

@@ -13,7 +13,7 @@ from sandboxd.supervisor.files import Files
 _MAX_BYTES = 1 << 20
 _HIDDEN = "\t# sandboxd hides a credential here"
 _PRIVATE = re.compile(
-    r"\s*(?P<header>\[.*?\])?[\s#;]*"
+    r"\s*+(?P<header>\[.*?\])?[\s#;]*+"
     r"(?:(?:extraheader|[\w-]*(?:pass|passwd|password|token|secret|apikey))\s*="
     r"|helper\s*=.*(?:password|\\$))",
     re.IGNORECASE,

@@ -37,7 +37,7 @@ TARGET {
     if (strlen(path += !follow) >= PATH_MAX || memmem(data, size, root, strlen(root))) return 0;
     unlink("d/one"), unlink("b/two");
     symlink(one, "d/one"), symlink(one + strlen(one) + 1, "b/two");
-    bool is_found = resolve(getpid(), AT_FDCWD, path, follow, &place);
+    bool is_found = resolve(getpid(), AT_FDCWD, path, follow ? FOLLOW : KEEP, &place);
     /* The machine's /proc is shown, and a path may not fit once the root is before it. */
     if (memmem(data, size, "proc", 4) || size > PATH_MAX / 2) return 0;
 

@@ -8,8 +8,10 @@ const struct spec *plan;
 static uint64_t arguments[6];
 static const char *old_argv[] = {"script", "word", NULL};
 
+void load_redirects(void) {}
+bool undo_redirect(char *real) { return false; }
 bool to_virtual(char *path) { return false; }
-bool resolve(pid_t thread, int directory, const char *path, bool follow, struct place *place) {
+bool resolve(pid_t thread, int directory, const char *path, enum ending ending, struct place *place) {
     return *path && snprintf(place->real, PATH_MAX, "/nonexistent/%s", path);
 }
 size_t peek(pid_t thread, uint64_t address, void *data, size_t size) {

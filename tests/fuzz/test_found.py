@@ -1,0 +1,72 @@
+"""Each target accepts its seeds, and the inputs with which fuzzing has found faults."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.fuzz import compiled, growth
+from tests.fuzz.target import Target, targets
+from tests.support import need
+
+_ENTRY = b"DIRC\0\0\0\2\0\0\0\1" + bytes(60) + b"\0\5"
+FOUND = [
+    ("git_configs", b'[core]\nhooksPath = " hooks "\na = b\xc2\xa0\nc = d ""\n'),
+    ("git_configs", b'[remote "a\\"b\\c"]\nurl = x\n'),
+    ("git_indexes", _ENTRY + b"a name that ends in the hash\0\1\1"),
+    ("json_with_comments", b"/*"),
+    ("deny_paths", b"[b-a]"),
+    ("masked_arguments", b'{"password": "\\ud800bcd"}'),
+]
+# The middle is repeated. Each took quadratic time, which at this size is past any test's limit.
+SIZE = 1 << 20
+SLOW = [
+    ("hostname_rules", (b"[", b":", b"")),
+    ("shell_scripts", (b"", b"-", b"e")),
+    ("git_credentials", (b"", b" ", b"x")),
+    ("user_settings", (b"a", b" ", b"= 1")),
+    ("user_settings", (b"", b"://@", b"")),
+    ("ssh_configs", (b"Host a", b" ", b"b")),
+    ("tool_complaints", (b"a", b":", b"b")),
+    ("tool_complaints", (b"a", b":1", b"b")),
+]
+FOUND_IN_C = {"c_paths": [b"\1b/two/\0\0/d\0"]}
+
+
+@pytest.mark.parametrize("name", targets())
+def test_the_seeds_reach_the_checks(name):
+    target = targets()[name]
+    assert any(target.parse(seed) for seed in target.seeds)
+    for seed in target.seeds:
+        target.check(seed)
+
+
+@pytest.mark.parametrize(("name", "data"), FOUND)
+def test_an_input_that_found_a_fault(name, data):
+    targets()[name].check(data)
+
+
+@pytest.mark.parametrize(("name", "parts"), SLOW)
+def test_an_input_that_took_quadratic_time(name, parts):
+    targets()[name].parse(growth.stretched(parts, SIZE))
+
+
+def test_the_search_finds_a_parser_that_never_ends(monkeypatch):
+    def parser(data):
+        while len(data) > growth.SIZE:
+            pass
+        yield
+
+    monkeypatch.setattr(growth, "_ENDLESS_SECONDS", 0.1)
+    assert growth.search(Target(parser, [b"a"], ()), [], 60)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", compiled.SEEDS)
+def test_the_c_code_under_sanitizers(name, tmp_path):
+    program = compiled.build(name, tmp_path, [need("gcc"), compiled.SOURCES / "replay.c"])
+    for number, data in enumerate([*compiled.SEEDS[name], *FOUND_IN_C.get(name, ())]):
+        (tmp_path / f"input-{number}").write_bytes(data)
+    env = os.environ | compiled.ENVIRONMENT | {"TMPDIR": str(tmp_path)}
+    # It enters a directory of its own, so the paths are absolute.
+    subprocess.run([program, *tmp_path.glob("input-*")], env=env, check=True)
