@@ -1,9 +1,9 @@
 """What the record keeps about a call so that it can be judged, exported and summed up later."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from cachetools import TTLCache
@@ -131,14 +131,17 @@ def _added(call: Call, authz: Authorization) -> Mapping[str, list[Any]]:
     caller, tool = call.caller, authz.tool
     try:
         asked = tool.profile(caller)
-        return _beyond_config(
-            call.snapshot.config, tool.server, caller.home, caller.project, asked, authz.profile
-        )
+        beyond = _cached_for(call.snapshot.config)
+        return beyond(tool.server, caller.home, caller.project, asked, authz.profile)
     except SandboxdError:
         return {}
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=2)  # so that old configs do not stay in memory
+def _cached_for(config: Config) -> Callable[..., Mapping[str, list[Any]]]:
+    return lru_cache(maxsize=256)(partial(_beyond_config, config))
+
+
 def _beyond_config(
     config: Config, server: str | None, home: str, project: str | None, asked: Profile, got: Profile
 ) -> Mapping[str, list[Any]]:

@@ -22,7 +22,7 @@ from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.demand import Demand
 from sandboxd.servers.failure import ServerError
 from sandboxd.servers.instance import Instance, StartedFor
-from sandboxd.servers.launch import Launch, is_offered, overlap
+from sandboxd.servers.launch import Launch, is_offered, move_keys, overlap
 from sandboxd.servers.listing_cache import ListingCache
 from sandboxd.servers.packages import downloads
 from sandboxd.servers.packages.downloads import Progress
@@ -68,6 +68,9 @@ class Instances:
         """After a reload. An instance in a call finishes that call first."""
         self._newest = newest
         self._backoffs.clear()
+        if newest:
+            move_keys(self._demands, newest)
+            self._listings.move_to(newest)
         self._pool.clear()
         for instance in self._running:
             if newest is None:

@@ -6,11 +6,12 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, MutableMapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from sandboxd.base.caller_environment import Variables
 from sandboxd.base.errors import ConfigError, RequestError
@@ -303,3 +304,10 @@ def digest(value: object) -> str:
         return sorted(other) if isinstance(other, frozenset) else str(other)
 
     return hashlib.sha256(json.dumps(value, default=spell).encode()).hexdigest()[:32]
+
+
+def move_keys(cache: MutableMapping[Launch, Any], snapshot: ConfigSnapshot) -> None:
+    """After a reload, replaces each key by an equal one that keeps no old config in memory."""
+    for launch in list(cache):
+        origin = launch.origin and replace(launch.origin, snapshot=snapshot)
+        cache[replace(launch, snapshot=snapshot, origin=origin)] = cache.pop(launch)

@@ -15,9 +15,10 @@ from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Denial, DenialKind
 from sandboxd.parsing.arguments import as_object
 from sandboxd.parsing.hostnames import split_port
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.servers import state_files
 from sandboxd.servers.instance import Instance, StartedFor
-from sandboxd.servers.launch import Launch, digest, overlap
+from sandboxd.servers.launch import Launch, digest, move_keys, overlap
 from sandboxd.servers.listing import LIST_CHANGES, LIST_RESOURCES, Listing
 
 _MAX_IN_MEMORY = 256
@@ -76,6 +77,9 @@ class ListingCache:
         for launch, seen in self._seen.items():
             if LIST_RESOURCES in seen.listing.lists and not seen.written:
                 seen.written = overlap(paths, launch.paths)
+
+    def move_to(self, snapshot: ConfigSnapshot) -> None:
+        move_keys(self._seen, snapshot)
 
     def announce(self) -> None:
         for method in LIST_CHANGES:
