@@ -46,6 +46,7 @@ from sandboxd.sandbox.usage.meter import Meter
 
 LAYERS = ("landlock", "seccomp", "tracer")
 DIRECTORY = "scratch"  # in the state directory
+_HELD = ".held"  # as in supervisor/broker/redirects.py
 _END_SECONDS, _REMOVAL_SECONDS = 5, 2
 _CANNOT = {
     Capability.OBSERVE: "name refused files (--explain)",
@@ -196,7 +197,7 @@ def _handles(
         raise _refusal(need, HostError)
     machine, proc, own = (_open(path, stack) for path in ("/", f"{root}/proc", f"{root}/scratch"))
     written = [path for path, one in request.view.access.items() if one in ("write", "supervised")]
-    spaces = [path for path in written if not path.startswith("/")]
+    spaces = [path for path in written if not path.startswith("/")] + [_HELD]
     private = {entry.target: entry for entry in request.mount_plan.private.entries}
     shown = MountTable(private | request.mount_plan.table.entries)
     scratch = DirectoryScratch(own, root, spaces, request.limits.scratch, shown)

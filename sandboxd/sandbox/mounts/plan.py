@@ -109,7 +109,9 @@ def plan_mounts(
         _check_workdir(profile.workdir, table, host_fs)
     setup.finish(dry_run)
     files |= setup.files
-    if IGNORE in files and not supervision.is_needed(profile, host_fs):
+    if supervision.is_needed(profile, host_fs):  # a held directory is on another file system
+        environment |= {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"}
+    elif IGNORE in files:
         files[IGNORE] += ignore_lines(table)
     if setup.home:
         files |= base_system.files(profile, user["uid"], user["gid"], setup.home)

@@ -82,9 +82,9 @@ bool resolve(pid_t thread, int directory, const char *path, enum ending ending,
     place->is_in_a_loop = false;
     if (!*path || (*path != '/' && !read_base(thread, directory, done))) return false;
     if (*path == '/') to_virtual(todo);
+    place->is_as_given = *path != '/'; /* unless it starts in a held directory */
     if (!to_real(done, place)) return false;
     const struct bind *first = place->bind;
-    place->is_as_given = *path != '/';
     for (int links = 0; rest[strspn(rest, "/")];) {
         if (beneath(done, "/proc"))
             return in_proc(strcat(done, *rest == '/' ? "" : "/"), rest, place);
