@@ -56,7 +56,6 @@ class Connection:
         self.state: dict[Hashable, Any] = {}
         self.kept: dict[Hashable, Kept] = {}
         self.closed = False
-        self.is_remote = False
         self.host_name = ""  # what the MCP host calls itself
         self._send, self._hang_up = send, hang_up
         self._questions: dict[str, _Question] = {}

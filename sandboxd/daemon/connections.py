@@ -70,7 +70,6 @@ class Connections:
         with outbox, unsent:
             async with anyio.create_task_group() as tasks:
                 connection = Connection(send, tasks.cancel_scope.cancel)
-                connection.is_remote = caller.is_remote
                 self._open[connection.id] = connection, caller.client
                 try:
                     await exchange.send(wire.ConnectResponse(connection_id=connection.id))

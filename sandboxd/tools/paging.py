@@ -34,17 +34,16 @@ class _Text:
 class Pages:
     """The long texts that one connection was shown in part. The least recently read go first."""
 
-    def __init__(self, host_name: str = "", suffix: str = "") -> None:
+    def __init__(self, host_name: str = "") -> None:
         self.page_bytes = _SHORT_PAGE_BYTES if host_name.startswith("codex") else PAGE_BYTES
         self.error_bytes = _SHORT_PAGE_BYTES if host_name == "claude-code" else self.page_bytes
         self._texts: LRUCache[str, _Text] = LRUCache(_MAX_KEPT_BYTES, lambda one: len(one.data))
-        self._names = (f"r{number}{suffix}" for number in itertools.count(1))
+        # After a restart, or a move to another daemon, an earlier id must not name another text.
+        self._names = (f"r{number}" for number in itertools.count(secrets.randbelow(10**9)))
 
     @classmethod
     def of(cls, connection: Connection) -> "Pages":
-        # After a move to another daemon, an earlier id must not name another text.
-        suffix = f"-{secrets.token_hex(3)}" if connection.is_remote else ""
-        pages: Pages = connection.state.setdefault(READ_RESULT, cls(connection.host_name, suffix))
+        pages: Pages = connection.state.setdefault(READ_RESULT, cls(connection.host_name))
         return pages
 
     def fit(
@@ -112,7 +111,7 @@ class ReadResult(FollowUp):
         "Read the part of a long result that was left out, a page at a time, or search all of it."
     )
     arguments = {  # noqa: RUF012
-        "id": {"type": "string", "description": "As the result gave it, such as r1."},
+        "id": {"type": "string", "description": "As the result gave it."},
         "offset": {"type": "integer", "minimum": 0, "default": 0, "description": "In bytes."},
         "search": {
             "type": "string",
