@@ -9,7 +9,6 @@ from sandboxd.call.request import Call, Caller
 from sandboxd.call.tool import Tool
 from sandboxd.config.config import Config
 from sandboxd.config.paths import NoProjectError
-from sandboxd.config.sections.clients import DEFAULT
 from sandboxd.gate import access
 from sandboxd.gate.identity.identities import Peer
 from sandboxd.policy.profile import Profile
@@ -27,7 +26,7 @@ def identified(described: Caller, peer: Peer, config: Config) -> Caller:
     return replace(
         described,
         is_remote=True,
-        client="" if peer.client == DEFAULT else peer.client,
+        client=peer.client,
         token="",
         search_path=":".join(map(os.path.expanduser, directories)),
         host_process=described.host_process and f"{peer.principal}:{described.host_process}",
@@ -43,7 +42,7 @@ def check_profile_name(clients: access.Clients, client: str, name: str) -> None:
         raise DeniedError(
             f"this client may not use the profile {shorten(name, 80)!r}; choose one of its own "
             f"({', '.join(listed) or 'it has none'}), or add that one to `profiles` in the "
-            f"daemon's [clients.{client or DEFAULT}]"
+            f"daemon's [clients.{client}]"
         )
 
 

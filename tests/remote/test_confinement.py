@@ -37,16 +37,21 @@ def test_the_shim_chooses_only_a_listed_profile(site):
 
 
 def test_a_stored_token_needs_a_table_of_its_own(site):
-    config = site.config()
-    site.daemon.configure(config[: config.index("[clients.app]")])
-    secret = json.loads(site.daemon.cli("tokens", "create", "--json").stdout)["token"]
-    with site.client(token=secret) as client:
-        with pytest.raises(sandboxd.DeniedError, match=r"no \[clients.default\]"):
-            client.run(["true"])
-        site.configure("[clients.default]")
-        assert client.run(["true"]).report.outcome == "denied"
-        site.configure('[clients.default]\nprofiles = ["default"]')
+    created = site.daemon.cli("tokens", "create", "app", "--json")
+    with site.client(token=json.loads(created.stdout)["token"]) as client:
         assert client.run(["true"]).check()
+        config = site.config()
+        site.daemon.configure(config[: config.index("[clients.app]")])
+        with pytest.raises(sandboxd.DeniedError, match=r"no \[clients.app\]"):
+            client.run(["true"])
+
+
+def test_no_token_makes_it_one_of_the_local_callers_without_a_name(site):
+    """It would have their tools, and share their servers' state."""
+    site.configure('[clients.default]\nallow = ["*"]')
+    secret = json.loads(site.daemon.cli("tokens", "create", "--json").stdout)["token"]
+    with site.client(token=secret) as client, pytest.raises(sandboxd.DeniedError, match="NAME"):
+        client.tools()
 
 
 @pytest.mark.parametrize(

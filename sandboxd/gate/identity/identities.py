@@ -49,6 +49,11 @@ class Identities:
             peer = Peer(client, f"certificate:{client}")
         else:
             raise UnauthenticatedError("no bearer token was sent")
+        if peer.client == DEFAULT:  # it would have their tools, and share their servers' state
+            raise DeniedError(
+                f"these credentials are for client {DEFAULT!r}, which is only for callers on the "
+                "daemon's machine; add [clients.NAME] there, and run `sandboxd tokens create NAME`"
+            )
         # Without a table a local caller may do everything.
         if peer.client not in clients:
             raise DeniedError(f"the daemon's config has no [clients.{peer.client}] for this token")
