@@ -24,6 +24,7 @@ from sandboxd.cli._without_typer import (
 from sandboxd.client import fields
 from sandboxd.client.attached import AttachedCommand
 from sandboxd.client.light import protobuf
+from sandboxd.client.remote.target import Target
 
 # As with env, timeout and docker run, so that it is not taken for the command's own status.
 OWN_FAILURE = 125
@@ -54,27 +55,28 @@ def run(options: Options) -> NoReturn:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     told: list[str] = []
+    files: list[bytes] = []
 
     def tell(note: str) -> None:
         told.append(note if target else _with_flag(note, options.profile))
         with suppress(BrokenPipeError), attached.line_mode():
             warn(told[-1])
 
-    def keep(file: bytes) -> None:
-        from sandboxd.cli._files import write_output
-
-        if options.output:
-            write_output(options.output, file)
-
     try:
         target = remote_daemon(vars(options))
         wants_terminal = not (options.json or options.no_terminal)
-        attached = AttachedCommand(_command(options, bool(target)), terminal=wants_terminal)
-        report = attached.run(target, capture=options.json, on_note=tell, on_file=keep)
+        attached = AttachedCommand(_command(options, target), terminal=wants_terminal)
+        report = attached.run(target, capture=options.json, on_note=tell, on_file=files.append)
+        if options.output:
+            from sandboxd.cli._outputs import write_outputs
+
+            write_outputs(options.output, files)
     except SandboxdError as error:
         warn(str(error))
         sys.exit(OWN_FAILURE)
     summary = protobuf.decode(protobuf.QUIET_REPORT, report)
+    if "exit_code" not in summary:
+        attached.die_if_interrupted()
     if options.json or "" in summary:
         with suppress(BrokenPipeError):
             _print_report(report, options, attached.captured, told, bool(target))
@@ -83,17 +85,19 @@ def run(options: Options) -> NoReturn:
     os._exit(status)  # tearing down the interpreter would take longer than the call did
 
 
-def _command(options: Options, is_remote: bool) -> fields.Fields:
+def _command(options: Options, target: Target | None) -> fields.Fields:
     timeout = seconds("--timeout", options.timeout)
     files = []
-    if options.input or options.output:
-        from sandboxd.cli._files import prepare_output, read_inputs
+    if options.input:
+        from sandboxd.cli._inputs import read_inputs
 
-        files = read_inputs(options.input)
-        if options.output:
-            prepare_output(options.output)
+        files = read_inputs(options.input, target)
+    if options.output is not None:
+        from sandboxd.cli._outputs import prepare_output
+
+        prepare_output(options.output)
     return fields.profile(vars(options) | {"env": dict(map(variable, options.env))}) | {
-        "caller": fields.caller(options.client, options.project, is_remote=is_remote),
+        "caller": fields.caller(options.client, options.project, is_remote=bool(target)),
         "files": files,
         "return_files": bool(options.output),
         "argv": [*map(os.fsencode, options.command)],

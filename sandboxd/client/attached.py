@@ -42,6 +42,7 @@ class AttachedCommand:
         self.captured = {name: bytearray() for name in _STREAMS}
         self._closed: set[int] = set()
         self._writing: int | None = None
+        self._responses: Iterator[bytes] | None = None
         # The signals that this process would have met if it were the command.
         self.signals: set[int] = set()
 
@@ -65,7 +66,8 @@ class AttachedCommand:
             for number in _FORWARDED:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, self._forward)
-            responses, event = call(_RUN, iter(self._stream)), Fields()
+            self._responses = responses = call(_RUN, iter(self._stream))
+            event = Fields()
             while "report" not in event:
                 event = protobuf.decode(protobuf.RUN_RESPONSE, _next(responses))
                 for name, value in event.items():
@@ -97,6 +99,12 @@ class AttachedCommand:
         if number in self.signals:
             self._die_of(number)
 
+    def die_if_interrupted(self) -> None:
+        """For a command that never began."""
+        for number in self.signals:
+            if _FORWARDED.get(number) in _ENDING:
+                self._die_of(number)
+
     def _die_of(self, number: int) -> NoReturn:
         """A shell stops a loop or a script only if its child really died of the signal."""
         with self.line_mode():
@@ -105,6 +113,9 @@ class AttachedCommand:
             os._exit(128 + number)
 
     def _forward(self, number: int, _: object) -> None:
+        # A remote daemon may take seconds to find.
+        if self._responses is None or not getattr(self._responses, "is_delivered", True):
+            self._die_of(number)
         self.signals.add(number)
         self._stream.send(signal=_FORWARDED[number])
         # If stdout's reader has stalled, we would block and never see the command end.

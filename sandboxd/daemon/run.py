@@ -16,6 +16,7 @@ from sandboxd.call.result import Result
 from sandboxd.call.tool import Tool
 from sandboxd.config.command_template import check_command_line
 from sandboxd.config.config import Config
+from sandboxd.daemon.read_ahead import ReadAhead
 from sandboxd.daemon.requests import Exchange, understood
 from sandboxd.policy.profile import Profile
 from sandboxd.rpc.convert import wire_text
@@ -44,6 +45,7 @@ class AdHocCommand(Tool):
         self.chosen_profile = command.profile or "default"
         self._command = command
         self._exchange = exchange
+        self.requests = ReadAhead(exchange)
         self._config = config
         self._sandboxes = sandboxes
         self._terminal: Terminal | None = None
@@ -144,7 +146,7 @@ class AdHocCommand(Tool):
     async def _read_requests(self, sandbox: Sandbox, tasks: TaskGroup) -> None:
         """Another task writes the input, so that a full pipe holds up no signal."""
         queue: ObjectSendStream[bytes] | None = None
-        while request := await self._exchange.receive():
+        while request := await self.requests.receive():
             match request.WhichOneof("event"):
                 case "stdin":
                     if not queue:

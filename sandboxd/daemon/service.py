@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -146,7 +146,9 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
             explain=command.explain,
             notify=partial(_note, exchange),
         )
-        _, report = await perform(self.daemon, call, tool)
+        watching = tool.requests.watching(partial(self.daemon.slots.is_queued, call))
+        with nullcontext() if command.no_input else watching:
+            _, report = await perform(self.daemon, call, tool)
         if report.outcome is Outcome.FAILED and report.exit_code is None:
             raise RequestError(report.reason)
         await exchange.send(wire.RunResponse(report=report_to_wire(report)))

@@ -57,6 +57,9 @@ class Slots:
             if self._emptied and not self.calls:
                 self._emptied.set()
 
+    def is_queued(self, call: Call) -> bool:
+        return call.id in self.calls and self.calls[call.id].queued
+
     async def until_empty(self) -> None:
         if self.calls:
             self._emptied = anyio.Event()

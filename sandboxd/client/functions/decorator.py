@@ -171,7 +171,7 @@ class _Remote:
             caller=requests.caller(self._options.client, is_remote=target is not None)
         )
         if target:
-            uploads = Uploads(layer.pop("inputs", ()))
+            uploads = Uploads(layer.pop("inputs", ()), target.secrets)
             request.arguments_json = values.encode(args, kwargs, uploads.add)
             request.files.extend(uploads.files)
         else:

@@ -19,10 +19,10 @@ class _InSandbox(type(Path())):  # type: ignore[misc]
 class Uploads:
     """For one call. A model chooses the paths, so each must lie in one of the `inputs`."""
 
-    def __init__(self, inputs: Iterable[str]) -> None:
-        project = os.environ.get("CLAUDE_PROJECT_DIR") or os.curdir
+    def __init__(self, inputs: Iterable[str], secrets: Iterable[str]) -> None:
         self._inputs = [os.fspath(one) for one in fields.listed("inputs", inputs)]
-        self._roots = [_real(one.replace("{project}", project)) for one in self._inputs]
+        self._roots = list(map(_root, self._inputs))
+        self._secrets = list(map(_real, secrets))
         self.files: list[File] = []
 
     def add(self, given: Path) -> Path:
@@ -39,6 +39,8 @@ class Uploads:
             raise RequestError(f"{shown} is hidden, and is no input unless `inputs` names it")
         if not path.is_file():
             raise RequestError(f"the input file {shown} does not exist, or is not a plain file")
+        if any(one.exists() and path.samefile(one) for one in self._secrets):
+            raise RequestError(f"{shown} holds the credentials for the daemon, and is no input")
         with os_error_as(RequestError, f"cannot read {shown}"), path.open("rb") as file:
             content = file.read(MAX_MESSAGE_BYTES + 1)
         place = f"inputs/{len(self.files)}/{path.name}"
@@ -46,6 +48,23 @@ class Uploads:
         requests.check_size(sum(one.ByteSize() for one in self.files))
         inside: Path = _InSandbox("/scratch", place)
         return inside
+
+
+def _root(text: str) -> Path:
+    """By the rules of the config. A host may have started this process in any directory."""
+    if "{project}" in text:
+        project = _real(os.environ.get("CLAUDE_PROJECT_DIR") or os.curdir)
+        if _real("~").is_relative_to(project):
+            raise RequestError(
+                f"inputs: {{project}} cannot be {project}, which would cover the whole home "
+                "directory; start the program in the project's directory, or name that in `inputs`"
+            )
+        text = text.replace("{project}", str(project))
+    if not os.path.isabs(os.path.expanduser(text)):
+        raise RequestError(
+            f"inputs: {text!r} is not an absolute path; start it with /, ~/ or {{project}}/"
+        )
+    return _real(text)
 
 
 def _real(path: str) -> Path:

@@ -30,6 +30,7 @@ class _Requests:
 
     def __init__(self, source: Iterable[bytes]) -> None:
         self.are_taken = False
+        self.first_went_on: object = None  # the `accepted` of the last attempt that sent it
         self._source = iter(source)
         self._kept: dict[int, bytes | None] = {}
         self._reading = threading.Lock()
@@ -44,6 +45,8 @@ class _Requests:
             if not accepted.empty() or (request := self._kept.get(index)) is None:
                 return
             yield request
+            if accepted.empty():
+                self.first_went_on = accepted
             if self.are_taken:
                 self._kept.pop(index, None)
 
@@ -65,6 +68,7 @@ class RemoteCall:
         self._cancelled = threading.Event()
         self._times_closed = channels.times_closed
         self._rpc: Any = None
+        self._accepted: SimpleQueue[bool] = SimpleQueue()
         self._daemon: str | None = None  # the hostname of the one that has accepted it
         self._attempts = 0
         self._errors: list[str] = []
@@ -84,6 +88,12 @@ class RemoteCall:
             else:
                 self._requests.are_taken = True
                 return self._parse(response)
+
+    @property
+    def is_delivered(self) -> bool:
+        """Whether a daemon has the first request, so that a later one would not wait."""
+        has_it = self._requests.first_went_on is self._accepted and self._rpc is not None
+        return has_it or self._requests.are_taken
 
     def result(self) -> Any:
         """The only response."""
@@ -105,7 +115,7 @@ class RemoteCall:
 
     def _begin(self) -> Any:
         self._attempts += 1
-        self._accepted: SimpleQueue[bool] = SimpleQueue()
+        self._accepted = SimpleQueue()
         left = None if self._deadline is None else self._deadline - time.monotonic()
         rpc = self._channels.start(self._method, self._requests.after(self._accepted), left)
         self._rpc = rpc

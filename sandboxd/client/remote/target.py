@@ -72,6 +72,11 @@ class Target(NamedTuple):
             raise ConfigError(f"a key is of no use without {setting('certificate')}")
         return cls(**found | {"address": address})
 
+    @property
+    def secrets(self) -> list[str]:
+        """The files with which anyone could pass for this caller."""
+        return [path for path in (self.token_file, self.key or self.certificate) if path]
+
     def grpc_target(self) -> str:
         address = re.sub(r"^(https|grpcs)://", "", self.address).removesuffix("/")
         if re.fullmatch(r"(dns:(//[^/]*/)?|ipv[46]:)[^/\s]+", address):

@@ -8,7 +8,6 @@ from difflib import SequenceMatcher
 from sandboxd.audit import credentials
 from sandboxd.policy import git_config
 from sandboxd.sandbox.mounts import harmless
-from sandboxd.supervisor.files import Files
 
 _MAX_BYTES = 1 << 20
 _HIDDEN = "\t# sandboxd hides a credential here"
@@ -48,6 +47,8 @@ def restore(real: str, new: str) -> str:
 
 def write_back(path: str, seen: bytes, new: bytes) -> None:
     """`seen` is what the tool started from. Raises OSError and ValueError."""
+    from sandboxd.supervisor.files import Files  # `redact` also serves clients without Linux
+
     with ExitStack() as stack:
         stack.callback(os.close, root := os.open("/", os.O_PATH))
         files = Files(root)
