@@ -12,6 +12,7 @@ from itertools import chain, islice
 from sandboxd.base.errors import RequestError
 from sandboxd.base.text import printable
 from sandboxd.launcher import linux
+from sandboxd.supervisor.files import Files
 
 MAX_FILES, MAX_DEPTH = 256, 16
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -40,6 +41,15 @@ class Scratch:
     def open_root(self) -> int:
         """The sandbox's `/`, which lasts until the sandbox is destroyed."""
         return os.open("..", os.O_PATH, dir_fd=self._fd)
+
+    @contextmanager
+    def files(self) -> Iterator[Files]:
+        """The sandbox's, by their paths inside."""
+        root = self.open_root()
+        try:
+            yield Files(root)
+        finally:
+            os.close(root)
 
     def look_at(self, path: str) -> tuple[int, bool]:
         """The mode of what the sandbox has there, and whether its mount is writable."""
@@ -113,11 +123,15 @@ class Scratch:
         if not (more or self.used_bytes()):
             return []
         dirs = {"/scratch": ".", **({"/tmp": "../tmp"} if tmp else {})}
-        dirs |= {path: f"..{path}" for path in more}
+        dirs |= {path: self._from_scratch(path) for path in more}
         with self.as_tool():
             found = (_files(self._fd, name, path) for path, name in dirs.items())
             seen = islice(chain.from_iterable(found), 4 * MAX_FILES)
             return [path for path, changed in seen if changed >= since_ns]
+
+    def _from_scratch(self, path: str) -> str:
+        """How to reach a path of the sandbox's from /scratch."""
+        return f"..{path}"
 
     @contextmanager
     def as_tool(self) -> Iterator[None]:

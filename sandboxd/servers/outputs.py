@@ -11,7 +11,7 @@ import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class Outputs:
     """Of one instance. Its methods block."""
 
     def __init__(self, launch: Launch, sandbox: Sandbox) -> None:
-        self._launch, self._sandbox = launch, sandbox
+        self._launch, self._sandbox, self._scratch = launch, sandbox, sandbox.handles.scratch
         self.awaited: set[str] = set()
         self._copied: dict[str, tuple[_Stamp, _Stamp | None]] = {}  # as it was inside and outside
 
@@ -46,11 +46,11 @@ class Outputs:
 
     def expect(self, paths: Iterable[str]) -> None:
         """Makes the directories that exist outside, so that the server finds them."""
-        with self._inside() as inside:
+        with self._scratch.files() as inside:
             for path in filter(self._is_own, paths):
                 self.awaited.add(path)
                 directories = list(filter(os.path.isdir, ancestors(path)))
-                with self._sandbox.handles.scratch.as_tool(), suppress(OSError):
+                with self._scratch.as_tool(), suppress(OSError):
                     for directory in reversed(directories):
                         _make_directory(inside, directory)
                     info = inside.lstat(path)
@@ -65,7 +65,7 @@ class Outputs:
         """Copies out what has changed. Returns a sentence for each file that it could not."""
         launch, problems = self._launch, []
         guards = NamedGuards(launch.profile, launch.snapshot.protected, project_of(launch.caller))
-        with self._inside() as inside, guards.opened():
+        with self._scratch.files() as inside, guards.opened():
             for root in sorted(self.awaited):
                 found = list(islice(_walk(inside, root), MAX_FILES + 1))
                 if found[MAX_FILES:]:
@@ -85,7 +85,7 @@ class Outputs:
 
     def close(self) -> None:
         """Removes the originals, which would stand in for the user's files from then on."""
-        with self._inside() as inside, self._sandbox.handles.scratch.as_tool():
+        with self._scratch.files() as inside, self._scratch.as_tool():
             for path in (path for path, (_, outside) in self._copied.items() if outside):
                 with suppress(OSError), inside.parent(path) as (parent, name):
                     os.unlink(name, dir_fd=parent)
@@ -98,7 +98,7 @@ class Outputs:
             for f in files
             if re.search(rf"(?<![\w.-]){re.escape(os.path.basename(f))}(?!\w)", said)
         )
-        with self._inside() as inside:
+        with self._scratch.files() as inside:
             for number, path in enumerate(islice(named, MAX_SAVED)):
                 copy = store / f"{call_id}-{number}" / os.path.basename(path)
                 with suppress(OSError), open(self._open(inside, path), "rb") as source:
@@ -158,7 +158,7 @@ class Outputs:
             return _stamp(os.lstat(name, dir_fd=parent))
 
     def _open(self, inside: Files, path: str) -> int:
-        with self._sandbox.handles.scratch.as_tool():
+        with self._scratch.as_tool():
             fd = inside.open(path, os.O_RDONLY | os.O_NONBLOCK)
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             os.close(fd)
@@ -169,14 +169,6 @@ class Outputs:
         plan = self._sandbox.plan.mount_plan
         trees = (*plan.private.sources, "/tmp")
         return not plan.table.at(path) and any(is_within(path, tree) for tree in trees)
-
-    @contextmanager
-    def _inside(self) -> Iterator[Files]:
-        root = self._sandbox.handles.scratch.open_root()
-        try:
-            yield Files(root)
-        finally:
-            os.close(root)
 
 
 def _walk(files: Files, root: str) -> Iterator[tuple[str, os.stat_result]]:

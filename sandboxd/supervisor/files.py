@@ -5,7 +5,7 @@ import os
 import stat
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
 
 from sandboxd.launcher import linux
@@ -35,16 +35,17 @@ class Refused(OSError):
 
 
 class Files:
-    def __init__(self, root: int) -> None:
-        self._root = root
+    def __init__(self, root: int, translate: Callable[[str], str] = str) -> None:
+        """`translate` does the work of mounts, for a sandbox that has none."""
+        self._root, self._translate = root, translate
 
     def open(self, path: str, flags: int, mode: int = 0) -> int:
         how = _how(flags | os.O_NOFOLLOW, mode, _RESOLVE)
-        return linux.openat2(self._root, (path or "/").encode("utf-8", "surrogateescape"), how)
+        return linux.openat2(self._root, os.fsencode(self._translate(path) or "/"), how)
 
     def open_directory(self, path: str) -> int:
         """Fails with ELOOP if there is a link on the way."""
-        return linux.openat2(self._root, os.fsencode(path or "/"), _DIRECTORY)
+        return linux.openat2(self._root, os.fsencode(self._translate(path) or "/"), _DIRECTORY)
 
     def as_the_tool_sees(self, path: str) -> str:
         """Of a path that a syscall or a link under /proc gives."""
@@ -65,10 +66,15 @@ class Files:
             os.close(top)
         return True
 
-    def parent(self, path: str) -> AbstractContextManager[tuple[int, str]]:
+    @contextmanager
+    def parent(self, path: str) -> Iterator[tuple[int, str]]:
         """The directory that holds `path`, and its name there."""
-        directory, _, name = path.rpartition("/")
-        return _closing(self.open_directory(directory), name or ".")
+        directory, _, name = self._translate(path).rpartition("/")
+        fd = linux.openat2(self._root, os.fsencode(directory or "/"), _DIRECTORY)
+        try:
+            yield fd, name or "."
+        finally:
+            os.close(fd)
 
     def lstat(self, path: str) -> os.stat_result | None:
         try:
@@ -188,14 +194,6 @@ class Files:
             else:
                 real = here
         return real or "/", links
-
-
-@contextmanager
-def _closing(directory: int, name: str) -> Iterator[tuple[int, str]]:
-    try:
-        yield directory, name
-    finally:
-        os.close(directory)
 
 
 def _kind(entry: os.DirEntry[str]) -> int:

@@ -14,12 +14,13 @@ from tests.support import need
 from tests.support.mcp_host import Host, RpcError, report, text
 
 pytestmark = pytest.mark.also_root
+REFUSED = "Read-only", "Permission denied"
 
 
-@pytest.fixture
-def start(daemon):
+@pytest.fixture(params=["process", pytest.param("landlock", marks=pytest.mark.slow)])
+def start(request, daemon):
     def starting(*answers, keys="state = true", grants="", first=""):
-        name = fresh("s")
+        name, grants = fresh("s"), f'backend = "{request.param}"\n{grants}'
         options = ["tools=eval,look", f"first={first}"]
         daemon.configure(
             fixtures.server(name, *options, keys=f"ask_paths = true\n{keys}", grants=grants)
@@ -46,7 +47,7 @@ def put(path, content="content"):
 def test_a_path_in_the_project_is_there_and_nothing_beside_it(daemon, start, keys):
     file, _ = put(daemon.project / "src/a.txt"), put(daemon.project / "src/b.txt")
     with start(keys=keys) as host:
-        assert use(host, "src/a.txt", "write(P, 'x')", "look").startswith("Read-only")
+        assert use(host, "src/a.txt", "write(P, 'x')", "look").startswith(REFUSED)
         assert use(host, "src/a.txt", "[read(P), read('src/b.txt')]").startswith(
             '["content", "No such'
         )
@@ -96,7 +97,7 @@ def test_naming_a_guarded_path_lifts_no_guard(daemon, start):
             assert "content" not in said
         assert "content" not in use(host, "app", "read(P + '/.env')")
         for path in (".vscode/tasks.json", "ci/pre-commit"):
-            assert use(host, path, "write(P, 'run')").startswith("Read-only")
+            assert use(host, path, "write(P, 'run')").startswith(REFUSED)
         made = "os.makedirs(P + '/.idea'); write(P + '/a', ''); write(P + '/.idea/b', '')\n1"
         assert "was not written" in use(host, "new", made)
         assert "not made" in use(host, ".envrc", "write(P, 'run')")

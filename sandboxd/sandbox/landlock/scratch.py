@@ -3,11 +3,12 @@
 import os
 import stat
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.scratch import Scratch
+from sandboxd.supervisor.files import Files, machine_root
 
 _SHARE_OF_TIME = 50  # measuring takes at most one part in so many
 _LONGEST_SECONDS = 0.2
@@ -36,6 +37,10 @@ class DirectoryScratch(Scratch):
         """As of the last `used_bytes`."""
         return self._used > self._limit
 
+    @contextmanager
+    def files(self) -> Iterator[Files]:
+        yield Files(machine_root(), self._on_the_machine)
+
     def look_at(self, path: str) -> tuple[int, bool]:
         entry = self._table.at(real := os.path.realpath(path))
         if entry and entry.access != "hidden":
@@ -43,6 +48,14 @@ class DirectoryScratch(Scratch):
             return os.stat(source).st_mode, entry.access == "write"
         mode, _ = super().look_at(path)
         return mode, any(f"{path}/".startswith(f"/{space}/") for space in self._spaces)
+
+    def _on_the_machine(self, path: str) -> str:
+        entry = self._table.at(path)
+        if entry and entry.source and entry.access != "hidden":
+            return entry.source + path.removeprefix(entry.target)
+        return self._root + path
+
+    _from_scratch = _on_the_machine
 
     def _measure(self, is_late: Callable[[], bool]) -> int:
         """What this misses still counts against the free space of the disk."""

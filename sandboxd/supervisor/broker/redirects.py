@@ -5,7 +5,6 @@ The tracer translates the tool's paths by it (see tracer/redirects.c), and the s
 
 import os
 import stat
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from sandboxd.base.pathnames import ancestors, is_within
@@ -24,18 +23,9 @@ class _Redirect(NamedTuple):
 
 class RedirectedFiles(Files):
     def __init__(self, root: int) -> None:
-        super().__init__(root)
+        super().__init__(root, self._shown)
         self.plain = Files(root)
         self.table: dict[str, _Redirect] = {}  # by target
-
-    def open(self, path: str, flags: int, mode: int = 0) -> int:
-        return self.plain.open(self._shown(path), flags, mode)
-
-    def open_directory(self, path: str) -> int:
-        return self.plain.open_directory(self._shown(path))
-
-    def parent(self, path: str) -> AbstractContextManager[tuple[int, str]]:
-        return self.plain.parent(self._shown(path))
 
     def as_the_tool_sees(self, path: str) -> str:
         for target, (source, _) in self.table.items():

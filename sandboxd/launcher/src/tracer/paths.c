@@ -20,9 +20,12 @@ bool join(char *path, const char *first, const char *second) {
 /* What no bind shows lies in `root`. Here and below, "" stands for /. */
 static bool to_real(const char *path, struct place *place) {
     const char *rest = path, *found;
-    place->bind = NULL;
+    place->bind = place->outer = NULL;
     EACH(bind, plan->binds) {
-        if (!(found = beneath(path, bind->target)) || found < rest) continue;
+        if (!(found = beneath(path, bind->target))) continue;
+        if (*found && (!place->outer || strlen(bind->target) >= strlen(place->outer->target)))
+            place->outer = bind;
+        if (found < rest) continue;
         place->bind = bind;
         rest = found;
     }

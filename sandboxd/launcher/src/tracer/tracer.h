@@ -72,6 +72,7 @@ long judge(const struct traced_syscall *call, pid_t caller, const uint64_t *argu
 struct place {
     char real[PATH_MAX];
     const struct bind *bind; /* that it lies in, or NULL */
+    const struct bind *outer; /* that its directory lies in */
     bool is_as_given;        /* the kernel would find the same from the tool's own words */
     bool is_in_a_loop;       /* of links, and so was not found */
 };

@@ -138,7 +138,8 @@ static long translate_paths(struct thread *thread, struct registers *registers) 
         point(registers, call->argument, add(place->real));
     }
     /* As between mounts. `mv` then copies, which Landlock would not have it do. */
-    if (count == 2 && places[0].bind != places[1].bind) return -EXDEV;
+    if (count == 2 && places[0].bind != places[1].bind)
+        return places[0].bind == places[1].outer ? -EBUSY : -EXDEV;
     bool is_for_the_supervisor = thread->call->kind == OPEN && (is_special || plan->hides_files);
     if (is_for_the_supervisor || !only_reads(thread))
         *argument(registers, 5) = is_for_the_supervisor ? FOR_THE_SUPERVISOR : TRANSLATED;
