@@ -23,6 +23,7 @@ from tests.support import ROOT, engine, sealed
 from tests.support.daemon import Daemon
 
 PLACES = [f"{one}-{directory}" for one in places.BACKENDS for directory in places.DIRECTORIES]
+_FAILED = ("failed", "crashed")
 RESULTS = ROOT / "build/cpython"
 
 
@@ -101,7 +102,7 @@ class Comparison:
             if doubted := self._unlisted(place, outside, inside):
                 # Tests that depend on timing fail now and then, on either side.
                 inside = self._results(place, module, again=doubted)
-                if failed := [test for test in doubted if outside.get(test, [""])[0] == "failed"]:
+                if failed := [test for test in doubted if outside.get(test, [""])[0] in _FAILED]:
                     outside = self._results("outside", module, again=failed)
                 for test in set(doubted) - set(self._unlisted(place, outside, inside)):
                     counts["the same only on a second run"] += 1

@@ -60,7 +60,8 @@ def chunks(data):
 
 def saved(name, data):
     """A file with that content."""
-    (path := _directory() / name).write_bytes(data)
+    (path := _directory() / name).unlink(missing_ok=True)  # ext4 would flush one that is truncated
+    path.write_bytes(data)
     return path
 
 

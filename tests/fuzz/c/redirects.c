@@ -12,6 +12,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t length) {
     static char *directory;
     char path[PATH_MAX];
     if (!directory) directory = enter_directory(), mkdir(".held", 0700);
+    unlink(".held/table");
     int fd = creat(".held/table", 0600);
     write(fd, data, length), close(fd);
     load_redirects();

@@ -29,6 +29,7 @@ TARGET {
     static char *directory;
     struct thread thread = {.call = &(struct traced_syscall){.kind = EXEC}};
     if (!directory) directory = enter_directory();
+    unlink("script");
     int fd = creat("script", 0700);
     write(fd, data, size), close(fd);
     draft.size = 0;
