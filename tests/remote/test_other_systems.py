@@ -71,6 +71,13 @@ def test_the_commands(site, platform, tmp_path):
         assert text(host.call("run_shell", {"command": "echo 42"})) == "42\n"
 
 
+def test_a_directorys_secrets_stay_behind(site, platform, tmp_path):
+    (tmp_path / ".env").write_text("A=1")
+    (tmp_path / "a").touch()
+    done = run(site, platform, "sandboxd", "run", "--input", tmp_path, "ls", "-A", tmp_path.name)
+    assert done.stdout == "a\n", done.stderr
+
+
 def test_what_needs_a_local_daemon_says_so(site, platform):
     for words in ("serve", "pins diff x --json", "run true", "mcp", "tools"):
         done = run(site, platform, "sandboxd", *words.split(), remote=False)
