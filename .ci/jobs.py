@@ -34,6 +34,13 @@ JOBS = {
         sandboxd/daemon/systemd.py sandboxd/sandbox/landlock sandboxd/supervisor/broker
         packaging tests/vm
     """,
+    "kubernetes": """
+        .dockerignore charts images/daemon tests/kubernetes tests/vm/boot tests/vm/build-image
+        sandboxd/client sandboxd/config/sections/listen.py sandboxd/daemon/lifetime.py
+        sandboxd/daemon/listener.py sandboxd/daemon/probes.py sandboxd/daemon/remote_service.py
+        sandboxd/egress/own_addresses.py sandboxd/gate/remote_callers.py sandboxd/launcher
+        sandboxd/policy/sensitive_paths.py sandboxd/sandbox/landlock sandboxd/supervisor/broker
+    """,
     "benchmarks": """
         benchmarks sandboxd/audit/format.py sandboxd/base/database.py
         sandboxd/sandbox/native/cgroups.py tests/daemon/load.py tests/daemon/wire.py

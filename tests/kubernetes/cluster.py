@@ -13,6 +13,8 @@ import subprocess
 import time
 from contextlib import ExitStack
 
+import requests
+
 from tests.kubernetes import disk
 from tests.support import ROOT
 from tests.support.tls import Authority
@@ -23,8 +25,14 @@ HOST, NODE, PODS = "10.0.0.1", "10.0.0.2", "10.244.0.0/24"
 # with no kube-proxy.
 SERVICES, API, DNS = "93.184.216.128/25", "93.184.216.129", "93.184.216.138"
 OUTSIDE, OUTSIDE_NAME = "93.184.216.10", "outside.test"
-PATIENCE = 300
+PATIENCE = 600
 
+# With no systemd, whose start would take as long as the pods'.
+KERNEL_ARGUMENTS = (
+    "root=/dev/vda rw console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off net.ifnames=0 "
+    "cryptomgr.notests norandmaps init_on_alloc=0 audit=0 "
+    'init=/bin/bash -- -c "modprobe 9pnet_virtio; mount /share; . /share/node"'
+)
 CONTAINERD = f"""
 version = 2
 root = "/node/containerd"
@@ -88,7 +96,7 @@ class Cluster(ExitStack):
     def __init__(self, directory):
         super().__init__()
         self.directory, self.kubeconfig = directory, directory / "kubeconfig"
-        self.authority, self._processes = Authority(), {}
+        self.authority, self._token, self._processes = Authority(), secrets.token_hex(), {}
 
     def kubectl(self, *arguments, **options):
         cache = f"--cache-dir={self.directory}/cache"
@@ -98,8 +106,15 @@ class Cluster(ExitStack):
         env = {"HOME": str(self.directory), "KUBECONFIG": str(self.kubeconfig)}
         return sh(tool("helm"), *arguments, env=env, **options)
 
-    def get(self, *arguments):
-        return json.loads(self.kubectl("get", "--output=json", *arguments).stdout)
+    def get(self, path):
+        """Not with kubectl, whose starts would take the CPU from the guest."""
+        headers = {"Authorization": f"Bearer {self._token}"}
+        ca = str(self.directory / "ca.crt")
+        answer = requests.get(
+            f"https://{HOST}/{path}", headers=headers, verify=ca, timeout=PATIENCE
+        )
+        answer.raise_for_status()
+        return answer.json()
 
     def apply(self, *objects):
         listed = {"apiVersion": "v1", "kind": "List", "items": objects}
@@ -154,7 +169,7 @@ class Cluster(ExitStack):
         assert image.exists(), "`make test-kubernetes` builds the node's disk"
         certificate, key = self.authority.issue(NODE)
         files = {
-            "tests/vm/inside": (ROOT / "tests/kubernetes/node").read_text(),
+            "node": (ROOT / "tests/kubernetes/node").read_text(),
             "addresses": f"HOST={HOST} NODE={NODE}",
             "containerd.toml": CONTAINERD,
             "cni/pods.conflist": json.dumps(CNI),
@@ -166,12 +181,13 @@ class Cluster(ExitStack):
         self._write({f"share/{name}": content for name, content in files.items()})
         self._start(
             *("guest", ROOT / "tests/vm/boot", self.directory / "share", "-m", "3072"),
+            *("-append", KERNEL_ARGUMENTS),
             *("-drive", f"file={image},format=raw,if=virtio,snapshot=on"),
             *("-netdev", "tap,id=node,ifname=node,script=no,downscript=no"),
             *("-device", "virtio-net-pci,netdev=node,romfile="),
         )
         self.apply(*_storage())
-        self.wait_until(lambda: any(map(is_ready, self.get("nodes")["items"])))
+        self.wait_until(lambda: any(map(is_ready, self.get("api/v1/nodes")["items"])))
 
     def _write(self, files):
         for name, content in files.items():
@@ -179,12 +195,11 @@ class Cluster(ExitStack):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
 
     def _write_kubeconfig(self):
-        token = secrets.token_hex()
-        self._write({"tokens.csv": f"{token},admin,admin,system:masters\n"})
+        self._write({"tokens.csv": f"{self._token},admin,admin,system:masters\n"})
         authority = base64.b64encode(self.authority.pem).decode()
         entries = {
             "cluster": {"server": f"https://{HOST}", "certificate-authority-data": authority},
-            "user": {"token": token},
+            "user": {"token": self._token},
             "context": {"cluster": "test", "user": "test"},
         }
         config = {f"{kind}s": [{"name": "test", kind: one}] for kind, one in entries.items()}

@@ -38,11 +38,11 @@ def sources():
     """What `docker build` would send from the checkout."""
     lines = (ROOT / ".dockerignore").read_text().splitlines()
     names = exclude_paths(str(ROOT), [line for line in lines if not line.startswith("#")])
-    return [".dockerignore", *sorted(name for name in names if (ROOT / name).is_file())]
+    return sorted(name for name in names if (ROOT / name).is_file())
 
 
 def path():
-    files = [*sources(), __file__]
+    files = [*sources(), "tests/kubernetes/disk.py"]
     name = digest(tool("kubelet"), [(one, (ROOT / one).read_bytes()) for one in files])
     return SYSTEM_CACHE / f"node-{name}.img"
 

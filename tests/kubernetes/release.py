@@ -16,14 +16,14 @@ CHART = ROOT / "charts/sandboxd"
 NAMESPACE = "tools"
 SERVICE = f"sandboxd.{NAMESPACE}.svc.cluster.local"
 
-CONFIG = f"""
+CONFIG = """
 [clients.app]
 token_file = "/run/secrets/sandboxd-tokens/app"
 allow = ["run_shell", "run_python"]
 profiles = ["default", "everything", "web", "cluster"]
 
 [profiles.default]
-limits = {{ time = "5m", cpu_time = "5m" }}  # emulation is slow
+limits = { time = "5m", cpu_time = "5m" }  # emulation is slow
 
 [profiles.everything]
 read = ["/run", "/var", "/config", "/state"]
@@ -34,7 +34,8 @@ network = ["*:443", "*:7443", "*:10250"]
 [profiles.cluster]
 extends = "web"
 internal_hosts = ["*.cluster.local", "node.test"]
-
+"""
+EXPORT = f"""
 [export]
 otlp = "http://{HOST}:4318"
 signals = ["events"]
@@ -42,7 +43,7 @@ signals = ["events"]
 VALUES = {
     "image": IMAGE,
     "config": CONFIG,
-    "daemon": {"parked": 1},
+    "daemon": {"parked": 0},
     "replicas": {"min": 2, "max": 2},
     "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
     "dnsCacheSeconds": DNS_CACHE_SECONDS,
@@ -92,17 +93,16 @@ class Release(ExitStack):
     def kubectl(self, *arguments, **options):
         return self.cluster.kubectl(f"--namespace={NAMESPACE}", *arguments, **options)
 
-    def get(self, *arguments):
-        return self.cluster.get(f"--namespace={NAMESPACE}", *arguments)
-
     def pods(self):
-        return {pod["metadata"]["name"]: pod for pod in self.get("pods")["items"]}
+        found = self.cluster.get(f"api/v1/namespaces/{NAMESPACE}/pods")["items"]
+        return {pod["metadata"]["name"]: pod for pod in found}
 
     def wait_for_pods(self):
         """Until as many as the values ask for are ready and up to date, and no other is left."""
 
         def settled():
-            group, pods = self.get("statefulset/sandboxd"), self.pods().values()
+            group = self.cluster.get(f"apis/apps/v1/namespaces/{NAMESPACE}/statefulsets/sandboxd")
+            pods = self.pods().values()
             return (
                 group["status"].get("observedGeneration") == group["metadata"]["generation"]
                 and len(pods) == self.values["replicas"]["max"]

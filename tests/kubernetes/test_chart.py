@@ -45,7 +45,7 @@ def config(cluster, values):
 def admit(cluster):
     """Asks the API server, in a namespace that enforces `restricted`. A warning is a failure."""
     cluster.apply(restricted_namespace("strict"))
-    cluster.wait_until(lambda: cluster.get("--namespace=strict", "serviceaccounts")["items"])
+    cluster.wait_until(lambda: cluster.get("api/v1/namespaces/strict/serviceaccounts")["items"])
     command = ("create", "--dry-run=server", "--warnings-as-errors", "--filename=-")
     return lambda text: cluster.kubectl("--namespace=strict", *command, input=text, check=False)
 
