@@ -136,6 +136,7 @@ class Soak:
             self._call(self._callers[0], kind)
         for caller in self._callers:
             caller.close_shim()
+        mcp_host.Host(self._daemon).close()  # a new shared shim removes a killed one's socket
         self._faults.reconfigure()
         self._daemon.cli("tools")
         return checks.held(self._daemon)

@@ -1,5 +1,6 @@
 """Creates the daemon's components, and holds them while it runs."""
 
+import gc
 import os
 import time
 from collections.abc import AsyncIterator
@@ -89,3 +90,4 @@ class Daemon:
         self.catalog.retire_outdated(snapshot)
         self.slots.limiter.total_tokens = snapshot.config.daemon.max_calls
         self.connections.announce_new_lists()
+        gc.collect()  # a config has cycles, and full collections are rare

@@ -14,7 +14,6 @@ import gc, signal, sys
 from sandboxd.cli import main
 
 def count(*_):
-    gc.collect()
     print(sum(type(one).__name__ == "Config" for one in gc.get_objects()), flush=True)
 
 signal.signal(signal.SIGUSR1, count)
