@@ -11,7 +11,7 @@ PYTHON_SCRIPTS := $(shell grep -ls '^.!.*python' scripts/*)
 # Without bytecode, every worker would rewrite and compile every test.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-containers test-vm test-kubernetes test-cpython node lint bench soak fuzz deb protos tools toolbox base-image
+.PHONY: demo test test-slow test-containers test-vm test-kubernetes test-aarch64 test-cpython node lint bench soak fuzz deb protos tools toolbox base-image
 
 demo: .venv/.base
 	@$(SEALED) $(BIN)/python examples/demo.py
@@ -37,6 +37,9 @@ test-kubernetes: node
 node: .venv/.dev
 	@$(BIN)/python -m tests.support.toolbox pythons kubernetes
 	@tests/vm/boot & $(BIN)/python -m tests.kubernetes.disk; status=$$?; wait $$! && exit $$status
+
+test-aarch64: .venv/.dev
+	tests/aarch64/run $(ARGS)
 
 test-cpython: base-image
 	@$(BIN)/python -m tests.cpython $(ARGS)

@@ -56,7 +56,9 @@ SLOW = {
     "compat": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py sandboxd/config/builtin.toml",
     "daemon": "protos sandboxd/launcher",
     "packaging": "hatch_build.py packaging images protos systemd sandboxd/base/paths.py",
-    "servers": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py",
+    "remote": "protos hatch_build.py sandboxd/client sandboxd/shim sandboxd/daemon sandboxd/gate",
+    "servers": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py sandboxd/sandbox/landlock",
+    "supervisor": "sandboxd/launcher sandboxd/sandbox/landlock",
     "test_demo.py": "examples",
     "test_examples.py": "examples protos sandboxd/client/functions",
 }
