@@ -113,6 +113,8 @@ class Faults:
         """The role of a process that was killed during a call, if the reply says so."""
         if re.search(r"it is not tried again for \d s", said):
             start -= _BACKOFF_SECONDS
+        elif re.search(r"server '\w+' did not start", said):
+            start -= 1  # a call can join a start that the daemon does not yet know to be dead
         for kill in reversed(self._kills[-500:]):
             if kill.start <= end and start <= kill.end and re.search(KILLS[kill.role][1], said):
                 return kill.role
