@@ -59,7 +59,7 @@ SLOW = {
     "remote": "protos hatch_build.py sandboxd/client sandboxd/shim sandboxd/daemon sandboxd/gate",
     "servers": "sandboxd/sandbox/mounts sandboxd/policy/syscalls.py sandboxd/sandbox/landlock",
     "supervisor": "sandboxd/launcher sandboxd/sandbox/landlock",
-    "fuzz": "sandboxd/parsing sandboxd/policy sandboxd/audit/masking.py",
+    "fuzz": "sandboxd/launcher sandboxd/supervisor/shortcut.c sandboxd/sandbox/native/preload",
     "test_soak.py": "benchmarks/soak",
     "test_demo.py": "examples",
     "test_examples.py": "examples protos sandboxd/client/functions",
