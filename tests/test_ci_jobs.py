@@ -43,10 +43,10 @@ def test_a_job_is_due_once_a_file_that_it_covers_changes(checkout):
     (checkout / "sandboxd/parsing/new.py").touch()
     assert due(checkout) == set()
     (checkout / "sandboxd/gate/new.py").touch()
-    assert due(checkout) == {"tests/gate"}
+    assert due(checkout) == {"tests/gate", "tests/remote"}
     (checkout / "tests/vm/inside").write_text("edited")
     (checkout / "benchmarks/idle.py").unlink()
-    assert due(checkout) == {"tests/gate", "guest", "benchmarks"}
+    assert due(checkout) == {"tests/gate", "tests/remote", "guest", "benchmarks"}
 
 
 def test_every_job_is_due_on_request_or_in_doubt(checkout):
