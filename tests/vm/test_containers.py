@@ -1,4 +1,4 @@
-"""The container back end on cgroup v2: root's Docker, and a user's rootless Podman."""
+"""The container back end on cgroup v2: root's Docker, and rootless Podman and Docker."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from guest import MIB, configure, sh
+from guest import MIB, configure, sh, wait_until
 
 PROFILE = """
 [daemon]
@@ -15,35 +15,46 @@ parked = 0
 [profiles.box]
 extends = "small"
 backend = "container"
-image = "localhost/busybox"
 write = ["{project}"]
 """
+ENGINES = ["podman", "rootless-docker", pytest.param("docker", marks=pytest.mark.root)]
 
 
-@pytest.fixture(scope="module")
-def engine():
-    """At its usual place, where the daemon must find it by itself."""
-    if os.geteuid():
-        program, systemctl = "podman", ("systemctl", "--user")
+@pytest.fixture(params=ENGINES)
+def image(request):
+    """Only that engine has it. The engine is at its usual place, where the daemon must find it."""
+    name, program = f"localhost/{request.param}", request.param
+    systemctl = ("systemctl", "--user") if os.geteuid() else ("systemctl",)
+    if program == "rootless-docker":
+        units = ["docker.service"]
+        start = ("systemd-run", "--user", "--unit=docker", "-pDelegate=yes", "-pKillMode=mixed")
+        sh(
+            *start,
+            "/usr/share/docker.io/contrib/dockerd-rootless.sh",
+            "--bridge=none",
+            "--iptables=false",
+        )
+        program = f"docker --host unix://{os.environ['XDG_RUNTIME_DIR']}/docker.sock"
+        wait_until(lambda: "rootless" in sh(*program.split(), "info", check=False).stdout)
     else:
-        program, systemctl = "docker", ("systemctl",)
-        Path("/etc/docker/daemon.json").write_text('{"bridge": "none", "iptables": false}')
-    sh(*systemctl, "start", f"{program}.socket")
+        units = [f"{program}.socket", f"{program}.service"]
+        if program == "docker":
+            Path("/etc/docker/daemon.json").write_text('{"bridge": "none", "iptables": false}')
+        sh(*systemctl, "start", units[0])
     with tempfile.TemporaryDirectory() as root:
         Path(root, "bin").mkdir()
         shutil.copy("/bin/busybox", f"{root}/bin")
         for applet in ("dd", "seq", "sh", "sleep", "touch", "wget"):
             Path(root, "bin", applet).symlink_to("busybox")
-        sh("sh", "-c", f"tar -C {root} -c bin | {program} import - localhost/busybox")
-    yield
-    sh(*systemctl, "stop", f"{program}.socket", f"{program}.service")
+        sh("sh", "-c", f"tar -C {root} -c bin | {program} import - {name}")
+    yield name
+    sh(*systemctl, "stop", *units)
 
 
-@pytest.mark.parametrize("_kind", ["podman", pytest.param("docker", marks=pytest.mark.root)])
-@pytest.mark.usefixtures("engine", "on_demand")
-def test_usage_and_limits_come_from_cgroup_v2(client, project, mock_port, _kind):
+@pytest.mark.usefixtures("on_demand")
+def test_usage_and_limits_come_from_cgroup_v2(image, client, project, mock_port):
     network = f'network = ["web.test:{mock_port}"]\nresolve = {{ "web.test" = "127.0.0.1" }}'
-    configure(PROFILE + network)
+    configure(f'{PROFILE}image = "{image}"\n{network}')
 
     def run(script):
         return client.run(["sh", "-c", script], profile="box").report
