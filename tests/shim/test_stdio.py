@@ -272,10 +272,9 @@ def test_the_shim_outlives_a_broken_config_and_the_daemon(own_daemon, revision):
 
 
 def test_only_serves_one_server_with_its_own_names_and_instructions(daemon):
-    daemon.configure(server("s", "instructions=Be brief."))
-    with Host(daemon, "--only", "s") as host:  # `server/discover` does not wait for a first listing
-        host.tools()
-    with Host(daemon, "--only", "s") as host:
+    # Not "s", which other tests of this daemon have pinned without instructions.
+    daemon.configure(server("instructing", "instructions=Be brief."))
+    with Host(daemon, "--only", "instructing") as host:
         assert [tool["name"] for tool in host.tools()] == ["eval"]
         assert "Be brief." in host.opening["instructions"]
         assert control.status(daemon.dirs)["connections"]
