@@ -10,13 +10,13 @@ import anyio
 from sandboxd.base.errors import HostError, UnknownToolError
 from sandboxd.base.report import DenialKind, Report
 from sandboxd.call.cancellation import CallCancelledError
+from sandboxd.call.lost_sandboxes import check_nothing_was_lost
 from sandboxd.call.request import Call, Permit
 from sandboxd.call.result import Result, explained
 from sandboxd.call.tool import Tool
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.requests import NotRunError
 from sandboxd.daemon.slots import milliseconds_since
-from sandboxd.gate import remote_callers
 from sandboxd.gate.approval.network import NetworkQuestions
 from sandboxd.gate.approval.paths import PathQuestions
 from sandboxd.gate.approval.ports import ask_about_ports, with_allowed_ports
@@ -38,7 +38,7 @@ async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple
                 authz = await gate.decide(call, tool)
                 authz.require_allowed()
                 tool.check(call)
-                remote_callers.check_nothing_was_lost(call, tool)
+                check_nothing_was_lost(call, tool)
                 key = await stack.enter_async_context(gate.idempotency.lock(call, authz))
                 if not (result := await key.replay() if key else None):
                     authz = await with_allowed_ports(call, authz, gate.approvals)

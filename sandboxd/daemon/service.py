@@ -11,6 +11,7 @@ from sandboxd.base.errors import DeniedError, HostError, RequestError
 from sandboxd.base.report import Outcome, Report
 from sandboxd.call.cancellation import Cancellation
 from sandboxd.call.connection import Json
+from sandboxd.call.lost_sandboxes import kept_for
 from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller, ShellOptions
 from sandboxd.config.config import Config
 from sandboxd.config.system_config import policy_digest
@@ -260,8 +261,8 @@ def _shell_options(given: caller_pb2.ShellOptions) -> ShellOptions:
 
 
 async def _add_history(daemon: Daemon, call: Call, answer: wire.Reply) -> None:
+    answer.history.kept.extend(kept_for(call.caller))
     if call.caller.is_remote and call.caller.connection:
-        answer.history.kept.extend(remote_callers.kept_for(call.caller))
         with suppress(HostError):  # which has withheld the result, too
             history = await daemon.gate.exposures.history(call)
             answer.history.exposures.extend(history.seen if history else ())

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from sandboxd.base.errors import DeniedError, RequestError
+from sandboxd.base.errors import DeniedError
 from sandboxd.base.text import shorten
 from sandboxd.call.request import Call, Caller
 from sandboxd.call.tool import Tool
@@ -15,7 +15,6 @@ from sandboxd.policy.profile import Profile
 
 # These lend a sandbox the setup of the daemon's user, or leave something that only they can use.
 _LOCAL_KEYS = ("toolchains", "git_identity", "ssh_agent", "gpg_agent", "publish", "overlay")
-_KEPT = "kept for a remote host"
 
 
 def identified(described: Caller, peer: Peer, config: Config) -> Caller:
@@ -74,24 +73,3 @@ def is_one_of_several(call: Call) -> bool:
     """Whether the caller's other calls may have gone to other daemons."""
     listen = call.snapshot.config.settings.listen
     return call.caller.is_remote and not (listen and listen.only_daemon)
-
-
-def kept_for(caller: Caller) -> set[str]:
-    """The servers that have kept a sandbox for this connection. A lasting shell is ""."""
-    kept: set[str] = (
-        caller.connection.state.setdefault(_KEPT, set()) if caller.connection else set()
-    )
-    return kept
-
-
-def check_nothing_was_lost(call: Call, tool: Tool) -> None:
-    """Refuses the first call that would find a new sandbox where the host expects a kept one."""
-    caller, name = call.caller, tool.server or ""
-    if caller.is_remote and tool.keeps_sandbox and name not in (kept := kept_for(caller)):
-        kept.add(name)
-        if name in caller.kept_earlier:
-            what = f"what server {name!r} held in memory" if name else "the shell with its jobs"
-            raise RequestError(
-                f"nothing was run: the connection to the daemon ended, and with it {what}. "
-                "The next call starts anew, so first set up again what it needs"
-            )

@@ -45,17 +45,12 @@ class DaemonConnection:
         self._listener = listener
         self._pending: dict[str, PendingRequest] = {}
         self._connecting = asyncio.Lock()
-        self._id = ""
+        self._id = ""  # while there is no connection
         self._has_connected = False
         # A draining daemon keeps its stream, for the calls that it still runs.
         self._streams: dict[asyncio.Task[None], asyncio.Queue[wire.ConnectRequest]] = {}
         self._history = History()
-        self.is_remote = not isinstance(daemon.connector, Connector)
-
-    @property
-    def id(self) -> str:
-        """Empty while there is none."""
-        return self._id
+        self._attempts = _ATTEMPTS if isinstance(daemon.connector, Connector) else _REMOTE_ATTEMPTS
 
     def start(self, request: wire.CallToolRequest | wire.ForwardRequest) -> PendingRequest:
         """Sends a request. The last event in its queue is a reply or an exception."""
@@ -121,7 +116,7 @@ class DaemonConnection:
 
     async def _send(self, request: Any, rpc: Callable[[Any], Awaitable[Any]]) -> Any:
         """Makes an RPC, and retries only if the daemon says that nothing ran."""
-        attempts_left = _REMOTE_ATTEMPTS if self.is_remote else _ATTEMPTS
+        attempts_left = self._attempts
         while True:
             attempts_left -= 1
             try:

@@ -31,7 +31,7 @@ from mcp_types import (
     SubscriptionsListenResult,
 )
 
-from sandboxd.base.errors import RequestError, SandboxdError, UnavailableError
+from sandboxd.base.errors import RequestError, SandboxdError
 from sandboxd.client import requests
 from sandboxd.client.asynchronous import AsyncConnector
 from sandboxd.client.results import CallResult
@@ -50,10 +50,6 @@ _LEVELS = get_args(LoggingLevel)
 # These describe the hop between the host and the shim.
 _ENVELOPE = (PROTOCOL_VERSION_META_KEY, CLIENT_CAPABILITIES_META_KEY, CLIENT_INFO_META_KEY)
 _NOT_FORWARDED = ("_meta", "requestState", "inputResponses")
-_SHELL_LOST = (
-    "nothing was run: the daemon was restarted, and the shell has ended with its jobs. Its "
-    "directory, variables and /tmp are as at first. Set them up again, and repeat the command"
-)
 _LIST_CHANGES: dict[str, ServerEvent] = {
     "notifications/tools/list_changed": ToolsListChanged(),
     "notifications/prompts/list_changed": PromptsListChanged(),
@@ -75,7 +71,6 @@ class Host:
         self._bus = InMemorySubscriptionBus()
         self._listen = ListenHandler(self._bus)
         self._problems: set[str] = set()
-        self._shell_connection: str | None = None  # the one that holds its lasting shell
 
     @property
     def _level(self) -> str:
@@ -99,11 +94,6 @@ class Host:
             tools = map(load, (await self.listing(caller)).tools_json)
             return {"tools": [payloads.tool_for(ctx.protocol_version, tool) for tool in tools]}
         self._connection.caller = caller
-        is_shell = caller.shell.keep and (ctx.params or {}).get("name") == "run_shell"
-        is_shell &= not self._connection.is_remote  # whose daemon tells of that itself
-        if is_shell and self._shell_connection not in (None, self._connection.id):
-            self._shell_connection = None
-            raise UnavailableError(_SHELL_LOST)
 
         def begin() -> PendingRequest:
             return self._connection.start(_request(ctx, caller, self.log_level))
@@ -121,8 +111,6 @@ class Host:
             raise
         if isinstance(end, Exception):
             raise end
-        if is_shell:
-            self._shell_connection = self._connection.id
         return payloads.result_for(ctx.protocol_version, _result(end))
 
     async def listen(

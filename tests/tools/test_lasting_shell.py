@@ -181,10 +181,16 @@ def test_the_rules_for_run_shell_cover_typing_into_a_job(daemon):
 
 @pytest.mark.slow
 def test_after_a_restart_of_the_daemon_no_command_runs_in_the_wrong_directory(own_daemon):
-    with Shell(own_daemon.start()) as shell:
+    def indirectly(command):
+        call = {"name": "run_shell", "arguments": {"command": command}}
+        return text(on_demand.call("call_write_tool", call))
+
+    with Shell(own_daemon.start()) as shell, Shell(own_daemon, "--on-demand") as on_demand:
         shell.sh("cd /tmp")
+        indirectly("cd /tmp")
         own_daemon.stop()
         assert "nothing was run" in shell.sh("touch harm")
+        assert "nothing was run" in indirectly("touch harm")
         assert shell.sh("pwd; ls") == f"{own_daemon.project}\n"
 
 
