@@ -75,6 +75,7 @@ class AsyncClient:
         target = Target.find(check_names(remote))
         self._caller = requests.caller(name, project, is_remote=target is not None)
         self._daemon = AsyncConnector(connector_for(target, home, start=start))
+        self._with_input: set[Any] = set()  # running RPCs, each on a channel of its own
 
     async def run(
         self,
@@ -91,9 +92,9 @@ class AsyncClient:
         output = RunCollector(on_stdout, on_stderr)
         channel = await self._daemon.channel()
         if stdin is None:
-            await drain(channel.unary_stream(*requests.RUN_WITHOUT_INPUT)(command), output)
+            await _drain(channel.unary_stream(*requests.RUN_WITHOUT_INPUT)(command), output)
         else:
-            await _run_with_input(self._daemon.connector, command, stdin, output)
+            await self._run_with_input(command, stdin, output)
         return output.result()
 
     async def call(
@@ -111,7 +112,7 @@ class AsyncClient:
         request = requests.tool_call(self._caller, tool, arguments, meta, idempotency_key, explain)
         reply = CallCollector(on_progress)
         stub = await self._daemon.stub()
-        await drain(stub.CallTool(request, timeout=timeout), reply)
+        await _drain(stub.CallTool(request, timeout=timeout), reply)
         return reply.result()
 
     async def tools(self) -> list[dict[str, Any]]:
@@ -123,6 +124,8 @@ class AsyncClient:
 
     async def aclose(self) -> None:
         """Kills the calls that are still running. The daemon stays."""
+        for responses in self._with_input:
+            responses.cancel()
         await self._daemon.aclose()
 
     async def __aenter__(self) -> Self:
@@ -131,27 +134,27 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-
-async def _run_with_input(
-    connector: AnyConnector,
-    command: wire.RunRequest,
-    stdin: bytes | str | AsyncIterable[bytes],
-    output: RunCollector,
-) -> None:
-    """Uses threads, because grpc.aio loses a call's end that arrives during a write."""
-    loop = asyncio.get_running_loop()
-    stream = RequestStream(
-        wire.RunRequest,
-        command,
-        _pulled(stdin, loop) if isinstance(stdin, AsyncIterable) else stdin,
-    )
-    with connector.channel() as channel, ThreadPoolExecutor(1) as reader:
-        responses: Any = SandboxServiceStub(channel).Run(iter(stream))
-        with stream, cancelled_on_exit(responses):
-            while response := await loop.run_in_executor(reader, next, responses, None):
-                stream.taken(response.stdin_taken)
-                if inspect.isawaitable(pending := output.add(response)):
-                    await pending
+    async def _run_with_input(
+        self,
+        command: wire.RunRequest,
+        stdin: bytes | str | AsyncIterable[bytes],
+        output: RunCollector,
+    ) -> None:
+        """Uses threads, because grpc.aio loses a call's end that arrives during a write."""
+        loop = asyncio.get_running_loop()
+        pieces = _pulled(stdin, loop) if isinstance(stdin, AsyncIterable) else stdin
+        stream = RequestStream(wire.RunRequest, command, pieces)
+        with self._daemon.connector.channel() as channel, ThreadPoolExecutor(1) as reader:
+            responses: Any = SandboxServiceStub(channel).Run(iter(stream))
+            self._with_input.add(responses)
+            try:
+                with stream, cancelled_on_exit(responses):
+                    while response := await loop.run_in_executor(reader, next, responses, None):
+                        stream.taken(response.stdin_taken)
+                        if inspect.isawaitable(pending := output.add(response)):
+                            await pending
+            finally:
+                self._with_input.remove(responses)
 
 
 def _pulled(pieces: AsyncIterable[bytes], loop: asyncio.AbstractEventLoop) -> Iterator[bytes]:
@@ -163,7 +166,7 @@ def _pulled(pieces: AsyncIterable[bytes], loop: asyncio.AbstractEventLoop) -> It
     return iter(lambda: asyncio.run_coroutine_threadsafe(one(), loop).result(), None)
 
 
-async def drain(responses: Any, collector: RunCollector | CallCollector) -> None:
+async def _drain(responses: Any, collector: RunCollector | CallCollector) -> None:
     with cancelled_on_exit(responses):
         async for response in responses:
             if inspect.isawaitable(pending := collector.add(response)):

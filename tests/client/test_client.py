@@ -168,3 +168,17 @@ async def test_cancelling_an_async_call_kills_its_sandbox(daemon):
         task.cancel()
         await asyncio.to_thread(wait_until, lambda: not running(daemon), 20)
     assert task.cancelled()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("stdin", [None, b"input"])
+async def test_closing_the_async_client_kills_its_calls(daemon, stdin):
+    daemon.configure('profiles.default.limits.time = "1h"')
+    started = asyncio.Event()
+    async with sandboxd.AsyncClient() as client:
+        argv = ["sh", "-c", "echo; sleep 999"]
+        task = asyncio.create_task(client.run(argv, stdin=stdin, on_stdout=lambda _: started.set()))
+        await started.wait()
+    await asyncio.wait([task])
+    assert task.cancelled() or isinstance(task.exception(), sandboxd.UnavailableError)
+    await asyncio.to_thread(wait_until, lambda: not running(daemon))
