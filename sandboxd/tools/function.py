@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 
+from sandboxd.audit.masking import MASK
 from sandboxd.base.errors import RequestError
 from sandboxd.base.report import Outcome
 from sandboxd.base.text import shorten
@@ -50,12 +51,15 @@ class FunctionTool(Tool):
 
     def describe(self) -> Json:
         """For the record, and for a person who is asked to approve."""
+        request = self._request
+        # A file's name may be the value of a sensitive argument.
+        files = [MASK if request.sensitive else file.path for file in request.files]
         return {
-            "arguments": parse_object(self._request.arguments_json),
-            "interpreter": self._request.interpreter,
-            "preload": list(self._request.preload),
-            "script_sha256": hashlib.sha256(self._request.script).hexdigest(),
-        }
+            "arguments": parse_object(request.arguments_json),
+            "interpreter": request.interpreter,
+            "preload": list(request.preload),
+            "script_sha256": hashlib.sha256(request.script).hexdigest(),
+        } | ({"files": files} if files else {})
 
     def profile(self, caller: Caller) -> Profile:
         request = self._request

@@ -12,6 +12,7 @@ import pytest
 
 import sandboxd
 from sandboxd import InputFile, sandboxed
+from sandboxd.audit import reader
 from sandboxd.client.remote import call
 from tests.support import wait_until
 from tests.support.daemon import BIN
@@ -27,6 +28,11 @@ def shout(source: InputFile, times: int = 1) -> str:
 
 async def add(a: int, b: int) -> int:
     return a + b
+
+
+def recorded(site, result):
+    calls = reader.calls(site.daemon.dirs.database, reader.Filter())
+    return next(one for one in calls if one["call_id"] == result.report.call_id)["arguments"]
 
 
 @pytest.fixture
@@ -82,6 +88,9 @@ def test_a_function_is_sent_only_the_files_in_its_inputs(site, tmp_path):
     function = sandboxed(profile={"inputs": [str(inputs)]}, **site.options)(shout)
     result = function.run(inputs / "a.txt", 2)
     assert (result.value, result.files) == ("a.txt: XX", {"copy": b"x"})
+    assert recorded(site, result)["files"] == ["inputs/0/a.txt"]
+    discreet = sandboxed(profile={"inputs": [str(inputs)]}, sensitive=["source"], **site.options)
+    assert "a.txt" not in str(recorded(site, discreet(shout).run(inputs / "a.txt")))
     for name in (".env", "link", "../other", "missing"):
         with pytest.raises(sandboxd.RequestError, match="input"):
             function(inputs / name)
