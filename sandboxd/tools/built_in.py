@@ -37,7 +37,7 @@ class BuiltInTool(CommandTool):
                 profile, written, self.lasts + description.APART * is_apart
             )
         except RequestError as error:
-            facts = f"Every call fails until the user has mended this: {error}"
+            facts = f"Every call fails until the user has fixed this: {error}"
         self.definition["description"] = f"{self.settings.description}\n{facts}".strip()
 
     def _profile_name(self) -> str:

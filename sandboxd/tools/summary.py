@@ -42,8 +42,10 @@ def summarised(result: Result, report: Report, connection: Connection, limit: in
 
 def is_long(result: Result, connection: Connection) -> bool:
     blocks = result.body["content"] if result.body else ()
-    size = sum(len(block.get("resource", block).get("text", "")) for block in blocks)
-    return size > Pages.of(connection).page_bytes
+    texts = (block.get("resource", block).get("text", "") for block in blocks)
+    return (
+        sum(len(text.encode(errors="replace")) for text in texts) > Pages.of(connection).page_bytes
+    )
 
 
 def _lines(parts: list[str]) -> str:

@@ -74,11 +74,13 @@ def test_paging_loses_no_character(texts, budget):
 def test_a_client_that_may_call_one_command_can_page_its_results(daemon):
     daemon.configure("""
         tools.count.command = ["seq", "100000"]
-        clients.some.allow = ["count"]
+        tools.wide.command = ["python3", "-c", "print('字' * 20000)"]
+        clients.some.allow = ["count", "wide"]
         clients.none.allow = []
     """)
     with Host(daemon, "--client", "some") as host:
-        assert list(described(host)) == ["count", "read_result"]
+        assert list(described(host)) == ["count", "wide", "read_result"]
+        assert re.search(CUT, whole_text(host.call("wide")))  # a page is counted in bytes
         name, _ = re.search(CUT, whole_text(host.call("count"))).groups()
         assert "\n5\n" in text(host.call("read_result", {"id": name}))
     with Host(daemon, "--client", "none") as host:

@@ -20,6 +20,7 @@ from sandboxd.tools.shell import scripts
 _UNREAD_BYTES = 2 << 20  # of a job in the background
 _FLOOD_BYTES = 64 << 20
 _LAST_OUTPUT_SECONDS = 0.25  # for a child that ends just after the command, as in `> >(tee log)`
+_LAST_OUTPUT_STEPS = 25
 _QUIET_SECONDS = 0.4
 _TERM_SECONDS = 2.0
 _WRITE_SECONDS = 10.0
@@ -80,8 +81,11 @@ class ShellJob:
 
     async def finish(self) -> None:
         await self.exited.wait()
-        with anyio.move_on_after(_LAST_OUTPUT_SECONDS):
-            await self.ended.wait()
+        # In steps, so that a pause of the daemon cannot use the time up with the output unread.
+        for _ in range(_LAST_OUTPUT_STEPS):
+            if not self.ended.is_set():
+                with anyio.move_on_after(_LAST_OUTPUT_SECONDS / _LAST_OUTPUT_STEPS):
+                    await self.ended.wait()
 
     async def wait(self, seconds: float, until: str = "") -> None:
         """Until it ends, or its unread output holds a text."""

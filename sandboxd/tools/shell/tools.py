@@ -95,7 +95,9 @@ class _InShell(ShellTool):
             session.reset("it was lost")
             remarks += (_ENDED,)
         if result.body is None:  # only the reason is told then
-            return replace(result, reason="; ".join([*remarks, result.reason or ""]) or None)
+            return replace(
+                result, reason="; ".join(filter(None, [*remarks, result.reason])) or None
+            )
         body = result.body | {"isError": result.outcome is not Outcome.OK}
         return replace(result, body=body, remarks=remarks + result.remarks)
 
