@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import anyio
+
 from sandboxd.audit.format import RUN as RUN
 from sandboxd.base.caller_environment import Variables
 from sandboxd.call.cancellation import Cancellation
@@ -16,6 +18,8 @@ from sandboxd.policy.subjects import Kind
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 
 CALL_TOOL = "tools/call"
+
+_ANSWER_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,9 @@ class Call:
         """A server's question says whose it is, so that it cannot pass for sandboxd's own."""
         if method == "elicitation/create":
             params = params | {"message": f"[{server}] {params.get('message', '')}"}
-        return await self.ask(method, params)
+        with anyio.move_on_after(_ANSWER_SECONDS):
+            return await self.ask(method, params)
+        raise NoAnswerError.because("nobody answered in 10 minutes")
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,13 @@ class Result:
                 return cls(Outcome.FAILED, reason=str(cause))
         return cls(Outcome.SANDBOX_ERROR, reason=str(cause))
 
+    @classmethod
+    def of_reply(cls, reply: Json) -> "Result":
+        """From a server's JSON-RPC reply."""
+        body = reply.get("result")
+        outcome = Outcome.FAILED if body is None or body.get("isError") is True else Outcome.OK
+        return cls(outcome, body, reply.get("error"))
+
     def measured(self, sandbox: Sandbox, meter: CallMeter) -> "Result":
         """With what the call used and was refused. The meter has been closed."""
         return replace(

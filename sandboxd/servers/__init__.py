@@ -1,1 +1,1 @@
-"""Unmodified stdio MCP servers, each run in a sandbox with sandboxd as its client."""
+"""sandboxd as the client of unmodified MCP servers: stdio ones in sandboxes, and remote ones."""

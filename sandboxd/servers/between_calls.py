@@ -1,4 +1,4 @@
-"""Measures what an instance does while it serves no call, for the audit record."""
+"""Measures what an instance or a lasting shell does between calls, for the audit record."""
 
 import asyncio
 import math
@@ -18,16 +18,16 @@ _SOONEST, _LATEST = 1.0, 600.0
 
 class BetweenCalls:
     def __init__(
-        self, launch: Owner, sandbox: Sandbox, activity: ActivityLog, tasks: TaskGroup
+        self, owner: Owner, sandbox: Sandbox, activity: ActivityLog, tasks: TaskGroup
     ) -> None:
-        self._launch, self._sandbox, self._activity, self._tasks = launch, sandbox, activity, tasks
-        self.redact: Callable[[str], str] = launch.snapshot.egress.scrub  # then the last call's
+        self._owner, self._sandbox, self._activity, self._tasks = owner, sandbox, activity, tasks
+        self.redact: Callable[[str], str] = owner.snapshot.egress.scrub  # then the last call's
         self._meter: CallMeter | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._interval = _SOONEST
 
     def begin(self) -> None:
-        if self._launch.has_effects and not self._meter:
+        if self._owner.has_effects and not self._meter:
             self._meter = self._sandbox.meter(math.inf).__enter__()
             self._look_later()
 
@@ -43,11 +43,11 @@ class BetweenCalls:
         result = Result(outcome, reason=meter.reason or failure, denials=held)
         result = result.measured(self._sandbox, meter)
         if result.reason or result.hosts or result.denials or result.usage.written_bytes:
-            self._tasks.start_soon(self._activity.add, self._launch, result, self.redact)
+            self._tasks.start_soon(self._activity.add, self._owner, result, self.redact)
         return result
 
     def _look_later(self) -> None:
-        if self._launch.profile.network.is_enabled:
+        if self._owner.profile.network.is_enabled:
             self._timer = asyncio.get_running_loop().call_later(self._interval, self._look)
 
     def _look(self) -> None:

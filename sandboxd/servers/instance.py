@@ -16,11 +16,9 @@ from anyio.abc import TaskGroup
 from sandboxd.audit.format import BETWEEN_CALLS, START
 from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.base.json_values import strings_in
-from sandboxd.base.pathnames import is_within
 from sandboxd.base.report import Denial, Outcome
 from sandboxd.base.tasks import background_tasks
-from sandboxd.base.text import printable
-from sandboxd.call.connection import Connection, Json, NoAnswerError
+from sandboxd.call.connection import Connection, Json
 from sandboxd.call.request import Call, Permit, new_id
 from sandboxd.call.result import Result, explained
 from sandboxd.sandbox.hints.failure import Failure
@@ -33,15 +31,14 @@ from sandboxd.servers import false_leads, shutdown
 from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.between_calls import BetweenCalls
 from sandboxd.servers.failure import ProtocolError, ServerError, Tail
-from sandboxd.servers.listing import ALWAYS_LISTED, KINDS, LIST_CHANGES, Listing
+from sandboxd.servers.listing import ALWAYS_LISTED, KINDS, Listing, pass_on_notice
 from sandboxd.servers.outputs import Outputs
 from sandboxd.servers.program import Program
 from sandboxd.servers.protocol.session import CallerChannel, ServerExited, Session
 from sandboxd.servers.protocol.stdio import StdioTransport
+from sandboxd.servers.written_files import WrittenFiles
 
-_ANSWER_SECONDS = 600.0
 _NOTICE_SECONDS = 0.1
-_MAX_NAMED, _MAX_SAID = 1024, 65536
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files
 _KILLED = "had to be killed, as it ignored the end of its input and SIGTERM; it may not have saved"
 
@@ -80,12 +77,12 @@ class Instance:
         self._session = Session(self._transport, declared, self._notice, roots)
         self._stderr = Tail()
         self.outputs = Outputs(self.launch, sandbox)
+        self._written = WrittenFiles(self.launch, sandbox, self.outputs)
         self._starting = anyio.CancelScope()
         self._claimed, self._done = anyio.Event(), anyio.Event()
         self._ending = self._received = self._interrupted = False
         self._calls = 0
         self.has_served = False
-        self._files_named: set[str] = set()
         self._last_reply = -math.inf
         self._paused_seconds = 0.0
         self.start_cpu_ms = 0.0
@@ -219,7 +216,8 @@ class Instance:
             result = result.with_hints(await self.sandbox.diagnose(failure))
         failed = result.outcome is not Outcome.OK
         result = result.with_hints(self.sandbox.hidden_files(params, failed=failed))
-        if notes := await self._files_made(result, call.id, began_ns):
+        is_kept = self._connection is not None
+        if notes := await self._written.hand_over(result, call.id, began_ns, is_kept=is_kept):
             reason = "; ".join(filter(None, [result.reason, *notes]))
             if not (failed or result.annotate):  # a note is no reason to list what was refused
                 result = replace(result, unrelated=frozenset(result.denials))
@@ -298,9 +296,7 @@ class Instance:
         except Exception as error:
             self._interrupted = True  # it may be in the middle of a write
             return Result.of_error(error)
-        body = reply.get("result")
-        outcome = Outcome.FAILED if body is None or body.get("isError") is True else Outcome.OK
-        return Result(outcome, body, reply.get("error"))
+        return Result.of_reply(reply)
 
     @property
     def _is_untouched(self) -> bool:
@@ -367,64 +363,11 @@ class Instance:
         self.denials += outside_calls.denials
         self._received |= outside_calls.received
 
-    async def _files_made(self, result: Result, call_id: str, since_ns: int) -> list[str]:
-        """Hands over the files that the call made. Returns what the caller must know of them."""
-        outputs, plan = self.outputs, self.sandbox.plan.mount_plan
-        notes = await anyio.to_thread.run_sync(outputs.deliver) if outputs.awaited else []
-        private = plan.private.sources if self.launch.private else {}
-        own_tmp = plan.table.at("/tmp") is None
-        written = [
-            path
-            for path in self.sandbox.handles.scratch.changed(
-                since_ns, tmp=own_tmp, more=list(reversed(private))
-            )
-            if not (plan.table.at(path) or any(is_within(path, one) for one in outputs.awaited))
-        ]
-        if not written:
-            return notes
-        said = "\n".join(one[:_MAX_SAID] for one in false_leads.said(result)[:16])
-        saved = await anyio.to_thread.run_sync(outputs.save_named, written, said, call_id)
-        notes += [
-            printable(f"{path} is only in the sandbox; the user has a copy at {copy}")
-            for path, copy in saved.items()
-        ]
-        unnamed = [path for path in written if path not in saved]
-        kept = {path: at for path in unnamed if (at := plan.private.kept_at(path, plan.table))}
-        workdir = self.launch.profile.workdir
-        in_project = [
-            p for p in kept if workdir != self.launch.caller.home and is_within(p, workdir)
-        ]
-        for path in sorted(set(in_project) - self._files_named)[:3]:
-            self._files_named.add(path)
-            notes.append(
-                printable(f"{path} is only in the server's own copy, at {'/'.join(kept[path])}")
-            )
-        temporary = "/tmp/" if self._connection else ()  # which a kept server goes on using
-        lost = self._lost_files([p for p in unnamed if not (p in kept or p.startswith(temporary))])
-        return [*notes, lost] if lost and not result.reason else notes
-
-    def _lost_files(self, written: list[str]) -> str | None:
-        if not (files := sorted(set(written) - self._files_named)):
-            return None
-        self._files_named.update(files[: _MAX_NAMED - len(self._files_named)])
-        named = ", ".join(map(printable, files[:5])) + (" and more" if files[5:] else "")
-        when = "will be discarded when the connection ends" if self._connection else "was discarded"
-        fix = 'give the server a `write` grant, or `state = true` and `env.HOME = "/state"`'
-        if self.launch.is_kept and not self._connection:
-            fix += "; only an MCP host's connection keeps a sandbox"
-        return f"what this call wrote in the sandbox {when}: {named}. To keep files, {fix}"
-
     def _notice(self, method: str, params: Json) -> None:
-        if method in LIST_CHANGES and method not in self.outdated:
-            self.outdated.add(method)
-            if self._connection:
-                self._connection.notify(method)
-        elif method == "notifications/resources/updated" and self._connection:
-            self._connection.notify(method, {"uri": str(params.get("uri"))[:8192]})
+        pass_on_notice(self._connection, self.outdated, method, params)
 
 
 async def _ask(call: Call, server: str, meter: CallMeter, method: str, params: Json) -> Json:
     """The time that a person takes is not the server's."""
-    with meter.paused(), anyio.move_on_after(_ANSWER_SECONDS):
+    with meter.paused():
         return await call.ask_for(server, method, params)
-    raise NoAnswerError.because("nobody answered in 10 minutes")

@@ -31,7 +31,8 @@ from sandboxd.sandbox.mounts.runtimes import SYSTEM_PATH
 from sandboxd.sandbox.mounts.user_files import read_text
 from sandboxd.sandbox.repository import with_repository
 from sandboxd.sandbox.spec import variables_for
-from sandboxd.servers.packages.runners import Runner, UvEnvironment, recognise
+from sandboxd.servers.packages.command_line import recognise
+from sandboxd.servers.packages.runners import Runner, UvEnvironment
 from sandboxd.servers.protocol.roots import Roots
 from sandboxd.servers.protocol.session import extensions_in
 from sandboxd.servers.recipe_files import Recipe, by_name
@@ -68,7 +69,7 @@ class Launch:
         profile = profile_of(snapshot, settings, settings.profile, caller)
         anchors = PathVariables(caller.home, caller.project)
         argv = tuple(settings.argv(anchors))
-        if isinstance(runner := None if profile.image else _runner(argv), UvEnvironment):
+        if not profile.image and isinstance(runner := _runner(argv), UvEnvironment):
             profile = replace(profile, workdir=runner.directory or profile.workdir)
         if not argv[0] and not profile.image:
             raise RequestError("it needs a `command`, since its profile has no image")

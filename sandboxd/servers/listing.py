@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sandboxd.call import definitions
-from sandboxd.call.connection import Json
+from sandboxd.call.connection import Connection, Json
+from sandboxd.parsing.arguments import as_object
 
 LIST_TOOLS = "tools/list"
 LIST_PROMPTS = "prompts/list"
@@ -42,6 +43,20 @@ class Listing:
     extensions: Json = field(default_factory=dict)  # of its capabilities, as `extensions_in` gives
     _pinned: dict[str | None, definitions.Definitions] = field(default_factory=dict, compare=False)
 
+    @classmethod
+    def from_json(cls, record: Json | None) -> "Listing | None":
+        match record:
+            case {"instructions": str(text), "lists": dict(lists), **more}:
+                version, extensions = str(more.get("version", "")), more.get("extensions")
+                return cls(
+                    text, lists, bool(more.get("partial")), version, dict(as_object(extensions))
+                )
+        return None
+
+    def to_json(self) -> Json:
+        names = ("instructions", "lists", "partial", "version", "extensions")
+        return {name: getattr(self, name) for name in names}
+
     @cached_property
     def tools(self) -> Mapping[str, Json]:
         return self.lists.get(LIST_TOOLS, {})
@@ -61,3 +76,15 @@ class Listing:
             }
             self._pinned[project] = definitions.definitions(entries, self.instructions, project)
         return self._pinned[project]
+
+
+def pass_on_notice(
+    connection: Connection | None, outdated: set[str], method: str, params: Json
+) -> None:
+    """Tells the host of an updated resource or, once, of a changed list, which joins `outdated`."""
+    if method in LIST_CHANGES and method not in outdated:
+        outdated.add(method)
+        if connection:
+            connection.notify(method)
+    elif method == "notifications/resources/updated" and connection:
+        connection.notify(method, {"uri": str(params.get("uri"))[:8192]})

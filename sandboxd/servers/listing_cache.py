@@ -13,7 +13,6 @@ from cachetools import LRUCache
 from sandboxd.base.errors import HostError
 from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Denial, DenialKind
-from sandboxd.parsing.arguments import as_object
 from sandboxd.parsing.hostnames import split_port
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.servers import state_files
@@ -97,16 +96,8 @@ class ListingCache:
         if seen and not same:
             self.announce()
         if not (seen and same and seen.stamp == stamp):
-            record = {
-                "stamp": stamp,
-                "instructions": listing.instructions,
-                "lists": listing.lists,
-                "partial": listing.partial,
-                "extensions": listing.extensions,
-                "version": listing.version,
-            }
             try:
-                state_files.write(self._path(launch), record)
+                state_files.write(self._path(launch), {"stamp": stamp, **listing.to_json()})
             except HostError as error:
                 log.warning("%s", error)
             with suppress(OSError):
@@ -118,12 +109,9 @@ class ListingCache:
         if seen := self._seen.get(launch):
             return seen
         with suppress(HostError):  # it is only a cache
-            match record := state_files.read(self._path(launch)) or {}:
-                case {"stamp": str(stamp), "instructions": str(text), "lists": dict(lists)}:
-                    version = str(record.get("version", ""))
-                    extensions = as_object(record.get("extensions"))
-                    listing = Listing(text, lists, bool(record.get("partial")), version, extensions)
-                    seen = self._seen[launch] = _Seen(listing, stamp)
+            record = state_files.read(self._path(launch)) or {}
+            if listing := Listing.from_json(record):
+                seen = self._seen[launch] = _Seen(listing, str(record.get("stamp")))
         return seen
 
     def _path(self, launch: Launch) -> Path:

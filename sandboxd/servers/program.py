@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from sandboxd.base.errors import HostError
+from sandboxd.base.errors import HostError, os_error_as
 from sandboxd.config.sections.servers import STATE_DIRECTORY
 from sandboxd.sandbox.manager import Sandboxes
 from sandboxd.sandbox.spec import Mount, Preload, Spec, variables_for
@@ -37,10 +37,8 @@ class Program:
             if launcher := runner.launcher(record.parent / package.directory, package.program):
                 program, argv = launcher[0], (*launcher, *argv)
         if launch.state:
-            try:
+            with os_error_as(HostError, f"cannot use {launch.state}"):
                 launch.state.mkdir(0o700, parents=True, exist_ok=True)
-            except OSError as error:
-                raise HostError(f"cannot use {launch.state}: {error.strerror}") from error
             mounts.append(Mount(str(launch.state), STATE_DIRECTORY, writable=True))
         spec = Spec(
             launch.snapshot,

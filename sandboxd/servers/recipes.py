@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from sandboxd.base.errors import RequestError
-from sandboxd.servers.packages.runners import UvEnvironment, recognise
+from sandboxd.servers.packages.command_line import recognise
+from sandboxd.servers.packages.runners import UvEnvironment
 from sandboxd.servers.recipe_files import Recipe
 
 # Programs that run another one, and the words that come before its name.

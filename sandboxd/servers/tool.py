@@ -150,21 +150,26 @@ class ServerTool(_OfServer):
     def _entry_in(self, listing: Listing) -> Json:
         return listing.lists.get(self._kind, {}).get(self.own_name, {})
 
-    async def _check_unchanged(self, instance: Instance, held: Hashable | None) -> None:
+    def _has_changed_in(self, listing: Listing) -> bool:
         """The gate decided about the listed definition, so no other may run."""
-        unpinned = self.server in self._launch.config.settings.trust.unpinned
-        if unpinned or self._kind not in ALWAYS_LISTED:
-            return
-        now = self._entry_in(instance.listing)
+        is_pinned = self.server not in self._launch.config.settings.trust.unpinned
+        return is_pinned and self._kind in ALWAYS_LISTED and self._entry_in(listing) != self._listed
+
+    @property
+    def _changed_since_listing(self) -> str:
+        noun = KINDS[self._kind].noun
+        return (
+            f"has changed this {noun} since it was listed, so it was not called; "
+            f"list the {noun}s again"
+        )
+
+    async def _check_unchanged(self, instance: Instance, held: Hashable | None) -> None:
+        has_changed = self._has_changed_in(instance.listing)
         # Under another profile than its own, a server may always describe itself otherwise.
-        if now != self._listed and instance.launch.profile != self._launch.profile:
-            now = self._entry_in(await self._discovery.current(self._launch, held))
-        if now != self._listed:
-            noun = KINDS[self._kind].noun
-            raise ServerError(
-                f"server {self.server!r} has changed this {noun} since it was listed, so it was "
-                f"not called; list the {noun}s again"
-            )
+        if has_changed and instance.launch.profile != self._launch.profile:
+            has_changed = self._has_changed_in(await self._discovery.current(self._launch, held))
+        if has_changed:
+            raise ServerError(f"server {self.server!r} {self._changed_since_listing}")
 
 
 class Unavailable(_OfServer):

@@ -2,15 +2,12 @@
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
 import anyio
 
-from sandboxd.audit.thread import AuditThread
-from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.errors import RequestError, SandboxdError
 from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Denial
@@ -179,9 +176,9 @@ async def _start(
 
 def _run(snapshot: ConfigSnapshot, work: Callable[[Sandboxes, ActivityLog], Awaitable[T]]) -> T:
     async def main() -> T:
-        with closing(AuditThread(AuditWriter(snapshot.dirs.database, writer="cli"))) as audit:
+        with ActivityLog.of_command_line(snapshot.dirs) as activity:
             async with Sandboxes.open(snapshot) as sandboxes:
-                return await work(sandboxes, ActivityLog(audit))
+                return await work(sandboxes, activity)
 
     snapshot.dirs.create()
     return anyio.run(main)

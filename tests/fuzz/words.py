@@ -13,7 +13,7 @@ from sandboxd.cli._times import parse_time
 from sandboxd.parsing import arguments, scripts, units
 from sandboxd.parsing.placeholders import Template
 from sandboxd.sandbox.hints import complaints
-from sandboxd.servers.packages import runners
+from sandboxd.servers.packages.command_line import plain_words, recognise
 from tests.fuzz.target import target
 
 _SCRIPT = (
@@ -74,8 +74,8 @@ def shell_scripts(data):
 )
 def server_commands(data):
     words = fsdecode(data).split(" ")
-    runners.recognise(words)
-    runners.plain_words(fsdecode(data))
+    recognise(words)
+    plain_words(fsdecode(data))
     list(tokens.named_within(words))
     yield
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from sandboxd.base.errors import RequestError
-from sandboxd.servers.packages.runners import recognise
+from sandboxd.servers.packages.command_line import recognise
 from tests.servers.fixtures import run, value
 from tests.servers.index import Index
 from tests.support.toolbox import tool

@@ -16,7 +16,7 @@ from sandboxd.parsing.addresses import parse_address
 from sandboxd.parsing.hostnames import LOCALHOST, WEB_PORTS, canonical_hostname, endpoint
 from sandboxd.policy.sensitive_paths import credential_store
 from sandboxd.sandbox.mounts.named import is_database
-from sandboxd.servers.packages.runners import recognise
+from sandboxd.servers.packages.command_line import recognise
 from sandboxd.servers.recipe_files import Recipe
 
 _PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "postgres": 5432, "postgresql": 5432}

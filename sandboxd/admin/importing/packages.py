@@ -9,8 +9,9 @@ from sandboxd.admin.importing.env_file import read_dotenv
 from sandboxd.admin.importing.launch import PROJECT, Inherited, Launch, env_file_path
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import is_within
+from sandboxd.servers.packages.command_line import RUNNERS, plain_words, recognise
 from sandboxd.servers.packages.registries import Resolver
-from sandboxd.servers.packages.runners import RUNNERS, Npx, plain_words, recognise
+from sandboxd.servers.packages.runners import Npx
 from sandboxd.servers.packages.user_programs import NoInstallerError
 
 _PATH_OPTIONS = re.compile(r"--(directory|project|from|with-editable|with-requirements|spec)")

@@ -13,7 +13,7 @@ from pathlib import Path
 import anyio
 
 from sandboxd.audit.format import DOWNLOAD
-from sandboxd.base.errors import DeniedError, HostError, RequestError
+from sandboxd.base.errors import DeniedError, HostError, RequestError, os_error_as
 from sandboxd.base.pathnames import is_within
 from sandboxd.base.report import Outcome
 from sandboxd.base.text import printable, shorten
@@ -97,11 +97,9 @@ def discard(record: Path, package: Package) -> None:
 @asynccontextmanager
 async def locked(record: Path) -> AsyncIterator[None]:
     """One download at a time, among the daemon's tasks and `sandboxd update` alike."""
-    try:
+    with os_error_as(HostError, f"cannot use {record.parent}"):
         record.parent.mkdir(0o700, parents=True, exist_ok=True)
         lock = record.with_name("lock").open("w")
-    except OSError as error:
-        raise HostError(f"cannot use {record.parent}: {error.strerror}") from error
     with lock:
         while True:
             with suppress(BlockingIOError):
@@ -278,7 +276,7 @@ async def _network(launch: Launch, runner: Runner, source: Source, *, asks: bool
                 if (at := endpoint_of(address)) not in read_only:
                     hosts.append(endpoint(at[0], None if at[1] in WEB_PORTS else at[1]))
     rules = [HostnameRule.parse(host) for host in hosts if "*" not in host]
-    # A company's hosts often are, and these were named.
+    # These were named, so they may have internal addresses, as a company's hosts often do.
     internal = [rule.pattern for rule in rules if not rule.ranges]
     wanted = NetworkSettings.model_validate(
         {"network": hosts, "internal_hosts": internal}

@@ -59,7 +59,7 @@ class CallerChannel:
 
 
 class Session:
-    """Its requests raise Gone and Fault. `notice` gets the notifications that are about no call."""
+    """Raises ServerExited and ProtocolError. `notice` gets the notifications about no call."""
 
     def __init__(
         self,

@@ -2,14 +2,12 @@
 
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 import anyio
 
 from sandboxd.audit.format import LOGIN
-from sandboxd.audit.thread import AuditThread
-from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.errors import RequestError, SandboxdError
 from sandboxd.base.paths import Dirs
 from sandboxd.base.report import Outcome
@@ -50,9 +48,9 @@ def plan(dirs: Dirs, config: Config, name: str, caller: Caller) -> Launch:
 
 async def list_once(launch: Launch) -> Listing:
     """Raises SandboxdError, such as LoginNeededError."""
-    with _audit(launch) as audit:
+    with ActivityLog.of_command_line(launch.dirs) as activity:
         async with background_tasks() as tasks:
-            session = RemoteSession(launch, _logins(launch), ActivityLog(audit), lambda *_: None)
+            session = RemoteSession(launch, _logins(launch), activity, lambda *_: None)
             await session.open(tasks)
             return session.listing
 
@@ -123,8 +121,8 @@ async def _recorded(
     launch: Launch, arguments: dict[str, bool] | None = None
 ) -> AsyncIterator[None]:
     """Puts the block's traffic in the audit record."""
-    with _audit(launch) as audit:
-        activity, counter, began = ActivityLog(audit), TrafficCounter(None), anyio.current_time()
+    with ActivityLog.of_command_line(launch.dirs) as activity:
+        counter, began = TrafficCounter(None), anyio.current_time()
         traffic.set(counter)
         entry = await activity.begin(launch, LOGIN, arguments)
         result = Result(Outcome.CANCELLED)
@@ -140,10 +138,6 @@ async def _recorded(
         finally:
             with anyio.CancelScope(shield=True):
                 await activity.end(entry, launch, measured(result, counter, began))
-
-
-def _audit(launch: Launch) -> closing[AuditThread]:
-    return closing(AuditThread(AuditWriter(launch.dirs.database, writer="cli")))
 
 
 def _logins(launch: Launch) -> LoginStore:

@@ -14,7 +14,7 @@ from sandboxd.egress.traffic import TrafficCounter
 from sandboxd.servers import state_files
 from sandboxd.servers.activity import ActivityLog
 from sandboxd.servers.launch import Launch, digest
-from sandboxd.servers.listing import KINDS, LIST_CHANGES, Listing
+from sandboxd.servers.listing import KINDS, LIST_CHANGES, Listing, pass_on_notice
 from sandboxd.servers.protocol.session import CallerChannel
 from sandboxd.servers.remote.errors import NoReplyError, RemoteError, SessionExpiredError
 from sandboxd.servers.remote.login_store import LoginStore
@@ -184,13 +184,7 @@ class RemoteServer:
             self._announce()
 
     def _notice(self, method: str, params: Json) -> None:
-        connection = self.launch.caller.connection
-        if method in LIST_CHANGES and method not in self._outdated:
-            self._outdated.add(method)
-            if connection:
-                connection.notify(method)
-        elif method == "notifications/resources/updated" and connection:
-            connection.notify(method, {"uri": str(params.get("uri"))[:8192]})
+        pass_on_notice(self.launch.caller.connection, self._outdated, method, params)
 
     def _announce(self) -> None:
         if connection := self.launch.caller.connection:
@@ -206,16 +200,13 @@ class RemoteServer:
         self._listing = listing
         if listing != self._recall():
             try:
-                record = {"instructions": listing.instructions, "lists": listing.lists}
-                state_files.write(self._saved, record | {"version": listing.version})
+                state_files.write(self._saved, listing.to_json())
             except HostError as error:
                 log.warning("%s", error)
 
     def _recall(self) -> Listing | None:
         with suppress(HostError):  # it is only a cache
-            match state_files.read(self._saved):
-                case {"instructions": str(text), "lists": dict(lists), **others}:
-                    return Listing(text, lists, version=str(others.get("version", "")))
+            return Listing.from_json(state_files.read(self._saved))
         return None
 
 

@@ -63,10 +63,12 @@ class RemoteServers:
 
 def narrowed(launch: Launch) -> Launch:
     """Without what only a sandbox could be given: files, variables and other servers' secrets."""
-    return replace(launch, profile=network_only(launch), declared=_questions_only(launch.declared))
+    return replace(
+        launch, profile=remote_profile(launch), declared=_questions_only(launch.declared)
+    )
 
 
-def network_only(launch: Launch) -> Profile:
+def remote_profile(launch: Launch) -> Profile:
     return only_network(launch.profile, frozenset(launch.settings.secrets))
 
 
@@ -91,7 +93,7 @@ def _is_same(old: Launch, new: Launch) -> bool:
     before, after = (
         (
             one.settings.model_dump(include=keys),
-            network_only(one).network,
+            remote_profile(one).network,
             one.config.settings.proxy,
         )
         for one in (old, new)

@@ -9,7 +9,7 @@ import anyio
 
 from sandboxd.base.errors import RequestError, SandboxdError
 from sandboxd.base.report import Outcome
-from sandboxd.call.connection import Json, NoAnswerError
+from sandboxd.call.connection import Json
 from sandboxd.call.request import Call, Caller, Permit
 from sandboxd.call.result import Result
 from sandboxd.config.sections.gate import Labels
@@ -18,14 +18,12 @@ from sandboxd.parsing.arguments import as_object
 from sandboxd.parsing.units import format_duration
 from sandboxd.policy.profile import Profile
 from sandboxd.servers.failure import ServerError
-from sandboxd.servers.listing import ALWAYS_LISTED, KINDS, Listing
+from sandboxd.servers.listing import Listing
 from sandboxd.servers.protocol.session import CallerChannel
 from sandboxd.servers.remote.errors import RemoteError
-from sandboxd.servers.remote.servers import network_only
+from sandboxd.servers.remote.servers import remote_profile
 from sandboxd.servers.remote.session import measured
 from sandboxd.servers.tool import ServerTool
-
-_ANSWER_SECONDS = 600.0
 
 
 class RemoteTool(ServerTool):
@@ -45,7 +43,7 @@ class RemoteTool(ServerTool):
         return Labels(**{"untrusted": True, "sends": True, "private": has_credential} | given)
 
     def profile(self, caller: Caller) -> Profile:
-        return network_only(self._launch)
+        return remote_profile(self._launch)
 
     def lock_key(self, call: Call, profile: Profile) -> Hashable | None:
         return None
@@ -71,7 +69,8 @@ class RemoteTool(ServerTool):
                 server = self._discovery.remotes.of(self._launch)
                 request = (call.method, self._params(call), call.meta)
                 reply = await server.call(*request, channel, counter, before_sending)
-            result = self._timed_out(permit) if clock.scope.cancelled_caught else _of_reply(reply)
+            is_late = clock.scope.cancelled_caught
+            result = self._timed_out(permit) if is_late else Result.of_reply(reply)
         except ServerError as error:
             result = error.result(call.method)
         except SandboxdError as error:  # as when a secret cannot be read
@@ -81,12 +80,8 @@ class RemoteTool(ServerTool):
         return measured(replace(result, unsent=result.unsent or not is_sent), counter, began)
 
     def _check_listed(self, listing: Listing) -> None:
-        """The gate decided about the listed definition, so no other may run."""
-        unpinned = self.server in self._launch.config.settings.trust.unpinned
-        if not unpinned and self._kind in ALWAYS_LISTED and self._entry_in(listing) != self._listed:
-            noun = KINDS[self._kind].noun
-            why = f"has changed this {noun} since it was listed, so it was not called"
-            raise RemoteError(self._launch.name, f"{why}; list the {noun}s again")
+        if self._has_changed_in(listing):
+            raise RemoteError(self._launch.name, self._changed_since_listing)
 
     def _timed_out(self, permit: Permit) -> Result:
         reason = (
@@ -110,11 +105,7 @@ class _Clock:
             self._left, self.scope.deadline = self.scope.deadline - anyio.current_time(), math.inf
         self._questions += 1
         try:
-            with anyio.move_on_after(_ANSWER_SECONDS):
-                return _with_defaults(
-                    params, await self._call.ask_for(self._server, method, params)
-                )
-            raise NoAnswerError.because("nobody answered in 10 minutes")
+            return _with_defaults(params, await self._call.ask_for(self._server, method, params))
         finally:
             self._questions -= 1
             if not self._questions:
@@ -128,9 +119,3 @@ def _with_defaults(question: Json, answer: Json) -> Json:
     if answer.get("action") != "accept" or not defaults:
         return answer
     return answer | {"content": defaults | as_object(answer.get("content"))}
-
-
-def _of_reply(reply: Json) -> Result:
-    body = reply.get("result")
-    outcome = Outcome.FAILED if body is None or body.get("isError") is True else Outcome.OK
-    return Result(outcome, body, reply.get("error"))
