@@ -69,6 +69,11 @@ class Connection:
             replaced.release()
         self.kept[key] = kept
 
+    def drop(self, key: Hashable, kept: Kept) -> None:
+        """Releases what has ended by itself, unless something else has taken its place."""
+        if self.kept.get(key) is kept:
+            self.kept.pop(key).release()
+
     def notify(self, method: str, params: Json | None = None) -> None:
         """Never waits. A host that has stopped reading loses its connection."""
         self._send(Message(method, params or {}))

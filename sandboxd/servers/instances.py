@@ -130,6 +130,7 @@ class Instances:
                 instance = await self.take(launch, refill=False)
                 connection.keep(_kept_key(launch), instance)
                 instance.attach(connection)
+                self._tasks.start_soon(_drop_when_gone, connection, _kept_key(launch), instance)
             return instance
 
     async def after_kept_call(self, instance: Instance, snapshot: ConfigSnapshot) -> None:
@@ -281,6 +282,12 @@ class Instances:
                     if instance.masks.cover((await self._sandboxes.plan(spec)).mount_plan.table):
                         return
         instance.end()
+
+
+async def _drop_when_gone(connection: Connection, key: Hashable, instance: Instance) -> None:
+    """After a reload its successor may have another key, and it would hold the old config."""
+    await instance.gone.wait()
+    connection.drop(key, instance)
 
 
 def _key(launch: Launch) -> Hashable:

@@ -7,6 +7,7 @@ import sys
 
 from tests.servers.fixtures import server, value
 from tests.support import wait_until
+from tests.support.mcp_host import Host
 
 # The daemon, which on a signal prints how many configs it holds.
 COUNTING = """
@@ -14,6 +15,7 @@ import gc, signal, sys
 from sandboxd.cli import main
 
 def count(*_):
+    gc.collect()
     print(sum(type(one).__name__ == "Config" for one in gc.get_objects()), flush=True)
 
 signal.signal(signal.SIGUSR1, count)
@@ -22,15 +24,25 @@ main()
 """
 
 
-def test_old_configs_are_freed(own_daemon):
+def test_old_configs_are_freed_while_a_host_stays_connected(own_daemon):
+    def configure(number):
+        grants = f'env.NUMBER = "{number}"'
+        kept = server("kept", grants=grants, keys='lifetime = "connection"')
+        own_daemon.configure(server("s", grants=grants) + kept)
+
+    def count():
+        os.kill(process.pid, signal.SIGUSR1)
+        return int(process.stdout.readline())
+
     options = {"env": own_daemon.env, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", COUNTING], **options) as process:
         try:
             wait_until(lambda: own_daemon.pid)
-            for number in range(8):
-                own_daemon.configure(server("s", grants=f'env.NUMBER = "{number}"'))
-                assert value(own_daemon.client(), "os.environ['NUMBER']") == str(number)
-            os.kill(process.pid, signal.SIGUSR1)
-            assert 1 <= int(process.stdout.readline()) <= 4
+            with Host(own_daemon) as host:
+                for number in range(7):
+                    configure(number)
+                    for name in ("s_eval", "kept_eval"):
+                        assert value(host, "os.environ['NUMBER']", name) == str(number)
+                wait_until(lambda: 1 <= count() <= 4, timeout=20)
         finally:
             process.terminate()
