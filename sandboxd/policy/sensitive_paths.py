@@ -7,7 +7,7 @@ CREDENTIAL_STORES = (
     *(".ssh", ".gnupg", ".password-store", ".pki", ".Xauthority", ".secrets"),
     *(".local/share/keyrings", ".local/share/kwalletd", ".config/op", ".config/sops"),
     *(".aws", ".azure", ".config/gcloud", ".oci", ".kube", ".docker", ".config/containers"),
-    *(".config/rclone", ".s3cfg", ".terraform.d", ".secret_store-token", ".pgpass", ".my.cnf"),
+    *(".config/rclone", ".s3cfg", ".terraform.d", ".vault-token", ".pgpass", ".my.cnf"),
     *(".netrc", ".git-credentials", ".config/git/credentials", ".config/gh", ".config/glab-cli"),
     *(".npmrc", ".pypirc", ".cargo/credentials.toml", ".gem/credentials", ".m2/settings.xml"),
     *(".gradle/gradle.properties", ".cache/huggingface/token"),
