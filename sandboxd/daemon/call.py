@@ -1,5 +1,6 @@
 """The steps of one call, from lookup to audit record. Every RPC that runs a tool uses it."""
 
+import logging
 import time
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
@@ -24,6 +25,8 @@ from sandboxd.gate.authorization import Authorization, label
 from sandboxd.gate.exposure.unnamed_hosts import UnnamedHosts
 from sandboxd.gate.idempotency.replay import LockedKey
 from sandboxd.gate.record import AuditEntry
+
+log = logging.getLogger(__name__)
 
 
 async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple[Result, Report]:
@@ -51,8 +54,11 @@ async def perform(daemon: Daemon, call: Call, tool: Tool | None = None) -> tuple
                 await record.begin(replay=True)
             else:
                 result = await _approve_and_run(daemon, call, authz, record, key)
-                result = await paths.end(result, gate.approvals, record) if paths else result
-                result = await ask_about_ports(call, authz, record, gate.approvals, result)
+                try:
+                    result = await paths.end(result, gate.approvals, record) if paths else result
+                    result = await ask_about_ports(call, authz, record, gate.approvals, result)
+                except Exception:  # the call has run, so it must not be reported as refused
+                    log.exception("cannot ask about what call %s was refused", call.id)
         except Exception as error:
             return await refuse(daemon, call, error, authz)
         result = await gate.exposures.note(call, authz, result)

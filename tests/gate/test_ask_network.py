@@ -197,3 +197,10 @@ def test_another_port_is_asked_about_afterwards_and_open_for_the_repeat(daemon, 
         1,
         True,
     )
+
+
+def test_a_failed_connection_to_port_zero_raises_no_question(daemon, web):
+    configure(daemon, web)
+    result = daemon.call("run_shell", {"command": f"echo ran; : </dev/tcp/{web.address}/0"})
+    assert (result.report.outcome, result.report.approval_id) == ("failed", None)
+    assert "ran" in result.text

@@ -69,7 +69,10 @@ def _endpoint(denial: Denial) -> Endpoint | None:
     key, entry = advice.parse(denial.hint) or ("", "")
     if denial.kind is not DenialKind.NETWORK or key != "network" or entry != denial.target:
         return None
-    hostname, port = split_port(entry)
+    try:
+        hostname, port = split_port(entry)
+    except ValueError:  # a tool can dial port 0, which no profile can list
+        return None
     address = parse_address(hostname)
     return (hostname, port) if port and not (address and is_link_local(address)) else None
 
