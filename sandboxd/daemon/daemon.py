@@ -48,6 +48,7 @@ class Daemon:
     stopping: anyio.Event = field(default_factory=anyio.Event)
     home: str = field(default_factory=lambda: os.path.realpath(Path.home()))
     started: float = field(default_factory=time.monotonic)
+    backend_error: str = ""  # why no sandbox can be built here; checked only with `[listen]`
 
     @classmethod
     @asynccontextmanager
@@ -76,7 +77,8 @@ class Daemon:
     @property
     def is_ready(self) -> bool:
         live = self.live_config
-        return not (self.stopping.is_set() or live.error or live.snapshot.ceiling_error)
+        is_broken = live.error or live.snapshot.ceiling_error or self.backend_error
+        return not (self.stopping.is_set() or is_broken)
 
     def stop(self) -> None:
         """Asked a second time, it no longer waits for the running calls."""

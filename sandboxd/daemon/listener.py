@@ -11,11 +11,14 @@ import anyio
 import grpc
 from anyio.abc import TaskGroup
 
-from sandboxd.base.errors import HostError
+from sandboxd.base.errors import HostError, SandboxdError
 from sandboxd.base.events import event
 from sandboxd.config.sections.listen import ListenSettings
 from sandboxd.daemon.daemon import Daemon
+from sandboxd.policy.profile import Profile
 from sandboxd.rpc.convert import KEEPALIVE_OPTIONS, MAX_MESSAGE_BYTES, TRANSPORT_OPTIONS
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.sandbox.spec import Spec
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +48,13 @@ class Listener:
         self._settings: object = None
         self.server: grpc.aio.Server | None = None
         self._probes: asyncio.Server | None = None
+        self._checked: ConfigSnapshot | None = None
 
     async def update(self) -> None:
         """Raises HostError, and then listens nowhere."""
-        config = self._daemon.live_config.snapshot.config
-        wanted = config.settings.listen
+        config = (snapshot := self._daemon.live_config.snapshot).config
+        if wanted := config.settings.listen:
+            await self._check_backend(snapshot)
         if (settings := wanted and wanted.model_dump(exclude=_PER_CALL)) == self._settings:
             return
         self.close_probes()
@@ -73,13 +78,33 @@ class Listener:
                 await self.update()
                 problem = ""
             except HostError as error:
-                if problem != (problem := str(error)):
+                if problem != str(error):
+                    problem = str(error)
                     log.error("not listening on TCP: %s", problem)
 
     def close_probes(self) -> None:
         if self._probes:
             self._probes.close()
             self._probes = None
+
+    async def _check_backend(self, snapshot: ConfigSnapshot) -> None:
+        """A daemon that would refuse every call must not attract any."""
+        daemon = self._daemon
+        if snapshot is self._checked and not daemon.backend_error:
+            return
+        self._checked, problem = snapshot, ""
+        try:
+            default = snapshot.config.profile("default", home=daemon.home, project="/project")
+            if default.backend != "container":  # whose engine may come and go
+                bare = Profile(default.name, default.limits, default.backend)
+                await daemon.sandboxes.plan(Spec(snapshot, bare, "/bin/sh"))
+        except HostError as error:
+            problem = str(error)
+        except (SandboxdError, OSError):
+            pass  # that says nothing about other calls
+        if problem and problem != daemon.backend_error:
+            event("not_ready", logging.ERROR, reason=problem)
+        daemon.backend_error = problem
 
     async def _start(self, settings: ListenSettings) -> None:
         from sandboxd.daemon import probes
