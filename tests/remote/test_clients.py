@@ -1,7 +1,6 @@
 """The Python API, the commands and the shim, with an address."""
 
 import asyncio
-import json
 import os
 import signal
 import subprocess
@@ -13,6 +12,7 @@ import pytest
 import sandboxd
 from sandboxd import InputFile, sandboxed
 from sandboxd.audit import reader
+from sandboxd.client import control
 from sandboxd.client.remote import call
 from tests.support import wait_until
 from tests.support.daemon import BIN
@@ -32,7 +32,7 @@ async def add(a: int, b: int) -> int:
 
 def recorded(site, result):
     calls = reader.calls(site.daemon.dirs.database, reader.Filter())
-    return next(one for one in calls if one["call_id"] == result.report.call_id)["arguments"]
+    return next(one for one in calls if one["call_id"] == result.report.call_id)
 
 
 @pytest.fixture
@@ -55,14 +55,13 @@ def test_the_client_runs_calls_and_lists(site):
             client.call("nothing")
         with pytest.raises(TimeoutError):
             client.call("run_shell", {"command": "sleep 60"}, timeout=0.2)
-    calls = site.daemon.cli("audit", "--json").stdout
-    assert '"client": "app"' in calls
+    assert recorded(site, result)["client"] == "app"
 
 
 @pytest.mark.anyio
 async def test_the_async_client_does_too_and_cancelling_kills_the_call(site):
     def running():
-        return json.loads(site.daemon.cli("status", "--json").stdout)["running_calls"]
+        return control.status(site.daemon.dirs)["running_calls"]
 
     async with sandboxd.AsyncClient(**site.options) as client:
         assert await client.tools()
@@ -88,7 +87,7 @@ def test_a_function_is_sent_only_the_files_in_its_inputs(site, tmp_path):
     function = sandboxed(profile={"inputs": [str(inputs)]}, **site.options)(shout)
     result = function.run(inputs / "a.txt", 2)
     assert (result.value, result.files) == ("a.txt: XX", {"copy": b"x"})
-    assert recorded(site, result)["files"] == ["inputs/0/a.txt"]
+    assert recorded(site, result)["arguments"]["files"] == ["inputs/0/a.txt"]
     discreet = sandboxed(profile={"inputs": [str(inputs)]}, sensitive=["source"], **site.options)
     assert "a.txt" not in str(recorded(site, discreet(shout).run(inputs / "a.txt")))
     for name in (".env", "link", "../other", "missing"):

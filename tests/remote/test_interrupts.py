@@ -1,12 +1,12 @@
 """Ctrl-C ends `sandboxd run` at once, also before its command has begun."""
 
-import json
 import signal
 import socket
 import subprocess
 
 import pytest
 
+from sandboxd.client import control
 from tests.support import wait_until
 from tests.support.daemon import BIN
 
@@ -28,7 +28,7 @@ def test_while_it_looks_for_a_daemon(site):
 @pytest.mark.parametrize("is_remote", [True, False])
 def test_while_it_waits_in_the_queue(site, is_remote):
     def count(key):
-        return json.loads(site.daemon.cli("status", "--json").stdout)[key]
+        return control.status(site.daemon.dirs)[key]
 
     site.configure("[daemon]\nmax_calls = 1\n[clients.default]")
     env = site.elsewhere.env | site.env if is_remote else site.daemon.env

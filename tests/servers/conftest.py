@@ -3,6 +3,8 @@ import re
 
 import pytest
 
+from tests.shim.warm import warm_shim  # noqa: F401
+
 
 @pytest.fixture
 def configure(daemon):

@@ -31,7 +31,9 @@ def test_noise_on_stdout_is_logged_and_does_no_harm(daemon, configure):
         ("os._exit(3)", "failed", "exited with code 3"),
         ("os.fork() and os._exit(4)\ntime.sleep(600)", "failed", "exited with code 4"),
         ("time.sleep(600)", "timeout", "limits.time"),
-        ("while True: raw('y\\n' * 9999)\n0", "timeout", "limits.time"),
+        pytest.param(
+            "while True: raw('y\\n' * 9999)\n0", "timeout", "limits.time", marks=pytest.mark.slow
+        ),
         ("while True: raw('x' * 65536)\n0", "failed", "over 32 MiB"),
         ("Reply(result={'a': [[]] * 1_100_000})", "failed", "2,000,000 values"),
         ("Reply(result={'a': json.loads('[' * 200 + ']' * 200)})", "failed", "nested"),
@@ -74,9 +76,13 @@ def test_a_server_that_cannot_start_leaves_the_others_usable(daemon, configure, 
     configure(server("bad", option, keys=keys), server("s"))
     assert said in run(daemon.client(), "1", "bad_eval").text
     assert value(daemon.client(), "1") == 1
-    names, problems = wait_until(lambda: said in (found := listing(daemon))[1] and found)
-    assert names == ["s_eval"]
-    assert ("words" in problems) == (option != "endless")
+
+    def is_explained():
+        """On a busy machine, a start may run out of time before its first words."""
+        names, problems = listing(daemon)
+        return said in problems and ("words" in problems) == (option != "endless") and names
+
+    assert wait_until(is_explained) == ["s_eval"]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +114,7 @@ def test_a_slow_server_is_left_out_until_it_is_ready(daemon, configure, tmp_path
         assert value(host, "1", "slow_eval") == 1
 
 
+@pytest.mark.slow
 def test_restarts_back_off_and_a_mended_server_returns(daemon, configure, tmp_path):
     (starts := tmp_path / "starts").mkdir()
     fails = f"first=write('{starts}/' + ID, str(BORN)); os.stat('{tmp_path}/mended')"

@@ -12,6 +12,7 @@ from tests.support.mcp_host import LEGACY, MODERN, Host, RpcError, text
 from tests.support.mocks import HttpMock, public_address
 from tests.support.toolbox import tool
 
+pytestmark = pytest.mark.usefixtures("warm_shim")
 RELATED = "io.modelcontextprotocol/related-task"
 
 

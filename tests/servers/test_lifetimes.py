@@ -12,6 +12,7 @@ from tests.servers.fixtures import SCRIPT, instances, listing, parked, run, serv
 from tests.support import wait_until
 from tests.support.mcp_host import Host, report, text
 
+pytestmark = pytest.mark.usefixtures("warm_shim")
 KEPT = 'lifetime = "connection"'
 COUNT = (
     "n = len(AT_START) if AT_START[0] == '+' else 0\ntime.sleep(0.02)\nwrite(PATH, '+' * (n + 1))"

@@ -12,22 +12,22 @@ WAIT = "open('{}/waiting', 'w'); time.sleep(600)"
 
 
 @pytest.mark.parametrize("when", ["starting", "called"])
-def test_the_call_says_so_and_the_next_one_works(own_daemon, when):
-    waiting, wait = own_daemon.project / "waiting", WAIT.format(own_daemon.project)
-    first = f"first=if os.path.exists('{own_daemon.project}/slow'): {wait}"
-    grants = f'write = ["{own_daemon.project}"]'
-    own_daemon.configure("[daemon]\nparked_servers = 0" + server("s", first, grants=grants))
-    client = own_daemon.start().client()
+def test_the_call_says_so_and_the_next_one_works(daemon, configure, when):
+    waiting, wait = daemon.project / "waiting", WAIT.format(daemon.project)
+    first = f"first=if os.path.exists('{daemon.project}/slow'): {wait}"
+    grants = f'write = ["{daemon.project}"]'
+    configure("[daemon]\nparked_servers = 0" + server("s", first, grants=grants))
+    client = daemon.client()
     if when == "starting":
-        (own_daemon.project / "slow").touch()
+        (daemon.project / "slow").touch()
     with ThreadPoolExecutor() as pool:
         call = pool.submit(run, client, f"{wait}\n0")
         wait_until(waiting.exists)
-        (pid,) = wait_until(lambda: len(found := instances(own_daemon)) == 1 and found)
+        (pid,) = wait_until(lambda: len(found := instances(daemon)) == 1 and found)
         psutil.Process(pid).parent().kill()
         report = call.result().report
     assert report.outcome == "sandbox_error"
     assert "the sandbox was lost" in report.reason
     assert ("did not start" in report.reason) == (when == "starting")
-    (own_daemon.project / "slow").unlink(missing_ok=True)
+    (daemon.project / "slow").unlink(missing_ok=True)
     assert value(client, "2") == 2

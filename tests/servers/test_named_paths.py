@@ -13,7 +13,7 @@ from tests.servers import fixtures
 from tests.support import need
 from tests.support.mcp_host import Host, RpcError, report, text
 
-pytestmark = pytest.mark.also_root
+pytestmark = [pytest.mark.also_root, pytest.mark.usefixtures("warm_shim")]
 REFUSED = "Read-only", "Permission denied"
 
 

@@ -9,7 +9,7 @@ from sandboxd.client import control
 from tests.servers.fixtures import SCRIPT, parked, run
 from tests.support import wait_until
 
-SLOW = "import os, time\nwhile time.process_time() < 0.3: pass\nmade = os.urandom(8).hex()\n"
+SLOW = "import os, time\nwhile time.process_time() < 0.25: pass\nmade = os.urandom(8).hex()\n"
 
 
 @pytest.fixture

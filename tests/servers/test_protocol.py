@@ -7,6 +7,7 @@ import pytest
 
 from sandboxd.base.errors import UnknownToolError
 from tests.servers.fixtures import listing, run, server, value
+from tests.shim.warm import idle_shim
 from tests.support import wait_until
 from tests.support.daemon import Daemon
 from tests.support.mcp_host import LEGACY, MODERN, Host, RpcError, report, text
@@ -40,7 +41,8 @@ def served():
             + server("keptnew", "modern", "scheme=keptnew", keys=KEPT)
             + f"[trust]\nunpinned = {json.dumps(['kept', 'keptnew'])}"
         )
-        yield daemon.start()
+        with idle_shim(daemon.start()):
+            yield daemon
 
 
 @pytest.fixture(scope="module", params=[LEGACY, MODERN])

@@ -10,14 +10,21 @@ from tests.servers.fixtures import instances, listing, parked, run, server, valu
 from tests.support import wait_until
 from tests.support.mcp_host import Host, text
 
+pytestmark = pytest.mark.usefixtures("warm_shim")
 SAVE = "lambda *_: write(PATH, 'saved')"
 # A daemon thread dies with its process, as most servers' timers do at the end of their input.
 LATER = "t = threading.Timer(DELAY, SAVE); t.daemon = True; t.start()\n1"
-IGNORES_EOF = "last=time.sleep(600)"
 WAYS = {
     "timer": (LATER.replace("DELAY", "0.05"),),
-    "late timer": (LATER.replace("DELAY", "2"),),
-    "alarm": ("import signal\nsignal.alarm(1)", "first=import signal; signal.signal(14, SAVE)"),
+    # In place of a timer that races the shutdown: it saves only if one of 2 s had the time to.
+    "late timer": (
+        "memory['began'] = time.monotonic()\n" + LATER.replace("DELAY", "600"),
+        "last=memory and time.monotonic() > memory['began'] + 2 and (SAVE)()",
+    ),
+    "alarm": (
+        "import signal\nsignal.setitimer(signal.ITIMER_REAL, 0.3)",
+        "first=import signal; signal.signal(14, SAVE)",
+    ),
     "child": ("os.system('(sleep 0.3; printf saved >' + PATH + ') &')",),
     "at exit": ("import atexit\natexit.register(SAVE) and 1",),
     "on SIGTERM": (
@@ -55,8 +62,12 @@ def test_the_reply_does_not_wait_for_the_save_but_another_tools_call_does(
     daemon, configure, tmp_path
 ):
     configure(server("s", grants=f'write = ["{tmp_path}"]'))
-    save = f"lambda: [os.path.exists('{tmp_path}/go') and write('{tmp_path}/data', 'saved')]"
-    value(daemon.client(), f"threading.Timer(1, {save}).start()")
+    code = f"""def save():
+    while not os.path.exists('{tmp_path}/go'): time.sleep(0.01)
+    time.sleep(0.3)
+    write('{tmp_path}/data', 'saved')
+threading.Thread(target=save).start()"""
+    value(daemon.client(), code)
     (tmp_path / "go").touch()
     assert daemon.run(["cat", tmp_path / "data"], read=[tmp_path]).stdout == b"saved"
 
@@ -66,7 +77,7 @@ def test_a_kept_server_saves_when_its_connection_ends(daemon, configure, tmp_pat
     config, code = saver(way, tmp_path, 'lifetime = "connection"')
     configure(config)
     with Host(daemon) as host:
-        value(host, code.replace("0.05", "1"))
+        value(host, code.replace("0.05", "0.5"))
         host.kill()
     wait_until(lambda: not instances(daemon))
     assert (tmp_path / "data").read_text() == "saved"
@@ -108,12 +119,13 @@ def test_a_server_that_saves_before_replying_is_ended_at_once(daemon, configure,
 def test_a_cancelled_call_finishes_its_write(daemon, configure, tmp_path):
     configure(server("s", grants=f'write = ["{tmp_path}"]'))
     listing(daemon)
-    code = f"f = open('{tmp_path}/data', 'w'); time.sleep(1.5); f.write('whole'); f.close()\n1"
+    code = f"f = open('{tmp_path}/data', 'w')\nwhile not cancelled: time.sleep(0.01)\n"
+    code += "time.sleep(0.3); f.write('whole'); f.close()\n1"
     with Host(daemon) as host:
         call = host.start("tools/call", {"name": "s_eval", "arguments": {"code": code}})
         wait_until((tmp_path / "data").exists)
         host.cancel(call)
-        wait_until(lambda: (tmp_path / "data").read_text() == "whole", 10)
+        wait_until(lambda: (tmp_path / "data").read_text() == "whole")
 
 
 def edit_file(root):

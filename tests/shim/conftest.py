@@ -1,6 +1,7 @@
 import pytest
 
 from tests.servers.fixtures import server
+from tests.shim.warm import idle_shim, warm_shim  # noqa: F401
 from tests.support.daemon import Daemon
 from tests.support.mcp_host import LEGACY, MODERN, Host
 
@@ -13,7 +14,8 @@ def serving():
     with Daemon() as daemon:
         daemon.configure(CONFIG)
         daemon.start().call("run_shell", {"command": "true"})
-        yield daemon
+        with idle_shim(daemon):
+            yield daemon
 
 
 @pytest.fixture(scope="module", params=[LEGACY, MODERN])

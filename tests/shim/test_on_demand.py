@@ -9,6 +9,7 @@ from sandboxd.tools.tool_index import ToolIndex
 from tests.servers.remote.beds import McpMock, configure
 from tests.support.mcp_host import MODERN, Host, RpcError, report, text
 
+pytestmark = pytest.mark.usefixtures("warm_shim")
 LONG = "".join(f"línea {number}\n" for number in range(9000))
 
 

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from sandboxd.cli import _mcp, mcp
+from sandboxd.client import control
 from tests.support import wait_until
 from tests.support.daemon import BIN
 from tests.support.mcp_host import Host, shared_shims, text
@@ -15,28 +16,38 @@ def shell(host, command):
     return text(host.call("run_shell", {"command": command})).strip()
 
 
+def only_shared_shim(daemon):
+    """An earlier test's may still be leaving."""
+    return wait_until(lambda: len(found := shared_shims(daemon)) == 1 and found[0])
+
+
+def running(daemon):
+    return control.status(daemon.dirs)["running_calls"]
+
+
 def test_each_shim_keeps_its_own_caller_and_outlives_the_others(daemon, tmp_path):
     options = ("--profile", "project-read", "--env", "WHO")
     with (
         Host(daemon, *options, env={"WHO": "first", "TZ": "Asia/Tokyo"}) as first,
         Host(daemon, *options, env={"WHO": "second"}, cwd=tmp_path) as second,
     ):
-        assert len(shared_shims(daemon)) == 1
+        only_shared_shim(daemon)
         assert shell(first, "echo $WHO $TZ $PWD") == f"first Asia/Tokyo {daemon.project}"
         first.start("tools/call", {"name": "run_shell", "arguments": {"command": "sleep 100"}})
-        wait_until(lambda: '"running_calls": 1' in daemon.cli("status", "--json").stdout)
+        wait_until(lambda: running(daemon) == 1)
         first.kill()
-        wait_until(lambda: '"running_calls": 0' in daemon.cli("status", "--json").stdout)
+        wait_until(lambda: running(daemon) == 0)
         assert shell(second, "echo $WHO $TZ $PWD") == f"second {tmp_path}"
     assert second.process.returncode == 0
     wait_until(lambda: not shared_shims(daemon))
     assert not list(daemon.dirs.runtime.glob("shim-*"))
 
 
+@pytest.mark.slow
 def test_another_host_has_another_process_and_a_killed_one_is_replaced(daemon):
     other_host = ["flock", "--shared", daemon.project, BIN / "sandboxd", "mcp"]
     with Host(daemon) as host:
-        (shared,) = shared_shims(daemon)
+        shared = only_shared_shim(daemon)
         with Host(daemon, command=other_host) as other:
             shared.kill()
             assert host.process.wait(60) == 1
@@ -46,6 +57,7 @@ def test_another_host_has_another_process_and_a_killed_one_is_replaced(daemon):
         assert again.tools()
 
 
+@pytest.mark.slow
 def test_a_later_shim_starts_the_daemon_with_its_own_environment(own_daemon):
     with Host(own_daemon, env={"WHO": "first"}) as first:
         assert first.tools()
@@ -80,10 +92,10 @@ def test_the_quick_reading_of_options_agrees_with_the_declared_one(line, monkeyp
 def test_a_shim_that_is_killed_in_a_call_leaves_no_connection_open(daemon):
     with Host(daemon) as staying:
         assert staying.tools()
-        (shared,) = shared_shims(daemon)
+        shared = only_shared_shim(daemon)
         before = shared.num_fds()
         with Host(daemon) as host:
             host.start("tools/call", {"name": "run_shell", "arguments": {"command": "sleep 100"}})
-            wait_until(lambda: '"running_calls": 1' in daemon.cli("status", "--json").stdout)
+            wait_until(lambda: running(daemon) == 1)
             host.kill()
         wait_until(lambda: shared.num_fds() <= before)

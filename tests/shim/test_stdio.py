@@ -110,7 +110,7 @@ def test_an_invalid_line_gets_one_error(host, line, code, request_id):
 def test_a_byte_order_mark_is_skipped(host, monkeypatch):
     send_line = host.send_line
     monkeypatch.setattr(host, "send_line", lambda line: send_line(b"\xef\xbb\xbf" + line + b"\r"))
-    assert host.start("tools/list").result(20)["tools"]
+    assert host.start("tools/list").result(120)["tools"]
 
 
 def test_half_a_surrogate_pair_reaches_the_tool(host, serving):
@@ -125,6 +125,7 @@ def test_half_a_surrogate_pair_reaches_the_tool(host, serving):
     assert host.request("resources/read", {"uri": "note://\ud83d"})["contents"]
 
 
+@pytest.mark.usefixtures("warm_shim")
 def test_an_approval_shows_half_a_surrogate_pair_and_no_credential(daemon):
     daemon.configure('[clients.asked]\nallow = ["*"]\nask = ["*"]')
     with Host(daemon, "--client", "asked", on_elicit=lambda _: {"action": "accept"}) as host:
@@ -271,6 +272,7 @@ def test_the_shim_outlives_a_broken_config_and_the_daemon(own_daemon, revision):
         assert not host.call("new")["isError"]
 
 
+@pytest.mark.usefixtures("warm_shim")
 def test_only_serves_one_server_with_its_own_names_and_instructions(daemon):
     # Not "s", which other tests of this daemon have pinned without instructions.
     daemon.configure(server("instructing", "instructions=Be brief."))

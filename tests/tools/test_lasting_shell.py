@@ -11,6 +11,7 @@ import pytest
 from tests.support import wait_until
 from tests.support.mcp_host import Host, report, text
 
+pytestmark = pytest.mark.usefixtures("warm_shim")
 WATCH = """python3 -c "
 import ctypes, os
 libc = ctypes.CDLL(None); fd = libc.inotify_init(); libc.inotify_add_watch(fd, b'.', 8)
@@ -173,7 +174,7 @@ def test_the_rules_for_run_shell_cover_typing_into_a_job(daemon):
     answers = iter([{"action": "accept"}, {"action": "decline"}])
     with Shell(daemon, on_elicit=lambda _: next(answers)) as shell:
         assert len(shell.tools()) == 6
-        job, _ = shell.start_job("echo up; bash")
+        job, _ = shell.start_job('echo up; while read -r line; do eval "$line"; done')
         assert "did not approve" in shell.job("write", job, input="touch made\n")
         assert "was stopped" in shell.job("stop", job)
     assert not (daemon.project / "made").exists()

@@ -13,6 +13,7 @@ from sandboxd.tools.paging import Pages
 from tests.servers.fixtures import server
 from tests.support.mcp_host import Host, report, text, whole_text
 
+pytestmark = pytest.mark.usefixtures("warm_shim")
 CUT = r"\[\.\.\. \d+ bytes left out; read_result with id (\w+) and offset (\d+) reads on \.\.\.\]\n"
 
 

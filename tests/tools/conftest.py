@@ -1,0 +1,1 @@
+from tests.shim.warm import warm_shim  # noqa: F401
