@@ -3,9 +3,9 @@
 import asyncio
 import inspect
 import json
-from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
@@ -32,6 +32,22 @@ from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
 if TYPE_CHECKING:
     from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceAsyncStub
+
+_T = TypeVar("_T")
+
+
+async def cancellable(work: Awaitable[_T]) -> _T:
+    """Awaits an RPC in a task of its own, so that a cancellation keeps its identity.
+
+    grpc.aio raises a new CancelledError in its place. An anyio scope does not catch that one, and
+    it ends every task group above.
+    """
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task])
+    finally:
+        task.cancel()
+    return task.result()
 
 
 class AsyncConnector:
@@ -119,7 +135,7 @@ class AsyncClient:
         """The MCP definitions of the tools that this client may call."""
         stub = await self._daemon.stub()
         with converted_errors():
-            listing = await stub.ListTools(wire.ListToolsRequest(caller=self._caller))
+            listing = await cancellable(stub.ListTools(wire.ListToolsRequest(caller=self._caller)))
         return [json.loads(tool) for tool in listing.tools_json]
 
     async def aclose(self) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from sandboxd.base.errors import SandboxdError, UnavailableError
-from sandboxd.client.asynchronous import AsyncConnector
+from sandboxd.client.asynchronous import AsyncConnector, cancellable
 from sandboxd.client.connector import Connector, NotRunError, UnreachableError, converted_errors
 from sandboxd.client.requests import as_json, check_size
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
@@ -64,7 +64,9 @@ class DaemonConnection:
 
     async def list_tools(self, caller: Caller) -> wire.ListToolsResponse:
         request = wire.ListToolsRequest(caller=caller)
-        listing: wire.ListToolsResponse = await self._send(request, lambda s: s.ListTools(request))
+        listing: wire.ListToolsResponse = await cancellable(
+            self._send(request, lambda stub: stub.ListTools(request))
+        )
         return listing
 
     def answer(self, question: wire.Question, result: Json) -> None:

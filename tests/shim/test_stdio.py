@@ -282,3 +282,14 @@ def test_only_serves_one_server_with_its_own_names_and_instructions(daemon):
         assert control.status(daemon.dirs)["connections"]
         host.kill()
     wait_until(lambda: not control.status(daemon.dirs)["connections"])
+
+
+def test_a_listing_that_is_given_up_leaves_the_shim_running(own_daemon):
+    """`server/discover` stops waiting for a slow server, and a host may cancel a listing."""
+    own_daemon.configure(server("never", "first=time.sleep(999)"))
+    with Host(own_daemon.start(), revision=MODERN) as host:
+        assert "instructions" not in host.opening
+        listing = host.start("tools/list")
+        assert text(host.call("run_shell", {"command": "echo one"})) == "one\n"
+        host.cancel(listing)
+        assert text(host.call("run_shell", {"command": "echo two"})) == "two\n"
