@@ -1,1 +1,1 @@
-"""The work behind `add`, `import`, `profile` and `doctor`."""
+"""The work behind the commands that set sandboxd up, tune it and report on it."""

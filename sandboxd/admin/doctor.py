@@ -13,7 +13,8 @@ from typing import Literal
 
 import anyio
 
-from sandboxd.admin import mandate
+from sandboxd.admin import ceiling_status
+from sandboxd.admin.importing import hosts
 from sandboxd.admin.importing.unsandboxed import unsandboxed
 from sandboxd.base import systemctl
 from sandboxd.base.errors import ConfigError, DeniedError, HostError, SandboxdError
@@ -66,7 +67,7 @@ class Findings:
     checks: list[Check] = field(default_factory=list)
 
 
-def examine(dirs: Dirs, project: Path | None) -> Findings:
+def examine(dirs: Dirs) -> Findings:
     found = Findings()
     try:
         config = loading.load(dirs.config)
@@ -81,11 +82,11 @@ def examine(dirs: Dirs, project: Path | None) -> Findings:
     found.checks += [
         _process(found, config),
         _daemon(found, dirs),
-        *_mandate(found, dirs),
+        *_ceiling(found, dirs),
         _service(dirs),
         *_layers(found, dirs),
         *_containers(found, config, dirs),
-        *_hosts(found, project),
+        *_hosts(found),
     ]
     return found
 
@@ -128,8 +129,8 @@ def _daemon(found: Findings, dirs: Dirs) -> Check:
     return Check("daemon", "ok", f"pid {status['pid']}, policy {digest[:12] if digest else 'none'}")
 
 
-def _mandate(found: Findings, dirs: Dirs) -> Iterator[Check]:
-    state = mandate.examine(dirs)
+def _ceiling(found: Findings, dirs: Dirs) -> Iterator[Check]:
+    state = ceiling_status.examine(dirs)
     found.ceiling_sha256 = state.ceiling_sha256
     if state.ceiling_sha256:
         detail = "\n".join([f"{state.ceiling_sha256[:12]} is in force", *state.overridden])
@@ -215,8 +216,8 @@ def _containers(found: Findings, config: Config, dirs: Dirs) -> Iterator[Check]:
             yield Check("container", "failed" if wanted else "warning", f"{name}: {error}")
 
 
-def _hosts(found: Findings, project: Path | None) -> Iterator[Check]:
-    findings = unsandboxed(Path.home(), project)
+def _hosts(found: Findings) -> Iterator[Check]:
+    findings = unsandboxed(Path.home(), hosts.current_project())
     for one in findings:
         found.unsandboxed += (Server(one.host, str(one.path), name) for name in one.servers)
         detail = one.problem or f"{one.host} runs {', '.join(one.servers)} unsandboxed"

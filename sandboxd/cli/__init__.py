@@ -6,6 +6,7 @@ A trailing underscore is dropped from the name, so `import_.py` is `sandboxd imp
 """
 
 import gc
+import os
 import sys
 
 from sandboxd.base.errors import SandboxdError
@@ -14,16 +15,27 @@ from sandboxd.cli._without_typer import warn
 
 def main() -> None:
     gc.set_threshold(20_000)  # imports make many objects and no garbage
+    _fill_closed_streams()
     try:
         _run_plain(*sys.argv[1:])
-        from sandboxd.cli._group import command
+        from sandboxd.cli import _group
 
-        command().main(prog_name="sandboxd")
+        _group.run()
     except SandboxdError as error:
         warn(str(error))
         sys.exit(1)
     finally:
         gc.freeze()  # or Python would spend 0.1 s on collecting garbage as it exits
+
+
+def _fill_closed_streams() -> None:
+    """Opens /dev/null on closed standard streams, or a socket could become one."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+    sys.stdin = sys.stdin or open(0)  # noqa: SIM115
+    sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(2, "w")  # noqa: SIM115
 
 
 def _run_plain(name: str = "", *words: str) -> None:

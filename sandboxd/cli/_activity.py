@@ -18,7 +18,7 @@ _ANSWER_SECONDS = 10
 
 
 @dataclass
-class Moment:
+class Snapshot:
     summary: str
     calls: list[Call] = field(default_factory=list)  # those that run first, then the newest
     approvals: list[Approval] = field(default_factory=list)
@@ -30,24 +30,24 @@ class Activity:
         self._recorded: list[Call] = []
         self._stamp: object = None
 
-    def read(self) -> Moment:
-        moment, live = Moment("The daemon is not running. Any call starts it."), {}
+    def read(self) -> Snapshot:
+        snapshot, live = Snapshot("The daemon is not running. Any call starts it."), {}
         try:
             if status := control.status(self._dirs):
                 live = {call["call_id"]: call for call in status["calls"]}
-                moment.summary = status["config_error"] or (
+                snapshot.summary = status["config_error"] or (
                     f"{status['running_calls']} running, {status['queued_calls']} queued, "
                     f"hosts connected: {status['connections']}"
                 )
                 with self._trust() as trust:
                     listed = trust.ListApprovals(ListApprovalsRequest(), timeout=_ANSWER_SECONDS)
-                moment.approvals = list(listed.approvals)
+                snapshot.approvals = list(listed.approvals)
             self._read_record()
         except (SandboxdError, TimeoutError) as error:
-            moment.summary = str(error)
+            snapshot.summary = str(error)
         calls = [_with_live(call, live.get(call["call_id"])) for call in reversed(self._recorded)]
-        moment.calls = sorted(calls, key=lambda call: call["outcome"] != reader.RUNNING)
-        return moment
+        snapshot.calls = sorted(calls, key=lambda call: call["outcome"] != reader.RUNNING)
+        return snapshot
 
     def answer(self, request: AnswerApprovalRequest) -> None:
         """Raises SandboxdError and TimeoutError."""

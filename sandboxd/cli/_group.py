@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from sandboxd.base.errors import HostError
 from sandboxd.base.locations import require_linux
 
 _WITH_A_REMOTE_DAEMON = ("run", "call", "tools", "mcp")
@@ -84,3 +85,23 @@ def _top(
 
 def command() -> Any:
     return typer.main.get_command(_app)
+
+
+def run() -> None:
+    """Raises SandboxdError, also for a failed syscall that no command expected."""
+    try:
+        try:
+            command().main(prog_name="sandboxd")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if not error.errno:
+            raise
+        # Or Python would try the same output again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(1)  # quietly, as typer does
+        if isinstance(error, FileNotFoundError) and not error.filename:  # from getcwd
+            raise HostError("the current directory has been deleted; change to another") from None
+        where = f"{error.filename}: " if error.filename else ""
+        raise HostError(f"{where}{error.strerror}") from None

@@ -17,7 +17,8 @@ _MAX_TOLD = 10
 
 def read_inputs(names: Iterable[str], target: Target | None) -> list[Fields]:
     """As in a grant, a secret within a directory stays behind unless it is named too."""
-    inputs = _Inputs(names, target)
+    with os_error_as(RequestError, "--input: cannot use the current directory"):
+        inputs = _Inputs(names, target)
     for name, path in inputs.named.items():
         with os_error_as(RequestError, f"--input: cannot read {name}"):
             inputs.add(path)

@@ -9,7 +9,6 @@ from sandboxd.base.paths import Dirs
 from sandboxd.cli._without_typer import (
     SHARED_OPTIONS,
     chosen,
-    fill_closed_streams,
     plain_options,
     remote_daemon,
     variable,
@@ -48,7 +47,6 @@ def caller(options: Options, host: str, is_remote: bool) -> bytes:
 
 
 def serve(options: Options) -> NoReturn:
-    fill_closed_streams()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     host, target = host_process(), remote_daemon(vars(options))
     who = caller(options, host, bool(target))

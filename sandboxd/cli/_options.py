@@ -1,6 +1,8 @@
 """The options that several commands have in common."""
 
+import inspect
 from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,21 +48,27 @@ Publish = Annotated[
 Env = Annotated[list[str] | None, repeatable("NAME[=VALUE]", "Set a variable, or pass yours on.")]
 
 
-def _remote(name: str, metavar: str, text: str) -> Any:
-    flag, default = f"--{name.replace('_', '-')}", f"By default $SANDBOXD_{name.upper()}."
-    return typer.Option(flag, metavar=metavar, help=f"{text} {default}")
+_REMOTE = {
+    "address": ("HOST:PORT", "Use the daemon there."),
+    "token_file": ("FILE", "The token for it, in place of $SANDBOXD_TOKEN."),
+    "ca": ("FILE", "The authority of its certificate."),
+    "certificate": ("FILE", "A client certificate for it."),
+    "key": ("FILE", "That certificate's private key."),
+    "server_name": ("NAME", "The name in its certificate, if not HOST."),
+}
 
 
-Address = Annotated[str | None, _remote("address", "HOST:PORT", "Use the daemon there.")]
-TokenFile = Annotated[
-    str | None, _remote("token_file", "FILE", "The token for it, in place of $SANDBOXD_TOKEN.")
-]
-Ca = Annotated[str | None, _remote("ca", "FILE", "The authority of its certificate.")]
-Certificate = Annotated[str | None, _remote("certificate", "FILE", "A client certificate for it.")]
-Key = Annotated[str | None, _remote("key", "FILE", "That certificate's private key.")]
-ServerName = Annotated[
-    str | None, _remote("server_name", "NAME", "The name in its certificate, if not HOST.")
-]
+def with_remote_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Declares the options for a remote daemon, which the command gets as its `**remote`."""
+    *parameters, _ = inspect.signature(command).parameters.values()
+    for name, (metavar, text) in _REMOTE.items():
+        flag, default = f"--{name.replace('_', '-')}", f"By default $SANDBOXD_{name.upper()}."
+        option = Annotated[
+            str | None, typer.Option(flag, metavar=metavar, help=f"{text} {default}")
+        ]
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option))
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return command
 
 
 def list_by_default(app: typer.Typer, list_: Callable[..., None]) -> None:

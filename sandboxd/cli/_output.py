@@ -36,6 +36,11 @@ def print_fields(fields: Mapping[str, object]) -> None:
         print(f"{name:{width}}  {value}")
 
 
+def say(text: str) -> None:
+    """Prints at once, since a question or progress on stderr may follow."""
+    print(printable_lines(text), flush=True)
+
+
 def print_progress(text: str) -> None:
     """Prints to stderr, to keep progress out of the command's output."""
     print(printable_lines(text), file=sys.stderr)
@@ -43,6 +48,10 @@ def print_progress(text: str) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def start_of(text: str, limit: int = 200) -> str:
+    return text[:limit] + ("..." if len(text) > limit else "")
 
 
 def duration(seconds: float) -> str:

@@ -9,7 +9,7 @@ import typer
 from sandboxd.base.errors import ConfigError
 from sandboxd.cli._config import load_config
 from sandboxd.cli._options import ConfigFile, Json
-from sandboxd.cli._output import print_json, print_table
+from sandboxd.cli._output import counted, print_json, print_table
 from sandboxd.cli._records import Records, Since, Until, period, record_paths
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def replay(
             rows = [(n, o.tool, o.before, o.after, examples[o][0], o.why) for o, n in groups]
             print_table(("CALLS", "TOOL", "WAS", "WOULD BE", "EXAMPLE", "WHY"), rows)
         print(
-            f"Of {replayed.calls} calls, {different} would be decided differently, "
+            f"Of {counted(replayed.calls, 'call')}, {different} would be decided differently, "
             f"and for {unknown} the record cannot tell."
         )
         print("No record shows:", *(f"  {line}" for line in NEVER_SHOWN), sep="\n")

@@ -12,7 +12,6 @@ from sandboxd.base.errors import SandboxdError
 from sandboxd.cli._without_typer import (
     SHARED_OPTIONS,
     chosen,
-    fill_closed_streams,
     plain_options,
     print_json,
     print_notes,
@@ -51,7 +50,6 @@ def with_command(command: list[str], given: Mapping[str, Any]) -> Options:
 
 
 def run(options: Options) -> NoReturn:
-    fill_closed_streams()
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     told: list[str] = []

@@ -27,7 +27,7 @@ def word(text: str) -> str:
 
 def confirm(question: str) -> None:
     # Require a terminal, so that an agent cannot approve its own call from its shell.
-    if sys.stdin is None or not sys.stdin.isatty():
+    if not sys.stdin.isatty():
         raise RequestError("the user must confirm this on a terminal; nothing was changed")
     if not typer.confirm(question, default=False, err=True):
         warn("nothing was changed")

@@ -15,7 +15,7 @@ from textual.widgets import DataTable, Footer, Static
 from sandboxd.audit.reader import RUNNING, Call
 from sandboxd.base.errors import SandboxdError
 from sandboxd.base.text import printable, shorten
-from sandboxd.cli._activity import Activity, Moment
+from sandboxd.cli._activity import Activity, Snapshot
 from sandboxd.cli._output import duration, size
 from sandboxd.cli.audit import arguments_of
 from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest, Approval
@@ -47,7 +47,7 @@ class WatchScreen(App[None]):
 
     def __init__(self, activity: Activity) -> None:
         super().__init__()
-        self._activity, self._moment = activity, Moment("")
+        self._activity, self._snapshot = activity, Snapshot("")
         self._asked: Approval | None = None
         self._asked_at = 0.0
         self._answered: set[str] = set()
@@ -102,28 +102,28 @@ class WatchScreen(App[None]):
 
     @property
     def _waiting(self) -> list[Approval]:
-        return [one for one in self._moment.approvals if one.id not in self._answered]
+        return [one for one in self._snapshot.approvals if one.id not in self._answered]
 
     @property
     def _selected(self) -> Call | None:
-        calls, row = self._moment.calls, self._table.cursor_row
+        calls, row = self._snapshot.calls, self._table.cursor_row
         return calls[row] if 0 <= row < len(calls) else None
 
     async def _poll(self) -> None:
         while True:
-            if (moment := await asyncio.to_thread(self._activity.read)) != self._moment:
-                self._update(moment)
+            if (snapshot := await asyncio.to_thread(self._activity.read)) != self._snapshot:
+                self._update(snapshot)
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _update(self, moment: Moment) -> None:
+    def _update(self, snapshot: Snapshot) -> None:
         # At the top, the cursor follows the newest call. Further down it stays with its own.
         followed = self._selected if self._table.cursor_row else None
-        old, self._moment, table = self._moment, moment, self._table
-        self._show("#summary", [f"sandboxd: {moment.summary}"])
-        ids = [call["call_id"] for call in moment.calls]
-        if moment.calls != old.calls:
+        old, self._snapshot, table = self._snapshot, snapshot, self._table
+        self._show("#summary", [f"sandboxd: {snapshot.summary}"])
+        ids = [call["call_id"] for call in snapshot.calls]
+        if snapshot.calls != old.calls:
             x, y = table.scroll_offset
-            table.clear().add_rows(map(_row, moment.calls))
+            table.clear().add_rows(map(_row, snapshot.calls))
             if followed and followed["call_id"] in ids:
                 table.move_cursor(row=ids.index(followed["call_id"]), scroll=False)
             table.scroll_to(x, y, animate=False)

@@ -53,15 +53,6 @@ def plain_options(
     return given, rest
 
 
-def fill_closed_streams() -> None:
-    """Opens /dev/null on closed standard streams, or a socket could become one."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(fd)
-    sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115
-    sys.stderr = sys.stderr or open(2, "w")  # noqa: SIM115
-
-
 def print_json(value: object) -> None:
     """Prints one line of ASCII JSON, which is safe on a terminal too."""
     import json

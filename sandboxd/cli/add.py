@@ -12,7 +12,7 @@ import typer
 from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json, Network, Read, Write, repeatable
-from sandboxd.cli._output import print_json, printable_lines
+from sandboxd.cli._output import print_json, say
 from sandboxd.cli._without_typer import variable
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def add(
     from sandboxd.admin.importing.importer import shim
     from sandboxd.admin.importing.launch import PROJECT, Launch
     from sandboxd.admin.importing.packages import resolve_package
-    from sandboxd.cli._new_server import ask_secret, try_server
+    from sandboxd.cli._importing import ask_secret, try_server
     from sandboxd.config.toml_writer import config_path
 
     home = str(Path.home().resolve())
@@ -86,7 +86,7 @@ def add(
     elif editor.config.settings.clients:
         notes.append(f'a client sees it only if its `allow` covers "server:{name}"')
     if not as_json:
-        print(printable_lines(tables + "".join(f"# Note: {note}.\n" for note in notes)), flush=True)
+        say(tables + "".join(f"# Note: {note}.\n" for note in notes))
     count = None
     if not dry_run:
         with ExitStack() as undo:
@@ -101,7 +101,7 @@ def add(
     elif dry_run:
         print("Nothing was written.")
     else:
-        print(printable_lines(f"It is in {editor.dirs.config}. An MCP host's entry for it is:"))
+        say(f"It is in {editor.dirs.config}. An MCP host's entry for it is:")
         print(f"{json.dumps(name)}: {json.dumps(entry)}")
 
 

@@ -8,7 +8,7 @@ import typer
 from sandboxd.base.errors import RequestError
 from sandboxd.base.text import printable
 from sandboxd.cli._options import Json
-from sandboxd.cli._output import print_fields, print_json, print_table
+from sandboxd.cli._output import print_fields, print_json, print_table, start_of
 from sandboxd.cli._times import local, timestamp
 from sandboxd.cli._trust import trust_service, word
 from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest, Approval, ListApprovalsRequest
@@ -16,8 +16,6 @@ from sandboxd.rpc.v1.trust_pb2 import AnswerApprovalRequest, Approval, ListAppro
 app = typer.Typer()
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="As `sandboxd approvals` lists it.")]
-
-_SHORT_ARGUMENTS = 200
 
 
 @app.command()
@@ -80,10 +78,9 @@ def show(approval: Approval) -> None:
     )
 
 
-def _row(one: Approval) -> tuple[str | None, ...]:
+def _row(one: Approval) -> tuple[str, ...]:
     text = json.dumps(json.loads(one.arguments_json), ensure_ascii=False)
-    short = text[:_SHORT_ARGUMENTS] + ("..." if len(text) > _SHORT_ARGUMENTS else "")
-    return one.id, one.client or None, one.tool, one.action, local(one.expires), short
+    return one.id, one.client, one.tool, one.action, local(one.expires), start_of(text)
 
 
 def _data(one: Approval) -> dict[str, Any]:

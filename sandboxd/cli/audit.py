@@ -1,4 +1,4 @@
-"""`sandboxd audit`: lists, shows and verifies the record, straight from its file."""
+"""`sandboxd audit`: lists, shows, sums up and verifies the record, with no daemon."""
 
 import fnmatch
 import json
@@ -21,7 +21,15 @@ from sandboxd.base.errors import ConfigError, DeniedError, HostError, RequestErr
 from sandboxd.base.paths import Dirs
 from sandboxd.base.text import printable
 from sandboxd.cli._options import ConfigFile, Json
-from sandboxd.cli._output import duration, print_fields, print_json, print_table, size, warn
+from sandboxd.cli._output import (
+    duration,
+    print_fields,
+    print_json,
+    print_table,
+    size,
+    start_of,
+    warn,
+)
 from sandboxd.cli._records import Records, Since, Until, period, record_paths
 
 app = typer.Typer()
@@ -32,7 +40,6 @@ _FOLLOW_WIDTHS = (19, 16, 12, 20, 13, 9, 21, 0)
 _FLAGS = ("dangerous_combination", "would_refuse", "would_ask")
 _SHORT_RETENTION = 86400
 _EMPTY: tuple[object, ...] = (None, "", [], {})
-_SHORT_ARGUMENTS = 200
 
 
 @app.callback(invoke_without_command=True)
@@ -232,8 +239,12 @@ def _cut_short(kept: float | None) -> str | None:
     return f"; the last of them was only {duration(kept)} old{asked}"
 
 
+def _names(options: Iterable[str]) -> list[str]:
+    return [name.strip().lower().replace("-", "_") for text in options for name in text.split(",")]
+
+
 def _flags(options: Iterable[str]) -> tuple[str, ...]:
-    names = [name.strip().lower().replace("-", "_") for text in options for name in text.split(",")]
+    names = _names(options)
     for name in names:
         if name != "any" and not fnmatch.filter(_FLAGS, name):
             raise RequestError(f"'{name}' is not a flag; use any, or one of {', '.join(_FLAGS)}")
@@ -241,7 +252,7 @@ def _flags(options: Iterable[str]) -> tuple[str, ...]:
 
 
 def _outcomes(options: Iterable[str]) -> tuple[str, ...]:
-    names = [name.strip().lower().replace("-", "_") for text in options for name in text.split(",")]
+    names = _names(options)
     for name in names:
         if name not in OUTCOMES:
             raise RequestError(f"'{name}' is not an outcome; use one of {', '.join(OUTCOMES)}")
@@ -250,7 +261,6 @@ def _outcomes(options: Iterable[str]) -> tuple[str, ...]:
 
 def _row(call: Call) -> tuple[str, ...]:
     wall_ms = call["usage"].get("wall_ms")
-    arguments = arguments_of(call)
     return (
         _local(call["started"], "%Y-%m-%d %H:%M:%S"),
         call["call_id"],
@@ -259,7 +269,7 @@ def _row(call: Call) -> tuple[str, ...]:
         call["outcome"],
         duration(wall_ms / 1000) if isinstance(wall_ms, int | float) else "-",
         ",".join(str(flag.get("kind")) for flag in call.get("flags", ())) or "-",
-        arguments[:_SHORT_ARGUMENTS] + ("..." if len(arguments) > _SHORT_ARGUMENTS else ""),
+        start_of(arguments_of(call)),
     )
 
 
@@ -300,7 +310,7 @@ def _figure(name: str, value: Any) -> str:
 def _text(value: Any) -> str:
     """Formats any part of a report, also one that a later release added."""
     if isinstance(value, Mapping):
-        return ", ".join(f"{name}: {_text(item)}" for name, item in value.items())
+        return ", ".join(f"{key}: {_text(one)}" for key, one in value.items() if one not in _EMPTY)
     if isinstance(value, list):
         separator = "; " if any(isinstance(item, Mapping) for item in value) else " "
         return separator.join(map(_text, value))

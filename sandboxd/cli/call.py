@@ -7,19 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from sandboxd.base.errors import RequestError
-from sandboxd.cli._options import (
-    Address,
-    Ca,
-    Certificate,
-    ClientName,
-    Explain,
-    Json,
-    Key,
-    Project,
-    ServerName,
-    Timeout,
-    TokenFile,
-)
+from sandboxd.cli._options import ClientName, Explain, Json, Project, Timeout, with_remote_options
 from sandboxd.cli._output import print_json, printable_lines, size, warn
 from sandboxd.cli._without_typer import print_notes, remote_daemon, seconds
 
@@ -27,6 +15,7 @@ app = typer.Typer()
 
 
 @app.command()
+@with_remote_options
 def call(
     tool: Annotated[str, typer.Argument(metavar="TOOL", help="As `sandboxd tools` lists it.")],
     arguments: Annotated[
@@ -41,21 +30,16 @@ def call(
     project: Project = None,
     explain: Explain = False,
     as_json: Json = False,
-    address: Address = None,
-    token_file: TokenFile = None,
-    ca: Ca = None,
-    certificate: Certificate = None,
-    key: Key = None,
-    server_name: ServerName = None,
+    **remote: str | None,
 ) -> None:
     """Call a tool and print its result. Exits with 1 if that is an error."""
-    target = remote_daemon(locals())
+    target = remote_daemon(remote)  # before gRPC is imported, and reads its variables
     from sandboxd.client.blocking import Client
 
-    remote: Any = target._asdict() if target else {"address": ""}
+    where: Any = target._asdict() if target else {"address": ""}
     values = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
     try:
-        with Client(name=client, project=project, **remote) as daemon:
+        with Client(name=client, project=project, **where) as daemon:
             result = daemon.call(
                 tool,
                 values,

@@ -2,7 +2,6 @@
 
 import textwrap
 from dataclasses import asdict
-from pathlib import Path
 
 import typer
 
@@ -24,7 +23,7 @@ def doctor(as_json: Json = False) -> None:
     """
     from sandboxd.admin.doctor import examine
 
-    found = examine(Dirs.find(), working_directory())
+    found = examine(Dirs.find())
     if as_json:
         print_json(asdict(found))
     else:
@@ -35,10 +34,3 @@ def doctor(as_json: Json = False) -> None:
             typer.echo(f"{check.name:11}{textwrap.indent(text, ' ' * 20).lstrip()}")
     if any(check.status == "failed" for check in found.checks):
         raise typer.Exit(1)
-
-
-def working_directory() -> Path | None:
-    try:
-        return Path.cwd()
-    except FileNotFoundError:
-        return None

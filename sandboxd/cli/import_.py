@@ -3,9 +3,7 @@
 import json
 import os
 import shlex
-from contextlib import ExitStack
 from pathlib import Path
-from textwrap import indent
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,10 +11,9 @@ import typer
 from sandboxd.base.errors import ConfigError, RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Json, repeatable
-from sandboxd.cli._output import print_json, printable_lines
+from sandboxd.cli._output import print_json, say
 
 if TYPE_CHECKING:
-    from sandboxd.admin.importing.config_editor import ConfigEditor
     from sandboxd.admin.importing.importer import ImportPlan
 
 app = typer.Typer()
@@ -33,7 +30,8 @@ def import_(
     skip: Annotated[list[str] | None, repeatable("NAME", "Leave this server as it is.")] = None,
     ask: Annotated[bool, typer.Option(help="Have destructive calls wait for approval.")] = True,
     yes: Annotated[
-        bool, typer.Option("--yes", help="Allow the hosts and paths that a trial start asks for.")
+        bool,
+        typer.Option("--yes", "-y", help="Allow the hosts and paths that a trial start asks for."),
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -45,7 +43,7 @@ def import_(
     from sandboxd.admin.importing import hosts, importer
     from sandboxd.admin.importing.config_editor import ConfigEditor
     from sandboxd.admin.importing.host_config import HostConfig
-    from sandboxd.parsing.suggestions import suggest
+    from sandboxd.cli._importing import check_skipped, describe, write_plans
 
     dirs, home = Dirs.find(), Path.home().resolve()
     if undo:
@@ -53,7 +51,7 @@ def import_(
             raise RequestError("--undo needs the file that was imported, and no --write")
         lines: list[str] = []
         importer.undo_import(_absolute(file), ConfigEditor(dirs, str(home)), lines.append)
-        _say(json.dumps({"undone": lines}) if as_json else "\n".join(lines))
+        say(json.dumps({"undone": lines}) if as_json else "\n".join(lines))
         return
     paths = [_absolute(file)] if file else hosts.find(home, Path.cwd())
     if not paths:
@@ -67,27 +65,25 @@ def import_(
                 raise
             unreadable.append(str(error))
     files = [one for one in files if one.entries or file]
-    names = {entry.name for one in files for entry in one.entries.values()}
-    if unknown := next((name for name in skip or () if name not in names), None):
-        raise RequestError(f"--skip: no server is called {unknown!r}{suggest(unknown, names)}")
-    if file and not names:
+    check_skipped(files, skip or ())
+    if file and not files[0].entries:
         raise RequestError(f"{file}: has no server under `mcpServers`, `servers` or `mcp_servers`")
     editor, plans = ConfigEditor(dirs, str(home)), []
     for one in files:
         plans.append(plan := importer.make_plan(one, editor, skip or (), ask=ask))
         if not as_json:
-            _say(describe(plan, dirs))
-    backups = _write(plans, editor, yes=yes) if write else {}
+            say(describe(plan, dirs))
+    backups = dict(write_plans(plans, editor, yes=yes)) if write else {}
     if as_json:
         print_json({"files": [_as_json(plan, backups.get(plan.file.path)) for plan in plans]})
     elif backups:
         for path, backup in backups.items():
-            _say(f"Rewrote {path}. The original is in {backup}.")
-        _say("Restart the host. `sandboxd import --undo FILE` takes this back.")
+            say(f"Rewrote {path}. The original is in {backup}.")
+        say("Restart the host. `sandboxd import --undo FILE` takes this back.")
     elif any(plan.changes for plan in plans):
-        _say("Nothing was written. Add --write to do this.")
+        say("Nothing was written. Add --write to do this.")
     elif not any(plan.failed for plan in plans):
-        _say("Nothing to import.")
+        say("Nothing to import.")
     if unreadable:
         raise ConfigError("\n".join(unreadable))
     if write and (failed := dict.fromkeys(at[-1] for plan in plans for at in plan.failed)):
@@ -96,48 +92,6 @@ def import_(
             "the same name, and import again. To leave it alone, add "
             + " ".join(f"--skip {shlex.quote(name)}" for name in failed)
         )
-
-
-def _write(plans: "list[ImportPlan]", editor: "ConfigEditor", *, yes: bool) -> dict[Path, Path]:
-    """Starts every server, and rewrites the entries of those that start."""
-    from sandboxd.admin.importing import importer
-    from sandboxd.cli._new_server import ask_secret, try_plans
-
-    with ExitStack() as undo:
-        editor.write_secrets(undo, ask_secret)
-        try_plans(plans, editor, yes=yes)
-        backups = {}
-        for plan in plans:
-            if plan.changes:
-                backups[plan.file.path] = importer.apply(plan, editor, undo)
-                undo.pop_all()
-    return backups
-
-
-def describe(plan: "ImportPlan", dirs: Dirs) -> str:
-    from sandboxd.admin.importing.config_editor import masked_toml
-
-    parts = [f"{plan.file.path} ({plan.file.host.title})"]
-    for location, addition in plan.additions.items():
-        lines = [
-            masked_toml(addition.tables) or f"# The config has it already, as {addition.name}.\n"
-        ]
-        lines += [f"# {path.name} moves to {path}\n" for path in addition.files if addition.tables]
-        lines += [f"# Note: {note}.\n" for note in addition.notes]
-        lines.append(f"# The host's entry: {json.dumps(plan.changes[location])}")
-        parts.append(f"{location[-1]}: to add to {dirs.config}\n" + indent("".join(lines), "    "))
-    if plan.client_tables:
-        parts.append(
-            "Who may call them\n" + indent(masked_toml(plan.client_tables).rstrip(), "    ")
-        )
-    elif plan.client:
-        parts.append(f"[clients.{plan.client}] will allow them.")
-    if denying := dict.fromkeys(name for names in plan.hidden.values() for name in names):
-        tables = ", ".join(f"[clients.{name}]" for name in denying)
-        parts.append(f"They are added to `deny` in {tables}, so that no other entry offers them.")
-    others = [f"{at[-1]}: left alone, as {why}" for at, why in plan.skipped.items()]
-    others += [f"{at[-1]}: cannot be imported: {why}" for at, why in plan.failed.items()]
-    return "\n\n".join([*parts, *filter(None, ["\n".join(others)])]) + "\n"
 
 
 def _as_json(plan: "ImportPlan", backup: Path | None) -> dict[str, Any]:
@@ -161,7 +115,3 @@ def _as_json(plan: "ImportPlan", backup: Path | None) -> dict[str, Any]:
 
 def _absolute(path: Path) -> Path:
     return Path(os.path.abspath(path.expanduser()))
-
-
-def _say(text: str) -> None:
-    print(printable_lines(text), flush=True)

@@ -10,7 +10,6 @@ from sandboxd.base.errors import RequestError
 from sandboxd.base.text import printable
 from sandboxd.cli._options import Json, repeatable
 from sandboxd.cli._output import print_json, print_table
-from sandboxd.cli.doctor import working_directory
 
 app = typer.Typer()
 
@@ -32,13 +31,13 @@ def inventory(
     Starts nothing. Exits with 10 if a server runs without sandboxd, or else with 11 if a config
     could not be read.
     """
-    from sandboxd.admin.importing import unsandboxed
+    from sandboxd.admin.importing import hosts, unsandboxed
     from sandboxd.audit.origin import machine, user
 
     if missing := next((one for one in search or () if not one.is_dir()), None):
         raise RequestError(f"--search {missing}: no such directory")
     roots = [one.absolute() for one in search or ()]
-    found = unsandboxed.inventory(Path.home(), working_directory(), roots, depth)
+    found = unsandboxed.inventory(Path.home(), hosts.current_project(), roots, depth)
     count = sum(one.status == "unsandboxed" for one in found.servers)
     if as_json:
         print_json({"machine": machine(), "user": user(), "unsandboxed": count} | asdict(found))

@@ -9,20 +9,15 @@ from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli import _mcp
 from sandboxd.cli._options import (
-    Address,
-    Ca,
-    Certificate,
     ClientName,
     Env,
-    Key,
     Network,
     Project,
     Publish,
     Read,
-    ServerName,
-    TokenFile,
     Write,
     repeatable,
+    with_remote_options,
 )
 from sandboxd.cli._without_typer import chosen, remote_daemon
 from sandboxd.shim.host_process import host_process
@@ -31,6 +26,7 @@ app = typer.Typer()
 
 
 @app.command()
+@with_remote_options
 def mcp(
     client: ClientName = None,
     only: Annotated[
@@ -68,19 +64,14 @@ def mcp(
     allow_origin: Annotated[
         list[str] | None, repeatable("URL", "Also accept this Origin header.")
     ] = None,
-    address: Address = None,
-    token_file: TokenFile = None,
-    ca: Ca = None,
-    certificate: Certificate = None,
-    key: Key = None,
-    server_name: ServerName = None,
+    **remote: str | None,
 ) -> None:
     """Serve the tools to an MCP host, over stdio or HTTP."""
     if http is None and (no_auth or allow_host or allow_origin):
         raise RequestError("--no-auth, --allow-host and --allow-origin go with --http")
     if http is not None and client and not no_auth:
         raise RequestError("over HTTP the token names the client; drop --client or add --no-auth")
-    options = chosen(_mcp.OPTIONS, locals())
+    options = chosen(_mcp.OPTIONS, locals() | remote)
     if http is None:
         _mcp.serve(options)
     if remote_daemon(vars(options)):

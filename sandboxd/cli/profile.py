@@ -13,7 +13,7 @@ from sandboxd.base.paths import Dirs
 from sandboxd.cli import _learn_and_test, _replay
 from sandboxd.cli._config import home_and_project, load_config
 from sandboxd.cli._options import ConfigFile, Json, Project, list_by_default
-from sandboxd.cli._output import print_json, print_table, printable_lines, warn
+from sandboxd.cli._output import print_json, print_table, say, warn
 
 if TYPE_CHECKING:
     from sandboxd.config.config import Config
@@ -29,7 +29,7 @@ def list_(config_file: ConfigFile = None, as_json: Json = False) -> None:
     if as_json:
         print_json([{"profile": name, "used_by": by} for name, by in used.items()])
     else:
-        print_table(("PROFILE", "USED BY"), [(n, ", ".join(by) or None) for n, by in used.items()])
+        print_table(("PROFILE", "USED BY"), [(n, ", ".join(by)) for n, by in used.items()])
 
 
 list_by_default(app, list_)
@@ -98,9 +98,7 @@ def why(
         print_json(facts | {"source": source, "ceiling": refusal})
         return
     where = f" ({_short(source)})" if source else ""
-    print(
-        printable_lines(f"{answer.kind} {answer.target}: {answer.access}\n  {answer.reason}{where}")
-    )
+    say(f"{answer.kind} {answer.target}: {answer.access}\n  {answer.reason}{where}")
     if refusal:
         warn(refusal)
 
@@ -127,7 +125,7 @@ def diff(
     if as_json:
         print_json({"wider": wider, "changes": [asdict(change) for change in changes]})
     else:
-        print(printable_lines("\n".join(map(str, changes))) or "Nothing got wider or narrower.")
+        say("\n".join(map(str, changes)) or "Nothing got wider or narrower.")
     raise typer.Exit(int(wider))
 
 

@@ -7,23 +7,18 @@ from typer.core import TyperCommand
 
 from sandboxd.cli import _run
 from sandboxd.cli._options import (
-    Address,
-    Ca,
-    Certificate,
     ClientName,
     Env,
     Explain,
     Json,
-    Key,
     Network,
     Project,
     Publish,
     Read,
-    ServerName,
     Timeout,
-    TokenFile,
     Write,
     repeatable,
+    with_remote_options,
 )
 
 app = typer.Typer()
@@ -39,8 +34,9 @@ class _Command(TyperCommand):
 
 
 @app.command(cls=_Command, context_settings={"allow_interspersed_args": False})
+@with_remote_options
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="COMMAND", show_default=False)],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="With its arguments.")],
     profile: Annotated[
         str, typer.Option(metavar="NAME", help="What the command may reach.")
     ] = "default",
@@ -66,16 +62,11 @@ def run(
         bool, typer.Option("--no-terminal", help="Give it pipes, even from a terminal.")
     ] = False,
     json: Json = False,
-    address: Address = None,
-    token_file: TokenFile = None,
-    ca: Ca = None,
-    certificate: Certificate = None,
-    key: Key = None,
-    server_name: ServerName = None,
+    **remote: str | None,
 ) -> None:
     """Run one command in a fresh sandbox.
 
     Its input, output, signals and exit status pass through. Exits with 125 if sandboxd itself
     fails or refuses.
     """
-    _run.run(_run.with_command(command, locals()))
+    _run.run(_run.with_command(command, locals() | remote))

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING, Annotated
@@ -13,13 +12,12 @@ import typer
 from sandboxd.base.errors import RequestError
 from sandboxd.base.paths import Dirs
 from sandboxd.cli._options import Yes, repeatable
-from sandboxd.cli._output import printable_lines, warn
+from sandboxd.cli._output import say, warn
 
 if TYPE_CHECKING:
     from sandboxd.admin.setup.edits import Edit
     from sandboxd.admin.setup.hosts import Installed
     from sandboxd.admin.setup.plan import Plan
-    from sandboxd.admin.setup.record import Setup
 
 app = typer.Typer()
 
@@ -56,29 +54,31 @@ def setup(
     """
     from sandboxd.admin.setup.plan import make_plan
     from sandboxd.admin.setup.record import Setup
+    from sandboxd.cli._importing import check_skipped, write_plans
 
     dirs, home = Dirs.find(), Path.home().resolve()
     record = Setup(dirs, home)
     if undo:
         if host or skip or project or dry_run or disable_host_shell is not None:
             raise RequestError("--undo takes back everything, and goes with no other option")
-        record.undo(_say)
-        return _say("Restart your hosts.")
+        record.undo(say)
+        return say("Restart your hosts.")
     found = _hosts(home, host or [])
     if project and not (project := Path(os.path.abspath(project.expanduser()))).is_dir():
         raise RequestError(f"--project: {project} is not a directory")
 
     plan = make_plan(found, dirs, home, project, skip or [])
-    _check_skipped(plan, skip or [])
+    check_skipped((one.file for one in plan.imports), skip or [])
     shells = {one.installed.host.title: one.shell_off for one in plan.hosts if one.shell_off}
     _show(plan, {} if disable_host_shell is False else shells, bool(disable_host_shell))
     has_work = plan.edits or any(one.changes for one in plan.imports)
     if dry_run:
-        return _say("Nothing was written.")
+        return say("Nothing was written.")
     if (has_work or (shells and disable_host_shell)) and not yes and not _agrees("Do this?"):
         warn("nothing was changed")
         raise typer.Exit(1)
-    _import_servers(plan, record)
+    for _, backup in write_plans(plan.imports, plan.editor):
+        record.note_import(backup)
     record.apply(plan.edits)
     if shells and disable_host_shell is None and not yes and (has_work or sys.stdin.isatty()):
         question = f"Also turn off the host's own unconfined shell, in {', '.join(shells)}?"
@@ -86,12 +86,12 @@ def setup(
     if disable_host_shell:
         record.apply(list(shells.values()))
     elif shells:
-        _say(f"The model can still use the own shell of {', '.join(shells)}, outside sandboxd.")
-        _say("`sandboxd setup --disable-host-shell` turns it off.")
+        say(f"The model can still use the host's own unconfined shell, in {', '.join(shells)}.")
+        say("`sandboxd setup --disable-host-shell` turns it off.")
     if has_work or (shells and disable_host_shell):
-        _say("Done. Restart your hosts. `sandboxd setup --undo` takes this back.")
+        say("Done. Restart your hosts. `sandboxd setup --undo` takes this back.")
     else:
-        _say("Nothing was changed.")
+        say("Nothing was changed.")
     raise typer.Exit(1 if plan.problems else 0)
 
 
@@ -111,22 +111,14 @@ def _hosts(home: Path, wanted: list[str]) -> "list[Installed]":
     return [one for one in found if one.host.client in (wanted or names)]
 
 
-def _check_skipped(plan: "Plan", skip: list[str]) -> None:
-    from sandboxd.parsing.suggestions import suggest
-
-    names = {entry.name for one in plan.imports for entry in one.file.entries.values()}
-    if unknown := next((name for name in skip if name not in names), None):
-        raise RequestError(f"--skip: no server is called {unknown!r}{suggest(unknown, names)}")
-
-
 def _show(plan: "Plan", shells: "dict[str, Edit]", is_decided: bool) -> None:
-    from sandboxd.cli.import_ import describe
+    from sandboxd.cli._importing import describe
 
     for one in plan.imports:
         if one.changes or one.failed:
-            _say(describe(one, plan.editor.dirs))
+            say(describe(one, plan.editor.dirs))
     if plan.config:
-        _say("sandboxd's config\n" + indent("\n".join(map(_edit, plan.config)), "    ") + "\n")
+        say("sandboxd's config\n" + indent("\n".join(map(_edit, plan.config)), "    ") + "\n")
     for host in plan.hosts:
         title = host.installed.host.title
         lines = [_edit(host.entry) if host.entry else "It has its shell already."]
@@ -134,9 +126,9 @@ def _show(plan: "Plan", shells: "dict[str, Edit]", is_decided: bool) -> None:
             lines.append(f"To turn off its own shell{'' if is_decided else ', if you wish'}:")
             lines.append(_edit(off))
         lines += [f"Note: {note}." for note in host.notes]
-        _say(f"{title}\n" + indent("\n".join(lines), "    ") + "\n")
+        say(f"{title}\n" + indent("\n".join(lines), "    ") + "\n")
     if plan.edits:
-        _say(_SHELL + "\n")
+        say(_SHELL + "\n")
     for problem in plan.problems:
         warn(f"left alone: {problem}")
 
@@ -150,29 +142,7 @@ def _edit(edit: "Edit") -> str:
     return f"{edit.path}: {'.'.join(edit.key)} {verb} {json.dumps(value, ensure_ascii=False)}"
 
 
-def _import_servers(plan: "Plan", record: "Setup") -> None:
-    """Leaves out each server that does not start in its sandbox."""
-    from sandboxd.admin.importing import importer
-    from sandboxd.cli._new_server import ask_secret, try_plans
-
-    with ExitStack() as undo:
-        try:
-            plan.editor.write_secrets(undo, ask_secret)
-        except RequestError as error:
-            raise RequestError(f"{error}, or leave that server out with --skip") from None
-        try_plans(plan.imports, plan.editor)
-        for one in plan.imports:
-            if one.changes:
-                backup = importer.apply(one, plan.editor, undo)
-                undo.pop_all()
-                record.note_import(backup)
-
-
 def _agrees(question: str) -> bool:
-    if sys.stdin is None or not sys.stdin.isatty():
+    if not sys.stdin.isatty():
         raise RequestError("nothing was changed; run this on a terminal, or add --yes")
     return typer.confirm(question, default=False)
-
-
-def _say(text: str) -> None:
-    print(printable_lines(text), flush=True)

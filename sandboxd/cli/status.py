@@ -12,7 +12,7 @@ from sandboxd.cli._output import duration, print_fields, print_json, print_table
 from sandboxd.client import control
 
 if TYPE_CHECKING:
-    from sandboxd.admin.mandate import Mandate
+    from sandboxd.admin.ceiling_status import CeilingStatus
 
 app = typer.Typer()
 
@@ -23,19 +23,14 @@ NOT_RUNNING = 3
 @app.command()
 def status(as_json: Json = False) -> None:
     """Show what the daemon is doing. Exits with 3 if none runs, and starts none."""
-    from sandboxd.admin import mandate
+    from sandboxd.admin import ceiling_status
 
     found = control.status(dirs := Dirs.find())
     if as_json:
-        print_json(
-            {
-                "running": found is not None,
-                **(found or {}),
-                **(asdict(mandate.examine(dirs)) if found else {}),
-            }
-        )
+        details = found | asdict(ceiling_status.examine(dirs)) if found else {}
+        print_json({"running": found is not None} | details)
     elif found:
-        _show(found, mandate.examine(dirs))
+        _show(found, ceiling_status.examine(dirs))
     else:
         print("The daemon is not running. Any call starts it.")
     if not found:
@@ -44,7 +39,7 @@ def status(as_json: Json = False) -> None:
         warn(f"version {installed} is installed; after `sandboxd stop` the next call starts it")
 
 
-def _show(found: dict[str, Any], mandate: "Mandate") -> None:
+def _show(found: dict[str, Any], ceiling: "CeilingStatus") -> None:
     pools = ", ".join(f"{pool['profile']}: {pool['parked']}" for pool in found["pools"])
     print_fields(
         {
@@ -52,16 +47,16 @@ def _show(found: dict[str, Any], mandate: "Mandate") -> None:
             f"up {duration(found['uptime_seconds'])}",
             "config": found["config_path"],
             "policy": found["policy_sha256"] or None,
-            "ceiling": mandate.ceiling_sha256,
-            "report-only": mandate.report_only_sha256,
+            "ceiling": ceiling.ceiling_sha256,
+            "report-only": ceiling.report_only_sha256,
             "calls": f"{found['running_calls']} running, {found['queued_calls']} queued",
             "parked": f"{found['parked_sandboxes']}" + (f" ({pools})" if pools else ""),
             "hosts": f"{found['connections']} connected",
         }
     )
-    if mandate.exports:
+    if ceiling.exports:
         print()
-        rows = [(one.signal, one.target, one.waiting, one.error) for one in mandate.exports]
+        rows = [(one.signal, one.target, one.waiting, one.error) for one in ceiling.exports]
         print_table(("EXPORT", "TO", "WAITING", "ERROR"), rows)
     if found["calls"]:
         print()
@@ -77,7 +72,7 @@ def _show(found: dict[str, Any], mandate: "Mandate") -> None:
         }
         print_table(("PRELOADED", "STARTS"), sorted(ways.items()))
     for line in filter(
-        None, (mandate.ceiling_error, mandate.report_only_error, *mandate.overridden)
+        None, (ceiling.ceiling_error, ceiling.report_only_error, *ceiling.overridden)
     ):
         warn(line)
     if found["config_error"]:
@@ -86,7 +81,7 @@ def _show(found: dict[str, Any], mandate: "Mandate") -> None:
 
 def _call_row(call: dict[str, Any]) -> tuple[object, ...]:
     state = "queued" if call["queued"] else "running"
-    return call["call_id"], call["client"] or None, call["tool"], state, duration(call["seconds"])
+    return call["call_id"], call["client"], call["tool"], state, duration(call["seconds"])
 
 
 def _tool_row(tool: dict[str, Any]) -> tuple[object, ...]:

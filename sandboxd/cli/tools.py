@@ -4,17 +4,7 @@ import json
 
 import typer
 
-from sandboxd.cli._options import (
-    Address,
-    Ca,
-    Certificate,
-    ClientName,
-    Json,
-    Key,
-    Project,
-    ServerName,
-    TokenFile,
-)
+from sandboxd.cli._options import ClientName, Json, Project, with_remote_options
 from sandboxd.cli._output import print_json, print_table, warn
 from sandboxd.cli._without_typer import remote_daemon
 
@@ -22,19 +12,15 @@ app = typer.Typer()
 
 
 @app.command()
+@with_remote_options
 def tools(
     client: ClientName = None,
     project: Project = None,
     as_json: Json = False,
-    address: Address = None,
-    token_file: TokenFile = None,
-    ca: Ca = None,
-    certificate: Certificate = None,
-    key: Key = None,
-    server_name: ServerName = None,
+    **remote: str | None,
 ) -> None:
     """List the tools on offer. --json prints their MCP definitions."""
-    target = remote_daemon(locals())  # before gRPC is imported, and reads its variables
+    target = remote_daemon(remote)  # before gRPC is imported, and reads its variables
     from sandboxd.client.connector import daemon_channel
     from sandboxd.client.requests import caller
     from sandboxd.rpc.v1.sandboxd_pb2 import ListToolsRequest

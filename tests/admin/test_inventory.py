@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.cli.in_process import cli
+
 
 @pytest.fixture
 def put(own_daemon):
@@ -25,25 +27,26 @@ def test_it_finds_other_hosts_other_projects_and_remote_servers(own_daemon, put,
     put("a/b/c/d/e/.mcp.json", {"deep": {"command": "d"}})
     servers = {
         "web": {"url": "https://a.test/abc123"},
+        "typo": {"url": "me:abc123@b.test/abc123"},
         "safe": {"command": "sandboxd", "args": ["mcp"]},
     }
     put(".claude.json", servers, projects={str(tmp_path / "far"): {}})
     put("src/z/.zed/settings.json", {}, context_servers={"ext": {"settings": {}}})
     done = own_daemon.cli("inventory", "--json")
     found = json.loads(done.stdout)
-    expected = dict.fromkeys(("wind", "near", "far", "web", "ext"), "unsandboxed")
+    expected = dict.fromkeys(("wind", "near", "far", "web", "typo", "ext"), "unsandboxed")
     statuses = {one["name"]: one["status"] for one in found["servers"]}
     assert (done.returncode, statuses) == (10, expected | {"off": "disabled", "safe": "sandboxed"})
     assert "more than 4 deep" in found["not_searched"][0]
     assert "abc123" not in done.stdout
     assert (
-        " deep " in own_daemon.cli("inventory", "--depth", "5").stdout.partition("Not searched")[0]
+        " deep " in cli(own_daemon, "inventory", "--depth", "5").stdout.partition("Not searched")[0]
     )
 
 
 def test_the_exit_code_tells_clean_from_unknown(own_daemon, put):
     path = put(".cursor/mcp.json", {"safe": {"command": "sandboxd", "args": ["mcp"]}})
-    assert own_daemon.cli("inventory").returncode == 0
+    assert cli(own_daemon, "inventory").returncode == 0
     path.write_text("{")
-    done = own_daemon.cli("inventory")
+    done = cli(own_daemon, "inventory")
     assert (done.returncode, f"Not read: {path}" in done.stdout) == (11, True)

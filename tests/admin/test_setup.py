@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandboxd.admin.importing import jsonc
+from sandboxd.admin.importing.trials import Trials
+from tests.cli.in_process import cli
 from tests.servers.fixtures import SCRIPT
 from tests.support.daemon import BIN
 from tests.support.terminal import Screen
@@ -45,7 +47,7 @@ def read(path):
 @pytest.fixture
 def setup(own_daemon):
     def run(*options, status=0):
-        done = own_daemon.cli("setup", *options, env=PATH)
+        done = cli(own_daemon, "setup", *options, env=PATH)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 
@@ -112,7 +114,8 @@ def test_a_broken_file_is_named_and_a_strict_config_gets_a_client(own_daemon, se
 def test_servers_are_imported_and_one_that_does_not_start_is_left(own_daemon, setup):
     servers = {"good": SERVER, "bad": {"command": "/bin/false"}}
     write(own_daemon.home, files := {".claude.json": json.dumps({"mcpServers": servers}, indent=2)})
-    assert "bad is left as it is" in setup("--yes")
+    done = own_daemon.cli("setup", "--yes", env=PATH)
+    assert (done.returncode, "bad is left as it is" in done.stderr) == (0, True)
     entries = read(own_daemon.home / ".claude.json")["mcpServers"]
     assert (entries["good"]["args"][:3], entries["bad"]) == (
         ["mcp", "--only", "good"],
@@ -120,6 +123,17 @@ def test_servers_are_imported_and_one_that_does_not_start_is_left(own_daemon, se
     )
     assert Path(entries["sandboxd"]["command"]).exists()
     setup("--undo")
+    assert (contents(own_daemon.home), read(own_daemon.dirs.config)) == (files, {})
+
+
+def test_undo_goes_on_past_an_imported_file_that_is_gone(own_daemon, setup, monkeypatch):
+    monkeypatch.setattr(Trials, "run", lambda _, names, project: dict.fromkeys(names, 1))
+    write(own_daemon.home, files := {".claude.json": json.dumps({"mcpServers": {"a": SERVER}})})
+    write(own_daemon.project, {".mcp.json": json.dumps({"mcpServers": {"b": {"command": "b"}}})})
+    setup("--yes")
+    assert read(own_daemon.dirs.config)["servers"].keys() == {"a", "b"}
+    (own_daemon.project / ".mcp.json").unlink()
+    assert ".mcp.json is gone" in setup("--undo")
     assert (contents(own_daemon.home), read(own_daemon.dirs.config)) == (files, {})
 
 

@@ -2,11 +2,12 @@
 
 import json
 
+from tests.cli.in_process import cli
 from tests.gate.scenes import fresh, server, tool
 
 
 def check(daemon, *options):
-    done = daemon.cli("check", "--json", *options)
+    done = cli(daemon, "check", "--json", *options)
     found = json.loads(done.stdout)
     assert found["ok"] == (done.returncode == 0)
     return done.returncode, {one["kind"]: one for one in found["findings"]}
@@ -20,12 +21,12 @@ def test_no_config_is_a_good_config(daemon):
 
 def test_a_wrong_config_is_refused_with_file_key_and_cause(own_daemon):
     own_daemon.configure('[profiles.web]\nnetwrok = ["example.org"]')
-    done = own_daemon.cli("check")
+    done = cli(own_daemon, "check")
     assert done.returncode == 1
     assert f"{own_daemon.dirs.config}:2: profiles.web.netwrok" in done.stderr
     assert "did you mean 'network'" in done.stderr
     assert check(own_daemon)[1].keys() == {"config"}
-    assert own_daemon.cli("check", "absent.toml").returncode == 1
+    assert cli(own_daemon, "check", "absent.toml").returncode == 1
 
 
 def test_a_draft_and_a_candidate_ceiling_are_tried_with_nothing_started(own_daemon, tmp_path):

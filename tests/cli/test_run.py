@@ -70,7 +70,7 @@ def test_nothing_is_left_running_behind_a_reader_that_stalled(daemon, number):
     with started(daemon, "yes") as process:
         wait_until(lambda: process.send_signal(number) or process.poll() is not None)
         assert process.returncode == -number
-    wait_until(lambda: not control.status(daemon.dirs)["running_calls"], timeout=20)
+    wait_until(lambda: not control.status(daemon.dirs)["running_calls"])
 
 
 def test_json_holds_both_streams_and_the_report(daemon, tmp_path):

@@ -15,6 +15,11 @@ from tests.support.terminal import Screen
 
 RUN = f"{BIN}/sandboxd run"
 SERVE = "echo served >page; exec python3 -u -m http.server {} --bind {}"
+LISTEN = """
+import socket, sys
+family = socket.AF_INET6 if ":" in sys.argv[1] else socket.AF_INET
+socket.create_server((sys.argv[1], int(sys.argv[2])), family=family)
+"""
 
 
 @pytest.mark.also_root
@@ -70,7 +75,7 @@ def test_a_granted_port_is_published_on_loopback_while_the_command_runs(daemon, 
             assert urlopen(f"http://localhost:{port}/page").read() == b"served\n"
             with pytest.raises(ConnectionRefusedError):
                 socket.create_connection(("127.0.0.2", port))
-            second = daemon.sh(f"timeout 1 sh -c '{SERVE.format(port, address)}'", publish=[port])
+            second = daemon.run(["/usr/bin/python3", "-ISc", LISTEN, address, port], publish=[port])
             assert "Address already in use" in second.report.denials[0].hint
         finally:
             os.kill(run.pid, signal.SIGTERM)

@@ -8,6 +8,7 @@ import pytest
 from sandboxd.base import systemctl
 from sandboxd.base.paths import Dirs
 from sandboxd.cli import service as command
+from tests.cli.in_process import cli
 from tests.support import need
 from tests.support.daemon import BIN
 
@@ -40,13 +41,13 @@ def test_odd_paths_reach_systemd_as_they_are(tmp_path, monkeypatch):
 
 
 def test_the_apparmor_profile_is_for_the_command_and_not_for_python(own_daemon):
-    profile = own_daemon.cli("service", "apparmor").stdout
+    profile = cli(own_daemon, "service", "apparmor").stdout
     assert f'profile sandboxd "{(BIN / "sandboxd").resolve()}" flags=(unconfined)' in profile
 
 
 @pytest.mark.parametrize("verb", ["install", "uninstall"])
 def test_the_service_is_not_for_a_home_of_its_own(own_daemon, verb):
-    refused = own_daemon.cli("service", verb)
+    refused = cli(own_daemon, "service", verb)
     assert refused.returncode == 1
     assert "unset SANDBOXD_HOME" in refused.stderr
     assert not systemctl.start_installed(own_daemon.dirs)
@@ -54,7 +55,7 @@ def test_the_service_is_not_for_a_home_of_its_own(own_daemon, verb):
 
 def test_without_systemd_nothing_is_written(own_daemon, tmp_path):
     env = {"SANDBOXD_HOME": "", "XDG_RUNTIME_DIR": str(tmp_path)}
-    refused = own_daemon.cli("service", "install", env=env)
+    refused = cli(own_daemon, "service", "install", env=env)
     assert refused.returncode == 1
     assert "systemd is not running for this user" in refused.stderr
     assert not list(own_daemon.home.iterdir())

@@ -120,10 +120,8 @@ class ConfigEditor:
 
     def list_server(self, client: str, key: str, server: str, *, listed: bool) -> bool:
         """Adds a server to a client's `allow` or `deny`, or removes it. True if that changed it."""
-        pattern, table = (
-            f"server:{server}",
-            self.config.document.data.get("clients", {}).get(client),
-        )
+        pattern = f"server:{server}"
+        table = self.config.document.data.get("clients", {}).get(client)
         if table is None or (pattern in table.get(key, ())) == listed:
             return False
 

@@ -113,10 +113,8 @@ class DisabledServers:
     def _copilot(self, entry: Entry, _: Path) -> _Findings:
         for name in ("settings.json", "config.json"):
             (path,) = hosts.expand(f"$COPILOT_HOME/{name}", self._home)
-            yield (
-                path,
-                entry.name in _list(table_at(self._read(path), ()).get("disabledMcpServers")),
-            )
+            disabled = table_at(self._read(path), ()).get("disabledMcpServers")
+            yield path, entry.name in _list(disabled)
 
     def _cursor(self, entry: Entry, project: Path) -> _Findings:
         scope = rf"project-\d+-{re.escape(project.name)}" if entry.project else "user"

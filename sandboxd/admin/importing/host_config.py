@@ -72,10 +72,8 @@ class Entry:
             if "settings" in self.table:
                 return "an extension of the host starts it"
             return "it has no command"
-        if self.table.get("enabled") in (False, "false") or self.table.get("disabled") in (
-            True,
-            "true",
-        ):
+        enabled, disabled = self.table.get("enabled"), self.table.get("disabled")
+        if enabled in (False, "false") or disabled in (True, "true"):
             return "it is disabled"
         return "it is sandboxed already" if self.is_sandboxed else None
 

@@ -182,11 +182,23 @@ def identify(path: Path, home: Path) -> tuple[Host, Path | None]:
     return _KNOWN_BY_NAME.get(path.name, CODEX if path.suffix.lower() == ".toml" else OTHER), None
 
 
+def current_project() -> Path | None:
+    """The working directory, unless it has been deleted."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return None
+
+
+def in_project(project: Path) -> list[Path]:
+    paths = (project / name for host in HOSTS for name in host.project_files)
+    return list(filter(os.path.isfile, paths))
+
+
 def find(home: Path, project: Path | None) -> list[Path]:
     """The configs that exist in the usual places. A file that has two paths counts once."""
     paths = [path for host in HOSTS for path in user_files(host, home)]
-    if project:
-        paths += [project / name for host in HOSTS for name in host.project_files]
+    paths += in_project(project) if project else []
     found: dict[str, Path] = {}
     for path in filter(os.path.isfile, paths):
         found.setdefault(os.path.realpath(path), path)

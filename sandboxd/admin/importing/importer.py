@@ -141,21 +141,32 @@ def undo_import(
     if not records:
         raise RequestError(f"no import of {path} is on record")
     for backup, record in reversed(records.items()):
-        now, then = HostConfig(path, home), HostConfig(path, home, backup)
-        changes = {}
-        for location in (tuple(location) for location, _ in record.entries):
-            if (entry := now.entries.get(location)) and entry.is_sandboxed:
-                blank: dict[str, Any] = {"command": "", "args": [], "env": {}}
-                old = then.entries[location].table
-                changes[location] = {k: old.get(k) or blank[k] for k in blank if k in entry.table}
-                if then.entries[location].url:
-                    changes[location] = {key: old[key] for key in REMOTE_KEYS if key in old}
-                say(f"{entry.name}: the host starts it itself again")
-            else:
-                say(f"{location[-1]}: changed since the import; its old entry is in {backup}")
-        write_text(path, then.text if digest(now.text) == record.written else now.changed(changes))
+        is_restored = _restore_entries(path, home, backup, record, say)
         _remove_tables(backup, record, journal, editor, say)
-        journal.remove(backup, keep_backup=len(changes) < len(record.entries))
+        journal.remove(backup, keep_backup=not is_restored)
+
+
+def _restore_entries(
+    path: Path, home: Path, backup: Path, record: Record, say: Callable[[str], None]
+) -> bool:
+    """False if an entry could not be given back, so that the backup is still needed."""
+    if not path.exists():
+        say(f"{path} is gone; what it held before the import is in {backup}")
+        return False
+    now, then = HostConfig(path, home), HostConfig(path, home, backup)
+    changes = {}
+    for location in (tuple(location) for location, _ in record.entries):
+        if (entry := now.entries.get(location)) and entry.is_sandboxed:
+            blank: dict[str, Any] = {"command": "", "args": [], "env": {}}
+            old = then.entries[location].table
+            changes[location] = {k: old.get(k) or blank[k] for k in blank if k in entry.table}
+            if then.entries[location].url:
+                changes[location] = {key: old[key] for key in REMOTE_KEYS if key in old}
+            say(f"{entry.name}: the host starts it itself again")
+        else:
+            say(f"{location[-1]}: changed since the import; its old entry is in {backup}")
+    write_text(path, then.text if digest(now.text) == record.written else now.changed(changes))
+    return len(changes) == len(record.entries)
 
 
 def _remove_tables(

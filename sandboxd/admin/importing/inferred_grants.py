@@ -98,11 +98,10 @@ class PathGrants:
         )
         if exists and is_file and os.access(path, os.X_OK):
             return None
+        nearest = next(filter(os.path.exists, (path, *ancestors(path), "/")))
         if path.startswith(PROJECT):  # what is there differs from project to project
             self._add("write", PROJECT if is_file else path)
-        elif not os.access(
-            near := next(filter(os.path.exists, (path, *ancestors(path), "/"))), os.W_OK
-        ) or (near == "/" and not exists):
+        elif not os.access(nearest, os.W_OK) or (nearest == "/" and not exists):
             return None
         elif not is_file:
             self._add("write", path, is_missing=not exists)

@@ -122,14 +122,14 @@ class Trials:
             if key in ("read", "write") and "; to allow it, set" in denial.hint:
                 # A hint that warns of a risk is worded otherwise, and is left to the user.
                 question = f"it does not start without {denial.target}. Let it {key} {entry}?"
-                if (name, question) not in self._answers and self._agrees(name, question):
+                if self._newly_agrees(name, question):
                     grew |= editor.amend(name, "profiles", key, entry)
             if denial.kind is DenialKind.NETWORK and key and not telemetry.is_likely(entry, name):
                 where = " at an internal address" * (key == "internal_hosts")
                 question = (
                     f"it does not start without a connection. Let it connect to {entry}{where}?"
                 )
-                if (name, question) not in self._answers and self._agrees(name, question):
+                if self._newly_agrees(name, question):
                     grew |= editor.amend(name, "profiles", key, entry)
         return grew
 
@@ -141,13 +141,15 @@ class Trials:
             is_new = inner not in editor.config.settings.servers[name].package_data
             return is_new and editor.amend(name, "servers", "package_data", inner)
         question = f"it does not start unless it can write {path}. Let it?"
-        is_new = (name, question) not in self._answers and os.path.realpath(path) == path.rstrip(
-            "/"
-        )
-        if not (is_new and self._agrees(name, question)):
+        has_link = os.path.realpath(path) != path.rstrip("/")
+        if has_link or not self._newly_agrees(name, question):
             return False
         editor.create(name, path)
         return editor.amend(name, "profiles", "write", config_path(path.rstrip("/"), editor.home))
+
+    def _newly_agrees(self, name: str, question: str) -> bool:
+        """An earlier yes has been acted on already."""
+        return (name, question) not in self._answers and self._agrees(name, question)
 
     def _agrees(self, name: str, question: str) -> bool:
         if (name, question) not in self._answers:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -93,19 +94,15 @@ def inventory(
     files = dict.fromkeys(hosts.find(home, None), "") | dict(_elsewhere(home))
     above = (project, *project.parents) if project else ()
     for directory in dict.fromkeys((*above, *_opened(home), *_walk(roots, depth, found))):
-        for path in hosts.find(home, directory):
+        for path in hosts.in_project(directory):
             files.setdefault(path, "")
     unique = {os.path.realpath(path): path for path in reversed(files)}
     # A server that only the current project turns off still starts in every other.
     with chdir("/") if project else nullcontext():
         for path in reversed(unique.values()):
             known = hosts.identify(path, home)[0]
-            _read(
-                path,
-                files[path] if known is hosts.OTHER and files[path] else known.title,
-                home,
-                found,
-            )
+            title = files[path] if known is hosts.OTHER and files[path] else known.title
+            _read(path, title, home, found)
     for name, word in _UNREAD.items():
         with suppress(OSError):
             path = home / name
@@ -141,8 +138,7 @@ def _read(path: Path, title: str, home: Path, found: Inventory) -> None:
 def _server(title: str, path: Path, entry: Entry, is_skipped: bool) -> Server:
     if entry.url:
         # Some services put the key in the path, so only the origin is shown.
-        scheme, _, rest = entry.url.partition("://")
-        target = f"{scheme}://{rest.split('/')[0].split('?')[0].rpartition('@')[2]}"
+        target = re.sub(r"^(\w+://)?(?:[^/?#]*@)?([^/?#]*).*", r"\1\2", entry.url, flags=re.S)
     elif "command" not in entry.table:
         target, is_skipped = "(an extension of the host)", entry.table.get("enabled") is False
     else:

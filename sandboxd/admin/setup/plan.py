@@ -77,10 +77,8 @@ def _add_config(plan: Plan) -> list[str]:
         plan.problems.append(f"{path}: tools.run_shell is disabled, so no host will offer it")
     if PROFILE not in config.profile_names:
         plan.config.append(Edit(path=path, key=("profiles", PROFILE), value=_GRANTS))
-    clients, needed = (
-        config.settings.clients,
-        (Subject("tool", "run_shell"), Subject("command", RUN)),
-    )
+    clients = config.settings.clients
+    needed = Subject("tool", "run_shell"), Subject("command", RUN)
     if all(decide(clients, "", one, None).decision is not Decision.DENY for one in needed):
         return ["--profile", PROFILE]
     if CLIENT not in clients:
@@ -92,16 +90,14 @@ def _add_config(plan: Plan) -> list[str]:
 def _plan_host(
     installed: Installed, options: list[str], project: Path | None, problems: list[str]
 ) -> HostPlan:
-    plan, file = (
-        HostPlan(installed, notes=[*filter(None, [installed.advice])]),
-        File(installed.config),
-    )
+    plan = HostPlan(installed, notes=[installed.advice] if installed.advice else [])
+    file = File(installed.config)
     if variable := installed.host.project_variable:
         options = [*options, "--project", variable]
     elif not installed.has_project and project:
         options = [*options, "--project", str(project)]
     elif not installed.has_project:
-        options = options[2:]
+        options = options[2:]  # without the profile
         plan.notes.append("it has no project, so its shell sees no files; --project DIR names one")
     value = importer.shim_entry("--keep", *options) | dict(installed.entry)
     for name in numbered("sandboxd"):

@@ -141,6 +141,8 @@ def _why_not_repeatable(call: Mapping[str, Any]) -> str | None:
     arguments = call["arguments"]
     if call["outcome"] not in list(Outcome) or call["outcome"] in ("cancelled", "sandbox_error"):
         return "it did not come to an end of its own"
+    if call.get("kind", "tool") != "tool" and call["tool"] != RUN:
+        return "it is neither a tool call nor a command"
     if not isinstance(arguments, dict) or "arguments_cut" in call or MASK in json.dumps(arguments):
         return "its arguments were not kept whole"
     if call["tool"] == RUN and list(arguments) != ["argv"]:

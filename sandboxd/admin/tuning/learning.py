@@ -13,7 +13,6 @@ from sandboxd.admin.tuning.workload import CANDIDATE, Workload
 from sandboxd.base.errors import RequestError
 from sandboxd.base.pathnames import is_within
 from sandboxd.base.report import Outcome, Report
-from sandboxd.config.config import Config
 from sandboxd.config.layers import merge
 from sandboxd.config.toml_writer import config_path
 from sandboxd.policy.compare import SWITCHES, excess, with_real_paths
@@ -47,7 +46,7 @@ class Learner:
     ) -> None:
         self._workload, self._trial, self._say, self._narrow = workload, trial, say, narrow
         self._accept = self._is_within_base if narrow else accept
-        self._config: Config = workload.config
+        self._config = workload.config
         self._before = workload.config.profile(
             workload.base, home=workload.home, project=workload.project
         )

@@ -16,7 +16,7 @@ from sandboxd.gate import access
 from sandboxd.gate.exposure.combination import FLAG
 from sandboxd.parsing.hostnames import HostnameRule, endpoint
 from sandboxd.parsing.placeholders import Template
-from sandboxd.policy import advice, compare
+from sandboxd.policy import advice, compare, secret_files
 from sandboxd.policy.compare import HOME, PROJECT
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Profile, format_limit
@@ -31,6 +31,7 @@ NEVER_SHOWN = (
 _MAX_CACHED = 20_000
 _MAX_RUNNING = 200_000
 _ARGUMENTS = ',"arguments":'
+_ABSENT = "not in the sandbox"
 _PLAIN: dict[str, Any] = {}
 
 
@@ -252,7 +253,8 @@ class Replay:
                 yield "deny", "allow", f"the syscall {target} is allowed"
             elif kind == "file" and key in ("read", "write"):
                 path = Template(entry).fill(str).replace("~", self._home, entry.startswith("~"))
-                if compare.access(profile, path, self._home) in (key, "write", "overlay"):
+                is_granted = compare.access(profile, path, self._home) in (key, "write", "overlay")
+                if is_granted and not (key == "read" and _stays_hidden(profile, path, denial)):
                     yield "deny", "allow", f"it may {key} {entry}"
             elif kind == "network" and (key == "network" or "deny_network" in denial["hint"]):
                 try:
@@ -266,6 +268,12 @@ class Replay:
                     before = self._candidate.in_force(known)
                     if before and not before.network.asks:
                         yield "deny", "ask", f"the user is asked about {entry}"
+
+
+def _stays_hidden(profile: Profile, path: str, denial: Any) -> bool:
+    """A secret that was hidden within a grant is shown only if the profile names it."""
+    was_hidden = secret_files.kind_of(Path(path).name) and _ABSENT not in denial["hint"]
+    return bool(was_hidden) and not (profile.show_secrets or path in profile.read + profile.write)
 
 
 def _is_a_clients_refusal(rule: str) -> bool:

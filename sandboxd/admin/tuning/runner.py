@@ -121,7 +121,9 @@ def run_cases(
             case, key = written.within(project), (written.client, written.server)
             try:
                 if key not in hosts:
-                    host = _McpHost(name=case.client, project=project, home=home, start=not trial)
+                    host = _McpHost(
+                        name=case.client, project=project, home=home, start=not trial, address=""
+                    )
                     hosts[key] = stack.enter_context(host.connected(case.server))
                 yield _run(hosts[key], case, explain or case.expects_file_denial)
             except (DeniedError, UnknownToolError) as error:  # as the audit record has these

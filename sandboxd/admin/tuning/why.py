@@ -15,7 +15,7 @@ from sandboxd.parsing.suggestions import suggest
 from sandboxd.policy.auto_run import is_auto_run
 from sandboxd.policy.network import NetworkPolicy
 from sandboxd.policy.profile import Profile
-from sandboxd.policy.syscalls import REASONS, SYSCALL_NAMES, SyscallPolicy
+from sandboxd.policy.syscalls import REASONS, SYSCALL_NAMES
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.sandbox.mounts.base_system import SCRATCH_SPACES
 from sandboxd.sandbox.mounts.grants import RESERVED
@@ -106,7 +106,7 @@ def of_hostname(policy: NetworkPolicy, text: str, method: str) -> Answer:
 def of_syscall(profile: Profile, name: str) -> Answer:
     if name not in SYSCALL_NAMES:
         raise RequestError(f"unknown syscall {name!r}{suggest(name, SYSCALL_NAMES)}")
-    policy: SyscallPolicy = policy_of(profile)
+    policy = policy_of(profile)
     rules = [rule for rule in policy.rules() if rule.name == name]
     key = "deny" if name in policy.deny else "allow"
     setting = ("syscalls", key), name

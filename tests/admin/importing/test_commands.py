@@ -1,13 +1,15 @@
 """`add` and `import` as a user runs them, with real servers."""
 
 import json
-import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
+from sandboxd.admin.importing.trials import Trials
+from tests.cli.in_process import cli
+from tests.gate.scenes import fresh
 from tests.servers.fixtures import SCRIPT
+from tests.support.daemon import BIN
 from tests.support.mcp_host import Host, report, text
 from tests.support.toolbox import node_tool, tool
 
@@ -52,7 +54,7 @@ def test_a_hosts_servers_work_under_their_old_names_after_an_import(own_daemon):
         overwritten = host.call("write_file", {"path": str(notes / "today"), "content": ""})
         assert report(overwritten)["outcome"] == "approval_required"
 
-    assert daemon.cli("import", path, "--undo").returncode == 0
+    assert cli(daemon, "import", path, "--undo").returncode == 0
     assert path.read_text() == original
 
 
@@ -88,6 +90,7 @@ def test_a_docker_run_entry_runs_in_a_container_with_its_mounts_and_token(own_da
     assert (text(result), report(result)["enforced"]["backend"]) == ('"ghp_sandboxd_"', "container")
 
 
+@pytest.mark.slow
 def test_a_server_without_a_recipe_keeps_its_home_and_working_directory(own_daemon):
     daemon = own_daemon
     (script := daemon.home / "server.py").write_text(SCRIPT.read_text())
@@ -99,7 +102,7 @@ def test_a_server_without_a_recipe_keeps_its_home_and_working_directory(own_daem
     with Host(daemon) as host:
         result = host.call("s_eval", {"code": f"[open(name).read() for name in {files}]"})
     assert text(result) == '["kept", "kept"]'
-    assert daemon.cli("check").returncode == 0
+    assert cli(daemon, "check").returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -110,24 +113,25 @@ def test_a_server_without_a_recipe_keeps_its_home_and_working_directory(own_daem
         ('[clients.cursor]\nallow = ["*"]\n', ["--client", "cursor"], []),
     ],
 )
-def test_an_import_adds_nothing_to_the_plain_entry(own_daemon, config, client, options):
-    daemon = own_daemon
+def test_an_import_adds_nothing_to_the_plain_entry(daemon, monkeypatch, config, client, options):
+    monkeypatch.setattr(Trials, "run", lambda _, names, project: dict.fromkeys(names, 1))
     daemon.configure(config)
     (script := daemon.project / "server.py").write_text(SCRIPT.read_text())
-    plain = [str(Path(sys.executable).with_name("sandboxd")), "mcp", *client]
-    servers = {"sandboxd": as_entry(plain), "s": as_entry(["python3", str(script)])}
+    name, plain = fresh("s"), [str(BIN / "sandboxd"), "mcp", *client]
+    servers = {"sandboxd": as_entry(plain), name: as_entry(["/usr/bin/python3", str(script)])}
     (daemon.home / ".cursor").mkdir()
     (path := daemon.home / ".cursor/mcp.json").write_text(json.dumps({"mcpServers": servers}))
 
-    def offered(command):
-        with Host(daemon, command=command) as host:
-            names = {one["name"] for one in host.tools()}
-            return names, host.request("prompts/list"), host.request("resources/list")
+    def offered(host):
+        names = {one["name"] for one in host.tools()}
+        return names, host.request("prompts/list"), host.request("resources/list")
 
-    before = offered(plain)
-    assert daemon.cli("import", path, "--write", *options).returncode == 0
-    entry = json.loads(path.read_text())["mcpServers"]["s"]
-    assert "eval" in offered([entry["command"], *entry["args"]])[0]
-    assert offered(plain) == before
-    assert daemon.cli("import", path, "--undo").returncode == 0
-    assert (daemon.dirs.config.read_text(), offered(plain)) == (config, before)
+    with Host(daemon, command=plain) as host:
+        before = offered(host)
+        assert cli(daemon, "import", path, "--write", *options).returncode == 0
+        entries = json.loads(path.read_text())["mcpServers"]
+        with Host(daemon, command=[entries[name]["command"], *entries[name]["args"]]) as own:
+            assert "eval" in offered(own)[0]
+        assert (entries["sandboxd"], offered(host)) == (servers["sandboxd"], before)
+        assert cli(daemon, "import", path, "--undo").returncode == 0
+        assert (daemon.dirs.config.read_text(), offered(host)) == (config, before)

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from tests.cli.in_process import cli
 from tests.servers.fixtures import SCRIPT, value
 from tests.servers.index import NODE_SERVER, Index
 from tests.support import need
@@ -224,7 +225,7 @@ def test_a_server_that_fails_holds_back_no_other_and_data_at_home_is_found(own_d
     assert not list(own_daemon.sandboxd_home.glob("secrets/bad*"))
     with Host(own_daemon, command=[entries["s"]["command"], *entries["s"]["args"]]) as host:
         assert value(host, "memory['at start']", "eval") == ["kept", "No such file or directory"]
-    own_daemon.cli("import", path, "--undo")
+    cli(own_daemon, "import", path, "--undo")
     assert "jotter" not in own_daemon.dirs.config.read_text()
 
 
@@ -266,5 +267,5 @@ def test_asking_runs_nothing_of_the_project(own_daemon, public, private):
     env = {"NODE_OPTIONS": f"--require {hook}"}
     entry = {"command": f"{project}/bin/npx", "args": ["@acme/server"], "env": env}
     path = put(project / ".mcp.json", json.dumps({"mcpServers": {"s": entry}}))
-    assert "package_directory" in own_daemon.cli("import", path).stdout
+    assert "package_directory" in cli(own_daemon, "import", path).stdout
     assert not canary.exists()

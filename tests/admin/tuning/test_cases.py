@@ -4,12 +4,14 @@ from contextlib import closing
 
 import pytest
 
-from sandboxd.admin.tuning.cases import read_cases
+from sandboxd.admin.tuning.cases import draft, read_cases
 from sandboxd.audit.format import SERVER_ACTIVITY
 from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.errors import ConfigError
 from sandboxd.base.paths import Dirs
 from tests.audit.records import record
+from tests.cli.in_process import cli
+from tests.support.daemon import Daemon
 
 CONFIG = """
 [profiles.p]
@@ -53,7 +55,12 @@ def team(daemon, tmp_path):
         (tmp_path / name).write_text("hello")
     (tmp_path / "cases.toml").write_text(CASES)
     daemon.configure(CONFIG)
-    return lambda *words: daemon.cli("profile", "test", "--run", *words, cwd=tmp_path)
+
+    def test(*words, **options):
+        run = Daemon.cli if "--config" in words else cli  # that sets signal handlers
+        return run(daemon, "profile", "test", "--run", *words, cwd=tmp_path, **options)
+
+    return test
 
 
 @pytest.mark.slow
@@ -76,6 +83,20 @@ def test_a_denial_that_is_not_expected_fails_a_case(team, tmp_path):
     (tmp_path / "cases.toml").write_text('[[cases]]\ncommand = ["sh", "-c", "curl a.test; true"]')
     result = team("cases.toml")
     assert (result.returncode, "there was a denial of network a.test" in result.stdout) == (1, True)
+
+
+def test_cases_run_on_this_machine_whatever_the_address_says(team, tmp_path):
+    (tmp_path / "cases.toml").write_text('[[cases]]\ncommand = ["true"]')
+    done = team("cases.toml", env={"SANDBOXD_ADDRESS": "not an address"})
+    assert done.stdout.endswith("1 passed, 0 failed\n"), done.stderr
+
+
+@pytest.mark.parametrize("kind", ["prompt", "resource", "follow_up", "command"])
+def test_only_what_a_case_can_repeat_is_drafted(kind):
+    call = {"call_id": "1", "client": "", "tool": "t", "arguments": {}, "outcome": "ok"}
+    calls = [call | {"denials": [], "kind": one} for one in (kind, "tool")]
+    left_out, drafted = draft(calls, "/project")
+    assert (left_out[0], drafted.split()[0]) == ("#", "[[cases]]")
 
 
 def test_cases_drafted_from_the_audit_record_pass(team, daemon, tmp_path):
@@ -120,6 +141,6 @@ def test_what_a_server_does_outside_calls_is_not_drafted(own_daemon, tmp_path):
         record(audit, "call", tool="git_status")
         for number, prefix in enumerate(SERVER_ACTIVITY):
             record(audit, f"activity-{number}", tool=f"{prefix} git")
-    done = own_daemon.cli("profile", "test", str(tmp_path / "cases.toml"), "--draft", "--limit=1")
+    done = cli(own_daemon, "profile", "test", str(tmp_path / "cases.toml"), "--draft", "--limit=1")
     assert done.returncode == 0, done.stderr
     assert [case.tool for case in read_cases(tmp_path / "cases.toml")] == ["git_status"]

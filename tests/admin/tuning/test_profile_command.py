@@ -10,6 +10,7 @@ from sandboxd.base.paths import Dirs
 from sandboxd.config import loading
 from sandboxd.config.config import parse
 from sandboxd.config.paths import PathVariables
+from tests.cli.in_process import cli
 from tests.support.mocks import HttpMock
 
 CONFIG = """\
@@ -26,12 +27,12 @@ limits.time = "2m"
 
 def test_show_says_where_each_setting_came_from(daemon):
     daemon.configure(CONFIG)
-    shown = json.loads(daemon.cli("profile", "show", "p", "--json").stdout)["settings"]
+    shown = json.loads(cli(daemon, "profile", "show", "p", "--json").stdout)["settings"]
     found = {one["key"]: (one["value"], one["profile"], one["source"]) for one in shown}
     assert found["read"] == (str(daemon.home), "base", f"{daemon.dirs.config}:2")
     assert found["limits.time"] == ("2m", "p", f"{daemon.dirs.config}:8")
     assert found["limits.memory"] == ("512MiB", "default", "built-in")
-    assert "did you mean 'base'" in daemon.cli("profile", "show", "bsae").stderr
+    assert "did you mean 'base'" in cli(daemon, "profile", "show", "bsae").stderr
 
 
 def test_show_needs_no_project():
@@ -65,7 +66,7 @@ def test_why_agrees_with_a_real_sandbox_about_paths(own_daemon, monkeypatch):
         if tried == "writable" and path.read_text() == "text":
             tried = "held for review"
         assert why.of_path(profile, str(path), config, Dirs.find()).access == tried == access
-    said = daemon.cli("profile", "why", "p", "./.env").stdout
+    said = cli(daemon, "profile", "why", "p", "./.env").stdout
     assert "hidden by `deny_paths` (sandboxd.toml:7)" in said
 
 
@@ -169,11 +170,11 @@ def test_diff_fails_on_wider_alone(own_daemon, tmp_path):
     old, new = tmp_path / "old.toml", tmp_path / "new.toml"
     old.write_text(CONFIG)
     new.write_text(CONFIG.replace('deny_paths = ["{project}/.env"]', ""))
-    wider, narrower = (own_daemon.cli("profile", "diff", *two) for two in ((old, new), (new, old)))
+    wider, narrower = (cli(own_daemon, "profile", "diff", *two) for two in ((old, new), (new, old)))
     assert (wider.returncode, wider.stdout) == (
         1,
         "wider     profiles.p: now writes {project}/.env\n",
     )
     assert narrower.returncode == 0
-    missing = own_daemon.cli("profile", "diff", old, tmp_path / "absent.toml")
+    missing = cli(own_daemon, "profile", "diff", old, tmp_path / "absent.toml")
     assert (missing.returncode, "cannot be read" in missing.stderr) == (1, True)

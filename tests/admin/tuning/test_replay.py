@@ -15,6 +15,7 @@ from sandboxd.config.config import parse
 from sandboxd.config.document import Document
 from sandboxd.policy import advice
 from tests.audit.records import intent
+from tests.cli.in_process import cli
 
 HOME = "/home/user"
 CONFIG = """
@@ -92,6 +93,22 @@ def test_replay_names_the_calls_that_would_be_decided_differently(
     assert found == expected if isinstance(expected, dict) else [*found.values()] == [expected] * 8
 
 
+@pytest.mark.parametrize(
+    ("grant", "after"),
+    [('read = ["/data"]', []), ('read = ["/data", "/data/.env"]', ["allow"])],
+)
+def test_a_hidden_secret_stays_refused_until_it_is_named(tmp_path, grant, after):
+    hint = f"it is hidden; to allow it, {advice.set_list('read', '/data/.env')}"
+    refused = Denial(DenialKind.FILE, "/data/.env", 1, hint)
+    with closing(AuditWriter(path := tmp_path / "sandboxd.db")) as audit:
+        audit.begun(replace(intent("1", "", "s_cat", None), profile="p"))
+        audit.ended(Report("1", Outcome.FAILED, denials=(refused,)), ())
+    config = parse(CONFIG.replace('read = ["/data"]', grant), "new.toml")
+    bound = Ceiling(Document("", "ceiling.toml"), HOME, os.path.realpath)
+    replay = Replay(Candidate(config, bound, None, HOME), [path], Filter(), HOME)
+    assert [one.after for _, one in replay] == after
+
+
 def test_replay_runs_nothing_and_real_calls_take_a_flag(own_daemon, tmp_path):
     config = f"""
         [profiles.p]
@@ -108,10 +125,10 @@ def test_replay_runs_nothing_and_real_calls_take_a_flag(own_daemon, tmp_path):
     own_daemon.start()
     own_daemon.call("mark")
     own_daemon.run(["true"], network=["a.test"])
-    assert own_daemon.cli("call", "off").returncode == 1
+    assert cli(own_daemon, "call", "off").returncode == 1
     own_daemon.stop()
     (own_daemon.project / "mark").unlink()
-    same = own_daemon.cli("profile", "replay")
+    same = cli(own_daemon, "profile", "replay")
     assert (
         same.returncode,
         "Of 3 calls, 0 would be decided differently, and for 0" in same.stdout,
@@ -119,13 +136,13 @@ def test_replay_runs_nothing_and_real_calls_take_a_flag(own_daemon, tmp_path):
 
     (new := tmp_path / "new.toml").write_text(config.replace('["mark"]', '["off"]'))
     (ceiling := tmp_path / "ceiling.toml").write_text("\ufeffgrants.network = []\r\n")
-    (copy := tmp_path / "calls.jsonl").write_text(own_daemon.cli("audit", "--json").stdout)
-    done = own_daemon.cli(
-        "profile", "replay", copy, "--config", new, "--ceiling", ceiling, "--json"
+    (copy := tmp_path / "calls.jsonl").write_text(cli(own_daemon, "audit", "--json").stdout)
+    done = cli(
+        own_daemon, "profile", "replay", copy, "--config", new, "--ceiling", ceiling, "--json"
     )
     found = {one["tool"]: one["after"] for one in json.loads(done.stdout)["groups"]}
     assert (done.returncode, found) == (1, {"mark": "deny", "(run)": "deny", "off": "allow"})
 
     (cases := tmp_path / "cases.toml").write_text('[[cases]]\ntool = "mark"')
-    assert "add --run" in own_daemon.cli("profile", "test", cases).stderr
+    assert "add --run" in cli(own_daemon, "profile", "test", cases).stderr
     assert (own_daemon.pid, list(own_daemon.project.iterdir())) == (None, [])

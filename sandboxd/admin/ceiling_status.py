@@ -1,4 +1,4 @@
-"""What the administrator's files do on this machine, for `status` and `doctor`."""
+"""What the ceilings override and how far the exports have got, for `status` and `doctor`."""
 
 from dataclasses import dataclass, field
 
@@ -25,7 +25,7 @@ class Export:
 
 
 @dataclass
-class Mandate:
+class CeilingStatus:
     ceiling_sha256: str | None = None
     ceiling_error: str | None = None
     overridden: list[str] = field(default_factory=list)
@@ -35,8 +35,8 @@ class Mandate:
     exports: list[Export] = field(default_factory=list)
 
 
-def examine(dirs: Dirs) -> Mandate:
-    found = Mandate()
+def examine(dirs: Dirs) -> CeilingStatus:
+    found = CeilingStatus()
     try:
         config = loading.load(dirs.config)
     except ConfigError:  # which both commands report by themselves
