@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sandboxd.base.caller_environment import Variables
-from sandboxd.base.errors import ConfigError, RequestError
+from sandboxd.base.errors import ConfigError, RequestError, SandboxdError
 from sandboxd.base.pathnames import is_within
 from sandboxd.base.paths import Dirs
 from sandboxd.call.annotations import without_writes
@@ -308,7 +308,13 @@ def digest(value: object) -> str:
 
 
 def move_keys(cache: MutableMapping[Launch, Any], snapshot: ConfigSnapshot) -> None:
-    """After a reload, replaces each key by an equal one that keeps no old config in memory."""
+    """After a reload, drops each key that the new config no longer leads to.
+
+    The others are replaced by equal ones that keep no old config in memory.
+    """
     for launch in list(cache):
-        origin = launch.origin and replace(launch.origin, snapshot=snapshot)
-        cache[replace(launch, snapshot=snapshot, origin=origin)] = cache.pop(launch)
+        value, own = cache.pop(launch), launch.origin or launch
+        with suppress(SandboxdError, OSError):
+            is_defined = own.name in snapshot.config.settings.servers
+            if is_defined and (new := Launch.plan(snapshot, own.name, own.caller)) == own:
+                cache[new.under(launch.profile, launch.explain)] = value
