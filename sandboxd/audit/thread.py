@@ -21,38 +21,38 @@ _SLOW_SECONDS, _WARY_SECONDS = 0.02, 30.0  # after one slow write, the thread is
 class AuditThread:
     """Runs `AuditWriter`'s methods in order, on a thread whenever they might have to wait."""
 
-    def __init__(self, audit: AuditWriter) -> None:
-        self.audit = audit
+    def __init__(self, writer: AuditWriter) -> None:
+        self.writer = writer
         self._thread = ThreadPoolExecutor(1, "audit-writer")
         self._queued, self._slow_until = 0, 0.0
 
     @property
     def head(self) -> str:
         """The newest event's hash, as `audit verify --head` takes it."""
-        return self.audit.head()[1]
+        return self.writer.head()[1]
 
     async def begun(self, call: CallInfo) -> None:
-        await self._run_with_retries(partial(self.audit.begun, call))
+        await self._run_with_retries(partial(self.writer.begun, call))
 
     async def answered(self, call_id: str, details: Mapping[str, Any], *, approved: bool) -> None:
         await self._run_with_retries(
-            partial(self.audit.answered, call_id, details, approved=approved)
+            partial(self.writer.answered, call_id, details, approved=approved)
         )
 
     async def ended(self, report: Report, hosts: Sequence[Mapping[str, Any]]) -> None:
-        await self._run(partial(self.audit.ended, report, hosts))
+        await self._run(partial(self.writer.ended, report, hosts))
 
     async def refused(self, call: CallInfo, report: Report) -> None:
-        await self._run(partial(self.audit.refused, call, report))
+        await self._run(partial(self.writer.refused, call, report))
 
     async def happened(
         self, call: CallInfo, report: Report, hosts: Sequence[Mapping[str, Any]]
     ) -> None:
-        await self._run(partial(self.audit.happened, call, report, hosts))
+        await self._run(partial(self.writer.happened, call, report, hosts))
 
     def close(self) -> None:
         self._thread.shutdown()
-        self.audit.close()
+        self.writer.close()
 
     async def _run_with_retries(self, write: Callable[[], None]) -> None:
         """Retries while the file is locked. Waiting in the thread would make the waits add up."""
@@ -67,7 +67,7 @@ class AuditThread:
 
     async def _run(self, write: Callable[[], None]) -> None:
         """The way to the thread and back takes longer than a write, while all is well."""
-        if self._queued or self.audit.is_busy or time.monotonic() < self._slow_until:
+        if self._queued or self.writer.is_busy or time.monotonic() < self._slow_until:
             self._queued += 1
             try:
                 with anyio.CancelScope(shield=True):

@@ -23,9 +23,7 @@ async def review(
 ) -> tuple[list[Finding], int, int]:
     """The findings, how many tools there are, and the tokens that they cost."""
     config = snapshot.config
-    await daemon.catalog.search(
-        snapshot, caller, LIST_TOOLS
-    )  # starts them all, and waits only so long
+    await daemon.catalog.search(snapshot, caller, LIST_TOOLS)  # starts all servers side by side
     changed = {}
     for server in config.settings.servers:
         with suppress(SandboxdError):  # the listing says what is wrong
@@ -73,7 +71,7 @@ def _unheld_claims(tools: Sequence[Tool], subjects: Sequence[Subject]) -> Iterat
 def _unknown_arguments(
     config: Config, tools: Sequence[Tool], subjects: Sequence[Subject]
 ) -> Iterator[Finding]:
-    """A misspelt name under `sensitive`, or in a rule, would otherwise fail without a sound."""
+    """A misspelt name under `sensitive`, or in a rule, would otherwise go unnoticed."""
     uses: dict[tuple[str, str], set[str]] = {}
     for tool, subject in zip(tools, subjects, strict=True):
         table = f"servers.{tool.server}" if tool.server else f"tools.{tool.name}"

@@ -57,7 +57,7 @@ class Daemon:
         await live.refresh()
         async with AsyncExitStack() as stack:
             audit = stack.enter_context(closing(AuditThread(AuditWriter(dirs.database))))
-            if interrupted := audit.audit.recover():
+            if interrupted := audit.writer.recover():
                 event("recovered", interrupted_calls=interrupted)
             approvals = Approvals(audit, dirs.config)
             approvals.opened = Desktop(dirs, approvals).announce

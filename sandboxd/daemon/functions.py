@@ -5,10 +5,10 @@ import sys
 from typing import Any
 
 from sandboxd.call.request import RUN, Call
+from sandboxd.daemon.admission import admit, rpc
 from sandboxd.daemon.call import perform
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.requests import Exchange, understood
-from sandboxd.daemon.service import admit, rpc
 from sandboxd.rpc.convert import report_to_wire, wire_text
 from sandboxd.rpc.v1 import function_pb2_grpc
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest, CallFunctionResponse

@@ -60,11 +60,11 @@ async def prune(daemon: Daemon) -> None:
             settings = snapshot.config.daemon
             exported = cursor.delivered(cursor.streams(daemon.dirs.state, snapshot.exports))
             limits = settings.audit_max_age, settings.audit_max_size, exported
-            daemon.audit.audit.policy = dict(snapshot.hashes)
+            daemon.audit.writer.policy = dict(snapshot.hashes)
             try:
                 # Closing the audit record ends the thread's work.
                 if count := await anyio.to_thread.run_sync(
-                    daemon.audit.audit.prune, *limits, abandon_on_cancel=True
+                    daemon.audit.writer.prune, *limits, abandon_on_cancel=True
                 ):
                     event("pruned", events=count, audit_head=daemon.audit.head)
                 await daemon.changes.expire(settings.changes_max_age)

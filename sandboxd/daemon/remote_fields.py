@@ -1,4 +1,4 @@
-"""The fields that a request over TCP may hold. Any other is refused, so a new one starts so."""
+"""The fields that a request over TCP may hold. Any other is refused, also a new one."""
 
 from google.protobuf.message import Message
 

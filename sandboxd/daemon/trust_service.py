@@ -12,11 +12,11 @@ from sandboxd.base.text import shorten
 from sandboxd.call.request import Caller
 from sandboxd.config.config import Config
 from sandboxd.config.sections.clients import DEFAULT
+from sandboxd.daemon.admission import admit, rpc
 from sandboxd.daemon.config_check import review
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.replies import encode
 from sandboxd.daemon.requests import Exchange, understood
-from sandboxd.daemon.service import admit, rpc
 from sandboxd.gate import access
 from sandboxd.gate.approval.question import Answer
 from sandboxd.gate.identity import oauth
