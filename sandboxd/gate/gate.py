@@ -1,6 +1,5 @@
 """Authorizes tool listings and calls: client rules, pins, the ceiling and approval."""
 
-import json
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -202,19 +201,16 @@ class Gate:
         )
         if not by_rule and not by_combination:
             return True
+        server = authz.tool.server
+        reason = "; and ".join(verdict.reason for verdict in by_rule + by_combination)
         request = self.approvals.open(
-            Request(
+            Request.about(
+                record,
                 (caller.client, caller.project, profile, digest(call.method, name, call.arguments)),
-                call.id,
-                caller.client,
-                name,
-                f"call {name}" + (f" of the server {authz.tool.server}" * bool(authz.tool.server)),
-                json.dumps(record.arguments),
-                question.reach(profile),
-                reason := "; and ".join(verdict.reason for verdict in by_rule + by_combination),
-                time.time() + call.snapshot.config.settings.trust.approval_expires,
-                can_remember=state is not None and (not by_rule or edit is not None),
-                edits=[edit] if edit else [],
+                f"call {name} of the server {server}" if server else f"call {name}",
+                reason,
+                can_remember=may_remember and (not by_rule or edit is not None),
+                edits=[edit],
                 is_within_profile=True,
             )
         )
@@ -226,11 +222,10 @@ class Gate:
                     "the user did not approve this call; do not retry it unless asked to"
                 )
             case Answer.CONNECTION if state is not None:
-                state.update(
-                    dict.fromkeys(
-                        [*filter(None, [edit]), *[remembered] * bool(by_combination)], True
-                    )
-                )
+                if edit:
+                    state[edit] = True
+                if by_combination:
+                    state[remembered] = True
         return True
 
     async def _definition(

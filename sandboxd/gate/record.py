@@ -22,14 +22,14 @@ class AuditEntry:
     """One call's entry. Without `authz`, the call was refused before its tool was found."""
 
     def __init__(self, audit: AuditThread, call: Call, authz: Authorization | None) -> None:
-        self._audit, self._call, self._authz = audit, call, authz
+        self._audit, self.call, self.authz = audit, call, authz
         self._scrub = call.snapshot.egress.scrub
 
     @cached_property
     def arguments(self) -> Any:
         """As they may be kept and shown."""
         arguments, _ = self._masked
-        if not self._call.snapshot.egress.secret_store.used:
+        if not self.call.snapshot.egress.secret_store.used:
             return arguments
         text = json.dumps(arguments, ensure_ascii=False)
         return arguments if self._scrub(text) == text else map_strings(arguments, self._scrub)
@@ -50,7 +50,7 @@ class AuditEntry:
 
     async def refuse(self, result: Result) -> Report:
         """In place of `begin` and `end`."""
-        kept, authz = self._redacted(result), self._authz
+        kept, authz = self._redacted(result), self.authz
         if authz and self._decision is Decision.DENY:
             kept = replace(kept, reason=authz.verdict.reason)
         decision = Decision.ASK if self._decision is Decision.ASK else Decision.DENY
@@ -59,12 +59,12 @@ class AuditEntry:
 
     @property
     def _decision(self) -> Decision | None:
-        return self._authz.verdict.decision if self._authz else None
+        return self.authz.verdict.decision if self.authz else None
 
     @cached_property
     def _masked(self) -> tuple[Any, list[Any]]:
         """The arguments, and the values that were taken out of them."""
-        call, authz = self._call, self._authz
+        call, authz = self.call, self.authz
         sensitive: list[Any] = []
         if authz is None:  # nothing says which are sensitive, so none is kept
             return None, sensitive
@@ -85,14 +85,14 @@ class AuditEntry:
         return kept
 
     def _report(self, result: Result) -> Report:
-        return result.report(self._call.id, self._authz.flags if self._authz else ())
+        return result.report(self.call.id, self.authz.flags if self.authz else ())
 
     def _recorded(self, result: Result) -> Report:
         """What a report-only ceiling finds is for the record alone, so that no caller notices."""
         report = self._report(result)
         if result.outcome is Outcome.DENIED:
             return report
-        found = call_facts.report_only(self._call, self._authz, result)
+        found = call_facts.report_only(self.call, self.authz, result)
         flags = (replace(flag, message=self.redact(flag.message)) for flag in found)
         return replace(report, flags=(*report.flags, *flags)) if found else report
 
@@ -101,7 +101,7 @@ class AuditEntry:
         return self._scrub(masking.without_credentials(name, []))
 
     def _intent(self, decision: str | None) -> CallInfo:
-        call, authz = self._call, self._authz
+        call, authz = self.call, self.authz
         facts = call_facts.facts(call, authz)
         if "added" in facts:  # paths from the call's arguments
             facts["added"] = map_strings(facts["added"], self.redact)
@@ -124,8 +124,8 @@ class AuditEntry:
         event(
             "call",
             call_id=report.call_id,
-            client=self._call.caller.client[:256],
-            tool=self._name(label(self._call, self._authz)),
+            client=self.call.caller.client[:256],
+            tool=self._name(label(self.call, self.authz)),
             profile=report.enforced and report.enforced.profile,
             outcome=report.outcome,
             exit_code=report.exit_code,

@@ -13,6 +13,8 @@ from sandboxd.gate.approval.approvals import Approvals, Request
 from sandboxd.gate.approval.question import Answer
 from sandboxd.servers import false_leads
 
+REASON = "was refused that and failed. A yes holds for when it is repeated"
+
 
 def causes(result: Result) -> list[Denial]:
     """The refusals that may have made the call fail, unless it already waits for an answer."""

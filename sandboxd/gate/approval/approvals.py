@@ -4,7 +4,7 @@ import json
 import math
 import secrets
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,16 +22,13 @@ from sandboxd.config.saving import Edit
 from sandboxd.gate import access
 from sandboxd.gate.approval import question
 from sandboxd.gate.approval.question import Answer
+from sandboxd.gate.record import AuditEntry
 
 # For each client, so that one cannot crowd out another.
 MAX_REQUESTS = 64
 _MAX_BYTES = 32 << 20
 # Whoever listed the requests this recently is taken to be watching them.
 _WATCHING_SECONDS = 5
-
-
-def new_request_id() -> str:
-    return secrets.token_hex(4)
 
 
 @dataclass
@@ -48,12 +45,42 @@ class Request:
     can_remember: bool = False  # the answer may be CONNECTION
     edits: Sequence[Edit] = ()  # with any, it may be ALWAYS
     is_within_profile: bool = False  # a yes grants nothing more, so a remote host may give it
-    id: str = field(default_factory=new_request_id)
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
     answer: Answer | None = None
     waiting: anyio.CancelScope | None = None  # while the MCP host shows it
     answered: anyio.Event = field(default_factory=anyio.Event, init=False)
     # The answers that its call had used up. A yes gives them back, for when the call is repeated.
     earlier: "Sequence[Request]" = ()
+
+    @classmethod
+    def about(
+        cls,
+        record: AuditEntry,
+        binding: Hashable,
+        action: str,
+        reason: str,
+        *,
+        can_remember: bool = True,
+        edits: Iterable[Edit | None] = (),
+        is_within_profile: bool = False,
+    ) -> "Request":
+        """For the call that `record` describes. Only a connection can remember an answer."""
+        call, authz = record.call, record.authz
+        assert authz
+        return cls(
+            binding,
+            call.id,
+            call.caller.client,
+            authz.subject.name,
+            action,
+            json.dumps(record.arguments),
+            question.reach(authz.require_allowed()),
+            reason,
+            time.time() + call.snapshot.config.settings.trust.approval_expires,
+            can_remember=can_remember and call.caller.connection is not None,
+            edits=[edit for edit in edits if edit],
+            is_within_profile=is_within_profile,
+        )
 
     @property
     def saves_to(self) -> str:

@@ -1,7 +1,5 @@
 """Asks the user about hosts and tokens while one call's connections wait."""
 
-import json
-import time
 from dataclasses import replace
 
 import anyio
@@ -157,10 +155,8 @@ class NetworkQuestions:
         config, connection = call.snapshot.config, call.caller.connection
         edit: Edit | None
         if need.about is About.SECRET:
-            action, reason = (
-                f"send the secret {need.detail} to {entry}",
-                "it is not for that host yet",
-            )
+            action = f"send the secret {need.detail} to {entry}"
+            reason = "it is not for that host yet"
             tool = self._authz.tool
             owners = [("servers", tool.server) if tool.server else ("tools", tool.name)]
             owners += [("profiles", layer.profile) for layer in reversed(config.layers(name))]
@@ -172,19 +168,9 @@ class NetworkQuestions:
         else:
             action, reason = f"connect to {entry}", f"profile {name!r} does not list it"
             edit = profile_edit(config, name, "network", entry)
-        return Request(
-            (self._owner, connection and connection.id, _plain(need)),
-            call.id,
-            call.caller.client,
-            self._authz.subject.name,
-            action,
-            json.dumps(self._record.arguments),
-            question.reach(self._profile),
-            f"{self._authz.subject.name} is waiting for it, and {reason}",
-            time.time() + config.settings.trust.approval_expires,
-            can_remember=connection is not None,
-            edits=[edit] if edit else [],
-        )
+        binding = self._owner, connection and connection.id, _plain(need)
+        reason = f"{self._authz.subject.name} is waiting for it, and {reason}"
+        return Request.about(self._record, binding, action, reason, edits=[edit])
 
     def _instructions(self, need: Need, request: Request) -> str:
         return (

@@ -3,8 +3,6 @@
 The question comes after the call has failed, and a yes opens the port for its repeat.
 """
 
-import json
-import time
 from dataclasses import replace
 
 from sandboxd.base.report import Denial, DenialKind
@@ -12,7 +10,7 @@ from sandboxd.call.request import Call
 from sandboxd.call.result import Result
 from sandboxd.config.saving import profile_edit
 from sandboxd.config.sections.network import MAX_PORTS
-from sandboxd.gate.approval import afterwards, question
+from sandboxd.gate.approval import afterwards
 from sandboxd.gate.approval.approvals import Approvals, Request
 from sandboxd.gate.approval.question import Answer
 from sandboxd.gate.authorization import Authorization
@@ -86,16 +84,6 @@ def _widened(call: Call, network: NetworkPolicy, hostname: str, port: int) -> Ne
 def _request(call: Call, authz: Authorization, record: AuditEntry, at: Endpoint) -> Request:
     profile, config, entry = authz.require_allowed(), call.snapshot.config, endpoint(*at)
     edit = profile_edit(config, profile.name, "network", entry)
-    return Request(
-        (_owner(call, authz), *at),
-        call.id,
-        call.caller.client,
-        authz.subject.name,
-        f"connect to {record.redact(entry)}",
-        json.dumps(record.arguments),
-        question.reach(profile),
-        f"{authz.subject.name} was refused that and failed. A yes holds for when it is repeated",
-        time.time() + config.settings.trust.approval_expires,
-        can_remember=call.caller.connection is not None,
-        edits=[edit] if edit else [],
-    )
+    action = f"connect to {record.redact(entry)}"
+    reason = f"{authz.subject.name} {afterwards.REASON}"
+    return Request.about(record, (_owner(call, authz), *at), action, reason, edits=[edit])

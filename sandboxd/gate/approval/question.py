@@ -36,9 +36,8 @@ def reach(profile: Profile) -> list[str]:
 
 
 def instructions(request_id: str, reason: str) -> str:
-    return f"this call needs the user's approval, and has not run ({reason}). " + in_a_terminal(
-        request_id
-    )
+    problem = f"this call needs the user's approval, and has not run ({reason})"
+    return f"{problem}. {in_a_terminal(request_id)}"
 
 
 def in_a_terminal(request_id: str) -> str:

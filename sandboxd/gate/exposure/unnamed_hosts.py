@@ -1,7 +1,5 @@
 """After private data was read, a hostname that only a wildcard allows needs approval."""
 
-import json
-import time
 from dataclasses import replace
 
 import anyio
@@ -12,7 +10,7 @@ from sandboxd.call.request import Call
 from sandboxd.call.result import Result
 from sandboxd.egress.consent import Consent, Need
 from sandboxd.gate.approval import question
-from sandboxd.gate.approval.approvals import Approvals, Request, new_request_id
+from sandboxd.gate.approval.approvals import Approvals, Request
 from sandboxd.gate.approval.question import Answer
 from sandboxd.gate.authorization import Authorization, label
 from sandboxd.gate.exposure import combination
@@ -28,16 +26,16 @@ class UnnamedHosts:
 
     def __init__(
         self,
-        call: Call,
-        template: Request,
+        record: AuditEntry,
+        exposing: ExposingCall,
         history: History,
         approvals: Approvals,
         exposures: Exposures,
     ) -> None:
-        self._call, self._template, self._history = call, template, history
+        self._record, self._exposing, self._history = record, exposing, history
         self._approvals, self._exposures = approvals, exposures
         self.consent = Consent(lambda need: self._is_given(need.hostname), self._ask)
-        self._denies = call.snapshot.config.settings.trust.combination == "deny"
+        self._denies = record.call.snapshot.config.settings.trust.combination == "deny"
         self._refused: dict[str, str] = {}  # so that a retry within the call asks no second time
         self._approval_id: str | None = None
         self._one_at_a_time = anyio.Lock()
@@ -54,11 +52,8 @@ class UnnamedHosts:
         exposures: Exposures,
     ) -> "UnnamedHosts | None":
         """None if the call may reach all that its profile allows."""
-        profile, labels, trust = (
-            authz.require_allowed(),
-            authz.tool.labels,
-            call.snapshot.config.settings.trust,
-        )
+        profile, labels = authz.require_allowed(), authz.tool.labels
+        trust = call.snapshot.config.settings.trust
         if not profile.network.has_wildcard or labels.sends is False or trust.combination == "flag":
             return None
         if not (history := await exposures.history(call)):
@@ -66,21 +61,7 @@ class UnnamedHosts:
         exposing = history.seen.get(Exposure.PRIVATE)
         if Exposure.PRIVATE in combination.exposures(profile, labels, received=False):
             exposing = exposing or ExposingCall(call.id, label(call, authz))
-        if not exposing:
-            return None
-        template = Request(
-            None,
-            call.id,
-            call.caller.client,
-            authz.subject.name,
-            "",
-            json.dumps(record.arguments),
-            question.reach(profile),
-            f"{exposing.tool} (call {exposing.call_id}) had access to private data",
-            0,
-            is_within_profile=True,
-        )
-        return cls(call, template, history, approvals, exposures)
+        return cls(record, exposing, history, approvals, exposures) if exposing else None
 
     def end(self, result: Result) -> Result:
         """Withdraws an open question, and has the result tell of what was refused."""
@@ -117,22 +98,26 @@ class UnnamedHosts:
             return refusal
 
     async def _refusal(self, host: str) -> str | None:
-        reason = f"{self._template.reason}, and the config does not name {host}"
+        record, exposing = self._record, self._exposing
+        reason = (
+            f"{exposing.tool} (call {exposing.call_id}) had access to private data, "
+            f"and the config does not name {host}"
+        )
         name_it = f'add "{host}" to the profile\'s `network`'
         if self._denies:
             return f'{reason}; trust.combination is "deny". To allow it, {name_it}'
-        lifetime = self._call.snapshot.config.settings.trust.approval_expires
+        assert record.authz
         request = self._approvals.open(
-            replace(
-                self._template,
-                binding=("host", self._history.process, host),
-                id=new_request_id(),
-                action=f"send to {host} from now on, beginning with {self._template.tool}",
-                reason=reason,
-                expires=time.time() + lifetime,
+            Request.about(
+                record,
+                ("host", self._history.process, host),
+                f"send to {host} from now on, beginning with {record.authz.subject.name}",
+                reason,
+                can_remember=False,
+                is_within_profile=True,
             )
         )
-        match await self._approvals.obtain(self._call, request, in_host=not self._ended):
+        match await self._approvals.obtain(record.call, request, in_host=not self._ended):
             case None:
                 self._approval_id = request.id
                 return (
