@@ -139,6 +139,10 @@ def test_rates_as_people_write_them(text):
     assert Rate.parse(text) == Rate(120, 60)
 
 
+def test_a_rates_time_may_start_with_a_decimal_point():
+    assert Rate.parse("3/.5s") == Rate(3, 0.5)
+
+
 @given(st.lists(st.integers(0, 8), max_size=60))
 def test_no_window_holds_more_calls_than_the_rate(gaps):
     recent, passed, now = deque(), [], 0
