@@ -218,10 +218,9 @@ class Gateway:
         self._admit(accepted, *accepted.getsockname()[:2])
 
     def _admit(self, accepted: socket.socket, hostname: str, port: int) -> None:
+        address = parse_address(hostname.partition("%")[0])
         try:
-            if (
-                address := parse_address(hostname.partition("%")[0])
-            ) is None or self._tasks is None:
+            if address is None or self._tasks is None:
                 raise Refusal(hostname, "the profile allows no network")
             to = self._destination(address, port)
             if len(self._clients) >= MAX_CONNECTIONS or self._egress.connections.free <= 0:

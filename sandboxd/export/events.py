@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sandboxd.audit.format import COLUMNS, GENESIS, INTERRUPTED, MIGRATIONS, Event, Kind
+from sandboxd.audit.format import COLUMNS, GENESIS, INTERRUPTED, MIGRATIONS, RUN, Event, Kind
 from sandboxd.base.database import Database
 from sandboxd.base.json_values import map_strings
 from sandboxd.base.text import printable
@@ -61,7 +61,7 @@ class Exported:
     @property
     def method(self) -> str:
         """The MCP method, or `run` or `activity` for what is none."""
-        if self.facts.get("kind") == "command" or self.event.tool == "(run)":
+        if self.facts.get("kind") == "command" or self.event.tool == RUN:
             return "run"
         if self.facts.get("kind") == "activity":
             return "activity"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sandboxd.audit.origin import machine, user
-from sandboxd.export.events import Exported, Severity
+from sandboxd.export.events import REWRITTEN, Exported, Severity
 
 OCSF_VERSION = "1.3.0"
 _VERSION = version("sandboxd")
@@ -59,7 +59,7 @@ def as_ocsf(one: Exported) -> dict[str, Any]:
         "metadata": {
             "version": OCSF_VERSION,
             "product": {"name": "sandboxd", "vendor_name": "sandboxd", "version": _VERSION},
-            "uid": one.hash if event.kind != "rewritten" else f"rewritten-{one.previous}",
+            "uid": one.hash if event.kind != REWRITTEN else f"rewritten-{one.previous}",
             "sequence": one.sequence,
             "correlation_uid": event.call_id,
             "event_code": event.kind,

@@ -33,6 +33,7 @@ from sandboxd.export.transport import Grpc, Http
 log = logging.getLogger(__name__)
 
 _SCOPE = InstrumentationScope("sandboxd", version("sandboxd"))
+_PROPAGATOR = TraceContextTextMapPropagator()
 _BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 _HEARTBEAT_SECONDS = 60
 _MAX_SERIES = 500
@@ -193,6 +194,3 @@ def _span_of(one: Exported) -> tuple[trace.SpanContext, trace.SpanContext | None
             return trace.SpanContext(parent.trace_id, span_id, False, flags, state), parent
     sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)
     return trace.SpanContext(trace_id, span_id, False, sampled), None
-
-
-_PROPAGATOR = TraceContextTextMapPropagator()

@@ -12,10 +12,12 @@ import urllib3
 
 from sandboxd.base.errors import HostError
 from sandboxd.config.sections.export import ExportSettings
+from sandboxd.parsing.hostnames import endpoint
 from sandboxd.policy.proxy import Proxy
 
 _SECONDS = 10
 _MAX_ANSWER = 65536
+_NO_PROXY = ("grpc.enable_http_proxy", 0)
 
 
 class TooLargeError(HostError):
@@ -35,7 +37,7 @@ class Http:
             proxy = Proxy.parse(settings.proxy)
             login = {"Proxy-Authorization": f"Basic {proxy.credentials.decode()}"}
             self._pool = urllib3.ProxyManager(
-                f"{'https' if proxy.tls else 'http'}://{proxy.hostname}:{proxy.port}",
+                f"{'https' if proxy.tls else 'http'}://{endpoint(proxy.hostname, proxy.port)}",
                 proxy_headers=login if proxy.credentials else None,
                 ca_certs=authority,
             )
@@ -95,6 +97,3 @@ class Grpc:
             is_large = error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
             kind = TooLargeError if is_large else HostError
             raise kind(f"{self._target}: {error.code().name}: {error.details()}") from None
-
-
-_NO_PROXY = ("grpc.enable_http_proxy", 0)
