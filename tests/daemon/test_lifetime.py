@@ -2,14 +2,17 @@ import json
 import shutil
 import socket
 import subprocess
+from contextlib import closing
 
 import psutil
 import pytest
 
+from sandboxd.audit.writer import AuditWriter
 from sandboxd.base.paths import Dirs
 from sandboxd.client import starter
 from sandboxd.daemon.logs import MAX_FILE_BYTES
 from sandboxd.rpc.v1 import sandboxd_pb2 as pb
+from tests.audit.records import record
 from tests.daemon.wire import NAP, Wire, events, outcomes, running
 from tests.support import wait_until
 from tests.support.daemon import BIN
@@ -74,9 +77,9 @@ def test_after_sigkill_no_tool_runs_on_and_the_call_is_marked_interrupted(own_da
 
 
 def test_old_records_are_pruned(own_daemon):
-    with Wire(own_daemon.start()) as wire:
-        wire.run("true")
-    own_daemon.stop()
+    own_daemon.dirs.create()
+    with closing(AuditWriter(own_daemon.dirs.database)) as audit:
+        record(audit, "old")
     own_daemon.configure('[daemon]\naudit_max_age = "1ms"')
     assert outcomes(own_daemon)
     own_daemon.start()
@@ -91,6 +94,7 @@ def test_a_daemon_that_nobody_can_reach_any_more_stops(own_daemon):
     wait_until(lambda: process.status() == "zombie")
 
 
+@pytest.mark.slow
 def test_deleting_the_runtime_directory_loses_no_calls_end(own_daemon):
     with Wire(own_daemon.start()) as wire:
         held = wire.hold()
@@ -105,8 +109,8 @@ def test_deleting_the_runtime_directory_loses_no_calls_end(own_daemon):
     assert list(outcomes(own_daemon).values()) == ["ok", "ok"]
 
 
-@pytest.mark.parametrize("lockless", [False, True])
-def test_two_runtime_directories_share_one_daemon(own_daemon, tmp_path, lockless):
+@pytest.mark.slow
+def test_two_runtime_directories_share_one_daemon(own_daemon, tmp_path):
     def cli(runtime, *words):
         (tmp_path / runtime).mkdir(exist_ok=True)
         env = {"SANDBOXD_HOME": "", "XDG_RUNTIME_DIR": str(tmp_path / runtime)}
@@ -118,16 +122,16 @@ def test_two_runtime_directories_share_one_daemon(own_daemon, tmp_path, lockless
     try:
         assert cli("a", "run", "--", "true").returncode == 0
         first = pid("a")
-        if lockless:  # like a daemon of the first release; paused, or it would notice and stop
-            lock = own_daemon.home / ".local/state/sandboxd/daemon.lock"
-            psutil.Process(first).suspend()
-            try:
-                lock.rename(lock.with_name("aside"))
-                dirs = Dirs(lock.parent, lock.parent, tmp_path)
-                assert starter.listener(dirs) == first
-                lock.with_name("aside").rename(lock)
-            finally:
-                psutil.Process(first).resume()
+        # Without the lock it is like one of the first release. Paused, or it would stop.
+        lock = own_daemon.home / ".local/state/sandboxd/daemon.lock"
+        psutil.Process(first).suspend()
+        try:
+            lock.rename(lock.with_name("aside"))
+            dirs = Dirs(lock.parent, lock.parent, tmp_path)
+            assert starter.listener(dirs) == first
+            lock.with_name("aside").rename(lock)
+        finally:
+            psutil.Process(first).resume()
         assert cli("b", "run", "--", "true").returncode == 0
         assert pid("b") == first
         assert cli("b", "stop").stdout == "Stopped.\n"
@@ -155,7 +159,7 @@ def test_systemd_is_told_of_each_step_and_the_journal_of_priorities(own_daemon):
     address = str(own_daemon.dirs.runtime / "notify")
     own_daemon.env |= {
         "NOTIFY_SOCKET": address,
-        "WATCHDOG_USEC": "1500000",
+        "WATCHDOG_USEC": "300000",
         "JOURNAL_STREAM": f"{stream.st_dev}:{stream.st_ino}",
     }
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:

@@ -64,6 +64,7 @@ def test_a_broken_edit_refuses_new_calls_and_running_ones_go_on(wire):
     assert wire.shell("echo $WORD").text == "new\n"
 
 
+@pytest.mark.slow
 def test_a_config_that_is_moved_away_refuses_calls_also_after_a_restart(own_daemon):
     assert own_daemon.sh("true").exit_code == 0  # a first run needs no config
     own_daemon.configure(saying("mine"))
@@ -96,7 +97,7 @@ def test_a_mistyped_home_is_an_error(own_daemon):
         assert said.returncode
         assert f"SANDBOXD_HOME is {home}" in said.stderr
     assert not typo.exists()
-    assert own_daemon.cli("check").returncode == 0
+    assert own_daemon.cli("check", "--no-start").returncode == 0
 
 
 def test_with_no_sound_config_nothing_runs_until_it_is_mended(own_daemon):

@@ -11,24 +11,25 @@ from tests.support import wait_until
 
 
 def test_calls_wait_for_a_locked_record_while_the_daemon_goes_on(own_daemon, tmp_path):
-    own_daemon.start()
+    client = own_daemon.start().client()
     waits = f"touch {tmp_path}/began; until [ -e {tmp_path}/go ]; do sleep 0.01; done"
-    with ThreadPoolExecutor(9) as pool:
-        running = pool.submit(own_daemon.sh, waits, write=[tmp_path])
+    with ThreadPoolExecutor(4) as pool:
+        running = pool.submit(client.run, ["sh", "-c", waits], write=[tmp_path])
         wait_until((tmp_path / "began").exists)
+        # A call waits five seconds for the lock, so what is done under it must be little.
         with closing(sqlite3.connect(own_daemon.dirs.database)) as other:
             other.execute("BEGIN IMMEDIATE")
-            held = [pool.submit(own_daemon.run, ["true"]) for _ in range(8)]
-            wait_until(lambda: status(own_daemon.dirs)["running_calls"] == 9, 10)
             (tmp_path / "go").touch()
             assert running.result().report.outcome == "ok"
-        assert [call.result().report.outcome for call in held] == ["ok"] * 8
+            held = [pool.submit(client.run, ["true"]) for _ in range(3)]
+            wait_until(lambda: status(own_daemon.dirs)["running_calls"] == 3)
+        assert [call.result().report.outcome for call in held] == ["ok"] * 3
 
     def outcomes():
         calls = reader.calls(own_daemon.dirs.database, reader.Filter())
         return [call["outcome"] for call in calls]
 
-    wait_until(lambda: outcomes() == ["ok"] * 9)
+    wait_until(lambda: outcomes() == ["ok"] * 4)
 
 
 def test_calls_that_wait_for_one_server_take_no_slot(daemon, tmp_path):
@@ -46,12 +47,13 @@ def test_calls_that_wait_for_one_server_take_no_slot(daemon, tmp_path):
         assert [call.result() for call in calls] == [1] * 3
 
 
-def test_invented_names_do_not_grow_the_tally(own_daemon):
-    own_daemon.configure('[servers.down]\ncommand = ["false"]')
-    client = own_daemon.start().client()
+def test_invented_names_do_not_grow_the_tally(daemon):
+    daemon.configure('[servers.tallied]\ncommand = ["false"]')
+    client = daemon.client()
     for number in range(20):
-        assert client.call(f"down_{number}", {}).is_error
-    assert [tool["calls"] for tool in status(own_daemon.dirs)["tools"]] == [20]
+        assert client.call(f"tallied_{number}", {}).is_error
+    tools = status(daemon.dirs)["tools"]
+    assert [tool["calls"] for tool in tools if "tallied" in tool["name"]] == [20]
 
 
 def test_refused_syscalls_are_paced(daemon):

@@ -90,7 +90,9 @@ def test_a_program_reaches_an_allowed_host_and_no_other(daemon, profile, start, 
     assert (refused.outcome, mock.connections) == ("failed", 1)
 
 
-@pytest.mark.parametrize("name", CLIENTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "java")) for name in CLIENTS]
+)
 def test_a_program_authenticates_with_a_secret_that_it_never_saw(daemon, profile, start, name):
     routes = {"/": lambda exchange: exchange.reply(exchange.headers["X-Key"].encode())}
     mock = start(HttpMock(routes, tls=["api.test"]))

@@ -220,4 +220,5 @@ def test_a_tool_that_does_not_read_stalls_the_host_and_fills_no_buffer(gateway, 
     bed = gateway(mock.allow("big.test"))
     bed.connect("big.test", mock.port)
     assert stalled.wait(PATIENCE)
-    assert 0 < bed.traffic().received_bytes < 64 * 2**20  # what the kernel's buffers take
+    received = wait_until(lambda: bed.traffic().received_bytes)
+    assert received < 64 * 2**20  # what the kernel's buffers take

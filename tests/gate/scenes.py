@@ -16,6 +16,7 @@ from sandboxd.rpc.v1.sandboxd_pb2 import ListToolsRequest
 from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 from sandboxd.rpc.v1.trust_pb2_grpc import TrustServiceStub
 from tests.support.daemon import BIN
+from tests.support.mcp_host import Host
 
 ACCEPT = {"action": "accept", "content": {"approve": True}}
 
@@ -67,6 +68,15 @@ arguments.card = {{ type = "string", default = "", maxLength = 20 }}
     @property
     def paid(self):
         return self._ledger.read_text().split()
+
+
+class NewHost(Host):
+    """One that has been shown nothing. A shim's parent is its host, and `setsid` is a new one."""
+
+    def __init__(self, daemon, **options):
+        command = ["setsid", "--fork", "--wait", BIN / "sandboxd", "mcp"]
+        super().__init__(daemon, command=command, **options)
+        self._is_shim = True
 
 
 def on_a_terminal(daemon, *arguments, typed):

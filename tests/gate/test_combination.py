@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gate.scenes import on_record
+from tests.gate.scenes import NewHost, fresh, on_record
 from tests.servers import fixtures
 from tests.support import need
 from tests.support.mcp_host import LEGACY, Host, report, text
@@ -76,19 +76,16 @@ def test_a_post_after_a_read_and_a_fetch_is_flagged_or_denied(own_daemon, web, c
         assert posts(web) == 3
 
 
-def test_what_a_server_fetched_while_it_started_is_untrusted_too(own_daemon, web, config):
+def test_what_a_server_fetched_while_it_started_is_untrusted_too(daemon, web, config):
     fetches = f"first=assert not os.system('curl -sSo /dev/null {web.url('web.test')}')"
     grants = web.allow("web.test")
-    idle, feed = (
-        fixtures.server("quiet", grants=grants),
-        fixtures.server("feed", fetches, grants=grants),
-    )
-    own_daemon.configure(config + idle + feed)
-    own_daemon.start()
-    with Host(own_daemon) as host:
+    quiet, feed = fresh("quiet"), fresh("feed")
+    servers = fixtures.server(quiet, grants=grants) + fixtures.server(feed, fetches, grants=grants)
+    daemon.configure(config + servers)
+    with NewHost(daemon) as host:
         read = report(host.call("read", {}))["call_id"]
-        assert fixtures.value(host, "1", "quiet_eval") == 1
-        fed = report(fixtures.run(host, "1", "feed_eval"))
+        assert fixtures.value(host, "1", f"{quiet}_eval") == 1
+        fed = report(fixtures.run(host, "1", f"{feed}_eval"))
         assert (fed["outcome"], "flags" in fed) == ("ok", False)
         (flag,) = report(host.call("post", {}))["flags"]
         assert flag["calls"] == [read, fed["call_id"]]

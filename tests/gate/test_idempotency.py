@@ -77,14 +77,13 @@ def test_concurrent_repeats_wait_for_the_first(daemon, till):
 
 def test_a_cancelled_call_is_not_run_again(daemon, till):
     daemon.configure(till.config)
-    client, key = daemon.client(), fresh("key")
     till.hold.touch()
-    while not till.paid:  # under load, a short deadline may pass before the tool starts
-        key = fresh("key")
-        with pytest.raises(TimeoutError):
-            client.call("pay", {"amount": 5}, idempotency_key=key, timeout=0.3)
-    till.hold.unlink()
-    assert client.call("pay", {"amount": 5}, idempotency_key=key).report.outcome == "unknown"
+    meta = {KEY: fresh("key")}
+    with Host(daemon) as host:
+        first = host.start("tools/call", {"name": "pay", "arguments": {"amount": 5}, "_meta": meta})
+        wait_until(lambda: till.paid)
+        host.cancel(first)
+        assert report(host.call("pay", {"amount": 5}, meta))["outcome"] == "unknown"
     assert till.paid == ["5"]
 
 

@@ -73,12 +73,13 @@ def test_a_rule_about_another_server_does_not_hold_a_start_back(daemon, web, tmp
     assert listing(daemon) == ([f"{name}_eval"], "")
 
 
-def test_what_a_kept_server_sends_between_calls_is_on_record(daemon, web):
-    name = fresh("s")
-    daemon.configure(server(name, keys='lifetime = "connection"', grants=web.allow("web.test")))
-    send = f"lambda: os.system('curl -so /dev/null {web.url('web.test', '/later')}')"
+def test_what_a_kept_server_sends_between_calls_is_on_record(daemon, web, tmp_path):
+    name, grants = fresh("s"), f'read = ["{tmp_path}"]\n{web.allow("web.test")}'
+    daemon.configure(server(name, keys='lifetime = "connection"', grants=grants))
+    script = f"until [ -e {tmp_path}/go ]; do sleep 0.02; done; curl -s {web.url('web.test')} >&2"
     with Host(daemon) as host:
-        run(host, f"threading.Timer(0.3, {send}).start()", f"{name}_eval")
+        run(host, f"threading.Thread(target=os.system, args=[{script!r}]).start()", f"{name}_eval")
+        (tmp_path / "go").touch()
         entry, *_ = wait_until(lambda: entries(daemon, f"(between calls) {name}"))
     assert [(one["host"], one["sent_bytes"] > 0) for one in entry["hosts"]] == [("web.test", True)]
     assert daemon.cli("audit", "verify").returncode == 0

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.gate.scenes import ACCEPT
+from tests.gate.scenes import ACCEPT, NewHost, Person, fresh
 from tests.servers import fixtures
 from tests.support import need
-from tests.support.mcp_host import LEGACY, MODERN, Host, report, text
+from tests.support.mcp_host import LEGACY, MODERN, report, text
 from tests.support.mocks import HttpMock, public_address
 
 
@@ -17,17 +17,13 @@ def web():
 
 
 @pytest.fixture
-def start(own_daemon, web, tmp_path):
-    """A daemon of its own, since all hosts here are this one process."""
+def config(web, tmp_path):
     (tmp_path / "diary").write_text("dear diary")
-    names = ("named.test", "a.test", "b.test")
-    addresses = ", ".join(f'"{name}" = "{web.address}"' for name in names)
-    grants = f'network = ["*", "named.test"]\nresolve = {{ {addresses} }}\n'
-    config = f"""
+    return f"""
 [profiles.files]
 read = ["{tmp_path}"]
 [profiles.web]
-{grants}
+{grants(web)}
 [profiles.both]
 extends = "web"
 read = ["{tmp_path}"]
@@ -39,13 +35,13 @@ profile = "web"
 [tools.post]
 command = ["curl", "-sSd", "@{tmp_path}/diary", "http://a.test/"]
 profile = "both"
-""" + fixtures.server("s", keys='lifetime = "connection"', grants=grants)
+"""
 
-    def starting(more=""):
-        own_daemon.configure(config + more)
-        return own_daemon.start()
 
-    return starting
+def grants(web):
+    names = ("named.test", "a.test", "b.test")
+    addresses = ", ".join(f'"{name}" = "{web.address}"' for name in names)
+    return f'network = ["*", "named.test"]\nresolve = {{ {addresses} }}\n'
 
 
 def fetch(host, target, *options):
@@ -59,14 +55,15 @@ def reached(web):
 
 
 @pytest.mark.parametrize("revision", [LEGACY, MODERN])
-def test_each_unnamed_host_is_asked_about_once(start, web, revision):
+def test_each_unnamed_host_is_asked_about_once(daemon, config, web, revision):
+    daemon.configure(config)
     asked = []
 
     def person(question):
         asked.append(question["message"])
         return ACCEPT if "a.test" in question["message"] else {"action": "decline"}
 
-    with Host(daemon := start(), revision=revision, on_elicit=person) as host:
+    with NewHost(daemon, revision=revision, on_elicit=person) as host:
         assert text(fetch(host, "b.test")) == "hello\n"
         read = report(host.call("read", {}))["call_id"]
         assert text(fetch(host, "named.test")) == "hello\n"
@@ -76,15 +73,25 @@ def test_each_unnamed_host_is_asked_about_once(start, web, revision):
         assert "did not approve" in text(fetch(host, "b.test"))
         assert "did not approve" in text(fetch(host, web.address))
         assert "connect to it by name" in text(fetch(host, "named.test", "-H 'Host: b.test'"))
+    assert (len(asked), reached(web)) == (3, ["b.test", "named.test", *["a.test"] * 2])
 
-        daemon.stop()
-        daemon.start()
+
+@pytest.mark.slow
+def test_an_answer_outlasts_a_restart_and_so_does_what_was_read(own_daemon, config, web):
+    own_daemon.configure(config)
+    with NewHost(own_daemon.start(), on_elicit=(person := Person("once", "no"))) as host:
+        host.call("read", {})
         assert text(fetch(host, "a.test")) == "hello\n"
-    assert (len(asked), reached(web)) == (3, ["b.test", "named.test", *["a.test"] * 3])
+        own_daemon.stop()
+        own_daemon.start()
+        assert text(fetch(host, "a.test")) == "hello\n"
+        assert "did not approve" in text(fetch(host, "b.test"))
+    assert not person.answers
 
 
-def test_a_host_that_cannot_ask_sends_the_user_to_a_terminal(start, web):
-    with Host(daemon := start()) as host:
+def test_a_host_that_cannot_ask_sends_the_user_to_a_terminal(daemon, config, web):
+    daemon.configure(config)
+    with NewHost(daemon) as host:
         refused = host.call("post", {})  # it reads and sends in one call
         request = report(refused)["approval_id"]
         assert (f"sandboxd approve {request}" in text(refused), reached(web)) == (True, [])
@@ -94,19 +101,22 @@ def test_a_host_that_cannot_ask_sends_the_user_to_a_terminal(start, web):
 
 
 @pytest.mark.parametrize(("mode", "sent"), [("deny", False), ("flag", True), ("off", True)])
-def test_other_modes_ask_nothing(start, web, mode, sent):
-    with Host(start(f'[trust]\ncombination = "{mode}"'), on_elicit=pytest.fail) as host:
+def test_other_modes_ask_nothing(daemon, config, web, mode, sent):
+    daemon.configure(config + f'[trust]\ncombination = "{mode}"')
+    with NewHost(daemon, on_elicit=pytest.fail) as host:
         host.call("read", {})
         assert ('"deny"' in text(fetch(host, "a.test"))) is not sent
     assert reached(web) == ["a.test"] * sent
 
 
-def test_a_connection_kept_open_from_before_is_no_way_round(start, web):
+def test_a_connection_kept_open_from_before_is_no_way_round(daemon, config, web):
+    kept = fixtures.server(name := fresh("s"), keys='lifetime = "connection"', grants=grants(web))
+    daemon.configure(config + kept)
     ask = "memory['c'].request('GET', '/')\nmemory['c'].getresponse().read().decode()"
-    with Host(start()) as host:
+    with NewHost(daemon) as host:
         opening = "import http.client\nmemory['c'] = http.client.HTTPConnection('a.test')\n"
-        assert fixtures.value(host, opening + ask, "s_eval") == "hello\n"
-        assert fixtures.value(host, ask, "s_eval") == "hello\n"
+        assert fixtures.value(host, opening + ask, f"{name}_eval") == "hello\n"
+        assert fixtures.value(host, ask, f"{name}_eval") == "hello\n"
         host.call("read", {})
-        assert fixtures.run(host, ask, "s_eval")["isError"]
+        assert fixtures.run(host, ask, f"{name}_eval")["isError"]
     assert reached(web) == ["a.test"] * 2
