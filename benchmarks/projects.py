@@ -21,18 +21,20 @@ def run(bench):
             suite(bench, daemon, project)
 
 
-def _compare(bench, daemon, project, what, script, at_most):
+def _compare(bench, daemon, project, what, script, at_most, rounds):
     """`script` gets a new number in $1 each time."""
     client, numbers = daemon.client(project=project), count()
+    # Or the daemon would search what the bare spawn made, in its own turn.
+    outside = shutil.copytree(project, f"{project}-outside")
 
     def argv():
         return ["sh", "-c", script, "sh", str(next(numbers))]
 
     contestants = {
-        "bare spawn": lambda: spawn(argv(), cwd=project, env=ENV)(),
+        "bare spawn": lambda: spawn(argv(), cwd=outside, env=ENV)(),
         "sandboxd": lambda: sandboxed(client, argv(), profile="project", env=ENV)(),
     }
-    times = bench.compare(f"{what}: `{script}`", contestants, rounds=5)
+    times = bench.compare(f"{what}: `{script}`", contestants, rounds=rounds)
     bench.ratio(what, times, "bare spawn", at_most=at_most)
 
 
@@ -43,7 +45,8 @@ def _build(bench, daemon, project):
     for file in range(bench.size(20, 2)):
         functions = (FUNCTION.format(n=20 * file + n) for n in range(20))
         (project / f"{file}.c").write_text("".join(["#include <stdio.h>", *functions]))
-    return _compare(bench, daemon, project, "build", "make -sB -j2 CFLAGS='-O2 -fPIC'", 1.1)
+    script = "make -sB -j2 CFLAGS='-O2 -fPIC'"
+    return _compare(bench, daemon, project, "build", script, 1.1, rounds=11)
 
 
 def _unpack(bench, daemon, project):
@@ -55,7 +58,7 @@ def _unpack(bench, daemon, project):
             member.size = len(text := texts[number % len(texts)])
             archive.addfile(member, io.BytesIO(text))
     script = "mkdir $1; tar xzf files.tar.gz --no-same-owner --no-same-permissions -C $1"
-    _compare(bench, daemon, project, "unpack", script, 1.5)
+    _compare(bench, daemon, project, "unpack", script, 1.5, rounds=9)
 
 
 def _large(bench, daemon, project):

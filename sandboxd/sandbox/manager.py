@@ -42,6 +42,7 @@ _AFTER_THE_REPLY = 0.005
 
 class Sandboxes:
     def __init__(self, snapshot: ConfigSnapshot, tasks: TaskGroup) -> None:
+        self._tasks = tasks
         self._pool: Pool[Sandbox] = Pool(tasks)
         self._plans: LRUCache[Spec, Plan] = LRUCache(_MAX_PLANS)
         self._process = ProcessBackend(snapshot.config.daemon)
@@ -178,6 +179,8 @@ class Sandboxes:
                 snapshot.config.daemon.parked, partial(Sandbox.build, plan, self._supervisors)
             )
             self._pool.fill(plan.key, spares)
+            if changed := [index for index in plan.mount_plan.findings if index.has_changes()]:
+                self._tasks.start_soon(trees.catch_up, changed)
         used.release()
 
     def _process_or_landlock(self, snapshot: ConfigSnapshot) -> ProcessBackend | LandlockBackend:

@@ -159,9 +159,10 @@ class Supervisor:
         except (FileNotFoundError, InterruptedError):
             return
         self._answer(call)
-        while not (self._held.touched or self._waiting or self._broker) and (
-            notice := self._shortcut.serve()
-        ):
+        while not (self._held.touched or self._waiting or self._broker):
+            may_remove = not (self._held.copies or self._operations.mount_points)
+            if not (notice := self._shortcut.serve(may_remove=may_remove)):
+                break
             self._answer(Syscall(self._listener, notice))
 
     def _answer(self, call: Syscall) -> None:

@@ -18,7 +18,7 @@ SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1
 ID_VALID = 0x40082102
 _AT_FDCWD = linux.AT_FDCWD & 0xFFFFFFFF
 _PATH_MAX, _MAX_BYTES = 4096, 65536
-_UMASK_SECONDS = 0.02
+_UMASK_SECONDS = 0.02, 0.5  # how long one is kept: at first, and at most
 
 _EMPTY_NOTICE = bytes(NOTICE.size)
 _buffer = ctypes.create_string_buffer(_MAX_BYTES)
@@ -26,10 +26,13 @@ _memory = memoryview(_buffer).cast("B")
 _local = struct.pack("PN", ctypes.addressof(_buffer), _MAX_BYTES)
 _range = struct.Struct("PN").pack
 _umasks: dict[int, tuple[int, float]] = {}
+_umasks_since = 0.0
 
 
 def forget_umasks() -> None:
+    global _umasks_since
     _umasks.clear()
+    _umasks_since = time.monotonic()
 
 
 class Syscall:
@@ -113,7 +116,9 @@ class Syscall:
                 os.close(fd)
             if len(_umasks) > 1024:
                 _umasks.clear()
-            _umasks[self.thread] = mask, now + _UMASK_SECONDS
+            # A change that was let continue has surely happened once it is long ago.
+            shortest, longest = _UMASK_SECONDS
+            _umasks[self.thread] = mask, now + min(max(now - _umasks_since, shortest), longest)
         return mask
 
     def umask_expires(self) -> float:

@@ -1,7 +1,7 @@
-"""Has shortcut.c make the files and directories that need no decision.
+"""Has shortcut.c make the changes that need no decision.
 
-That is a new name that no rule mentions, in a directory that is known to be ordinary, by a thread
-whose umask is known. A directory that is made this way is ordinary too.
+Those are to a name that no rule mentions, in a directory that is known to be ordinary. To make
+one, the thread's umask must be known too. A directory that is made this way is ordinary.
 """
 
 import ctypes
@@ -12,7 +12,10 @@ from collections.abc import Mapping
 from sandboxd.policy import secret_files
 from sandboxd.supervisor import guard
 
-_SYSCALLS = ("open", "openat", "mkdir", "mkdirat")
+_SYSCALLS = (
+    *("open", "openat", "mkdir", "mkdirat", "unlink", "unlinkat"),
+    *("chmod", "fchmodat", "fchmod"),
+)
 _NOTICE_BYTES = 80
 
 _library = ctypes.PyDLL(os.path.join(os.path.dirname(__file__), "libshortcut.so"))
@@ -35,7 +38,12 @@ def fragments() -> list[str]:
 
 
 class _Settings(ctypes.Structure):
-    _fields_ = (("numbers", ctypes.c_int * 8), ("fragments", ctypes.c_char_p))
+    _fields_ = (
+        ("descriptors", ctypes.c_int * 4),
+        ("numbers", ctypes.c_int * len(_SYSCALLS)),
+        ("may_remove", ctypes.c_int),
+        ("fragments", ctypes.c_char_p),
+    )
 
 
 _FRAGMENTS = "".join(f"{one}\0" for one in fragments()).encode()
@@ -44,11 +52,12 @@ _FRAGMENTS = "".join(f"{one}\0" for one in fragments()).encode()
 class Shortcut:
     def __init__(self, listener: int, control: int, root: int, lock: int, names: Mapping[int, str]):
         numbers = {name: number for number, name in names.items()}
-        syscalls = (numbers.get(name, -1) for name in _SYSCALLS)
-        self._settings = _Settings((listener, control, root, lock, *syscalls), _FRAGMENTS)
+        syscalls = tuple(numbers.get(name, -1) for name in _SYSCALLS)
+        self._settings = _Settings((listener, control, root, lock), syscalls, False, _FRAGMENTS)
         self._notice = ctypes.create_string_buffer(_NOTICE_BYTES)
 
-    def serve(self) -> bytes | None:
+    def serve(self, *, may_remove: bool) -> bytes | None:
         """Answers what it can. Returns the first other notice, or None once there is a pause."""
+        self._settings.may_remove = may_remove
         is_left = _library.serve(ctypes.byref(self._settings), self._notice)
         return self._notice.raw if is_left else None

@@ -40,6 +40,10 @@ class TreeIndex:
         self._lock = threading.Lock()
         self.paths: frozenset[str] = frozenset()  # the same object until it differs
 
+    def has_changes(self) -> bool:
+        """Whether some are known to wait for `refresh`."""
+        return not self._lock.locked() and self._inotify.has_events()
+
     def needs_refresh(self) -> bool:
         """Quick. Where there are no watches, only `refresh` can tell."""
         if self._lock.locked() or self._pending or self._unwatched:

@@ -59,6 +59,12 @@ async def refresh(indexes: Iterable[TreeIndex]) -> None:
             await run_sync(index.refresh)
 
 
+async def catch_up(indexes: Iterable[TreeIndex]) -> None:
+    """Searches what a call has made, so that the next one need not wait for that."""
+    with suppress(RequestError):  # the next call says it
+        await refresh(indexes)
+
+
 def are_unchanged(findings: Findings) -> bool:
     """As of the last refresh."""
     return all(index.paths is paths for index, paths in findings.items())

@@ -1,4 +1,4 @@
-/* The supervisor's shortcut makes only usual names, and only beneath the directory it was given. */
+/* The supervisor's shortcut changes only usual names, and only beneath the directory it was given. */
 
 #include "fuzz.h"
 
@@ -15,9 +15,9 @@ static int check_and_remove(const char *path, const struct stat *info, int kind,
     return remove(path);
 }
 
-/* Each call is a byte (1 for mkdir, 2 for an absolute path) and a path. */
+/* Each call is a byte (2 for an absolute path; the rest choose the syscall) and a path. */
 TARGET {
-    static struct settings with = {.open = 1, .openat = 2, .mkdir = 3, .mkdirat = 4};
+    static struct settings with = {.numbers = {0, 1, 2, 3, 4, 5, 6, 7, 8}, .may_remove = true};
     static char *top, known[PATH_MAX];
     if (!top) {
         top = enter_directory();
@@ -35,11 +35,16 @@ TARGET {
     for (char *at = calls; at < calls + size; at += strlen(at + 1) + 2) {
         bool is_absolute = *at & 2 || at[1] == '/'; /* never a path of the machine's */
         snprintf(path, sizeof path, "%s%s%s", is_absolute ? known : "", is_absolute ? "/" : "", at + 1);
-        struct seccomp_notif call = {.pid = getpid(), .data.nr = *at & 1 ? with.mkdirat : with.openat};
-        __u64 arguments[] = {directory, (uintptr_t)path, *at & 1 ? 0700 : O_CREAT | O_WRONLY, 0600};
+        int choice = (*at & 1) | (*at >> 1 & 2);
+        int kinds[] = {OPENAT, MKDIRAT, UNLINKAT, FCHMODAT};
+        int thirds[] = {O_CREAT | O_WRONLY, 0700, *at & 8 ? AT_REMOVEDIR : 0, 0750};
+        struct seccomp_notif call = {.pid = getpid(), .data.nr = kinds[choice]};
+        __u64 arguments[] = {directory, (uintptr_t)path, thirds[choice], 0600};
         memcpy(call.data.args, arguments, sizeof arguments);
         answer(&with, &call);
     }
+    struct stat info;
+    assert(!fstat(directory, &info) && info.st_nlink && (info.st_mode & 0777) == 0700);
     close(directory);
     assert(!chdir(top) && !nftw(".", check_and_remove, 16, FTW_DEPTH | FTW_PHYS));
     return 0;

@@ -71,10 +71,10 @@ long judge(const struct traced_syscall *call, pid_t caller, const uint64_t *argu
 
 struct place {
     char real[PATH_MAX];
-    const struct bind *bind; /* that it lies in, or NULL */
+    const struct bind *bind;  /* that it lies in, or NULL */
     const struct bind *outer; /* that its directory lies in */
-    bool is_as_given;        /* the kernel would find the same from the tool's own words */
-    bool is_in_a_loop;       /* of links, and so was not found */
+    bool is_as_given;         /* the kernel would find the same from the tool's own words */
+    bool is_in_a_loop;        /* of links, and so was not found */
 };
 
 /* What becomes of a link at the end of a path. A slash after it turns KEEP into FOLLOW. */
