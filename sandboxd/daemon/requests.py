@@ -59,6 +59,8 @@ class Exchange:
     async def send(self, response: Message) -> None:
         """Waits for a caller that reads slowly. If it has gone, the RPC is cancelled."""
         async with self._sending:
+            if self.scope.cancel_called:  # grpcio never frees a write to an RPC that has ended
+                return
             try:
                 # grpcio cannot take a write back, and would refuse the next one.
                 with anyio.CancelScope(shield=True):

@@ -1,0 +1,74 @@
+"""The daemon's memory grows neither with reloads nor with cancelled calls."""
+
+import json
+import signal
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.daemon.wire import Wire
+from tests.servers.fixtures import server, value
+from tests.support import wait_until
+from tests.support.mcp_host import Host
+
+# The daemon, which on a signal prints how many objects of each type it holds.
+COUNTING = """
+import collections, gc, json, signal, sys
+from sandboxd.cli import main
+
+def count(*_):
+    gc.collect()
+    kinds = collections.Counter(type(one).__name__ for one in gc.get_objects())
+    print(json.dumps(kinds), flush=True)
+
+signal.signal(signal.SIGUSR1, count)
+sys.argv[1:] = ["serve"]
+main()
+"""
+
+
+@pytest.fixture
+def objects(own_daemon):
+    """Starts the daemon, and gives a function that counts its objects."""
+
+    def count():
+        process.send_signal(signal.SIGUSR1)
+        return Counter(json.loads(process.stdout.readline()))
+
+    options = {"env": own_daemon.env, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", COUNTING], **options) as process:
+        try:
+            wait_until(lambda: own_daemon.pid)
+            yield count
+        finally:
+            process.terminate()
+
+
+def test_old_configs_are_freed_while_a_host_stays_connected(own_daemon, objects):
+    def holds_few():
+        found = objects()
+        return 1 <= found["Config"] <= 4 and 1 <= found["Launch"] <= 12
+
+    with Host(own_daemon) as host:
+        for number in range(6):
+            grants = f'env.NUMBER = "{number}"'
+            kept = server("kept", grants=grants, keys='lifetime = "connection"')
+            own_daemon.configure(server("s", grants=grants) + kept)
+            for name in ("s_eval", "kept_eval"):
+                assert value(host, "os.environ['NUMBER']", name) == str(number)
+        wait_until(holds_few)
+
+
+def test_a_call_whose_deadline_passes_leaves_nothing_in_grpcio(own_daemon, objects):
+    client = own_daemon.client()
+    client.tools()
+    before = objects()["CallbackWrapper"]  # one for each batch of operations that has not ended
+    for _ in range(20):
+        with pytest.raises(TimeoutError):
+            client.call("run_shell", {"command": "sleep 600"}, timeout=0.05)
+    with Wire(own_daemon) as wire:
+        wait_until(lambda: not wire.status().calls)
+    assert before
+    wait_until(lambda: objects()["CallbackWrapper"] < before + 5)
