@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import sys
 
 import hypothesis
@@ -20,6 +21,9 @@ from sandboxd.changes.store import remove
 from tests.support import toolbox
 from tests.support.daemon import Daemon
 from tests.support.engine import engine, podman  # noqa: F401
+
+# A script's background job ignores SIGINT, and the programs that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",

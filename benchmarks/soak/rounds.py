@@ -129,6 +129,7 @@ class Soak:
             shown = f"{shorten(reply.text, 300)} {reply.notes}"
             around = self._faults.during(start, end)
             self._wrong.append(f"{kind.__name__} by {route}, {around}: {reply.outcome} {shown!r}")
+            print(f"wrong: {self._wrong[-1][:700]}", flush=True)  # the end may be hours away
 
     def _at_rest(self):
         """What is held once each kind of call has worked, with no host and nothing parked."""

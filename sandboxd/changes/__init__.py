@@ -1,1 +1,1 @@
-"""Change sets: what a call wrote under its `overlay` grants, kept until the user applies it."""
+"""Change sets: a call's `overlay` writes and held files, kept until the user applies them."""

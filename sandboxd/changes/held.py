@@ -91,7 +91,9 @@ class HeldStore:
             older = self._all()
             if about.changes:
                 _write(draft, about)
-            draft.rename(self._store.directory / about.call_id) if about.changes else draft.rmdir()
+                draft.rename(self._store.directory / about.call_id)
+            else:
+                draft.rmdir()
             git_flags.remember(self._store.directory, flagged)
             emptied = []
             for change_set in older:

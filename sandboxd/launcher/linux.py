@@ -11,6 +11,7 @@ MS_PRIVATE, MNT_DETACH = 0x40000, 2
 MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV, MOUNT_ATTR_IDMAP = 1, 2, 4, 0x100000
 AT_FDCWD, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x400, 0x1000, 0x8000
 OPEN_TREE_CLONE = 1
+RESOLVE_NO_XDEV, RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS, RESOLVE_IN_ROOT = 1, 2, 4, 16
 MOVE_MOUNT_F_EMPTY_PATH, MOVE_MOUNT_T_EMPTY_PATH = 4, 0x40
 MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
 PR_SET_DUMPABLE, PR_SET_KEEPCAPS = 4, 8
@@ -35,8 +36,10 @@ _NUMBERS = {
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # which is quicker, as it keeps the interpreter's lock
 _syscall, process_vm_readv = _libc.syscall, _libc.process_vm_readv
+_statfs = ctypes.CDLL(None).statfs  # it may wait for a server
 _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
-_HOW_SIZE = ctypes.c_size_t(24)
+_OPEN_HOW = struct.Struct("3Q")
+_OPEN_HOW_SIZE = ctypes.c_size_t(_OPEN_HOW.size)
 
 
 def _checked(result: int, what: str) -> int:
@@ -73,9 +76,16 @@ def setns(fd: int, kind: int) -> None:
     _checked(_libc.setns(fd, kind), "setns")
 
 
-def openat2(directory: int, path: bytes, how: bytes) -> int:
-    fd: int = _syscall(_NUMBERS["openat2"], directory, path, how, _HOW_SIZE)
+def openat2(directory: int, path: str, flags: int, resolve: int, mode: int = 0) -> int:
+    how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, mode, resolve)
+    fd: int = _syscall(_NUMBERS["openat2"], directory, os.fsencode(path), how, _OPEN_HOW_SIZE)
     return fd if fd >= 0 else _checked(fd, "openat2")
+
+
+def file_system_type(path: str) -> int:
+    """As in statfs(2), or 0 if that fails."""
+    _statfs(os.fsencode(path), answer := (ctypes.c_ulong * 32)())
+    return int(answer[0]) & 0xFFFFFFFF
 
 
 def linkat(source: str, directory: int, name: str) -> None:

@@ -4,7 +4,6 @@ import ctypes
 import fcntl
 import os
 import stat
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
@@ -18,7 +17,6 @@ MAX_FILES, MAX_DEPTH = 256, 16
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _CACHES = (".cache", ".npm", "__pycache__", "node-compile-cache")
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
-_RESOLVE_IN_ROOT = 0x10
 _libc = ctypes.CDLL(None)
 
 
@@ -53,10 +51,10 @@ class Scratch:
 
     def look_at(self, path: str) -> tuple[int, bool]:
         """The mode of what the sandbox has there, and whether its mount is writable."""
-        how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
         with ExitStack() as opened:
             opened.callback(os.close, root := self.open_root())
-            opened.callback(os.close, fd := linux.openat2(root, os.fsencode(path), how))
+            fd = linux.openat2(root, path, os.O_PATH, linux.RESOLVE_IN_ROOT)
+            opened.callback(os.close, fd)
             return os.fstat(fd).st_mode, not os.fstatvfs(fd).f_flag & os.ST_RDONLY
 
     def open_terminal(self) -> tuple[int, int]:

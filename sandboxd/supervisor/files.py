@@ -3,17 +3,14 @@
 import errno
 import os
 import stat
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 from sandboxd.launcher import linux
 
-_RESOLVE_NO_XDEV, _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT = 1, 4, 16
-_RESOLVE = _RESOLVE_NO_SYMLINKS | _RESOLVE_IN_ROOT
-_how = struct.Struct("3Q").pack
-_DIRECTORY = _how(os.O_PATH | os.O_DIRECTORY, 0, _RESOLVE)
+_RESOLVE = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_IN_ROOT
+_DIRECTORY = os.O_PATH | os.O_DIRECTORY
 _MAX_LINKS, _MAX_COPIED = 40, 256 << 20
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
@@ -40,12 +37,12 @@ class Files:
         self._root, self._translate = root, translate
 
     def open(self, path: str, flags: int, mode: int = 0) -> int:
-        how = _how(flags | os.O_NOFOLLOW, mode, _RESOLVE)
-        return linux.openat2(self._root, os.fsencode(self._translate(path) or "/"), how)
+        real = self._translate(path) or "/"
+        return linux.openat2(self._root, real, flags | os.O_NOFOLLOW, _RESOLVE, mode)
 
     def open_directory(self, path: str) -> int:
         """Fails with ELOOP if there is a link on the way."""
-        return linux.openat2(self._root, os.fsencode(self._translate(path) or "/"), _DIRECTORY)
+        return linux.openat2(self._root, self._translate(path) or "/", _DIRECTORY, _RESOLVE)
 
     def as_the_tool_sees(self, path: str) -> str:
         """Of a path that a syscall or a link under /proc gives."""
@@ -56,10 +53,10 @@ class Files:
         return f"self/fd/{self._root}{path}"
 
     def is_on_mount(self, directory: str, mount: str) -> bool:
-        how = _how(os.O_PATH, 0, _RESOLVE | _RESOLVE_NO_XDEV)
+        resolve = _RESOLVE | linux.RESOLVE_NO_XDEV
         top = self.open_directory(mount)
         try:
-            os.close(linux.openat2(top, os.fsencode(directory[len(mount) :] or "."), how))
+            os.close(linux.openat2(top, directory[len(mount) :] or ".", os.O_PATH, resolve))
         except OSError as failure:
             return failure.errno != errno.EXDEV
         finally:
@@ -70,7 +67,7 @@ class Files:
     def parent(self, path: str) -> Iterator[tuple[int, str]]:
         """The directory that holds `path`, and its name there."""
         directory, _, name = self._translate(path).rpartition("/")
-        fd = linux.openat2(self._root, os.fsencode(directory or "/"), _DIRECTORY)
+        fd = linux.openat2(self._root, directory or "/", _DIRECTORY, _RESOLVE)
         try:
             yield fd, name or "."
         finally:

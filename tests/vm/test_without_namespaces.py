@@ -23,6 +23,13 @@ class TestWithoutNamespaces(work.Limits, work.Work):
             assert other.poll() is None
             other.kill()
 
+    def test_a_grant_on_9p_can_be_read_and_the_rest_of_it_cannot(self, client):
+        def read(path):
+            return client.run(["cat", path], read=["/share/examples"])
+
+        assert b"import" in read("/share/examples/demo.py").check().stdout
+        assert read("/share/tests/vm/inside").exit_code
+
     def test_the_demo_passes(self):
         said = sh(sys.executable, "/share/examples/demo.py").stdout
         assert "Hello from api.example.com" in said

@@ -21,7 +21,7 @@ _STATUS = {
 
 def not_in_force(container: Container, host_uid: int) -> Iterator[str]:
     if container.host_uid != host_uid:
-        yield f"running the tool as uid {host_uid} of the host (is userns-remap on?)"
+        yield f"running the tool as uid {host_uid} of the machine (is userns-remap on?)"
     rows = (line.partition(b":") for line in container.read("/proc/1/status").splitlines())
     status = {name: value for name, _, value in rows}
     yield from (what for name, (value, what) in _STATUS.items() if int(status[name], 16) != value)

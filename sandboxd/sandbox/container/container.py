@@ -19,7 +19,6 @@ from sandboxd.sandbox.container.owner import LABEL, Owner
 # In /dev, which the runtime makes afresh, so that no image can put a link in the way.
 _INIT, _SOCKET = "/dev/.sandboxd-init", "/dev/.sandboxd-socket"
 _PATIENCE = 60
-_RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 2, 16
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,9 @@ class Container:
 
     def open(self, path: str, closer: ExitStack | None = None, flags: int = os.O_PATH) -> int:
         """As the container sees it: an image's links cannot lead out to the machine."""
-        how = struct.pack("3Q", flags | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS)
+        resolve = linux.RESOLVE_IN_ROOT | linux.RESOLVE_NO_MAGICLINKS
         try:
-            fd = linux.syscall("openat2", self.root, os.fsencode(path), how, len(how))
+            fd = linux.openat2(self.root, path, flags, resolve)
         except BlockingIOError:  # a rename somewhere on the machine raced with a `..`
             return self.open(path, closer, flags)
         except OSError as error:

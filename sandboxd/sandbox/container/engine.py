@@ -23,7 +23,7 @@ def find_socket(settings: DaemonSettings) -> str:
         path = named.removeprefix("unix://")
         if not path.startswith("/"):
             raise HostError(
-                f"DOCKER_HOST is {named}, but containers need an engine on this host; "
+                f"DOCKER_HOST is {named}, but containers need an engine on this machine; "
                 "set `engine` under [daemon] to the path of its socket"
             )
         return path

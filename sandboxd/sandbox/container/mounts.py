@@ -110,7 +110,7 @@ def _check(entry: Entry) -> None:
             "put that file in the link's place, or grant less"
         )
     elif is_within(entry.target, "/sys"):
-        cause = "show the host's / or /sys; grant less"
+        cause = "show the machine's / or /sys; grant less"
     else:
         return
     raise RequestError(f'a container cannot {cause}, or set backend = "process"')

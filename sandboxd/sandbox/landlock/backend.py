@@ -43,10 +43,11 @@ from sandboxd.sandbox.spec import Spec
 from sandboxd.sandbox.syscalls import seccomp
 from sandboxd.sandbox.usage.disks import Disk
 from sandboxd.sandbox.usage.meter import Meter
+from sandboxd.supervisor.broker import redirects
 
 LAYERS = ("landlock", "seccomp", "tracer")
 DIRECTORY = "scratch"  # in the state directory
-_HELD = ".held"  # as in supervisor/broker/redirects.py
+_9P = 0x01021997
 _END_SECONDS, _REMOVAL_SECONDS = 5, 2
 _CANNOT = {
     Capability.OBSERVE: "name refused files (--explain)",
@@ -62,6 +63,8 @@ class _Request:
     cgroups: Cgroups | None
     mount_plan: MountPlan
     view: View
+    # A rule belongs to an inode, and 9p makes a new one unless the path is held open.
+    held_open: list[str]
 
 
 class LandlockBackend:
@@ -107,7 +110,7 @@ class LandlockBackend:
         launch = view.for_the_tracer(launch)
         launch["filter"] = filters.first_filter(policy, view.hides_files)
         launch["tracing"] = Tracing(
-            rules=view.rules(abi),
+            rules=(rules := view.rules(abi)),
             syscalls=filters.traced_syscalls(),
             second_filter=filters.second_filter(policy),
             hides_files=view.hides_files,
@@ -127,6 +130,7 @@ class LandlockBackend:
             self._process.cgroups(settings),
             mount_plan,
             view,
+            [path for path, _ in rules if path[0] == "/" and linux.file_system_type(path) == _9P],
         )
         return Plan(
             spec,
@@ -147,6 +151,8 @@ class LandlockBackend:
         with ExitStack() as last:
             try:
                 with ExitStack() as ours:
+                    for path in request.held_open:
+                        _open(path, ours)
                     async with self._building:
                         cgroup = request.cgroups and request.cgroups.make(request.limits)
                         meter, cgroup_fds = last.enter_context(cgroup) if cgroup else (None, [])
@@ -197,7 +203,7 @@ def _handles(
         raise _refusal(need, HostError)
     machine, proc, own = (_open(path, stack) for path in ("/", f"{root}/proc", f"{root}/scratch"))
     written = [path for path, one in request.view.access.items() if one in ("write", "supervised")]
-    spaces = [path for path in written if not path.startswith("/")] + [_HELD]
+    spaces = [path for path in written if not path.startswith("/")] + [redirects.DIRECTORY]
     private = {entry.target: entry for entry in request.mount_plan.private.entries}
     shown = MountTable(private | request.mount_plan.table.entries)
     scratch = DirectoryScratch(own, root, spaces, request.limits.scratch, shown)

@@ -133,7 +133,7 @@ class UserSetup:
             if path := toolchains.directory(variable):
                 is_cache = variable == "XDG_CACHE_HOME" and self._profile.cache
                 self._make_private(path, str(self._cache) if is_cache else None)
-                if is_cache:  # as it always was with `cache = true`
+                if is_cache:
                     self.environment[variable] = path if self._is_private(path) else CACHE
         for name, path in toolchains.caches.items():
             found = self._user.find(path) if path else None

@@ -85,4 +85,4 @@ def failure(report: bytes) -> HostError:
         return Interrupted(message)
     if number in map(str, _REFUSALS) and (cause := likely_cause()):
         return FixableError(f"{message}; likely {cause.what}", cause.fix)
-    return HostError(f"{message}; `sandboxd doctor` shows what this host lacks")
+    return HostError(f"{message}; `sandboxd doctor` shows what this machine lacks")

@@ -10,7 +10,6 @@ import os
 import secrets
 import shutil
 import stat
-import struct
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
@@ -40,7 +39,6 @@ from sandboxd.sandbox.native.builder import Launch
 _log = logging.getLogger(__name__)
 
 _OPAQUE = "user.overlay.opaque"
-_RESOLVE_NO_SYMLINKS = 4
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_SPARE = 64
 # Comparing with the user's files is done before each call, or if that is slow, 1% of the time.
@@ -294,8 +292,7 @@ def _open_up(parent: int, name: str) -> None:
 def _opened(path: str, parent: int | None = None) -> Iterator[int]:
     """A directory, by a path with no link in it."""
     if parent is None:
-        how = struct.pack("3Q", _DIRECTORY | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
-        fd = linux.openat2(linux.AT_FDCWD, os.fsencode(path), how)
+        fd = linux.openat2(linux.AT_FDCWD, path, _DIRECTORY, linux.RESOLVE_NO_SYMLINKS)
     else:
         fd = os.open(path, _DIRECTORY, dir_fd=parent)
     try:

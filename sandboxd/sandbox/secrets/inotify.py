@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from sandboxd.launcher import linux
+
 OVERFLOW = -1  # in place of a watch: events were lost
 
 _ATTRIB, _NAMES, _IS_DIRECTORY = 0x4, 0x3C0, 0x40000000
@@ -43,14 +45,12 @@ class Inotify:
 
     def watch(self, directory: str, device: int) -> int | None:
         """None if changes there would go untold."""
-        path = os.fsencode(directory)
         if device not in self._is_local:
-            _libc.statfs(path, answer := (ctypes.c_ulong * 32)())
-            self._is_local[device] = answer[0] & 0xFFFFFFFF in _LOCAL
+            self._is_local[device] = linux.file_system_type(directory) in _LOCAL
         if not self._is_local[device]:
             return None
         mask = _ATTRIB | _NAMES | _ONLY_DIRECTORY | _DONT_FOLLOW
-        watch: int = _libc.inotify_add_watch(self._fd, path, mask)
+        watch: int = _libc.inotify_add_watch(self._fd, os.fsencode(directory), mask)
         return watch if watch >= 0 else None
 
     def unwatch(self, watch: int) -> None:

@@ -9,7 +9,6 @@ import ctypes
 import errno
 import os
 import socket
-import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -22,7 +21,6 @@ from sandboxd.sandbox.syscalls.file_syscalls import absolute, peek
 from sandboxd.sandbox.syscalls.seccomp import Attempt, numbers
 
 MAX_WAITING = 64
-_RESOLVE_IN_ROOT = 0x10
 _UNIX = socket.AF_UNIX.to_bytes(2, sys.byteorder)
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -87,11 +85,11 @@ class Connector:
         address = peek(attempt.pid, pointer)[: min(size & 0xFFFFFFFF, 128)]
         if not (address.startswith(_UNIX) and (name := address[2:].partition(b"\0")[0])):
             return fd, address
-        path = os.fsencode(absolute(attempt.pid, None, os.fsdecode(name)))
-        how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
+        path = absolute(attempt.pid, None, os.fsdecode(name))
         opened.callback(os.close, root := self._scratch.open_root())
         with self._scratch.as_tool():
-            opened.callback(os.close, found := linux.openat2(root, path, how))
+            found = linux.openat2(root, path, os.O_PATH, linux.RESOLVE_IN_ROOT)
+            opened.callback(os.close, found)
         link = f"/proc/self/fd/{found}"
         entry = self._table.entries.get(os.readlink(link))
         is_named = entry and entry.source and os.path.samestat(entry.info, os.fstat(found))

@@ -5,7 +5,6 @@ import fcntl
 import os
 import re
 import stat
-import struct
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -15,7 +14,6 @@ from sandboxd.supervisor.broker.rights import Rights, process_of
 from sandboxd.supervisor.files import error
 from sandboxd.supervisor.notifications import Syscall
 
-_RESOLVE_NO_MAGICLINKS = 2
 _MAX_WAITING = 64
 _LINK = re.compile(r"/proc/+(\d+)(?:/task/\d+)?/+(fd/\d+|cwd|exe)(/.*)?", re.DOTALL)
 _TERMINAL = re.compile(r"/dev/pts/(\d+)")
@@ -68,8 +66,8 @@ class Reading:
                 if not found[3]:
                     return directory
                 path = f".{found[3]}"
-        how = struct.pack("3Q", os.O_PATH | flags, 0, _RESOLVE_NO_MAGICLINKS)
-        return self._closing(linux.openat2(directory, os.fsencode(path), how))
+        resolve = linux.RESOLVE_NO_MAGICLINKS
+        return self._closing(linux.openat2(directory, path, os.O_PATH | flags, resolve))
 
 
 def _controlling_terminal(thread: int) -> str:

@@ -1,1 +1,1 @@
-"""Templates: import once inside a sandbox, then fork a sandbox inside it for each call."""
+"""Templates: import once inside a sandbox, then resume that memory image in each call's own."""
