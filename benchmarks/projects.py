@@ -11,11 +11,12 @@ from benchmarks.frame import sandboxed, spawn
 from benchmarks.overhead import FUNCTION
 
 MAKEFILE = "app: $(patsubst %.c,%.o,$(wildcard *.c))\n\t$(CC) -shared -o $@ $^\n"
+UNGUARDED = '[profiles.unguarded]\nextends = "project"\nwrite_auto_run = true'
 ENV = {"LC_ALL": "C", "PATH": "/usr/bin:/bin"}
 
 
 def run(bench):
-    with bench.daemon() as daemon, tempfile.TemporaryDirectory(dir="/var/tmp") as top:
+    with bench.daemon(UNGUARDED) as daemon, tempfile.TemporaryDirectory(dir="/var/tmp") as top:
         for suite in (_build, _unpack, _large):
             (project := Path(top, suite.__name__)).mkdir()
             suite(bench, daemon, project)
@@ -23,16 +24,24 @@ def run(bench):
 
 def _compare(bench, daemon, project, what, script, at_most, rounds):
     """`script` gets a new number in $1 each time."""
-    client, numbers = daemon.client(project=project), count()
-    # Or the daemon would search what the bare spawn made, in its own turn.
-    outside = shutil.copytree(project, f"{project}-outside")
+    numbers = count()
 
     def argv():
         return ["sh", "-c", script, "sh", str(next(numbers))]
 
+    def copy(name):
+        """Or the daemon would search one contestant's files in another's turn."""
+        return shutil.copytree(project, f"{project}-{name}")
+
+    def inside(profile):
+        client = daemon.client(project=copy(profile))
+        return lambda: sandboxed(client, argv(), profile=profile, env=ENV)()
+
+    outside = copy("outside")
     contestants = {
         "bare spawn": lambda: spawn(argv(), cwd=outside, env=ENV)(),
-        "sandboxd": lambda: sandboxed(client, argv(), profile="project", env=ENV)(),
+        "sandboxd": inside("project"),
+        "with write_auto_run": inside("unguarded"),
     }
     times = bench.compare(f"{what}: `{script}`", contestants, rounds=rounds)
     bench.ratio(what, times, "bare spawn", at_most=at_most)

@@ -1,4 +1,4 @@
-"""A sandbox from either back end: started once, and destroyed after."""
+"""A sandbox from any back end: started once, and destroyed after."""
 
 import asyncio
 import os

@@ -38,7 +38,7 @@ LOST = "the supervisor of the sandbox's writes was lost; see the daemon's log"
 
 class HeldWrites(NamedTuple):
     denials: tuple[Denial, ...] = ()
-    reminder: str | None = None  # of what earlier calls had held, and this one saw
+    reminder: str | None = None  # of what earlier calls had held
 
 
 class SupervisorClient:
@@ -133,7 +133,8 @@ class SupervisorClient:
         hints |= dict.fromkeys(answer["too_large"], _TOO_LARGE)
         denials = (Denial(DenialKind.FILE, printable(path), 1, hints[path]) for path in hints)
         earlier = sorted({one for one, _ in self._shown} - {call_id})
-        return HeldWrites(tuple(denials), _reminder(earlier) if earlier else None)
+        is_shown = self._plan.spec.profile.backend != "container"
+        return HeldWrites(tuple(denials), _reminder(earlier, is_shown) if earlier else None)
 
     async def missed_writes(self) -> list[tuple[str, str]]:
         """The latest paths, each with its syscall, where a change may have been refused."""
@@ -191,8 +192,9 @@ def _held(call_id: str) -> str:
     )
 
 
-def _reminder(ids: list[str]) -> str:
+def _reminder(ids: list[str], is_shown: bool) -> str:
     return (
-        f"this call saw changes that are still held for review ({', '.join(ids[:5])}); the user "
-        "can `show`, `apply` or `discard` them with `sandboxd changes`"
+        f"this call {'saw' if is_shown else 'did not see the'} changes that are still held for "
+        f"review ({', '.join(ids[:5])}); the user can `show`, `apply` or `discard` them with "
+        "`sandboxd changes`"
     )

@@ -1,4 +1,4 @@
-"""The engine's seccomp profile, from the table that both back ends share."""
+"""The engine's seccomp profile, from the table that all back ends share."""
 
 import json
 from functools import lru_cache
