@@ -42,7 +42,10 @@ SEEDS = {
     "c_paths": [b"/d/one/../f\0../b\0/d/two\0", b"\1b/./two/\0/b/\0one\0", b"/proc/1/fd\0.\0f\0"],
     "c_script": [b"#! /d/f  -x y \nbody", b"#!f\n"],
     "c_image": [_IMAGE, b"7f00-7f10 rw-p 00001000 08:01 42    /lib/a b.so\n"],
-    "c_shortcut": [b"\1new\0\0new/file\0\1./a/b\0\0A.PEM\0\2c\0\0../d\0"],
+    "c_shortcut": [
+        b"\1new\0\0new/file\0\1./a/b\0\0A.PEM\0\2c\0\0../d\0",
+        b"\0a\0\5a\0\15a\0\4a\0\1b\0\14b\0",
+    ],
 }
 
 

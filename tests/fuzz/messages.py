@@ -2,12 +2,16 @@
 
 import json
 import re
+import socket
+import struct
 from contextlib import suppress
+from types import SimpleNamespace
+from unittest.mock import patch
 
 from google.protobuf.message import DecodeError
 
 from sandboxd.base.errors import RequestError
-from sandboxd.client.light import hpack, protobuf
+from sandboxd.client.light import hpack, protobuf, rpc
 from sandboxd.parsing import arguments
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
 from sandboxd.servers import named_paths, names
@@ -88,7 +92,7 @@ def server_sent_events(data):
     assert events == list(_events(data))
 
 
-# These two read only what the daemon's own grpcio sends, so damage may raise IndexError, and an
+# These three read only what the daemon's own grpcio sends, so damage may raise IndexError, and an
 # integer of thousands of bytes may be slow.
 @target(b"\x88\x40\x0bgrpc-status\x010\xbe\x3f\x01", "a=b c=d", errors=(IndexError,))
 def header_blocks(data):
@@ -97,6 +101,52 @@ def header_blocks(data):
     words = [word[:126] for word in re.findall(r"[!-~]+", data.decode("latin-1"))]
     headers = dict(zip(words[::2], words[1::2], strict=False))
     assert hpack.decode(hpack.encode(headers)) == headers
+
+
+class _Connected(socket.socket):
+    def connect_ex(self, _):
+        return 0
+
+
+_LOCATIONS = SimpleNamespace(
+    find=lambda: SimpleNamespace(state="", runtime=""),
+    make_private=lambda *_: None,
+    socket_address=str,
+)
+
+
+def _frame(kind, payload, flags=0, stream=0):
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+
+
+def _read_by_the_client(frames):
+    """The stream's data, and what the client sends back."""
+    daemon, near = socket.socketpair()
+    with daemon, _Connected(fileno=near.detach()) as near:
+        with patch.multiple(rpc, socket=lambda _: near, locations=_LOCATIONS):
+            client = rpc.Rpc()
+        daemon.sendall(frames)
+        daemon.shutdown(socket.SHUT_WR)
+        client._read_frames()
+        near.shutdown(socket.SHUT_WR)
+        return b"".join(iter(client._data.get, None)), daemon.recv(1 << 16)
+
+
+@target(
+    _frame(4, b"\0\4\0\1\0\0") + _frame(8, b"\0\0\0\1") + _frame(6, bytes(8)) + _frame(0, b"a"),
+    _frame(1, b"\x88", 4, 1) + _frame(9, b"\x40\x0bgrpc-status\x010", 4, 1) + _frame(3, bytes(4)),
+    errors=(IndexError, struct.error),
+)
+def http2_frames(data):
+    _read_by_the_client(data[:256])
+    yield
+    pieces = list(chunks(data := data[:256]))[:40]
+    pings = [piece[:8].ljust(8) for piece in pieces]
+    frames = (_frame(0, one, 0, 1) + _frame(6, one[:8].ljust(8)) for one in pieces)
+    cut_short = _frame(0, data + b"x", 0, 1)[:-1]
+    received, sent = _read_by_the_client(b"".join(frames) + cut_short)
+    assert received == b"".join(pieces)
+    assert sent == b"".join(_frame(6, ping, flags=1) for ping in pings)
 
 
 @target(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-_MODULES = ("network", "messages", "files", "words")
+_MODULES = ("network", "relays", "messages", "files", "words")
 _TARGETS = {}
 
 

@@ -17,6 +17,7 @@ FOUND = [
     ("git_indexes", _ENTRY + b"a name that ends in the hash\0\1\1"),
     ("json_with_comments", b"/*"),
     ("deny_paths", b"[b-a]"),
+    ("dns_relay", b"\xff\xff\0\1after an empty datagram"),
     ("masked_arguments", b'{"password": "\\ud800bcd"}'),
 ]
 # The middle is repeated. Each took quadratic time, which at this size is past any test's limit.
@@ -31,7 +32,7 @@ SLOW = [
     ("tool_complaints", (b"a", b":", b"b")),
     ("tool_complaints", (b"a", b":1", b"b")),
 ]
-FOUND_IN_C = {"c_paths": [b"\1b/two/\0\0/d\0"]}
+FOUND_IN_C = {"c_paths": [b"\1b/two/\0\0/d\0"], "c_shortcut": [b"\5\0"]}
 
 
 @pytest.mark.parametrize("name", targets())

@@ -12,6 +12,7 @@ from sandboxd.base.text import printable
 from sandboxd.cli._times import parse_time
 from sandboxd.parsing import arguments, scripts, units
 from sandboxd.parsing.placeholders import Template
+from sandboxd.policy import advice
 from sandboxd.sandbox.hints import complaints
 from sandboxd.servers.packages.command_line import plain_words, recognise
 from tests.fuzz.target import target
@@ -93,6 +94,17 @@ def tool_complaints(data):
     yield
     assert all(isinstance(one, str) for one in found)
     assert printable(text).isprintable()
+
+
+@target(
+    '/a "b"/{{c}}\\\n', 'set write = ["/"] in the profile', 'add "a" to the profile\'s `network`'
+)
+def advice_in_hints(data):
+    """A tool chooses the path, which a hint may also quote ahead of its advice."""
+    path = fsdecode(data[:4096])
+    found = advice.parse(f"{path} is not in the sandbox; {advice.set_list('read', path)}")
+    yield
+    assert found == ("read", path)
 
 
 @target(_SCRIPT)

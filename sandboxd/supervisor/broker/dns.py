@@ -31,20 +31,21 @@ class DnsRelay:
             end.bind(_NAME + os.urandom(12))
         ours.setblocking(False)
         self._ends[ours.fileno()] = ours, os.fstat(theirs.fileno()).st_ino
-        self.events.register(ours, select.EPOLLIN)
+        self.events.register(ours, select.EPOLLIN | select.EPOLLRDHUP)
         return theirs
 
     def relay(self) -> None:
-        for fd, _ in self.events.poll(0):
+        for fd, happened in self.events.poll(0):
             with suppress(OSError):  # as if the datagram were lost
-                self._answer() if fd == self._server.fileno() else self._ask(fd)
+                self._answer() if fd == self._server.fileno() else self._ask(fd, happened)
 
-    def _ask(self, fd: int) -> None:
+    def _ask(self, fd: int, happened: int) -> None:
         end, query = self._ends[fd][0], b""
         with suppress(ConnectionError):
             query = end.recv(512)
         if not query:
-            self._ends.pop(fd)[0].close()
+            if happened & select.EPOLLRDHUP:  # or else it was an empty datagram
+                self._ends.pop(fd)[0].close()
             return
         self._count = (self._count + 1) % 4096
         self._asked[ours := self._count.to_bytes(2)] = end, query[:2]

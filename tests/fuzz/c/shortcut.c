@@ -24,7 +24,7 @@ TARGET {
         snprintf(known, sizeof known, "%s/known", top);
         mkdir(known, 0700);
         with.root = open("/", O_PATH), with.lock = open(".", O_RDONLY);
-        with.fragments = "/.\0.pem/\0";
+        with.fragments = "/.\0//\0.pem/\0";
     }
     int directory = open(known, O_PATH);
     forget();
@@ -41,7 +41,14 @@ TARGET {
         struct seccomp_notif call = {.pid = getpid(), .data.nr = kinds[choice]};
         __u64 arguments[] = {directory, (uintptr_t)path, thirds[choice], 0600};
         memcpy(call.data.args, arguments, sizeof arguments);
-        answer(&with, &call);
+        bool by_descriptor = call.data.nr == FCHMODAT && *at & 8;
+        int file = by_descriptor ? open_beneath(directory, at + 1, O_RDONLY, 0) : -1;
+        if (by_descriptor) call.data = (struct seccomp_data){.nr = FCHMOD, .args = {file, 0751}};
+        if (answer(&with, &call) && by_descriptor) {
+            struct stat info;
+            assert(!fstat(file, &info) && (info.st_mode & 0777) == 0751);
+        }
+        close(file);
     }
     struct stat info;
     assert(!fstat(directory, &info) && info.st_nlink && (info.st_mode & 0777) == 0700);
