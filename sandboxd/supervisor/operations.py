@@ -150,6 +150,8 @@ class Operations:
         linux.linkat(f"self/fd/{fd}", target.directory, target.name)
 
     def unlink(self, call: Syscall, at: int, address: int, flags: int) -> None:
+        if flags & _INT & ~_AT_REMOVEDIR:
+            raise error(errno.EINVAL)
         found, is_directory = self._find(call, call.path(at, address)), flags & _AT_REMOVEDIR
         if found.path in self.mount_points:
             raise error(errno.EBUSY)

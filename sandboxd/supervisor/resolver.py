@@ -67,13 +67,13 @@ class Resolver:
         """Another sandbox must not rename things between a check here and its change."""
         self._is_exclusive = exclusive
         self._named = ()
-        if exclusive:
-            shortcut.forget()
         fcntl.flock(self._lock, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
 
     def end(self) -> None:
         while self._fds:
             os.close(self._fds.pop())
+        if self._is_exclusive:  # such a change can outdate what was found on the way to it
+            shortcut.forget()
         fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def require_exclusive(self) -> None:

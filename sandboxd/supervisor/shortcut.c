@@ -26,8 +26,6 @@
 #include <unistd.h>
 
 enum { MAX_DIRECTORIES = 256, MAX_THREADS = 64, MAX_PATH = 512, IDLE_MILLISECONDS = 5 };
-/* How long one taking of the lock serves further calls. Other sandboxes may be waiting for it. */
-static const double LOCK_SECONDS = 0.001;
 
 /* In the order of shortcut.py. An odd one takes a directory's descriptor first. */
 enum kind { OPEN, OPENAT, MKDIR, MKDIRAT, UNLINK, UNLINKAT, CHMOD, FCHMODAT, FCHMOD, KINDS };
@@ -51,7 +49,6 @@ static struct link {
     unsigned thread; /* 0 if there is none */
     int at, fd;
 } links[MAX_THREADS];
-static double locked_since; /* 0 unless the lock is held */
 
 static double now(void) {
     struct timespec time;
@@ -127,13 +124,14 @@ static ssize_t read_directory(int listener, const struct seccomp_notif *call, in
     return size;
 }
 
-/* Where the file is that `fchmod` names. Its link has no mode if it was opened with O_PATH. */
-static bool read_descriptor(int listener, const struct seccomp_notif *call, char *path) {
+/* The file that `fchmod` names, and where. Its link has no mode if it was opened with O_PATH. */
+static bool read_descriptor(int listener, const struct seccomp_notif *call, char *path,
+                            struct stat *file) {
     char name[48];
     struct stat info;
     snprintf(name, sizeof name, "%u/fd/%d", call->pid, (int)call->data.args[0]);
     ssize_t size = readlink(name, path, MAX_PATH - 1);
-    if (size <= 0 || size == MAX_PATH - 1 || lstat(name, &info)) return false;
+    if (size <= 0 || size == MAX_PATH - 1 || lstat(name, &info) || stat(name, file)) return false;
     path[size] = '\0';
     bool is_named = *path == '/' && !strstr(path, " (deleted)");
     return is_named && info.st_mode & (S_IRUSR | S_IWUSR) && is_waiting(listener, call);
@@ -234,14 +232,18 @@ static bool remove_name(const struct settings *with, __u64 cookie, char *path, c
     return is_done;
 }
 
-/* A file with a second name may be one of the user's cache, which Python copies first. */
-static bool set_mode(const struct settings *with, __u64 cookie, char *path, int mode) {
+/* A file with a second name may be one of the user's cache, which Python copies first.
+ * `opened` is the file that is meant, if a descriptor named it: another may have its path by now.
+ */
+static bool set_mode(const struct settings *with, __u64 cookie, char *path, int mode,
+                     const struct stat *opened) {
     char link[32];
     struct stat info;
     int file = open_beneath(with->root, path, O_PATH, 0);
     if (file < 0) return false;
     snprintf(link, sizeof link, "self/fd/%d", file);
     bool is_own = !fstat(file, &info) && (S_ISDIR(info.st_mode) || info.st_nlink == 1);
+    if (is_own && opened) is_own = info.st_dev == opened->st_dev && info.st_ino == opened->st_ino;
     bool is_done = is_own && !chmod(link, mode & 07777);
     close(file);
     if (is_done) reply(with->listener, cookie, 0);
@@ -250,7 +252,7 @@ static bool set_mode(const struct settings *with, __u64 cookie, char *path, int 
 
 /* `rest` are the arguments after the path. */
 static bool carry_out(const struct settings *with, __u64 cookie, enum kind kind, char *path,
-                      const __u64 *rest) {
+                      const __u64 *rest, const struct stat *opened) {
     char *name = strrchr(path, '/'), *known = name;
     while (known && !is_known(path, known - path)) known = memrchr(path, '/', known - path);
     if (!known || !are_usual(known, with->fragments)) return false;
@@ -267,13 +269,8 @@ static bool carry_out(const struct settings *with, __u64 cookie, enum kind kind,
         case UNLINKAT:
             return remove_name(with, cookie, path, name, rest[0]);
         default:
-            return set_mode(with, cookie, path, rest[0]);
+            return set_mode(with, cookie, path, rest[0], kind == FCHMOD ? opened : NULL);
     }
-}
-
-static void unlock(const struct settings *with) {
-    if (locked_since) flock(with->lock, LOCK_UN);
-    locked_since = 0;
 }
 
 static bool answer(const struct settings *with, const struct seccomp_notif *call) {
@@ -290,15 +287,14 @@ static bool answer(const struct settings *with, const struct seccomp_notif *call
     if (kind <= MKDIRAT ? !has_umask : kind <= UNLINKAT && !with->may_remove) return false;
 
     char path[2 * MAX_PATH];
-    if (kind == FCHMOD ? !read_descriptor(with->listener, call, path)
+    struct stat opened;
+    if (kind == FCHMOD ? !read_descriptor(with->listener, call, path, &opened)
                        : !read_path(with->listener, call, has_at, path))
         return false;
-    if (!locked_since) {
-        if (flock(with->lock, LOCK_SH | LOCK_NB)) return false;
-        locked_since = began;
-    }
-    bool is_answered = carry_out(with, call->id, kind, path, rest);
-    if (began > locked_since + LOCK_SECONDS) unlock(with);
+    /* For this call alone: flock lets no one have it exclusively while shared holders overlap. */
+    if (flock(with->lock, LOCK_SH | LOCK_NB)) return false;
+    bool is_answered = carry_out(with, call->id, kind, path, rest, &opened);
+    flock(with->lock, LOCK_UN);
     return is_answered;
 }
 
@@ -312,7 +308,6 @@ bool serve(const struct settings *with, struct seccomp_notif *call) {
         if (ioctl(with->listener, SECCOMP_IOCTL_NOTIF_RECV, call)) break;
         is_left = !answer(with, call);
     }
-    unlock(with);
     sigprocmask(SIG_SETMASK, &before, NULL);
     return is_left;
 }

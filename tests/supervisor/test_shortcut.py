@@ -1,14 +1,20 @@
 """Changes that come in a run of others, which the supervisor's C code makes on its own."""
 
 import fnmatch
+import os
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from sandboxd.launcher import linux
 from sandboxd.policy import auto_run, secret_files
 from sandboxd.supervisor import shortcut
 
 pytestmark = pytest.mark.also_root
+
+RENAME_EXCHANGE = 2
 
 # No program starts between two steps, since that would have the supervisor begin again.
 STEPS = """python3 - <<'END'
@@ -24,7 +30,7 @@ END"""
 
 def test_every_name_that_a_rule_mentions_is_left_to_python():
     globs = [*auto_run.NAMES, *auto_run.GIT_FILES, *secret_files.GLOBS, "head", "*.git"]
-    for glob in [*globs, f"*{auto_run.SUFFIX}"]:
+    for glob in [*globs, f"*{auto_run.SUFFIX}", "", ".", ".."]:
         name = re.sub(r"[*?]", "x", glob)
         assert fnmatch.fnmatch(name, glob)
         assert any(one in f"/{name}/" for one in shortcut.fragments()), name
@@ -85,8 +91,9 @@ def test_removals_and_new_modes_are_as_outside(project):
         "gone = os.open('7.txt', os.O_RDONLY); os.remove('7.txt'); write('7.txt (deleted)')\n"
         "os.fchmod(gone, 0o400); print(oct(os.fstat(gone).st_mode))\n"
         "for name in ('a', 'b', 'a/1.txt/', 'a/b/c', '8.txt/a'): attempt(os.remove, name)\n"
+        "import ctypes; print(ctypes.CDLL(None).unlinkat(-100, b'8.txt', 1))  # no such flag\n"
         "for name in ('a', '8.txt', 'a/.'): attempt(os.rmdir, name)\n"
-        "attempt(os.chmod, 'b', 0o600); attempt(os.chmod, '8.txt/', 0o600)"
+        "for name in ('b', '8.txt/', ''): attempt(os.chmod, name, 0o600)"
     )
     expected = project.outside(script), project.tree()
     project.empty()
@@ -128,3 +135,73 @@ def test_a_new_mode_does_not_reach_the_cache_that_a_package_is_linked_from(proje
     ).check()
     assert (package / "index.js").stat().st_mode & 0o777 == 0o755
     assert cached.stat().st_mode & 0o777 == 0o644
+
+
+def test_a_directory_that_has_just_become_a_working_tree_is_guarded(project):
+    project.outside("git init -q; git config core.hooksPath scripts; mkdir a")
+    steps = (
+        "gone = os.open('gone', os.O_CREAT | os.O_RDWR); os.remove('gone')\n"
+        "open('a/pointer', 'w').write('gitdir: ../.git\\n'); os.rename('a/pointer', 'a/.git')\n"
+        "open(f'/proc/self/fd/{gone}', 'w').close()  # has the umask read, and no path\n"
+        "os.mkdir('a/scripts'); write('a/scripts/pre-commit')"
+    )
+    result = project.inside(STEPS % steps).check()
+    assert (project.path / "a/.git").is_file()
+    assert not (project.path / "a/scripts/pre-commit").exists()
+    assert project.refused(result) == ["a/scripts"]
+
+
+@pytest.mark.slow
+def test_fchmod_changes_the_open_file_while_another_takes_its_name(project):
+    project.outside("touch b")
+    steps = (
+        "mine = os.open('mine', os.O_CREAT | os.O_RDWR); os.rename('mine', 'a'); write('started')\n"
+        "import time; end, mode = time.monotonic() + 3, 0o600\n"
+        "while time.monotonic() < end and (mode := mode ^ 0o100):\n"
+        "    os.fchmod(mine, mode); assert os.fstat(mine).st_mode & 0o777 == mode"
+    )
+    with ThreadPoolExecutor() as pool, (project.path / "b").open() as other:
+        call = pool.submit(project.inside, STEPS % steps)
+        directory = os.open(project.path, os.O_PATH)
+        while not (call.done() or (project.path / "started").exists()):
+            time.sleep(0.001)
+        while not call.done():
+            linux.renameat2(directory, "a", directory, "b", RENAME_EXCHANGE)
+        os.close(directory)
+        call.result().check()
+        assert os.fstat(other.fileno()).st_mode & 0o777 == 0o644
+
+
+def test_hidden_and_read_only_files_among_them_stay(project):
+    project.outside("mkdir kept; touch plain hidden kept/a; chmod 644 hidden kept/a")
+    project.daemon.configure(
+        f'[profiles.project]\ndeny_paths = ["{project.path}/hidden"]\n'
+        f'read = ["{project.path}/kept"]'
+    )
+    steps = (
+        "for name in ('hidden', 'kept/a', 'kept', 'plain'):\n"
+        "    for act in (lambda: os.chmod(name, 0o700), lambda: os.remove(name)):\n"
+        "        try: warm(); act(); print(name)\n"
+        "        except OSError: pass"
+    )
+    before = project.tree()
+    assert project.inside(STEPS % steps).check().stdout == b"plain\nplain\n"
+    assert project.tree(skip=[r"\.txt$"]) == {n: e for n, e in before.items() if n != "plain"}
+
+
+def test_threads_and_processes_with_their_own_directories_and_umasks_are_as_outside(project):
+    script = STEPS % (
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "def work(name):\n"
+        "    os.mkdir(name); at = os.open(name, os.O_RDONLY)\n"
+        "    for one in 'abcd': file = os.open(one, os.O_CREAT | os.O_WRONLY, dir_fd=at)\n"
+        "    os.fchmod(file, 0o604); os.chmod('c', 0o640, dir_fd=at); os.remove('b', dir_fd=at)\n"
+        "for mask in (0, 0o27, 0o77):\n"
+        "    if not os.fork():\n"
+        "        os.mkdir(str(mask)); os.chdir(str(mask)); os.umask(mask)\n"
+        "        list(ThreadPoolExecutor(8).map(work, map(str, range(30)))); os._exit(0)\n"
+        "print([os.wait()[1] for _ in range(3)])"
+    )
+    expected = project.outside(script), project.tree()
+    project.empty()
+    assert (project.inside(script).check().stdout, project.tree()) == expected
