@@ -81,7 +81,8 @@ class SupervisorClient:
             observed=list(seccomp.numbers(seccomp.observed_by(spec))),
         )
         lock_path = spec.snapshot.dirs.state / "supervisors.lock"
-        with self._their_control, self._their_notices, lock_path.open("ab") as lock:
+        # On NFS, a shared lock needs the file open for reading.
+        with self._their_control, self._their_notices, lock_path.open("a+b") as lock:
             fds = [self._their_control.fileno(), self._their_notices.fileno(), handles.syscalls]
             fds += [root, lock.fileno(), *filter(None, [namespace])]
             with ExitStack() as sources:

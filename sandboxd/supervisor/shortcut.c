@@ -25,7 +25,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_DIRECTORIES = 256, MAX_THREADS = 64, MAX_PATH = 512, IDLE_MILLISECONDS = 5 };
+enum { MAX_DIRECTORIES = 256, MAX_THREADS = 64, MAX_PATH = 512, IDLE_MILLISECONDS = 20 };
 
 /* In the order of shortcut.py. An odd one takes a directory's descriptor first. */
 enum kind { OPEN, OPENAT, MKDIR, MKDIRAT, UNLINK, UNLINKAT, CHMOD, FCHMODAT, FCHMOD, KINDS };
