@@ -1,17 +1,22 @@
 """A user with a home directory of their own, who runs the same script outside and inside."""
 
+import itertools
 import subprocess
 import textwrap
 
 import pytest
 
+from sandboxd.changes.store import remove
 from tests.support import need
+from tests.support.daemon import Daemon
+
+_NUMBERS = itertools.count()
 
 
 class User:
-    def __init__(self, daemon):
+    def __init__(self, daemon, project="shop"):
         self.daemon, self.home = daemon, daemon.home
-        self.project = self.home / "src/shop"
+        self.project = self.home / "src" / project
         self.project.mkdir(parents=True)
         self.env = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
 
@@ -57,9 +62,33 @@ class User:
         return expected
 
 
+@pytest.fixture(scope="session")
+def _users_daemon():
+    with Daemon() as shared:
+        yield shared
+
+
 @pytest.fixture
-def user(own_daemon):
-    return User(own_daemon.start())
+def user(request, monkeypatch):
+    """Quick tests share a daemon, unless they also ask for `own_daemon`."""
+    if "own_daemon" in request.fixturenames or request.node.get_closest_marker("slow"):
+        yield User(request.getfixturevalue("own_daemon").start())
+        return
+    daemon = request.getfixturevalue("_users_daemon")
+    daemon.configure("")
+    if not daemon.pid:
+        daemon.start()
+    monkeypatch.setenv("SANDBOXD_HOME", daemon.env["SANDBOXD_HOME"])
+    # A project with a new path gets a new private home and cache.
+    yield User(daemon, f"shop{next(_NUMBERS)}")
+    daemon.close_clients()
+    # The daemon distrusts files in a tree that was once writable, so it must forget those too.
+    for path in [*daemon.home.iterdir(), *daemon.dirs.state.glob("write-grants/*")]:
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+        else:
+            remove(path)
+    daemon.check_log()
 
 
 @pytest.fixture

@@ -113,7 +113,8 @@ def test_a_repositorys_setting_that_leads_outside_stops_the_commit(committer, ke
 
 
 def test_a_filter_that_cannot_run_stops_the_commit(committer):
-    configure(committer, {"notes": "", "src/shop/.gitattributes": "*.txt filter=upper"})
+    configure(committer, {"notes": ""})
+    committer.write({".gitattributes": "*.txt filter=upper"}, committer.project)
     committer.outside("git config --global filter.upper.clean 'cat ~/notes && tr a-z A-Z'")
     assert "filter 'upper' failed" in committer.attempt(COMMIT).stderr
     assert "+NEW" in committer.inside(f"{COMMIT}; {SHOW}", "--read", committer.home / "notes")
@@ -158,13 +159,14 @@ def test_git_lfs(committer):
 
 
 @pytest.mark.parametrize("key", ["core.excludesFile", "user.signingkey", "include.path"])
-@pytest.mark.parametrize("name", ["src/shop/hidden", "private"])
+@pytest.mark.parametrize("name", ["hidden", "../../private"])
 def test_a_repositorys_setting_brings_no_hidden_file_in(committer, key, name):
     committer.daemon.configure('[profiles.project]\ndeny_paths = ["{project}/hidden"]')
-    committer.write({name: "sk-canary\n", ".config/git/ignore": "shown\n"})
+    path = (committer.project / name).resolve()
+    committer.write({path: "sk-canary\n", ".config/git/ignore": "shown\n"})
     look = "env; grep -rsh -e canary -e shown /etc/git* /.sandboxd ~/.gitconfig || true"
     assert "shown" in committer.inside(look)
-    committer.outside(f"git config {key} {committer.home / name}")
+    committer.outside(f"git config {key} {path}")
     assert "canary" not in committer.attempt(look).stdout
 
 

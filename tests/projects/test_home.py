@@ -166,6 +166,7 @@ def test_explain_takes_no_private_write_for_a_refusal(user):
 
 
 @pytest.mark.root
+@pytest.mark.usefixtures("own_daemon")
 def test_where_no_overlay_can_be_made_the_private_cache_serves_alone(user):
     user.write({".m2/repository/users": ""})
     (changes := user.daemon.dirs.state / "changes").mkdir(exist_ok=True)

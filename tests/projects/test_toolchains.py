@@ -160,9 +160,9 @@ def install_editable(user, venv, pointer):
 
 
 @pytest.mark.parametrize("pointer", ["path", "hook"])
-@pytest.mark.parametrize("venv", ["venvs/shop", "src/shop/.venv"])
+@pytest.mark.parametrize("venv", ["../../venvs/shop", ".venv"])
 def test_an_editable_install_brings_its_modules_and_not_its_project(user, venv, pointer):
-    install_editable(user, user.home / venv, pointer)
+    install_editable(user, (user.project / venv).resolve(), pointer)
     assert user.same("python -Bc 'import pkg'") == "1\n"
     assert user.attempt("cat ~/src/library/.env").returncode
 

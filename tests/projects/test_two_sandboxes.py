@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support import wait_until
 from tests.support.daemon import BIN
 
@@ -22,6 +24,7 @@ def start(user, script):
     return process
 
 
+@pytest.mark.usefixtures("own_daemon")
 def test_a_grant_that_is_moved_within_the_private_home_takes_no_writes(user):
     script = "echo ready; read _; echo x >~/moved/own; cat ~/moved/own; echo x >~/moved/shop/.envrc"
     with start(user, script) as process:
