@@ -10,6 +10,7 @@ import pytest
 from tests.support import ROOT, need
 
 COVERED = runpy.run_path(str(ROOT / ".ci/jobs.py"))["jobs"]()
+SLOW_TEST = ".".join(["pytest.mark", "slow"])  # in one piece, it would make this file a job
 
 
 def jobs(checkout, *arguments, input=""):
@@ -23,13 +24,12 @@ def due(checkout, *options):
 
 @pytest.fixture
 def checkout(tmp_path):
-    """A copy in which every job has passed."""
-    for path in {path.split("/")[0] for paths in COVERED.values() for path in paths}:
-        if (ROOT / path).is_dir():
-            ignore = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(ROOT / path, tmp_path / path, ignore=ignore)
-        else:
-            shutil.copy(ROOT / path, tmp_path)
+    """A tree with one small file for each path that a job covers. Every job has passed."""
+    for path in {path for paths in COVERED.values() for path in paths}:
+        file = tmp_path / path / "any.py" if (ROOT / path).is_dir() else tmp_path / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(SLOW_TEST if path in COVERED and path.startswith("tests/") else "")
+    shutil.copy(ROOT / ".ci/jobs.py", tmp_path / ".ci")
     subprocess.run([need("git"), "init", "--quiet", tmp_path], check=True)
     jobs(tmp_path, "record", input=jobs(tmp_path, "due", "--all"))
     return tmp_path
@@ -40,12 +40,13 @@ def test_the_jobs_name_files_that_exist():
 
 
 def test_a_job_is_due_once_a_file_that_it_covers_changes(checkout):
+    (checkout / "sandboxd/parsing").mkdir(exist_ok=True)
     (checkout / "sandboxd/parsing/new.py").touch()
     assert due(checkout) == set()
     (checkout / "sandboxd/gate/new.py").touch()
     assert due(checkout) == {"tests/gate", "tests/remote"}
-    (checkout / "tests/vm/inside").write_text("edited")
-    (checkout / "benchmarks/idle.py").unlink()
+    (checkout / "tests/vm/any.py").write_text("edited")
+    (checkout / "benchmarks/any.py").unlink()
     assert due(checkout) == {"tests/gate", "tests/remote", "guest", "benchmarks"}
 
 

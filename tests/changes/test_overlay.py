@@ -11,6 +11,7 @@ import pytest
 from sandboxd.base.errors import HostError, RequestError
 from sandboxd.changes import apply
 from sandboxd.changes.store import ChangeStore, remove
+from tests.cli.in_process import cli
 from tests.support import need, wait_until
 from tests.support.mcp_host import Host, report, text
 
@@ -39,7 +40,7 @@ def tree(process):
 
 @pytest.fixture
 def changes(daemon):
-    return lambda *arguments: daemon.cli("changes", *arguments)
+    return lambda *arguments: cli(daemon, "changes", *arguments)
 
 
 @pytest.fixture
@@ -214,7 +215,7 @@ def test_change_sets_survive_a_restart_and_expire(own_daemon):
     os.utime(store.directory / old / "manifest.json", (0, 0))
     own_daemon.start()
     wait_until(lambda: store.ids() == [new])
-    assert own_daemon.cli("changes", "apply", new).returncode == 0
+    assert cli(own_daemon, "changes", "apply", new).returncode == 0
     assert os.listdir(own_daemon.project) == ["new"]
     wait_until(lambda: not os.listdir(store.directory / "drafts"))
 

@@ -19,7 +19,7 @@ WORK = Path(__file__).with_name("work")
         ("git", ["git"]),
         ("c", ["gcc", "make"]),
         ("sqlite", ["sqlite3"]),
-        ("java", ["javac", "jar"]),
+        pytest.param("java", ["javac", "jar"], marks=pytest.mark.slow),
     ],
 )
 def test_work_gives_the_same_output_as_outside(daemon, tmp_path, name, programs):

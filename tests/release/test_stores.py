@@ -7,6 +7,7 @@ import grpc
 import psutil
 import pytest
 
+from tests.cli.in_process import cli
 from tests.daemon.wire import Wire
 from tests.release.releases import lost
 from tests.servers.fixtures import SCRIPT, server, value
@@ -48,11 +49,11 @@ def old(release):
     """What the release stored and said. Its daemon has stopped, and ours has started."""
     with Daemon() as daemon:
 
-        def cli(*arguments):
+        def its_cli(*arguments):
             return release.cli(daemon, *arguments)
 
         def cli_json(*arguments):
-            return json.loads(cli(arguments[0], "--json", *arguments[1:]))
+            return json.loads(its_cli(arguments[0], "--json", *arguments[1:]))
 
         old = SimpleNamespace(daemon=daemon)
         notes = server("notes", keys="state = true")
@@ -68,14 +69,14 @@ def old(release):
         assert str(release.python.parent) in psutil.Process(daemon.pid).cmdline()[0]
         daemon.configure(CONFIG + notes + server("fickle", "first=DESCRIPTION = 'Changed.'"))
         old.keyed = cli_json("call", "--idempotency-key", "once", "run_shell", RANDOM)
-        cli("run", "--profile", "cached", "--", "sh", "-c", "echo warm >$XDG_CACHE_HOME/file")
+        its_cli("run", "--profile", "cached", "--", "sh", "-c", "echo warm >$XDG_CACHE_HOME/file")
         edited = cli_json("run", "--profile", "project-review", "--", "sh", "-ec", EDITS)
         old.change_set = edited["report"]["call_id"]
         old.token, old.revoked = (
-            json.loads(cli("tokens", "create", "editor", "--expires", "30d", "--json"))
+            json.loads(its_cli("tokens", "create", "editor", "--expires", "30d", "--json"))
             for _ in range(2)
         )
-        cli("tokens", "revoke", old.revoked["id"])
+        its_cli("tokens", "revoke", old.revoked["id"])
 
         script = daemon.home / "server/main.py"
         old.host_file = daemon.home / ".cursor/mcp.json"
@@ -88,19 +89,19 @@ def old(release):
         for path, content in ((script, SCRIPT.read_text()), (old.host_file, old.host_text)):
             path.parent.mkdir()
             path.write_text(content)
-        cli("import", old.host_file, "--write", "--no-ask")
+        its_cli("import", old.host_file, "--write", "--no-ask")
 
         def listings(run):
             commands = [*LISTINGS, f"changes show {old.change_set}", "profile show cached"]
             said = {command: run(*command.split(), "--json") for command in commands}
             return {key: list(map(json.loads, lines.splitlines())) for key, lines in said.items()}
 
-        old.listed = listings(cli)
+        old.listed = listings(its_cli)
         daemon.stop()
         old.head = json.loads(daemon.log().splitlines()[-1])["audit_head"]
         daemon.start()
         # Before any test adds to them.
-        old.listed_now = listings(lambda *arguments: daemon.cli(*arguments).stdout)
+        old.listed_now = listings(lambda *arguments: cli(daemon, *arguments).stdout)
         yield old
 
 
@@ -111,13 +112,13 @@ def test_every_listing_says_what_it_said(old):
 
 def test_the_audit_record_goes_on_in_one_chain(old):
     call_id = old.daemon.run(["true"]).check().report.call_id
-    assert call_id in old.daemon.cli("audit", "--json").stdout
-    assert old.daemon.cli("audit", "verify", "--head", old.head).returncode == 0
-    assert old.daemon.cli("audit", "verify", "--head", "f" * 64).returncode == 1
+    assert call_id in cli(old.daemon, "audit", "--json").stdout
+    assert cli(old.daemon, "audit", "verify", "--head", old.head).returncode == 0
+    assert cli(old.daemon, "audit", "verify", "--head", "f" * 64).returncode == 1
 
 
 def test_pins_pass_the_same_tool_and_hold_back_a_changed_one(old):
-    changes = json.loads(old.daemon.cli("pins", "diff", "--json").stdout)
+    changes = json.loads(cli(old.daemon, "pins", "diff", "--json").stdout)
     assert [change["server"] for change in changes] == ["fickle"]
     assert "Runs code." in json.dumps(changes)
     offered = {tool["name"] for tool in old.daemon.client().tools()}
@@ -131,7 +132,7 @@ def test_a_token_is_still_its_clients_and_a_revoked_one_stays_revoked(old):
         wire.caller.token = old.revoked["token"]
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             wire.call("pay", {"order": 3})
-    shown = json.loads(old.daemon.cli("audit", "show", call_id, "--json").stdout)
+    shown = json.loads(cli(old.daemon, "audit", "show", call_id, "--json").stdout)
     assert (shown["client"], shown["outcome"]) == ("editor", "ok")
 
 
@@ -153,7 +154,7 @@ def test_a_stored_result_answers_a_repeat(old):
 def test_a_change_set_applies(old):
     project = old.daemon.project
     assert sorted(path.name for path in project.iterdir()) == ["edited", "gone"]
-    old.daemon.cli("changes", "apply", old.change_set).check_returncode()
+    cli(old.daemon, "changes", "apply", old.change_set).check_returncode()
     files = {path.name: path.read_text() for path in project.rglob("*") if path.is_file()}
     assert files == {"made": "new\n", "file": "deep\n"} | dict.fromkeys(
         ["edited", "link"], "old\nmore\n"
@@ -171,6 +172,6 @@ def test_an_imported_server_runs_and_the_import_can_be_undone(old):
     assert entry["args"][0] == "mcp"
     with Host(old.daemon, *entry["args"][1:]) as host:
         assert value(host, "os.environ['API_TOKEN'].upper()", "eval") == "T0KEN"
-    old.daemon.cli("import", old.host_file, "--undo").check_returncode()
+    cli(old.daemon, "import", old.host_file, "--undo").check_returncode()
     assert old.host_file.read_text() == old.host_text
     assert "servers.mine" not in old.daemon.dirs.config.read_text()

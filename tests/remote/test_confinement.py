@@ -5,6 +5,7 @@ import json
 import pytest
 
 import sandboxd
+from tests.cli.in_process import cli
 from tests.support.mcp_host import Host, report, text
 
 YES = {"action": "accept", "content": {}}
@@ -37,7 +38,7 @@ def test_the_shim_chooses_only_a_listed_profile(site):
 
 
 def test_a_stored_token_needs_a_table_of_its_own(site):
-    created = site.daemon.cli("tokens", "create", "app", "--json")
+    created = cli(site.daemon, "tokens", "create", "app", "--json")
     with site.client(token=json.loads(created.stdout)["token"]) as client:
         assert client.run(["true"]).check()
         config = site.config()
@@ -49,7 +50,7 @@ def test_a_stored_token_needs_a_table_of_its_own(site):
 def test_no_token_makes_it_one_of_the_local_callers_without_a_name(site):
     """It would have their tools, and share their servers' state."""
     site.configure('[clients.default]\nallow = ["*"]')
-    secret = json.loads(site.daemon.cli("tokens", "create", "--json").stdout)["token"]
+    secret = json.loads(cli(site.daemon, "tokens", "create", "--json").stdout)["token"]
     with site.client(token=secret) as client, pytest.raises(sandboxd.DeniedError, match="NAME"):
         client.tools()
 
@@ -156,6 +157,6 @@ def test_replay_decides_a_remote_command_by_its_clients_profiles(own_site):
     own_site.daemon.start()
     with own_site.client() as client:
         client.run(["true"]).check()
-    assert own_site.daemon.cli("profile", "replay").returncode == 0
+    assert cli(own_site.daemon, "profile", "replay").returncode == 0
     own_site.configure(app='profiles = ["public-web"]\nrun = true')
-    assert "`profiles`" in own_site.daemon.cli("profile", "replay").stdout
+    assert "`profiles`" in cli(own_site.daemon, "profile", "replay").stdout

@@ -126,8 +126,7 @@ def test_broad_and_risky_grants_are_avoided_or_called_so(own_daemon, files):
 
 
 @pytest.mark.parametrize("place", [".ssh", ".config/app", "denied"])
-def test_hints_do_not_tell_what_a_hidden_directory_holds(own_daemon, host, place):
-    process = Box(own_daemon.start(), host)
+def test_hints_do_not_tell_what_a_hidden_directory_holds(process, place):
     directory = process.files({f"{place}/real": ""}, process.daemon.home) / place
     process.configure(deny_paths=[process.daemon.home / "denied"])
     for command in ("cat", "touch"):

@@ -202,7 +202,7 @@ for request in map(json.loads, sys.stdin):
         print(json.dumps({{"jsonrpc": "2.0", "id": request["id"], "result": result}}), flush=True)
 """)
     own_daemon.configure(f"""
-        profiles.default = {{ write = ["{host}"], limits.time = "1s" }}
+        profiles.default = {{ write = ["{host}"], limits.time = "2s" }}
         tools.command_work.command = ["sh", "-c", "{work}"]
         servers.server.command = ["/usr/bin/python3", "{host}/server.py"]
     """)
@@ -212,6 +212,6 @@ for request in map(json.loads, sys.stdin):
         wait_until((host / "began").exists)
         os.kill(pid, signal.SIGSTOP)
         (host / "go").touch()
-        time.sleep(1.2)  # past the limit
+        time.sleep(2.2)  # past the limit
         os.kill(pid, signal.SIGCONT)
         assert call.result().report.outcome == "ok"

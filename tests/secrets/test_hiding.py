@@ -3,6 +3,7 @@
 import pytest
 
 from sandboxd.policy import advice
+from tests.cli.in_process import cli
 from tests.servers.fixtures import server, value
 from tests.support.mcp_host import Host
 
@@ -196,9 +197,9 @@ def test_deny_paths_takes_patterns(project):
         'deny_paths = ["*.sqlite", "!keep.sqlite", "data/*.csv", "private/", "{project}/*.log"]'
     )
     assert readable(project, *hidden, *shown) == shown
-    why = project.daemon.cli("profile", "why", "project", "./top.log", cwd=project.path)
+    why = cli(project.daemon, "profile", "why", "project", "./top.log", cwd=project.path)
     assert "pattern" in why.stdout
-    diff = project.daemon.cli("profile", "diff", "project", "project-review", cwd=project.path)
+    diff = cli(project.daemon, "profile", "diff", "project", "project-review", cwd=project.path)
     assert "*.sqlite" in diff.stdout
 
 
@@ -206,7 +207,7 @@ def test_under_review_git_leaves_out_a_mask_that_it_can_read(project):
     write(project, {".npmrc": "_authToken=hunter2\n", "web/.npmrc": "fund=false\n"})
     project.outside("git init -q")
     result = project.inside("git add -A; git ls-files", "project-review")
-    assert project.daemon.cli("changes", "discard", result.report.call_id).returncode == 0
+    assert cli(project.daemon, "changes", "discard", result.report.call_id).returncode == 0
     assert text(result) == "web/.npmrc\n"
 
 

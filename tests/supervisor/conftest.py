@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.cli.in_process import cli
 from tests.sandbox.conftest import box, host, process  # noqa: F401
 from tests.support import need
 
@@ -43,7 +44,7 @@ class Project:
     def accept(self, result):
         """Runs the command that the result names."""
         command = re.search(r"`sandboxd (changes apply [^`]*)`", " ".join(result.report.notes()))
-        applied = self.daemon.cli(*command[1].split())
+        applied = cli(self.daemon, *command[1].split())
         assert applied.returncode == 0, applied.stderr
 
     def tree(self, skip=()):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cli.in_process import cli
 from tests.supervisor.conftest import also_without_namespaces
 from tests.support import wait_until
 
@@ -82,7 +83,7 @@ def test_switching_back_leaves_nothing_held(project, path, one, two):
     two_branches(project, path, one, two)
     project.inside("git switch -q two").check()
     assert project.inside("git switch -q main; git status --porcelain").check().stdout == b""
-    assert str(project.path) not in project.daemon.cli("changes", "list").stdout
+    assert str(project.path) not in cli(project.daemon, "changes", "list").stdout
     assert project.outside("git status --porcelain") == b""
 
 
@@ -143,7 +144,7 @@ def test_discarding_a_new_file_lets_git_miss_it_again(project):
     two_branches(project, ".envrc", "", "2")
     call_id = project.inside("git switch -q two").check().report.call_id
     assert project.outside("git status --porcelain") == b""
-    assert project.daemon.cli("changes", "discard", call_id).returncode == 0
+    assert cli(project.daemon, "changes", "discard", call_id).returncode == 0
     assert project.outside("git status --porcelain") == b" D .envrc\n"
 
 

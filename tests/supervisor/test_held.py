@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cli.in_process import cli
 from tests.supervisor.conftest import also_without_namespaces
 
 
@@ -30,7 +31,7 @@ def test_a_change_replaces_only_those_that_its_call_saw(project):
     first = project.inside("echo 2 >.vscode/s; echo work >.vscode/new").report.call_id
     project.outside("echo 3 >.vscode/s")
     project.inside("echo >.vscode/c").check()
-    assert "+work" in project.daemon.cli("changes", "show", first).stdout
+    assert "+work" in cli(project.daemon, "changes", "show", first).stdout
 
 
 def test_a_directory_with_an_invisible_held_file_is_not_removed(project):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from sandboxd.base.errors import SandboxdError
+from tests.cli.in_process import cli
 from tests.servers.fixtures import server
 from tests.supervisor.conftest import Project
 from tests.support import wait_until
@@ -250,10 +251,10 @@ def test_a_servers_writes_are_held_too(project, lifetime):
         assert settings.read_text() == "1"
         assert run(f"open('{settings}').read()").startswith('"2"')
         call_id = told.partition("changes apply ")[2].split()[0]
-        assert daemon.cli("changes", "discard", call_id).returncode == 0
+        assert cli(daemon, "changes", "discard", call_id).returncode == 0
         assert run(f"open('{settings}').read()") == '"1"'
         run(f"threading.Timer(0.2, write, ['{settings}', '3']).start()")
-    wait_until(lambda: str(project.path) in daemon.cli("changes", "list").stdout)
+    wait_until(lambda: str(project.path) in cli(daemon, "changes", "list").stdout)
     assert settings.read_text() == "1"
 
 
@@ -262,7 +263,7 @@ def test_a_held_change_does_not_overwrite_the_users_own(project):
     call_id = project.inside("echo 2 >.envrc").report.call_id
     project.outside("echo 3 >.envrc")
     assert project.inside("cat .envrc").stdout == b"3\n"
-    applied = project.daemon.cli("changes", "apply", call_id, "--allow-executed")
+    applied = cli(project.daemon, "changes", "apply", call_id, "--allow-executed")
     assert (applied.returncode, project.outside("cat .envrc")) == (1, b"3\n")
 
 

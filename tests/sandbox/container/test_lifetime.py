@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.cli.in_process import cli
 from tests.support import wait_until
 from tests.support.daemon import Daemon
 from tests.support.engine import start
@@ -109,7 +110,7 @@ def test_without_an_engine_process_tools_still_work(daemon, run_directory, state
     report = daemon.run(["true"], profile="box").report
     assert report.outcome == "sandbox_error"
     assert advice in report.reason
-    assert advice in daemon.cli("image", "pull").stderr
+    assert advice in cli(daemon, "image", "pull").stderr
     assert daemon.run(["true"]).report.outcome == "ok"
 
 
