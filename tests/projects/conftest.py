@@ -82,8 +82,8 @@ def user(request, monkeypatch):
     # A project with a new path gets a new private home and cache.
     yield User(daemon, f"shop{next(_NUMBERS)}")
     daemon.close_clients()
-    # The daemon distrusts files in a tree that was once writable, so it must forget those too.
-    for path in [*daemon.home.iterdir(), *daemon.dirs.state.glob("write-grants/*")]:
+    daemon.forget_write_grants()
+    for path in daemon.home.iterdir():
         if path.is_symlink() or not path.is_dir():
             path.unlink()
         else:

@@ -22,6 +22,7 @@ def home(daemon):
     yield daemon.home
     shutil.rmtree(daemon.home)
     daemon.home.mkdir()
+    daemon.forget_write_grants()
 
 
 def test_credential_stores_stay_hidden_unless_named(box, home):
@@ -74,8 +75,8 @@ def test_a_secrets_file_is_hidden_from_other_profiles(process):
 
 
 @pytest.mark.parametrize("abi", [2, 1000])
-def test_sandboxds_socket_config_and_state_are_masked(box, abi):
-    dirs, around = box.daemon.dirs, box.daemon.sandboxd_home.parent
+def test_sandboxds_socket_config_and_state_are_masked(box, home, abi):
+    dirs, around = box.daemon.dirs, home.parent
     box.files({"visible": ""}, box.daemon.project)
     box.configure(daemon=f"max_landlock_abi = {abi}", write=[around, dirs.config_dir, dirs.state])
     *own, control = box.probe(f"""

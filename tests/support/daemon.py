@@ -145,6 +145,11 @@ class Daemon:
         with self.client() as client:
             return client.call(tool, arguments or {}, **options)
 
+    def forget_write_grants(self):
+        """It distrusts links and settings in a tree that was ever writable, in later tests too."""
+        for note in self.dirs.state.glob("write-grants/*"):
+            note.unlink()
+
     def log(self):
         return self.dirs.log.read_text(errors="replace") if self.dirs.log.exists() else ""
 
