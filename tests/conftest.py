@@ -134,6 +134,7 @@ def daemon(_shared_daemon, monkeypatch):
             path.unlink()
         else:
             remove(path)
+    _shared_daemon.forget_write_grants()
     _shared_daemon.check_log()
 
 

@@ -36,7 +36,6 @@ _NUMBERS = {
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # which is quicker, as it keeps the interpreter's lock
 _syscall, process_vm_readv = _libc.syscall, _libc.process_vm_readv
-_statfs = ctypes.CDLL(None).statfs  # it may wait for a server
 _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 _OPEN_HOW = struct.Struct("3Q")
 _OPEN_HOW_SIZE = ctypes.c_size_t(_OPEN_HOW.size)
@@ -80,12 +79,6 @@ def openat2(directory: int, path: str, flags: int, resolve: int, mode: int = 0) 
     how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, mode, resolve)
     fd: int = _syscall(_NUMBERS["openat2"], directory, os.fsencode(path), how, _OPEN_HOW_SIZE)
     return fd if fd >= 0 else _checked(fd, "openat2")
-
-
-def file_system_type(path: str) -> int:
-    """As in statfs(2), or 0 if that fails."""
-    _statfs(os.fsencode(path), answer := (ctypes.c_ulong * 32)())
-    return int(answer[0]) & 0xFFFFFFFF
 
 
 def linkat(source: str, directory: int, name: str) -> None:

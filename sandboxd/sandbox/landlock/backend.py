@@ -30,6 +30,7 @@ from sandboxd.sandbox.landlock import filters
 from sandboxd.sandbox.landlock.scratch import DirectoryScratch
 from sandboxd.sandbox.landlock.view import View
 from sandboxd.sandbox.mounts import base_system
+from sandboxd.sandbox.mounts.host_snapshot import file_system_of
 from sandboxd.sandbox.mounts.plan import MountPlan, plan_mounts
 from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.native import diagnosis, launch_spec
@@ -47,7 +48,6 @@ from sandboxd.supervisor.broker import redirects
 
 LAYERS = ("landlock", "seccomp", "tracer")
 DIRECTORY = "scratch"  # in the state directory
-_9P = 0x01021997
 _END_SECONDS, _REMOVAL_SECONDS = 5, 2
 _CANNOT = {
     Capability.OBSERVE: "name refused files (--explain)",
@@ -130,7 +130,7 @@ class LandlockBackend:
             self._process.cgroups(settings),
             mount_plan,
             view,
-            [path for path, _ in rules if path[0] == "/" and linux.file_system_type(path) == _9P],
+            [path for path, _ in rules if path[0] == "/" and file_system_of(path) == b"9p"],
         )
         return Plan(
             spec,

@@ -32,6 +32,7 @@ class _MachineMounts:
         self._lock = threading.Lock()  # only one poll is told of a change
         self._mounts: list[tuple[str, bytes]] = []
         self.sources: dict[str, tuple[bytes, str]] = {}  # by place: the device, and the path on it
+        self.types: dict[str, bytes] = {}
 
     def current(self) -> list[tuple[str, bytes]]:
         """Each mount's place and id. It is the same object for as long as nothing changes."""
@@ -41,6 +42,7 @@ class _MachineMounts:
                     rows = list(map(bytes.split, table))
                 self._mounts = [(unescape(row[4]), row[0]) for row in rows]
                 self.sources = {unescape(row[4]): (row[2], unescape(row[3])) for row in rows}
+                self.types = {unescape(row[4]): row[row.index(b"-") + 1] for row in rows}
             return self._mounts
 
 
@@ -64,6 +66,13 @@ def machine_devices() -> set[bytes]:
     """MAJOR:MINOR of each file system that the daemon has mounted."""
     _machine_mounts().current()
     return {device for device, _ in _machine_mounts().sources.values()}
+
+
+def file_system_of(path: str) -> bytes:
+    """Its type, for a path with no link in it. statfs would give that of a 9p server's disk."""
+    _machine_mounts().current()
+    types = _machine_mounts().types
+    return next((types[place] for place in (path, *ancestors(path), "/") if place in types), b"")
 
 
 class HostSnapshot:

@@ -9,18 +9,15 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from sandboxd.launcher import linux
+from sandboxd.sandbox.mounts.host_snapshot import file_system_of
 
 OVERFLOW = -1  # in place of a watch: events were lost
 
 _ATTRIB, _NAMES, _IS_DIRECTORY = 0x4, 0x3C0, 0x40000000
 _ONLY_DIRECTORY, _DONT_FOLLOW = 0x1000000, 0x2000000
 _EVENT = struct.Struct("iIII")
-# ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS, F2FS and bcachefs. Others may change with no event.
-_LOCAL = (
-    *(0xEF53, 0x58465342, 0x9123683E, 0x01021994),
-    *(0x794C7630, 0x2FC12FC1, 0xF2F52010, 0xCA451A4E),
-)
+# Other file systems may change with no event.
+_LOCAL = b"ext2 ext3 ext4 xfs btrfs tmpfs overlay zfs f2fs bcachefs".split()
 _libc = ctypes.CDLL(None)
 
 
@@ -46,7 +43,7 @@ class Inotify:
     def watch(self, directory: str, device: int) -> int | None:
         """None if changes there would go untold."""
         if device not in self._is_local:
-            self._is_local[device] = linux.file_system_type(directory) in _LOCAL
+            self._is_local[device] = file_system_of(directory) in _LOCAL
         if not self._is_local[device]:
             return None
         mask = _ATTRIB | _NAMES | _ONLY_DIRECTORY | _DONT_FOLLOW
