@@ -115,6 +115,8 @@ class Faults:
             start -= _BACKOFF_SECONDS
         elif re.search(r"server '\w+' did not start", said):
             start -= 1  # a call can join a start that the daemon does not yet know to be dead
+        elif re.search(KILLS["shared shim"][1], said):
+            start -= 1  # a host's own shim ends a moment after it
         for kill in reversed(self._kills[-500:]):
             if kill.start <= end and start <= kill.end and re.search(KILLS[kill.role][1], said):
                 return kill.role
