@@ -5,13 +5,16 @@ import inspect
 import json
 from collections.abc import AsyncIterable, Awaitable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
 from sandboxd.client import requests
 from sandboxd.client.connector import (
+    RECONNECT_SECONDS,
     AnyConnector,
+    Connector,
     cancelled_on_exit,
     connector_for,
     converted_errors,
@@ -63,7 +66,11 @@ class AsyncConnector:
         if not self._channel:
             self._channel = self.connector.async_channel()
             self._stub = SandboxServiceStub(self._channel)
-        return self._channel
+        channel, is_local = self._channel, isinstance(self.connector, Connector)
+        if is_local and channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(channel.channel_ready(), RECONNECT_SECONDS)
+        return channel
 
     async def stub(self) -> "SandboxServiceAsyncStub":
         await self.channel()

@@ -3,6 +3,7 @@
 import os
 import select
 import threading
+import weakref
 from collections.abc import Container, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
@@ -28,6 +29,8 @@ _OPTIONS = (
     # The calling thread reads a response stream itself, which saves starting one for each call.
     ("SingleThreadedUnaryStream", 1),
 )
+# A channel that found no daemon fails every call until its next attempt. That is waited for.
+RECONNECT_SECONDS = 5
 
 
 class NotRunError(UnavailableError):
@@ -68,6 +71,7 @@ class Connector:
         self._start = start
         self._lock = threading.Lock()
         self._pidfd: FileIO | None = None
+        self._channels = weakref.WeakSet[grpc.Channel]()
 
     def is_up(self) -> bool:
         if not (pidfd := self._pidfd):
@@ -91,12 +95,17 @@ class Connector:
 
         with self._lock:
             pid = starter.ensure(self.dirs, may_start=self._start)
+            for channel in list(self._channels) if self._pidfd else ():
+                with suppress(grpc.RpcError, ValueError):  # no such method, or a closed channel
+                    wait = channel.unary_unary("/sandboxd.v1.SandboxService/")
+                    wait(b"", timeout=RECONNECT_SECONDS, wait_for_ready=True)
             # Without a pidfd (some builds of Python have none), each call probes the socket.
             with suppress(OSError, AttributeError):
                 self._pidfd = FileIO(os.pidfd_open(pid or 0))
 
     def channel(self) -> grpc.Channel:
-        return grpc.insecure_channel(self._address(), _OPTIONS)
+        self._channels.add(channel := grpc.insecure_channel(self._address(), _OPTIONS))
+        return channel
 
     def async_channel(self) -> grpc.aio.Channel:
         return grpc.aio.insecure_channel(self._address(), _OPTIONS)

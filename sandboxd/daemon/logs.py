@@ -1,8 +1,10 @@
 """The log: one JSON object a line, on standard error."""
 
+import fcntl
 import json
 import logging
 import os
+import shutil
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -62,7 +64,7 @@ def rotate(path: Path) -> None:
     with suppress(OSError):
         stream = os.fstat(sys.stderr.fileno())
         if stream.st_size > MAX_FILE_BYTES and os.path.samestat(stream, path.stat()):
-            path.replace(f"{path}.1")
-            with path.open("ab") as fresh:
-                os.dup2(fresh.fileno(), sys.stdout.fileno())
-                os.dup2(fresh.fileno(), sys.stderr.fileno())
+            # In place, since the launcher and the shims write to it through descriptors too.
+            shutil.copy(path, f"{path}.1")
+            fcntl.fcntl(sys.stderr, fcntl.F_SETFL, os.O_APPEND)
+            os.truncate(path, 0)
