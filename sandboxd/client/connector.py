@@ -97,7 +97,7 @@ class Connector:
             pid = starter.ensure(self.dirs, may_start=self._start)
             for channel in list(self._channels) if self._pidfd else ():
                 with suppress(grpc.RpcError, ValueError):  # no such method, or a closed channel
-                    wait = channel.unary_unary("/sandboxd.v1.SandboxService/")
+                    wait: Any = channel.unary_unary("/sandboxd.v1.SandboxService/")
                     wait(b"", timeout=RECONNECT_SECONDS, wait_for_ready=True)
             # Without a pidfd (some builds of Python have none), each call probes the socket.
             with suppress(OSError, AttributeError):
