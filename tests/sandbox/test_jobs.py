@@ -97,7 +97,9 @@ async def test_a_tool_gets_a_terminal_of_the_sandboxs_own(opened):
                 sandbox.start(
                     ["sh", "-c", "echo $(tty) >/dev/tty; exec sleep 600"], stdio=[slave] * 3
                 )
-            assert (await read(master)).startswith(b"/dev/pts/0")
+            # Without namespaces it is one of the machine's, where others may be open.
+            is_shared = sandbox.enforced.backend == "landlock"
+            assert (await read(master)).startswith(b"/dev/pts/" if is_shared else b"/dev/pts/0")
             terminal.write(b"\3")
             assert await sandbox.wait() == 128 + signal.SIGINT
 
