@@ -205,3 +205,12 @@ def test_threads_and_processes_with_their_own_directories_and_umasks_are_as_outs
     expected = project.outside(script), project.tree()
     project.empty()
     assert (project.inside(script).check().stdout, project.tree()) == expected
+
+
+@pytest.mark.parametrize(("mebibytes", "is_kept"), [(1, False), (17, True)])
+def test_a_file_stays_if_its_held_copy_would_be_discarded(project, mebibytes, is_kept):
+    project.outside("mkdir a .vscode; touch a/source")
+    copy = f"open('.vscode/copy', 'wb').write(bytes({mebibytes} << 20))"
+    result = project.inside(STEPS % f"{copy}; warm('a'); os.remove('a/source')")
+    assert (project.path / "a/source").exists() == is_kept
+    assert bool(result.exit_code) == is_kept
