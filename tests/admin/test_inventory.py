@@ -28,13 +28,14 @@ def test_it_finds_other_hosts_other_projects_and_remote_servers(own_daemon, put,
     servers = {
         "web": {"url": "https://a.test/abc123"},
         "typo": {"url": "me:abc123@b.test/abc123"},
+        "hash": {"url": "https://me:abc123#x@c.test/"},
         "safe": {"command": "sandboxd", "args": ["mcp"]},
     }
     put(".claude.json", servers, projects={str(tmp_path / "far"): {}})
     put("src/z/.zed/settings.json", {}, context_servers={"ext": {"settings": {}}})
     done = own_daemon.cli("inventory", "--json")
     found = json.loads(done.stdout)
-    expected = dict.fromkeys(("wind", "near", "far", "web", "typo", "ext"), "unsandboxed")
+    expected = dict.fromkeys(("wind", "near", "far", "web", "typo", "hash", "ext"), "unsandboxed")
     statuses = {one["name"]: one["status"] for one in found["servers"]}
     assert (done.returncode, statuses) == (10, expected | {"off": "disabled", "safe": "sandboxed"})
     assert "more than 4 deep" in found["not_searched"][0]

@@ -138,7 +138,7 @@ def _read(path: Path, title: str, home: Path, found: Inventory) -> None:
 def _server(title: str, path: Path, entry: Entry, is_skipped: bool) -> Server:
     if entry.url:
         # Some services put the key in the path, so only the origin is shown.
-        target = re.sub(r"^(\w+://)?(?:[^/?#]*@)?([^/?#]*).*", r"\1\2", entry.url, flags=re.S)
+        target = re.sub(r"^(\w+://)?(?:[^/?]*@)?([^/?#]*).*", r"\1\2", entry.url, flags=re.S)
     elif "command" not in entry.table:
         target, is_skipped = "(an extension of the host)", entry.table.get("enabled") is False
     else:
