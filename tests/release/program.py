@@ -14,7 +14,8 @@ def double(number: int) -> int:
 def shape(value):
     """With types in place of the values, which differ from run to run."""
     if isinstance(value, dict):
-        return {key: shape(item) for key, item in value.items()}
+        # A peak is absent if the command ended before it was sampled.
+        return {key: shape(item) for key, item in value.items() if not key.startswith("peak_")}
     if isinstance(value, list):
         return shape(value[0]) if value else []
     return "number" if type(value) in (int, float) else type(value).__name__
