@@ -5,12 +5,14 @@ import re
 import socket
 import struct
 from contextlib import suppress
+from datetime import datetime
 from types import SimpleNamespace
 from unittest.mock import patch
 
 from google.protobuf.message import DecodeError
 
 from sandboxd.base.errors import RequestError
+from sandboxd.client.functions.values import Values
 from sandboxd.client.light import hpack, protobuf, rpc
 from sandboxd.parsing import arguments
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
@@ -205,3 +207,16 @@ def paths_in_arguments(data):
     for path, _ in found:
         assert path.startswith("/")
         assert ".." not in path.split("/")
+
+
+def _typed() -> dict[str, list[datetime | bytes | float | None]]: ...
+
+
+_RESULTS = Values(_typed)
+
+
+@target('[{"a": ["2026-01-01T00:00:00Z", "YQ==", 1e3, null]}]', errors=(ValueError,))
+def function_results(data):
+    result = _RESULTS.decode(data)
+    yield
+    assert all(type(one) is list for one in result.values())

@@ -1,5 +1,6 @@
 """Targets for what a tool sends to the gateway, and what hosts send back."""
 
+import base64
 import gzip
 import ipaddress
 import re
@@ -22,6 +23,7 @@ from sandboxd.egress.dns_server import DnsQuery
 from sandboxd.egress.outgoing_request import OutgoingRequest
 from sandboxd.egress.redact import EchoRedactor, Redactor
 from sandboxd.egress.refusal import Refusal
+from sandboxd.egress.resets import refused_endpoint
 from sandboxd.egress.resolver import Route
 from sandboxd.egress.sniffing import sniff_protocol
 from sandboxd.egress.websocket import FrameRedactor
@@ -30,6 +32,7 @@ from sandboxd.parsing.hostnames import HostnameRule, canonical_hostname
 from sandboxd.parsing.request_rules import RequestLimit, RequestRule, normalise_path
 from sandboxd.parsing.urls import Url
 from sandboxd.policy.network import NetworkPolicy
+from sandboxd.policy.proxy import Proxy
 from tests.fuzz.target import chunks, target
 
 _HOST = HostnameRule.parse("api.test:80")
@@ -60,6 +63,15 @@ def dns_query(data):
     for answer in sent:
         assert answer[:2] == data[:2]
         assert answer[2] & 0x80
+
+
+@target(b"\x45" + bytes(11) + b"\x7f\0\0\1" * 2 + b"\0\x50" + bytes(11) + b"\x14")
+def tcp_resets(data):
+    endpoint = refused_endpoint(data)
+    yield
+    if endpoint:
+        segment = data[(data[0] & 0xF) * 4 :]
+        assert (endpoint[0].packed, endpoint[1].to_bytes(2)) == (data[12:16], segment[:2])
 
 
 def _client_hello():
@@ -237,3 +249,13 @@ def urls(data):
     assert re.fullmatch(r"/[!-~]*", url.target)
     if len(str(url)) < 8192:
         assert Url.parse(str(url)) == url
+
+
+@target("https://me:p%40ss@proxy.test:8443/", " proxy.test ", "[::1]:3128", errors=(ValueError,))
+def proxy_urls(data):
+    proxy = Proxy.parse(fsdecode(data))
+    yield
+    assert proxy.hostname
+    assert 0 < proxy.port < 65536
+    assert "@" not in proxy.hostname
+    base64.b64decode(proxy.credentials, validate=True)  # so it cannot end its header

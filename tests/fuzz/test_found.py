@@ -24,6 +24,7 @@ FOUND = [
 SIZE = 1 << 20
 SLOW = [
     ("hostname_rules", (b"[", b":", b"")),
+    ("rates", (b"1", b" ", b"x")),
     ("shell_scripts", (b"", b"-", b"e")),
     ("git_credentials", (b"", b" ", b"x")),
     ("user_settings", (b"a", b" ", b"= 1")),

@@ -10,10 +10,12 @@ from sandboxd.audit import credentials, masking, mentions
 from sandboxd.base.errors import RequestError, SandboxdError
 from sandboxd.base.text import printable
 from sandboxd.cli._times import parse_time
+from sandboxd.config.sections.clients import Rate
 from sandboxd.parsing import arguments, scripts, units
 from sandboxd.parsing.placeholders import Template
 from sandboxd.policy import advice
 from sandboxd.sandbox.hints import complaints
+from sandboxd.sandbox.native.preload import eligibility
 from sandboxd.servers.packages.command_line import plain_words, recognise
 from tests.fuzz.target import target
 
@@ -37,6 +39,15 @@ def durations(data):
     seconds = units.parse_duration(fsdecode(data))
     yield
     assert math.isclose(units.parse_duration(units.format_duration(seconds)), seconds)
+
+
+@target("120/min", "5 calls per 10 s", errors=(ValueError,))
+def rates(data):
+    rate = Rate.parse(fsdecode(data))
+    yield
+    again = Rate.parse(str(rate))
+    assert again.calls == rate.calls
+    assert math.isclose(again.seconds, rate.seconds)
 
 
 @target("yesterday 2:30pm", "3 days ago", "2026-03-31T14:30:00Z", errors=(RequestError,))
@@ -79,6 +90,15 @@ def server_commands(data):
     plain_words(fsdecode(data))
     list(tokens.named_within(words))
     yield
+
+
+@target("-u -X dev -Wignore -m a b", "-I a.py -m", "-c 1", errors=(eligibility.Ineligible,))
+def python_commands(data):
+    command = ("python3", *fsdecode(data).split(" "))
+    program = eligibility.parse(command, None)
+    yield
+    option = [program.kind] if program.kind in ("-m", "-c") else []
+    assert command == (*program.python, *option, program.target, *command[program.words :])
 
 
 @target(

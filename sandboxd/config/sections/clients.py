@@ -24,7 +24,7 @@ class Rate:
 
     @classmethod
     def parse(cls, value: object) -> "Rate":
-        form = r"(\d{1,9})\s*(?:calls?)?\s*(?:/|per\b)\s*([\d.]?)(.+)"
+        form = r"(\d{1,9})\s*+(?:calls?)?\s*(?:/|per\b)\s*+([\d.]?)(.+)"
         parts = isinstance(value, str) and re.fullmatch(form, value.strip(), re.IGNORECASE)
         if not parts:
             raise ValueError('write calls per time, such as "120/min" or "5/10s"')
