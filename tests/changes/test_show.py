@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import resource
 import subprocess
 import sys
 
@@ -49,10 +48,10 @@ def test_a_large_diff_is_right_and_needs_little_cpu(process, tree, old, new):  #
     (tree / "a").write_text(old)
     (tree / "new").write_text(new)
     call_id = process.sh("cp new a").check().report.call_id
+    limited = ["sh", "-c", 'ulimit -t 20 && exec "$@"', "sh"]
     shown = subprocess.run(
-        [sys.executable, "-m", "sandboxd", "changes", "show", call_id, "--json"],
+        [*limited, sys.executable, "-m", "sandboxd", "changes", "show", call_id, "--json"],
         env={"SANDBOXD_HOME": str(process.daemon.sandboxd_home)},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CPU, (20, 20)),
         capture_output=True,
         check=True,
     )

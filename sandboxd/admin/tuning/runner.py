@@ -1,9 +1,7 @@
 """Runs cases, on the user's daemon or on a throwaway one with a config of its own."""
 
-import ctypes
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -29,7 +27,15 @@ from sandboxd.config.toml_writer import toml_table
 from sandboxd.rpc.v1.sandboxd_pb2 import ConnectRequest
 
 _MAX_OUTPUT = 4 * 1024**2
-_PR_SET_PDEATHSIG = 1
+# A daemon that ends with us, even if we are killed. With `preexec_fn` this process would fork, and
+# grpcio's fork handler aborts such a child now and then.
+_SERVE = """\
+import ctypes, os, signal
+from sandboxd.cli import main
+ctypes.CDLL(None).prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG
+if os.getppid() == {parent}:
+    main()
+"""
 
 
 class TemporaryDaemon:
@@ -62,8 +68,7 @@ class TemporaryDaemon:
 @contextmanager
 def _serving(dirs: Dirs) -> Iterator[None]:
     environment = os.environ | {"SANDBOXD_HOME": str(dirs.config_dir), "NOTIFY_SOCKET": ""}
-    prctl = ctypes.CDLL(None).prctl
-    command = [sys.executable, "-P", "-m", "sandboxd", "serve"]
+    command = [sys.executable, "-P", "-c", _SERVE.format(parent=os.getpid()), "serve"]
     with (
         dirs.log.open("wb") as log,
         subprocess.Popen(
@@ -73,7 +78,6 @@ def _serving(dirs: Dirs) -> Iterator[None]:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # if we are killed
         ) as daemon,
     ):
         try:
