@@ -4,7 +4,7 @@
  *   "listen PORT..."             answered with "ok" and the sockets of network.c
  *   "park THREADS IS_SUPERVISED" comes with the syscall filter in a memfd, the start socket, the
  *                                three streams and perhaps a Landlock ruleset. Answered with
- * "ready" and the seccomp listener; from there on, as in ../protocol.py
+ *                                "ready" and the seccomp listener. The rest is in ../protocol.py
  *
  * When the daemon's socket closes, PID 1 exits, and the kernel ends every process in the container.
  */

@@ -71,14 +71,14 @@ void make_area(struct thread *thread) {
     kill(thread->id, SIGKILL); /* a program that may be run and not read is closed to us */
 }
 
-/* Field 28, which is the stack pointer as the exec left it. */
-static uint64_t start_of_stack(pid_t thread) {
+/* A number in /proc/ID/stat, counted as in proc(5), or else 0. */
+uint64_t stat_field(pid_t thread, int number) {
     char text[1024] = "";
     int fd = open_proc(thread, "stat", O_RDONLY);
     read(fd, text, sizeof text - 1);
     close(fd);
     char *at = strrchr(text, ')');
-    for (int field = 2; at && field < 28; field++) at = strchr(at + 1, ' ');
+    for (int field = 2; at && field < number; field++) at = strchr(at + 1, ' ');
     return at ? strtoul(at, NULL, 10) : 0;
 }
 
@@ -86,9 +86,9 @@ static uint64_t start_of_stack(pid_t thread) {
 uint64_t reserve(struct thread *thread, size_t size) {
     static uint64_t own_stack;
     size_t from = 0;
-    if (!own_stack) own_stack = start_of_stack(getpid());
+    if (!own_stack) own_stack = stat_field(getpid(), START_OF_STACK);
     if (!thread->area) {
-        uint64_t stack = start_of_stack(thread->id);
+        uint64_t stack = stat_field(thread->id, START_OF_STACK);
         thread->area = stack == own_stack ? (uint64_t)own_area : stack ? stack - AREA : 0;
     }
     size = (size + 15) & ~15ul;

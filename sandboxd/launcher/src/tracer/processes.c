@@ -20,6 +20,9 @@ bool is_own(pid_t id) {
     return id > 0 && !waitid(P_PID, id, &ignored, WEXITED | WSTOPPED | WNOHANG | WNOWAIT | __WALL);
 }
 
+/* One that has ended is no longer traced, but its parent may yet signal it or open a pidfd. */
+static bool is_own_or_ended(pid_t id) { return is_own(id) || is_own(stat_field(id, PARENT)); }
+
 /* The daemon's meters and the supervisor read these links in place of a /proc. */
 static void list_in_proc(pid_t id, bool is_listed) {
     char path[32];
@@ -82,6 +85,8 @@ int signal_all(int number) {
 static bool is_own_group(pid_t group) {
     EACH(thread, threads)
         if (getpgid(thread->id) == group) return true;
+    EACH(zombie, zombies)
+        if (getpgid(*zombie) == group && is_own_or_ended(*zombie)) return true;
     return false;
 }
 
@@ -106,10 +111,10 @@ long judge(const struct traced_syscall *call, pid_t caller, const uint64_t *argu
             if (target < 0) return target != INT_MIN && is_own_group(-target) ? ALLOW : -ESRCH;
             /* fall through */
         case PROCESS: /* the kernel has its own errors for a negative one */
-            return target <= 0 || is_own(target) ? ALLOW : -ESRCH;
+            return target <= 0 || is_own_or_ended(target) ? ALLOW : -ESRCH;
         case WHICH_AND_WHO: /* `mask` says "a process", and the next value "a group" */
             if ((int)arguments[0] == (int)call->mask)
-                return !target || is_own(target) ? ALLOW : -ESRCH;
+                return !target || is_own_or_ended(target) ? ALLOW : -ESRCH;
             return (int)arguments[0] == (int)call->mask + 1 && !target ? ALLOW : -EPERM;
         default:
             return ALLOW;

@@ -49,6 +49,9 @@ void skip_syscall(pid_t thread, struct registers *registers, long value);
 
 /* memory.c */
 
+enum { PARENT = 4, START_OF_STACK = 28 }; /* the latter as the exec left it */
+
+uint64_t stat_field(pid_t thread, int number);
 size_t peek(pid_t thread, uint64_t address, void *data, size_t size);
 bool peek_text(pid_t thread, uint64_t address, char *text);
 bool poke(pid_t thread, uint64_t address, const void *data, size_t size);
