@@ -82,7 +82,8 @@ def _start_again_sealed(needs_engine):
                     os.chown(path, user.pw_uid, -1)
                 env[engine.SHARED] = shared
         command = [sys.executable, "-I", sealed.__file__, *command, *sys.argv[1:]]
-        child = subprocess.Popen(command, env=env, cwd=ROOT)
+        # The tests outside would inherit what `nohup` or a script's background job ignores.
+        child = subprocess.Popen(["env", "--default-signal", *command], env=env, cwd=ROOT)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches it too, and it cleans up
         return child.wait()
 
