@@ -16,20 +16,21 @@ def kept_for(caller: Caller) -> set[str]:
     return kept
 
 
-def check_nothing_was_lost(call: Call, tool: Tool) -> None:
-    """Refuses the first call that would find a new sandbox where the host expects a kept one.
+def was_lost(caller: Caller, name: str) -> bool:
+    """True for the first call that finds a new sandbox where the host expects a kept one."""
+    is_first = name not in (kept := kept_for(caller))
+    kept.add(name)
+    return is_first and name in caller.kept_earlier
 
-    A local caller's server just starts again, as it would outside. A command is always refused,
-    since it could run in the wrong directory.
+
+def check_nothing_was_lost(call: Call, tool: Tool) -> None:
+    """A local caller's server starts again, as it would outside, and its result says so. A command
+    is always refused, since it could run in the wrong directory.
     """
     caller, name = call.caller, tool.server or ""
-    if not tool.keeps_sandbox or (name and not caller.is_remote):
-        return
-    if name not in (kept := kept_for(caller)):
-        kept.add(name)
-        if name in caller.kept_earlier:
-            what = f"what server {name!r} held in memory" if name else "the shell with its jobs"
-            raise RequestError(
-                f"nothing was run: the connection to the daemon ended, and with it {what}. "
-                "The next call starts anew, so first set up again what it needs"
-            )
+    if tool.keeps_sandbox and (caller.is_remote or not name) and was_lost(caller, name):
+        what = f"what server {name!r} held in memory" if name else "the shell with its jobs"
+        raise RequestError(
+            f"nothing was run: the connection to the daemon ended, and with it {what}. "
+            "The next call starts anew, so first set up again what it needs"
+        )

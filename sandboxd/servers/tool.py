@@ -8,6 +8,7 @@ from functools import cached_property
 from sandboxd.base.errors import RequestError, SandboxdError
 from sandboxd.call import definitions
 from sandboxd.call.connection import Json
+from sandboxd.call.lost_sandboxes import was_lost
 from sandboxd.call.request import CALL_TOOL, Call, Caller, Permit
 from sandboxd.call.result import Result
 from sandboxd.call.tool import Tool
@@ -22,8 +23,8 @@ from sandboxd.servers.listing import ALWAYS_LISTED, KINDS, LIST_TOOLS, Listing
 from sandboxd.servers.names import qualify
 
 _RESTARTED = (
-    "the server was started anew, as it had exited or its config, paths or hidden files had "
-    "changed; what it held in memory is gone"
+    "the server was started anew, as it or the daemon had exited, or its config, paths or hidden "
+    "files had changed; what it held in memory is gone"
 )
 
 
@@ -129,7 +130,8 @@ class ServerTool(_OfServer):
         if connection:
             await instances.after_kept_call(instance, call.snapshot)
             key = (ServerTool, launch.name, call.caller.project)
-            if connection.state.setdefault(key, instance) is not instance and instance.is_alive:
+            is_new = connection.state.setdefault(key, instance) is not instance
+            if (was_lost(call.caller, launch.name) or is_new) and instance.is_alive:
                 reason = "; ".join(filter(None, [_RESTARTED, result.reason]))
                 result = replace(result, reason=reason, annotate=True)
             # One that ended in this call has said so already.

@@ -93,7 +93,7 @@ class Caller(_message.Message):
 
     @_builtins.property
     def history(self) -> Global___History:
-        """Over TCP: all that earlier replies to this MCP host have held in Reply.history."""
+        """All that earlier replies to this MCP host have held in Reply.history."""
 
     def __init__(
         self,
