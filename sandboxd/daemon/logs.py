@@ -15,6 +15,7 @@ import grpc
 from sandboxd.base.events import LOG
 
 MAX_FILE_BYTES = 8 << 20
+_RETRY_BYTES = 1 << 20
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _SYSLOG_PRIORITY = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
@@ -59,12 +60,25 @@ def start() -> None:
     LOG.setLevel(logging.INFO)
 
 
-def rotate(path: Path) -> None:
+class Rotation:
     """If the log goes to `path` and has grown large, starts it anew and keeps one old file."""
-    with suppress(OSError):
-        stream = os.fstat(sys.stderr.fileno())
-        if stream.st_size > MAX_FILE_BYTES and os.path.samestat(stream, path.stat()):
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._limit = path, MAX_FILE_BYTES
+
+    def check(self) -> None:
+        path, draft = self._path, Path(f"{self._path}.new")
+        with suppress(OSError):
+            stream = os.fstat(sys.stderr.fileno())
+            if stream.st_size <= self._limit or not os.path.samestat(stream, path.stat()):
+                return
+            self._limit = stream.st_size + _RETRY_BYTES  # or a full disk is filled every second
+            try:
+                shutil.copy(path, draft)
+                draft.replace(f"{path}.1")
+            finally:
+                draft.unlink(missing_ok=True)
             # In place, since the launcher and the shims write to it through descriptors too.
-            shutil.copy(path, f"{path}.1")
             fcntl.fcntl(sys.stderr, fcntl.F_SETFL, os.O_APPEND)
             os.truncate(path, 0)
+            self._limit = MAX_FILE_BYTES

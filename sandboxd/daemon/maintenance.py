@@ -32,6 +32,7 @@ async def watch(daemon: Daemon) -> None:
 
 async def _watch(daemon: Daemon, exporter: Exporter) -> None:
     dirs, held = daemon.dirs, HeldStore(daemon.dirs.state)
+    rotation = logs.Rotation(dirs.log)
     ours = _inode(dirs.socket), _inode(dirs.lock)
     installed = _inode(code := Path(PACKAGE, "__init__.py"))
     while not daemon.stopping.is_set():
@@ -47,7 +48,7 @@ async def _watch(daemon: Daemon, exporter: Exporter) -> None:
         with suppress(OSError, ValueError):  # the next call reports a damaged store
             if held.has_marks():
                 await anyio.to_thread.run_sync(held.notice_edits)
-        logs.rotate(dirs.log)
+        rotation.check()
         await anyio.sleep(_WATCH_SECONDS)
 
 
