@@ -97,7 +97,8 @@ class Listener:
             default = snapshot.config.profile("default", home=daemon.home, project="/project")
             if default.backend != "container":  # whose engine may come and go
                 bare = Profile(default.name, default.limits, default.backend)
-                await daemon.sandboxes.plan(Spec(snapshot, bare, "/bin/sh"))
+                with await daemon.sandboxes.take(Spec(snapshot, bare, "/bin/sh"), refill=False):
+                    pass  # only building one shows that there is a seccomp listener
         except HostError as error:
             problem = str(error)
         except (SandboxdError, OSError):
