@@ -92,7 +92,7 @@ def setup(
         say("Done. Restart your hosts. `sandboxd setup --undo` takes this back.")
     else:
         say("Nothing was changed.")
-    raise typer.Exit(1 if plan.problems else 0)
+    raise typer.Exit(1 if plan.problems or any(one.failed for one in plan.imports) else 0)
 
 
 def _hosts(home: Path, wanted: list[str]) -> "list[Installed]":

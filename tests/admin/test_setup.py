@@ -115,7 +115,7 @@ def test_servers_are_imported_and_one_that_does_not_start_is_left(own_daemon, se
     servers = {"good": SERVER, "bad": {"command": "/bin/false"}}
     write(own_daemon.home, files := {".claude.json": json.dumps({"mcpServers": servers}, indent=2)})
     done = own_daemon.cli("setup", "--yes", env=PATH)
-    assert (done.returncode, "bad is left as it is" in done.stderr) == (0, True)
+    assert (done.returncode, "bad is left as it is" in done.stderr) == (1, True)
     entries = read(own_daemon.home / ".claude.json")["mcpServers"]
     assert (entries["good"]["args"][:3], entries["bad"]) == (
         ["mcp", "--only", "good"],
