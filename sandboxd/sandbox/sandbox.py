@@ -6,7 +6,6 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from functools import partial
 from typing import Any, Self, TypeVar
 
 import anyio
@@ -30,9 +29,7 @@ from sandboxd.sandbox.ports import PublishedPorts
 from sandboxd.sandbox.scratch import MAX_FILES
 from sandboxd.sandbox.secrets import telling, trees
 from sandboxd.sandbox.supervisor_client import LOST, HeldWrites, SupervisorClient
-from sandboxd.sandbox.syscalls import explain, seccomp
-from sandboxd.sandbox.syscalls.connector import Connector
-from sandboxd.sandbox.syscalls.seccomp import Attempt
+from sandboxd.sandbox.syscalls.dispatch import Dispatcher
 from sandboxd.sandbox.usage import idle
 from sandboxd.sandbox.usage.call_meter import CallMeter
 from sandboxd.sandbox.usage.limit_monitor import ExitReport, LimitMonitor
@@ -72,11 +69,10 @@ class Sandbox:
         self._forced = self._has_tasks = False
         self._watched: set[int] = set()
         self._watch(handles.control.fileno(), self._read_init_packet)
-        # Sees each observed syscall. If it returns true, the sandbox waits for `resume`.
-        self.observer: Callable[[Attempt], bool] | None = None
-        table = plan.mount_plan.table
-        self._connector = Connector(table, handles.scratch) if plan.guards_sockets else None
-        self._listener = self._listen_for_syscalls()
+        self.syscalls = Dispatcher(plan, handles, self._denials, self.monitor, self.sockets)
+        if handles.syscalls is not None:
+            source = supervisor.notices if supervisor else handles.syscalls
+            self.syscalls.listen(source, self._hung_up)
         if profile.network.is_enabled:
             self._open_gateway()
         else:  # nothing to relay, so no task until there is something to refuse
@@ -105,8 +101,7 @@ class Sandbox:
     def _close(self) -> None:
         self._end(None)
         self._unwatch(*self._watched)
-        if self._listener:
-            self._listener.close()
+        self.syscalls.close()
         if self._has_tasks:  # cancelling is slow, and most sandboxes have none
             self._tasks.cancel_scope.cancel()
 
@@ -124,7 +119,7 @@ class Sandbox:
         secrets = self._secrets = {
             secret.name: gateway[secret.name] for secret in profile.network.secrets
         }
-        self.plan = plan
+        self.plan = self.syscalls.plan = plan
         self._environment = {**plan.environment, **gateway, **dict(profile.env), **secrets}
         self.stdout.redactor = self.gateway.redactor()
         self.stderr.redactor = self.gateway.redactor()
@@ -279,11 +274,6 @@ class Sandbox:
         with suppress(OSError):
             protocol.send(self.handles.control, b"0")
 
-    def resume(self) -> None:
-        """Lets the syscall go on that `observer` has held."""
-        if self._listener:
-            self._listener.resume()
-
     def kill(self) -> None:
         """PID 1 does it, so that it can report. A tool can slow it down, so it gets a deadline."""
         if self.is_alive() and self._deadline is None:
@@ -379,52 +369,10 @@ class Sandbox:
             stream.tool_died()
         self._ended.set()
 
-    def _listen_for_syscalls(self) -> seccomp.Listener | None:
-        if (fd := self.handles.syscalls) is None:
-            return None
-        spec = self.plan.spec
-        policy, observed = seccomp.policy_of(spec.profile), seccomp.observed_by(spec)
-        policy = policy._replace(is_brokered=bool(self.handles.listeners.brokered))
-        source = self._supervisor.notices if self._supervisor else fd
-        return seccomp.Listener(
-            source,
-            policy,
-            self._denials,
-            observed,
-            self._observe,
-            self._is_observed,
-            self._hung_up,
-            self._goes_on,
-        )
-
-    def _goes_on(self, attempt: Attempt, cookie: int) -> bool:
-        if attempt.name != "connect" or not self._connector:
-            return True
-        assert self._listener
-        assert self.handles.syscalls is not None
-        is_waiting = partial(seccomp.is_waiting, self.handles.syscalls, cookie)
-        self._connector.connect(attempt, is_waiting, partial(self._listener.finish, cookie))
-        return False
-
     def _hung_up(self) -> None:
         """Without its supervisor, a tool would wait in its next write until the time limit."""
         if self._supervisor and self.is_alive():
             self.monitor.end(Outcome.SANDBOX_ERROR, LOST)
-
-    def _is_observed(self, name: str) -> bool:
-        always = name == "fallocate" or name in sockets.SYSCALLS
-        return always or self.plan.spec.explain or self.observer is not None
-
-    def _observe(self, attempt: Attempt) -> bool:
-        if attempt.name == "fallocate":
-            return self.monitor.stops_at(attempt)
-        with suppress(OSError):
-            if attempt.name in sockets.SYSCALLS:
-                self.sockets.observe(attempt)
-            elif self.plan.spec.explain:
-                judge = Judge(self.plan, self.handles.scratch, exact=True)
-                explain.observe(attempt, judge, self._denials)
-        return bool(self.observer and self.observer(attempt))
 
     def _open_gateway(self) -> None:
         listeners = self.handles.listeners

@@ -90,7 +90,7 @@ class Instance:
         self._watch: StartupWatch | None = None
         if program.watched:
             self._watch = StartupWatch(program.spec, hold=started_for is StartedFor.SPARE)
-            sandbox.observer = self._watch.observe
+            sandbox.syscalls.observer = self._watch.observe
 
     async def run(self, activity: ActivityLog, started: Callable[["Instance"], None]) -> None:
         """Only `end` ends it. `started` is called before `ready` is set, unless it was ended."""
@@ -153,8 +153,8 @@ class Instance:
         ):
             return False
         self._claimed.set()
-        self.sandbox.observer = None
-        self.sandbox.resume()
+        self.sandbox.syscalls.observer = None
+        self.sandbox.syscalls.resume()
         await self.ready.wait()
         if self.error:
             raise self.error

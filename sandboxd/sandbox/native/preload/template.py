@@ -101,7 +101,7 @@ class Template:
         argv = [*self._program.python, f"{_CODE.target}/preloader.py", json.dumps(settings)]
         async with Sandbox.build(plan, self._supervisors) as sandbox:
             await sandbox.assign(plan)
-            sandbox.observer = watch.observe
+            sandbox.syscalls.observer = watch.observe
             sandbox.start(argv, dict(self._preload.env), [image])
             await _until_it_succeeds(sandbox, watch.held)
             if self._preload.is_automatic and (
