@@ -88,44 +88,19 @@ def propose(launch: Launch, home: str, secrets: Path, recipes: Mapping[str, Reci
     proposal.profile = _as_config(profile, home)
 
     proposal.create, proposal.questions = named.create, named.questions
-    for name, value in env.items():
-        if (
-            isinstance(value, str)
-            and not tokens.can_be_withheld(name, value)
-            and not SETTING.fullmatch(name)
-        ):
-            (env[name],) = _with_placeholders([value], withheld, env)  # such as a JSON header
-    for name, value in (env | withheld).items():
-        is_left = (
-            isinstance(value, str)
-            and name not in withheld
-            and "sandboxd_" in value
-            and not any(tokens.within([value]))
-        )
-        if isinstance(value, str) and (
-            is_left
-            or not (
-                name in (*withheld, *recipe.tokens, *recipe.real_tokens)
-                or tokens.is_token(name, value)
-            )
-        ):
-            proposal.server.setdefault("env", {})[name] = value
-        else:
-            secret = secret_table(proposal, value, secrets / name, home)
-            text = value if isinstance(value, str) else None
-            prefix = {"prefix": start} if (start := tokens.prefix_of(text or "")) else {}
-            # Not every host in `network`: a URL in another variable may be any service's.
-            hosts = (recipe.profile | hosted).get("network") if profile.get("network") else None
-            is_sent = SETTING.fullmatch(name) or tokens.can_be_withheld(name, text)
-            if name in recipe.tokens and hosts:
-                secret |= {"hosts": hosts, "ask": True} | prefix
-            elif name in withheld or (is_sent and name not in recipe.real_tokens):
-                secret |= {"ask": True} | prefix
+    # Not every host in `network`: a URL in another variable may be any service's.
+    hosts = (recipe.profile | hosted).get("network") if profile.get("network") else None
+    for name, value in _without_inner_tokens(env, withheld).items():
+        if _is_secret(name, value, recipe, withheld):
+            table = secret_table(proposal, value, secrets / name, home)
+            if keys := _swap_keys(name, value, recipe, hosts, withheld):
+                table |= keys
             else:
-                proposal.notes.append(
-                    f"it gets the real {name}, which cannot be swapped in transit"
-                )
-            proposal.server.setdefault("secrets", {})[name] = secret
+                note = f"it gets the real {name}, which cannot be swapped in transit"
+                proposal.notes.append(note)
+            proposal.server.setdefault("secrets", {})[name] = table
+        else:
+            proposal.server.setdefault("env", {})[name] = value
     if launch.project:
         proposal.server["projects"] = [launch.project]
     if launch.package_directory:
@@ -140,6 +115,41 @@ def propose(launch: Launch, home: str, secrets: Path, recipes: Mapping[str, Reci
         f"it needs a yes to write in {path}: {why}" for path, why in named.questions.items()
     ]
     return proposal
+
+
+def _without_inner_tokens(env: dict[str, Value], withheld: dict[str, str]) -> dict[str, Value]:
+    """Each token within a value, such as a JSON header, becomes a variable of its own."""
+    env = dict(env)
+    for name, value in env.items():
+        if (
+            isinstance(value, str)
+            and not tokens.can_be_withheld(name, value)
+            and not SETTING.fullmatch(name)
+        ):
+            (env[name],) = _with_placeholders([value], withheld, env)
+    return env | withheld
+
+
+def _is_secret(name: str, value: Value, recipe: Recipe, withheld: Collection[str]) -> bool:
+    if not isinstance(value, str) or name in withheld:
+        return True
+    if "sandboxd_" in value and not any(tokens.within([value])):  # only placeholders are left
+        return False
+    return name in (*recipe.tokens, *recipe.real_tokens) or tokens.is_token(name, value)
+
+
+def _swap_keys(
+    name: str, value: Value, recipe: Recipe, hosts: list[str] | None, withheld: Collection[str]
+) -> dict[str, Any]:
+    """The keys that have a secret swapped for its placeholder in transit, if it can be."""
+    text = value if isinstance(value, str) else None
+    prefix = {"prefix": start} if (start := tokens.prefix_of(text or "")) else {}
+    if name in recipe.tokens and hosts:
+        return {"hosts": hosts, "ask": True} | prefix
+    is_sent = SETTING.fullmatch(name) or tokens.can_be_withheld(name, text)
+    if name in withheld or (is_sent and name not in recipe.real_tokens):
+        return {"ask": True} | prefix
+    return {}
 
 
 def _with_placeholders(
