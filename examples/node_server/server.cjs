@@ -1,5 +1,7 @@
 // An MCP server that runs JavaScript in a fresh sandbox, calling the daemon straight from its
 // .proto files. Run `npm install` here, and `sandboxd tools` once so that the daemon is running.
+const fs = require("node:fs");
+const os = require("node:os");
 const path = require("node:path");
 const grpc = require("@grpc/grpc-js");
 const protoLoader = require("@grpc/proto-loader");
@@ -9,8 +11,15 @@ const { z } = require("zod");
 
 const MAX_OUTPUT_BYTES = 64 * 1024;
 
-const { SANDBOXD_HOME, XDG_RUNTIME_DIR = `/run/user/${process.getuid()}` } = process.env;
-const directory = SANDBOXD_HOME ? `${SANDBOXD_HOME}/run` : `${XDG_RUNTIME_DIR}/sandboxd`;
+const {
+  SANDBOXD_HOME,
+  XDG_RUNTIME_DIR = `/run/user/${process.getuid()}`,
+  XDG_STATE_HOME = `${os.homedir()}/.local/state`,
+} = process.env;
+const standard = fs.existsSync(`${XDG_RUNTIME_DIR}/sandboxd`)
+  ? `${XDG_RUNTIME_DIR}/sandboxd`
+  : `${XDG_STATE_HOME}/sandboxd/run`;
+const directory = SANDBOXD_HOME ? `${SANDBOXD_HOME}/run` : standard;
 const definition = protoLoader.loadSync("sandboxd/v1/sandboxd.proto", {
   includeDirs: [path.join(__dirname, "../../protos")],
   enums: String,
