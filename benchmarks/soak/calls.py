@@ -144,7 +144,9 @@ class Caller:
         return self._echoes("fresh_eval", json.dumps([word]), code=code)
 
     def kept_server(self, word):
-        return self._echoes("kept_eval", json.dumps(word), code=repr(word))
+        """Always through a shim, since a `Client` has no connection to keep it for."""
+        reply = _reply(self._shim().call("kept_eval", {"code": repr(word)}))
+        return reply, _says(reply, json.dumps(word))
 
     def server_fetch(self, word):
         code = (
@@ -171,7 +173,7 @@ class Caller:
 
     def _echoes(self, tool, expected, **arguments):
         reply = self._call(tool, **arguments)
-        return reply, reply.outcome == "ok" and reply.text.partition("\0")[0] == expected
+        return reply, _says(reply, expected)
 
     def _call(self, tool, **arguments):
         if not self.has_shim:
@@ -182,6 +184,10 @@ class Caller:
         done = self._client.run(argv, **options)
         text = f"{(done.stdout + done.stderr).decode()}[exit code {done.exit_code}]"
         return Reply(done.report.outcome, text, done.report.call_id, " ".join(done.report.notes()))
+
+
+def _says(reply, expected):
+    return reply.outcome == "ok" and reply.text.partition("\0")[0] == expected
 
 
 def _reply(result):
@@ -195,20 +201,21 @@ def _reply(result):
     return Reply(outcome, "\0".join(blocks), report.get("call_id"), json.dumps(report))
 
 
+# Of 1,000 calls. The costly kinds are the rare ones, so that a full soak fits in an afternoon.
 MIX = {
-    Caller.generation: 280,
-    Caller.pipe: 120,
-    Caller.command_line: 5,
+    Caller.generation: 400,
+    Caller.pipe: 60,
+    Caller.command_line: 2,
     Caller.wrong_arguments: 50,
-    Caller.flood: 20,
-    Caller.time_out: 40,
-    Caller.hog: 10,
-    Caller.cancel: 60,
-    Caller.write: 70,
-    Caller.write_traced: 30,
-    Caller.fetch: 100,
-    Caller.refused_fetch: 25,
-    Caller.fresh_server: 50,
-    Caller.kept_server: 120,
-    Caller.server_fetch: 20,
+    Caller.flood: 10,
+    Caller.time_out: 30,
+    Caller.hog: 3,
+    Caller.cancel: 50,
+    Caller.write: 20,
+    Caller.write_traced: 10,
+    Caller.fetch: 40,
+    Caller.refused_fetch: 10,
+    Caller.fresh_server: 10,
+    Caller.kept_server: 300,
+    Caller.server_fetch: 5,
 }

@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
 
-from benchmarks.soak.faults import daemons, processes
+from benchmarks.soak.faults import LONG_LIVED, daemons, processes
 from sandboxd.sandbox.native.cgroups import directories_of
 from tests.daemon.wire import outcomes
 
@@ -42,11 +42,10 @@ def unrecorded(daemon, replies, ran):
 
 
 def memory():
-    """Resident bytes of the processes that outlast calls."""
+    """Of the processes that outlast calls, without mapped files: the kernel may drop those."""
     found = processes()
-    return {
-        role: one.memory_info().rss for role in ("daemon", "shared shim") for one in found[role]
-    }
+    sizes = {role: one.memory_info() for role in LONG_LIVED for one in found[role]}
+    return {role: size.rss - size.shared for role, size in sizes.items()}
 
 
 def held(daemon):
