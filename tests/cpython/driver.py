@@ -11,6 +11,7 @@ import os
 import sys
 import traceback
 from fnmatch import fnmatchcase
+from unittest.case import _SubTest
 
 
 def main():
@@ -26,7 +27,7 @@ def main():
 
     def tell(test, result, detail=""):
         if os.getpid() == pid:
-            name = getattr(test, "test_case", test).id()  # a subtest counts for its test
+            name = (test.test_case if isinstance(test, _SubTest) else test).id()
             os.write(events, json.dumps([name, result, detail[-1500:]]).encode() + b"\n")
 
     def failed(test, error):
