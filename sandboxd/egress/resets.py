@@ -13,7 +13,7 @@ _LISTENING = "0A"
 
 def refused_endpoint(packet: bytes) -> tuple[IPv4Address, int] | None:
     """Where a connection was going, if this IPv4 packet is the reset that answered its SYN."""
-    with suppress(struct.error, IndexError):
+    with suppress(struct.error, IndexError, ValueError):
         port, sequence, flags = struct.unpack_from("!H2xI5xB", packet, (packet[0] & 0xF) * 4)
         # The reset of an established connection has a sequence number.
         if flags == _RST_ACK and sequence == 0:

@@ -18,6 +18,7 @@ FOUND = [
     ("json_with_comments", b"/*"),
     ("deny_paths", b"[b-a]"),
     ("dns_relay", b"\xff\xff\0\1after an empty datagram"),
+    ("tcp_resets", b"\0P" + bytes(11) + b"\x14"),
     ("masked_arguments", b'{"password": "\\ud800bcd"}'),
 ]
 # The middle is repeated. Each took quadratic time, which at this size is past any test's limit.
