@@ -118,6 +118,8 @@ def _start_once(dirs: Dirs) -> None:
                 if scope and _systemd_refuses_scopes():
                     daemon, scope, log_start = None, [], log.seek(0, os.SEEK_END)
                     continue
+                if daemon.returncode < 0:  # so its last lines do not say why
+                    raise HostError(f"it was killed by signal {-daemon.returncode}; see {dirs.log}")
                 log.seek(log_start)
                 said = log.read()[-_LOG_TAIL:].decode(errors="replace").removeprefix("sandboxd: ")
                 raise HostError(said or f"it exited with status {daemon.returncode}")

@@ -65,6 +65,18 @@ def test_a_daemon_that_cannot_start_says_why(own_daemon):
         own_daemon.client().run(["true"])
 
 
+def test_a_daemon_that_is_killed_while_it_starts_is_not_explained_by_its_log(own_daemon, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "if sys.orig_argv[-1] == 'serve':\n"
+        "    os.write(2, b'all is well')\n"
+        "    os.kill(os.getpid(), 9)\n"
+    )
+    said = own_daemon.cli("run", "true", env={"PYTHONPATH": str(tmp_path)}).stderr
+    assert f"did not start: it was killed by signal 9; see {own_daemon.dirs.log}" in said
+    assert own_daemon.cli("run", "true").returncode == 0
+
+
 def test_a_home_too_long_for_a_socket_address_works(tmp_path):
     home = tmp_path / ("é #" + "x" * 120)
     home.mkdir()
