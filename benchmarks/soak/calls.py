@@ -145,7 +145,7 @@ class Caller:
 
     def kept_server(self, word):
         """Always through a shim, since a `Client` has no connection to keep it for."""
-        reply = _reply(self._shim().call("kept_eval", {"code": repr(word)}))
+        reply = self._call_by_shim("kept_eval", {"code": repr(word)})
         return reply, _says(reply, json.dumps(word))
 
     def server_fetch(self, word):
@@ -178,7 +178,17 @@ class Caller:
     def _call(self, tool, **arguments):
         if not self.has_shim:
             return _reply(self._client.call(tool, arguments))
-        return _reply(self._shim().call(tool, arguments))
+        return self._call_by_shim(tool, arguments)
+
+    def _call_by_shim(self, tool, arguments):
+        """A request can be written to a shim that is exiting and has closed its output already."""
+        call = (host := self._shim()).start("tools/call", {"name": tool, "arguments": arguments})
+        for _ in range(mcp_host.TIMEOUT):
+            with suppress(TimeoutError):
+                return _reply(call.result(1))
+            if host.process.poll() is not None:
+                raise EOFError
+        raise TimeoutError
 
     def _run(self, argv, **options):
         done = self._client.run(argv, **options)

@@ -25,7 +25,7 @@ _LOST = r"sandbox (was lost|died)"
 KILLS = {
     "daemon": (
         6,
-        r"the daemon (went away|ended the call|stopped|did not start: .* status -9)",
+        r"the daemon (went away|ended the call|stopped|did not start: it was killed by signal 9)",
     ),
     "shared shim": (4, r"the shared shim process ended"),
     "shim": (4, r"the shim ended"),

@@ -91,7 +91,10 @@ class Soak:
                 self._faults.striking(faults.LONG_LIVED if number in STEADY else ()),
                 ThreadPoolExecutor(len(self._callers)) as pool,
             ):
-                list(pool.map(partial(self._take_turns, turns, deadline), self._callers))
+                try:
+                    list(pool.map(partial(self._take_turns, turns, deadline), self._callers))
+                finally:
+                    list(turns)  # or after Ctrl-C the pool would wait for the round's end
             sizes = {f"MiB in the {role}": size >> 20 for role, size in checks.memory().items()}
             made = f"{self._made.total():,} calls, {len(self._wrong)} wrong"
             print(f"round {number + 1}: {made}, {_listed(Counter(sizes))}", flush=True)
@@ -125,10 +128,10 @@ class Soak:
         if reply.outcome != "ok" and (role := self._faults.explains(start, end, said)):
             self._broken[role] += 1
         else:
-            route = "shim" if caller.has_shim else "client"
+            route = "shim" if caller.has_shim or kind is calls.Caller.kept_server else "client"
             shown = f"{shorten(reply.text, 300)} {reply.notes}"
             around = self._faults.during(start, end)
-            self._wrong.append(f"{kind.__name__} by {route}, {around}: {reply.outcome} {shown!r}")
+            self._wrong.append(f"{kind.__name__} by {route}: {reply.outcome} {shown!r}; {around}")
             print(f"wrong: {self._wrong[-1][:700]}", flush=True)  # the end may be hours away
 
     def _at_rest(self):
