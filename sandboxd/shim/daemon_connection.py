@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+import grpc
+
 from sandboxd.base.errors import SandboxdError, UnavailableError
 from sandboxd.client.asynchronous import AsyncConnector, cancellable
 from sandboxd.client.connector import Connector, NotRunError, UnreachableError, converted_errors
@@ -142,9 +144,7 @@ class DaemonConnection:
             stream = stub.Connect()
             try:
                 with converted_errors():
-                    # A stream that is already refused says why when it is read.
-                    with suppress(asyncio.InvalidStateError):
-                        await stream.write(wire.ConnectRequest(caller=self.caller))
+                    await _introduce(self.caller, stream)
                     self._id = str((await stream.read()).connection_id)
             except UnreachableError:
                 raise
@@ -196,6 +196,18 @@ class DaemonConnection:
                     continue
                 except SandboxdError:
                     return  # such as a token that has expired; the next request brings a new one
+
+
+async def _introduce(caller: Caller, stream: Any) -> None:
+    try:
+        await stream.write(wire.ConnectRequest(caller=caller))
+    except asyncio.InvalidStateError:
+        pass  # a stream that is already refused says why when it is read
+    except grpc.RpcError as error:
+        # grpc.aio reports this in place of a status that arrives during a write.
+        if error.code() is grpc.StatusCode.INTERNAL:
+            raise NotRunError("the daemon went away while the shim connected") from None
+        raise
 
 
 async def _write(outbox: asyncio.Queue[wire.ConnectRequest], stream: Any) -> None:
