@@ -11,7 +11,7 @@ _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
 # Looser than the standards: what a lenient server might take for TLS or HTTP must be checked too.
 _TLS = re.compile(rb"[\x14-\x17]\x03")
 _METHOD = rb"[\w!#$%&'*+.^`|~-]{1,30000}+"  # longer than common servers let a request line be
-_HTTP = re.compile(rb"\s*+%b[ \t][^\n]*\sHTTP/" % _METHOD, re.IGNORECASE)
+_HTTP = re.compile(rb"\s*+%b[ \t][^\n]*[^\S\n]HTTP/" % _METHOD, re.IGNORECASE)
 _UNDECIDED = re.compile(rb"[\x14-\x17]|\s*+(?:%b(?:[ \t][^\n]*+)?)?" % _METHOD)
 _HTTP2 = b"PRI * HTTP/2.0\r\n"
 

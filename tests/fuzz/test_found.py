@@ -12,6 +12,7 @@ from tests.support import need
 _ENTRY = b"DIRC\0\0\0\2\0\0\0\1" + bytes(60) + b"\0\5"
 FOUND = [
     ("sniffing", b"M" * 33 + b" / HTTP/1.1\r\nHost: other.test\r\n\r\n"),
+    ("sniffing", b"GET / \nHTTP/"),
     ("git_configs", b'[core]\nhooksPath = " hooks "\na = b\xc2\xa0\nc = d ""\n'),
     ("git_configs", b'[remote "a\\"b\\c"]\nurl = x\n'),
     ("git_indexes", _ENTRY + b"a name that ends in the hash\0\1\1"),
