@@ -52,10 +52,6 @@ def test_each_check_can_fail():
     done = soak("-c", SABOTAGE, "--calls=10", "--pause=1000")
     assert done.returncode == 1
     assert re.findall(r"(?m)^passed (.*):", done.stdout) == ["tracebacks in the log"], done.stdout
-    for words in (
-        "fetch by client, no kill",
-        "of process: other",
-        "of file ../tmp",
-        "recorded None",
-    ):
+    assert re.search(r"(?m)^wrong: fetch by client: ok '\?.*; no kill$", done.stdout), done.stdout
+    for words in ("of process: other", "of file ../tmp", "recorded None"):
         assert words in done.stdout

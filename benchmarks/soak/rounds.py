@@ -139,6 +139,7 @@ class Soak:
         for kind in calls.MIX:
             self._call(self._callers[0], kind)
         for caller in self._callers:
+            self._call(caller, calls.Caller.pipe)  # a `Client` connects at its first call
             caller.close_shim()
         mcp_host.Host(self._daemon).close()  # a new shared shim removes a killed one's socket
         self._faults.reconfigure()
