@@ -2,7 +2,7 @@
 
 import json
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 
@@ -50,8 +50,16 @@ def _family(daemon):
 
 
 def _cpu_seconds(processes):
-    return sum(sum(one.cpu_times()[:2]) for one in processes if one.is_running())
+    return _total(processes, lambda one: sum(one.cpu_times()[:2]))
 
 
 def _pss(processes):
-    return sum(one.memory_full_info().pss for one in processes if one.is_running()) / 2**20
+    return _total(processes, lambda one: one.memory_full_info().pss) / 2**20
+
+
+def _total(processes, measure):
+    total = 0
+    for one in processes:
+        with suppress(psutil.NoSuchProcess):  # A sandbox may end at any moment.
+            total += measure(one)
+    return total

@@ -30,8 +30,11 @@ def run(bench):
         site = Site(Path(directory))
         with bench.daemon(site.config(CONFIG)) as daemon, sandboxd.Client(**site.options) as client:
             process = psutil.Process(daemon.pid)
-            for one in [process, *process.children(recursive=True)]:
-                (cgroup / "cgroup.procs").write_text(str(one.pid))
+            # The daemon first, so that what it starts meanwhile begins in the cgroup.
+            (cgroup / "cgroup.procs").write_text(str(process.pid))
+            for child in process.children(recursive=True):
+                with suppress(ProcessLookupError):
+                    (cgroup / "cgroup.procs").write_text(str(child.pid))
             for name, (count, call) in WORK.items():
                 _measure(
                     bench, name, bench.size(count, 4), lambda _, c=call: c(client), process, cgroup
