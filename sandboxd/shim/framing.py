@@ -20,7 +20,8 @@ _ESCAPES = re.compile(
     rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u([dD][89a-fA-F][0-9a-fA-F]{2}))"
 )
 # The SDK's parser refuses half a surrogate pair, so its `\u` crosses the SDK as this random word.
-_ESCAPE_MARKER = secrets.token_hex(8).encode()
+# It starts with no hex digit, which would complete a broken escape before it.
+_ESCAPE_MARKER = b"x" + secrets.token_hex(8).encode()
 
 
 @dataclass

@@ -21,6 +21,7 @@ FOUND = [
     ("dns_relay", b"\xff\xff\0\1after an empty datagram"),
     ("tcp_resets", b"\0P" + bytes(11) + b"\x14"),
     ("masked_arguments", b'{"password": "\\ud800bcd"}'),
+    ("host_lines", rb'{"jsonrpc": "2.0", "method": "a", "params": {"b": "\u3d\ud9d8"}}'),
 ]
 # The middle is repeated. Each took quadratic time, which at this size is past any test's limit.
 SIZE = 1 << 20
