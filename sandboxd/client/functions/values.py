@@ -8,6 +8,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
 
 from sandboxd.base.errors import RequestError
 from sandboxd.client.functions.runner import JSON_SETTINGS
@@ -22,6 +23,7 @@ InputFile = Annotated[Path, _Input]
 Place = Callable[[Path], Path]
 
 _PLAIN = (str, int, float, bool, NoneType, None, Any, list, dict)
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
 
 
 class Values:
@@ -35,7 +37,9 @@ class Values:
         marked = get_type_hints(function, include_extras=True)
         result = hints.pop("return", Any)
         self._image = result if hasattr(result, "to_image_content") else None
-        self._result = _adapter("the result", dict[str, str] if self._image else result)
+        schema = _adapter("the result", dict[str, str] if self._image else result).core_schema
+        # If a name in the hint is not defined, dict() raises pydantic's error that says which.
+        self._result = SchemaValidator(_failing_fast(dict(schema)), JSON_SETTINGS)
         self._adapters = {p.name: _adapter(p.name, hints.get(p.name, Any)) for p in parameters}
         self._inputs = [name for name in hints if _has_input(marked[name])]
         self.positional = [one.name for one in parameters if one.kind is one.POSITIONAL_ONLY]
@@ -84,8 +88,20 @@ def _adapter(name: str, hint: Any) -> TypeAdapter[Any]:
         raise TypeError(f"{name} cannot cross as JSON, since it is a {hint}") from None
 
 
+def _failing_fast(schema: Any) -> Any:
+    """A copy that stops at a collection's first wrong item. An error for each takes kilobytes."""
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_failing_fast, schema))
+    if type(schema) is not dict:
+        return schema
+    copy = {key: _failing_fast(part) for key, part in schema.items()}
+    if schema.get("type") == "default" and "default" in schema:
+        copy["default"] = schema["default"]  # a value, even if it looks like a schema
+    return copy | {"fail_fast": True} if schema.get("type") in _COLLECTIONS else copy
+
+
 def _first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
+    problem = error.errors(include_url=False, include_input=False)[0]
     place = ".".join(map(str, problem["loc"][1:]))
     return problem["msg"] + (f" (at {place[:200]})" if place else "")
 
