@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 STDIN = -1  # in place of a word's index
+MAX_INTERPRETERS = 100  # the rest of the command is read again for each
 
 
 class Script(NamedTuple):
@@ -92,9 +93,14 @@ def scripts(command: Sequence[str], stdin: str) -> Iterator[Script]:
     """The words, or ends of words, that are code; and `stdin`, if the script is read from there."""
     files = (posixpath.basename(word).removesuffix(".exe") for word in command)
     names = [file.rstrip("-.0123456789") for file in files]
+    syntaxes = [next((s for p, s in _SYNTAX.items() if re.fullmatch(p, n)), None) for n in names]
+    if len(syntaxes) - syntaxes.count(None) > MAX_INTERPRETERS:
+        raise ValueError(
+            f"its command names more than {MAX_INTERPRETERS} shells and interpreters; "
+            "put them in a script file"
+        )
     started = True  # whether a program named here would be started, and not just be an argument
-    for start, name in enumerate(names):
-        syntax = next((s for pattern, s in _SYNTAX.items() if re.fullmatch(pattern, name)), None)
+    for start, (name, syntax) in enumerate(zip(names, syntaxes, strict=True)):
         is_wrapper = bool(_WRAPPERS.fullmatch(name))
         if syntax:
             reads_stdin = started and not is_wrapper and "xargs" not in names[:start]

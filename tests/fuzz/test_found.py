@@ -22,6 +22,8 @@ FOUND = [
     ("tcp_resets", b"\0P" + bytes(11) + b"\x14"),
     ("masked_arguments", b'{"password": "\\ud800bcd"}'),
     ("host_lines", rb'{"jsonrpc": "2.0", "method": "a", "params": {"b": "\u3d\ud9d8"}}'),
+    ("host_configs_in_toml", b'[mcp_servers.a]\ncommand = "x"\nargs = { b = 1 }\n'),
+    ("host_configs_in_toml", b'[mcp_servers.a]\ncommand = ["x"]\n[mcp_servers.a.args]\nb = 1\n'),
 ]
 # The middle is repeated. Each took quadratic time, which at this size is past any test's limit.
 SIZE = 1 << 20
@@ -29,6 +31,7 @@ SLOW = [
     ("hostname_rules", (b"[", b":", b"")),
     ("rates", (b"1", b" ", b"x")),
     ("shell_scripts", (b"", b"-", b"e")),
+    ("own_config", (b"tools.t.command = [", b'"sh",', b"]")),
     ("git_credentials", (b"", b" ", b"x")),
     ("user_settings", (b"a", b" ", b"= 1")),
     ("user_settings", (b"", b"://@", b"")),

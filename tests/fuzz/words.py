@@ -69,9 +69,10 @@ def placeholders(data):
 @target(
     "env -S x timeout 5 bash -ec {a} b",
     "xargs -I{} sh -c {} -- python3.11 -W x - node -p -e 1 ssh -p 1 h ls jq --arg a b .",
+    errors=(ValueError,),
 )
 def shell_scripts(data):
-    command = fsdecode(data).split(" ")[:256]
+    command = fsdecode(data).split(" ")
     found = list(scripts.scripts(command, "input"))
     yield
     assert all(scripts.STDIN <= script.word < len(command) for script in found)

@@ -66,6 +66,12 @@ def test_a_value_inside_a_script_is_refused(line):
         tool(line)
 
 
+def test_a_command_may_name_a_hundred_interpreters():
+    assert len(tool("sh " * 100).command) == 100
+    with pytest.raises(ConfigError, match="names more than 100 shells and interpreters"):
+        tool("sh " * 101)
+
+
 @pytest.mark.parametrize(
     "line",
     [

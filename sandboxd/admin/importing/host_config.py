@@ -175,20 +175,26 @@ def _update_toml(
         del entry[key]
     for key, value in values.items():
         old = entry.get(key)
-        if isinstance(old, dict):
+        if isinstance(old, dict) and isinstance(value, dict):
             for name in [name for name in old if name not in value]:
                 del old[name]
             old.update(value)
         elif isinstance(value, dict):
             entry[key] = inline = tomlkit.inline_table()
             inline.update(value)
-        elif isinstance(old, tomlkit.items.Array):
-            array = tomlkit.array()
-            comments = [found[1] for found in _TOML_COMMENT.finditer(old.as_string()) if found[1]]
-            for comment in comments:
-                array.add_line(comment=comment.strip())
-            array.extend(value)
-            entry[key] = array.multiline(bool(comments))
+        elif isinstance(old, tomlkit.items.Array) and isinstance(value, list):
+            entry[key] = _with_comments(value, old)
         else:
             entry[key] = value
     return text[: len(text) - len(body)] + document.as_string()
+
+
+def _with_comments(values: list[Any], old: tomlkit.items.Array) -> tomlkit.items.Array:
+    """An array of these values, which keeps the comments of the old one."""
+    comments = [found[1].strip() for found in _TOML_COMMENT.finditer(old.as_string()) if found[1]]
+    items = [tomlkit.item(value).as_string() for value in values]
+    # From text, as tomlkit takes quadratic time to add to an array.
+    if not comments:
+        return tomlkit.array(f"[{', '.join(items)}]")
+    lines = [*(f"# {comment}" for comment in comments), *(f"{item}," for item in items)]
+    return tomlkit.array("\n    ".join(["[", *lines]) + "\n]")
