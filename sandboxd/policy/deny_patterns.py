@@ -8,6 +8,10 @@ from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
 
+# How pathspec spells `/**`, and a `*` up to the next one in the same name.
+_ANY_DIRECTORIES = "(?:/.+)?"
+_INNER_STAR = re.compile(r"\[\^/\]\*((?:\[\^/\](?![*+])|[^/])*?)(?=\[\^/\]\*)")
+
 
 class Pattern(NamedTuple):
     base: str  # the directory that it is relative to; "" for the project and each granted one
@@ -39,11 +43,26 @@ def matcher(lines: tuple[str, ...]) -> Callable[[str], bool]:
     if not lines:
         return lambda _: False
     from pathspec import GitIgnoreSpec  # here, since few profiles have patterns
+    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
+    patterns = []
     try:
-        return GitIgnoreSpec.from_lines(lines).match_file
+        for regex, include in map(GitIgnoreSpecPattern.pattern_to_regex, lines):
+            if regex is not None:
+                # DOTALL, as a name may hold a newline.
+                compiled = re.compile(_without_backtracking(regex), re.DOTALL)
+                patterns.append(GitIgnoreSpecPattern(compiled, include))
     except re.error as error:  # as for the range in [z-a]
         raise ValueError(error.msg) from None
+    return GitIgnoreSpec(patterns, backend="simple").match_file
+
+
+def _without_backtracking(regex: str) -> str:
+    """Each `*` or `**` but the last keeps its shortest match. A tool chooses the names, and could
+    otherwise make one match take hours."""
+    first, *rest = _INNER_STAR.sub(r"(?>[^/]*?\1)", regex).split(_ANY_DIRECTORIES)
+    inner = "".join(f"(?>(?:/[^/]+)*?{names}(?=/))" for names in rest[:-1])
+    return _ANY_DIRECTORIES.join([first + inner, *rest[-1:]])
 
 
 def lifted(patterns: Sequence[Pattern], bound: Sequence[Pattern]) -> list[Pattern]:
