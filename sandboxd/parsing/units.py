@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
@@ -59,7 +60,7 @@ def parse_size(value: object) -> int:
 def parse_duration(value: object) -> float:
     """Parses a positive duration into seconds. A bare number is seconds."""
     seconds = count_seconds(value)
-    if not 0 < seconds <= _MAX_DURATION:
+    if not 1e-9 <= seconds <= _MAX_DURATION:  # to a timer, less is zero
         raise ValueError("must be more than zero and at most 100 years")
     return float(seconds)
 
@@ -116,7 +117,7 @@ def format_duration(seconds: float) -> str:
     for length, unit in ((86400, "d"), (_YEAR // 12, "mo"), (3600, "h"), (60, "m")):
         if seconds and seconds % length == 0:
             return f"{int(seconds // length)}{unit}"
-    return f"{seconds:.12g}s"
+    return f"{Decimal(f'{seconds:.12g}'):f}s"  # with no exponent, which could not be read back
 
 
 def at_least(minimum: int) -> AfterValidator:

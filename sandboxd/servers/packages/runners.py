@@ -165,9 +165,8 @@ class UvEnvironment(Uvx):
         if not start or "--no-project" in self.dropped or self._script:
             return None
         start = os.path.normpath(os.path.join(self.directory or "/", start))
-        return next(
-            (d for d in (start, *ancestors(start)) if os.path.isfile(f"{d}/pyproject.toml")), None
-        )
+        directories = (start, *ancestors(start[:4096]))  # PATH_MAX: a longer one cannot be opened
+        return next((d for d in directories if os.path.isfile(f"{d}/pyproject.toml")), None)
 
     @property
     def _script(self) -> str | None:
