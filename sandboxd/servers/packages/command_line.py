@@ -136,6 +136,8 @@ def _uv_run(installer: str, words: list[str]) -> Runner | None:
 
 def plain_words(script: str) -> list[str] | None:
     """The words of a shell command that is nothing more than words."""
+    if len(script) > 128 * 1024:  # more than execve takes, and shlex is quadratic in a word
+        return None
     with suppress(ValueError):
         return None if re.search(r"[$`;&|<>(){}*?\n#]", script) else shlex.split(script)
     return None
