@@ -25,7 +25,7 @@ static void *map_in_arena(char *start, size_t size, ...) {
 
 #define pread read_image
 #define mmap map_in_arena
-#define open(path, flags) (strlen(path) ? dup(2) : -1)
+#define open(path, flags) (strlen(path) ? dup2(2, 999) : -1) /* one number: a refusal leaves it open */
 #define read(...) -1
 #define mremap(...) MAP_FAILED
 #define madvise(...) 0
