@@ -48,10 +48,13 @@ def matcher(lines: tuple[str, ...]) -> Callable[[str], bool]:
     patterns = []
     try:
         for regex, include in map(GitIgnoreSpecPattern.pattern_to_regex, lines):
-            if regex is not None:
-                # DOTALL, as a name may hold a newline.
-                compiled = re.compile(_without_backtracking(regex), re.DOTALL)
-                patterns.append(GitIgnoreSpecPattern(compiled, include))
+            if regex is None:  # pathspec would skip it, and nothing would be hidden
+                raise ValueError(
+                    "a `[` needs its `]` before the next slash; to match one, write \\["
+                )
+            # DOTALL, as a name may hold a newline.
+            compiled = re.compile(_without_backtracking(regex), re.DOTALL)
+            patterns.append(GitIgnoreSpecPattern(compiled, include))
     except re.error as error:  # as for the range in [z-a]
         raise ValueError(error.msg) from None
     return GitIgnoreSpec(patterns, backend="simple").match_file

@@ -5,6 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pathspec import GitIgnoreSpec
 
+from sandboxd.base.errors import ConfigError
+from sandboxd.config.config import parse
 from sandboxd.policy.deny_patterns import Pattern, from_root, matcher
 
 
@@ -49,3 +51,12 @@ def test_a_newline_in_a_directorys_name_does_not_uncover_a_file():
     matches = matcher(lines("*.db"))
     assert matches("/p/a\nb/c.db")
     assert not matches("/p/a\nb/c.txt")
+
+
+@pytest.mark.parametrize("text", ["*.db[", "a[/x]b*"])
+def test_a_pattern_that_could_hide_nothing_is_refused_and_the_advice_works(text):
+    with pytest.raises(ConfigError, match=r"needs its `\]`"):
+        parse(f"profiles.p.deny_paths = ['{text}']", "test")
+    escaped = text.replace("[", r"\[")
+    parse(f"profiles.p.deny_paths = ['{escaped}']", "test")
+    assert matcher(lines(escaped))("/p/" + text.replace("*", "z"))
