@@ -10,7 +10,7 @@ from sandboxd.config.paths import PathVariables
 from sandboxd.parsing.arguments import ArgumentError
 from sandboxd.parsing.placeholders import Template
 
-_MAX_WORD = 128 * 1024 - 1  # the kernel's MAX_ARG_STRLEN, less the closing NUL
+MAX_WORD = 128 * 1024 - 1  # the kernel's MAX_ARG_STRLEN, less the closing NUL
 _MAX_ARGV = 1024**2  # half of the usual ARG_MAX, which the environment shares
 _WORD_OVERHEAD = 9  # a NUL and a pointer
 
@@ -59,7 +59,7 @@ def check_command_line(argv: Sequence[bytes], env: Mapping[str, str]) -> None:
     words = [*argv, *(f"{name}={value}".encode() for name, value in env.items())]
     if any(b"\0" in word for word in words):
         raise RequestError("a command and its variables must not contain a NUL character")
-    if any(len(word) > _MAX_WORD for word in words):
+    if any(len(word) > MAX_WORD for word in words):
         raise RequestError("one word or variable can hold 128 KiB; send more on standard input")
     if sum(len(word) + _WORD_OVERHEAD for word in words) > _MAX_ARGV:
         raise RequestError("the command and its variables are over 1 MiB")
@@ -85,7 +85,7 @@ def _measure(word: str, template: Template) -> int:
     size = len(word.encode(errors="surrogateescape"))
     if "\0" in word:
         cause = "must not contain a NUL character"
-    elif size > _MAX_WORD:
+    elif size > MAX_WORD:
         cause = (
             f"{size} bytes is more than the 128 KiB that one word of a command line can hold; "
             "send less, or use a tool that takes it on standard input"

@@ -20,6 +20,7 @@ FOUND = [
     ("deny_paths", b"[b-a]"),
     ("deny_paths", b"*" * 80 + b"r"),
     ("durations", b".05ms"),
+    ("durations", b"." + b"0" * 96 + b"1ms"),
     ("dns_relay", b"\xff\xff\0\1after an empty datagram"),
     ("tcp_resets", b"\0P" + bytes(11) + b"\x14"),
     ("masked_arguments", b'{"password": "\\ud800bcd"}'),

@@ -38,7 +38,7 @@ class Values:
         result = hints.pop("return", Any)
         self._image = result if hasattr(result, "to_image_content") else None
         schema = _adapter("the result", dict[str, str] if self._image else result).core_schema
-        # If a name in the hint is not defined, dict() raises pydantic's error that says which.
+        # dict() makes pydantic say so if the hint is not fully defined.
         self._result = SchemaValidator(_failing_fast(dict(schema)), JSON_SETTINGS)
         self._adapters = {p.name: _adapter(p.name, hints.get(p.name, Any)) for p in parameters}
         self._inputs = [name for name in hints if _has_input(marked[name])]

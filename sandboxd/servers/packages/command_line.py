@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from sandboxd.base.errors import RequestError
+from sandboxd.config.command_template import MAX_WORD
 from sandboxd.servers.packages.runners import (
     INSTALL_IT,
     UV_PROJECT_OPTIONS,
@@ -136,7 +137,7 @@ def _uv_run(installer: str, words: list[str]) -> Runner | None:
 
 def plain_words(script: str) -> list[str] | None:
     """The words of a shell command that is nothing more than words."""
-    if len(script) > 128 * 1024:  # more than execve takes, and shlex is quadratic in a word
+    if len(script) > MAX_WORD:  # more than execve takes, and shlex is quadratic in a word
         return None
     with suppress(ValueError):
         return None if re.search(r"[$`;&|<>(){}*?\n#]", script) else shlex.split(script)

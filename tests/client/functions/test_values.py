@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import tracemalloc
+from typing import Annotated
 
 import pytest
+from pydantic import Field
 
 from sandboxd.client.functions.values import Values
 
@@ -12,7 +14,7 @@ from sandboxd.client.functions.values import Values
 @dataclasses.dataclass
 class Row:
     cells: list[int]
-    default: dict = dataclasses.field(default_factory=dict)
+    default: Annotated[dict, Field(default={"type": "list"})]
 
 
 def returning(hint):
@@ -44,3 +46,7 @@ def test_a_result_with_many_wrong_items_takes_little_of_the_callers_memory(hint,
         assert tracemalloc.get_traced_memory()[1] < 20 * len(data)
     finally:
         tracemalloc.stop()
+
+
+def test_a_default_that_looks_like_a_schema_stays_as_it_is():
+    assert returning(Row).decode(b'[{"cells": []}]') == Row([], {"type": "list"})
