@@ -71,6 +71,7 @@ class Connector:
         self._start = start
         self._lock = threading.Lock()
         self._pidfd: FileIO | None = None
+        self._was_used = False  # until then, no channel can have failed
         self._channels = weakref.WeakSet[grpc.Channel]()
 
     def is_up(self) -> bool:
@@ -95,10 +96,11 @@ class Connector:
 
         with self._lock:
             pid = starter.ensure(self.dirs, may_start=self._start)
-            for channel in list(self._channels) if self._pidfd else ():
+            for channel in list(self._channels) if self._was_used else ():
                 with suppress(grpc.RpcError, ValueError):  # no such method, or a closed channel
                     wait: Any = channel.unary_unary("/sandboxd.v1.SandboxService/")
                     wait(b"", timeout=RECONNECT_SECONDS, wait_for_ready=True)
+            self._was_used = True
             # Without a pidfd (some builds of Python have none), each call probes the socket.
             with suppress(OSError, AttributeError):
                 self._pidfd = FileIO(os.pidfd_open(pid or 0))

@@ -13,7 +13,12 @@ from sandboxd.rpc.v1.sandboxd_pb2_grpc import SandboxServiceStub
 
 
 @pytest.mark.anyio
-async def test_channels_that_found_no_daemon_reach_the_next_at_once(own_daemon):
+@pytest.mark.parametrize("has_pidfd", [True, False])
+async def test_channels_that_found_no_daemon_reach_the_next_at_once(
+    own_daemon, monkeypatch, has_pidfd
+):
+    if not has_pidfd:  # as when the first daemon dies before its pidfd is opened
+        monkeypatch.delattr("os.pidfd_open")
     request = ListToolsRequest(caller=requests.caller(None, None, is_remote=False))
     own_daemon.start()
     waiting = AsyncConnector(Connector(own_daemon.dirs))
