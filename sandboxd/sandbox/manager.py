@@ -103,6 +103,9 @@ class Sandboxes:
             except Interrupted:
                 if not (attempts := attempts - 1):
                     raise
+            except (BrokenPipeError, ConnectionResetError):  # from one of its own processes
+                if not (attempts := attempts - 1):
+                    raise Interrupted("the sandbox died while it was built") from None
             except OSError as error:
                 raise HostError(f"cannot build the sandbox: {error}") from None
             else:
