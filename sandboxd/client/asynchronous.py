@@ -18,6 +18,7 @@ from sandboxd.client.connector import (
     cancelled_on_exit,
     connector_for,
     converted_errors,
+    lost_status_ignored,
 )
 from sandboxd.client.remote.target import RemoteOptions, Target, check_names
 from sandboxd.client.request_stream import RequestStream
@@ -191,8 +192,10 @@ def _pulled(pieces: AsyncIterable[bytes], loop: asyncio.AbstractEventLoop) -> It
 
 async def _drain(responses: Any, collector: RunCollector | CallCollector) -> None:
     with cancelled_on_exit(responses):
-        async for response in responses:
+        async for response in (stream := aiter(responses)):
             if inspect.isawaitable(pending := collector.add(response)):
                 await pending
             if collector.is_complete:
-                break
+                with lost_status_ignored():
+                    await anext(stream, None)
+                return

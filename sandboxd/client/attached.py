@@ -7,11 +7,11 @@ import signal
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NoReturn
 
 from sandboxd.base import locations
-from sandboxd.base.errors import HostError, UnavailableError
+from sandboxd.base.errors import HostError, SandboxdError, UnavailableError
 from sandboxd.client.fields import Fields
 from sandboxd.client.light import protobuf
 from sandboxd.client.remote.target import Target
@@ -83,6 +83,8 @@ class AttachedCommand:
                         on_note(value.decode())
                     elif name == "terminal_ready" and terminal:
                         terminal.pass_keys()
+            with suppress(SandboxdError):  # to leave before the status would leak it in the daemon
+                next(responses, None)
         return bytes(event["report"])
 
     def line_mode(self) -> AbstractContextManager[None]:

@@ -12,6 +12,7 @@ from sandboxd.client.connector import (
     cancelled_on_exit,
     connector_for,
     converted_errors,
+    lost_status_ignored,
 )
 from sandboxd.client.remote.target import RemoteOptions, Target, check_names
 from sandboxd.client.request_stream import RequestStream
@@ -123,7 +124,9 @@ def _run_with_input(stub: SandboxServiceStub, stream: RequestStream, output: Run
 
 def _drain(responses: Any, collector: RunCollector | CallCollector) -> None:
     with cancelled_on_exit(responses):
-        for response in responses:
+        for response in (stream := iter(responses)):
             collector.add(response)
-            if collector.is_complete:  # the RPC's status comes later, and adds nothing
-                break
+            if collector.is_complete:
+                with lost_status_ignored():
+                    next(stream, None)
+                return

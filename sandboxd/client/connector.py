@@ -160,6 +160,11 @@ def cancelled_on_exit(rpc: Any) -> Iterator[None]:
         rpc.cancel()
 
 
+def lost_status_ignored() -> suppress:
+    """For the wait that follows a reply. To cancel instead would leak the status in the daemon."""
+    return suppress(grpc.RpcError, SandboxdError, TimeoutError)
+
+
 @contextmanager
 def daemon_channel(target: Target | None = None) -> Iterator[grpc.Channel]:
     """A channel for one command. Inside the block, a failed RPC raises a SandboxdError."""

@@ -1,5 +1,6 @@
 """Periodic background work, such as expiring old records."""
 
+import ctypes
 import logging
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1
 _PRUNE_SECONDS = 60
+# glibc keeps freed memory that lies between live blocks. musl returns it by itself.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 async def watch(daemon: Daemon) -> None:
@@ -35,6 +38,7 @@ async def _watch(daemon: Daemon, exporter: Exporter) -> None:
     rotation = logs.Rotation(dirs.log)
     ours = _inode(dirs.socket), _inode(dirs.lock)
     installed = _inode(code := Path(PACKAGE, "__init__.py"))
+    trimmed_at = daemon.audit.head
     while not daemon.stopping.is_set():
         if _inode(code) != installed and not (daemon.slots.calls or daemon.connections.keep_any):
             log.info("sandboxd was upgraded or removed, and nothing is running")
@@ -49,6 +53,9 @@ async def _watch(daemon: Daemon, exporter: Exporter) -> None:
             if held.has_marks():
                 await anyio.to_thread.run_sync(held.notice_edits)
         rotation.check()
+        if not daemon.slots.calls and daemon.audit.head != trimmed_at:
+            trimmed_at = daemon.audit.head
+            _malloc_trim(ctypes.c_size_t(0))
         await anyio.sleep(_WATCH_SECONDS)
 
 

@@ -46,8 +46,12 @@ class Exchange:
 
     async def receive(self) -> Any:
         """The next request, or None after the last."""
+        # grpcio never frees a read that is cancelled, so one that we give up ends with the RPC.
+        reading = asyncio.ensure_future(self._context.read())
+        reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())
+        await asyncio.wait([reading])
         try:
-            request = await self._context.read()
+            request = reading.result()
         except DecodeError as error:
             raise RequestError(f"the request cannot be read: {error}") from None
         if request is grpc.aio.EOF:

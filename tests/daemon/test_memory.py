@@ -1,13 +1,17 @@
-"""The daemon's memory grows neither with reloads nor with cancelled calls."""
+"""The daemon's memory grows neither with reloads nor with calls, however they end."""
 
+import asyncio
 import json
 import signal
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from sandboxd.daemon.requests import Exchange
 from tests.daemon.wire import Wire
 from tests.servers.fixtures import server, value
 from tests.support import wait_until
@@ -72,3 +76,29 @@ def test_a_call_whose_deadline_passes_leaves_nothing_in_grpcio(own_daemon, objec
         wait_until(lambda: not wire.status().calls)
     assert before
     wait_until(lambda: objects()["CallbackWrapper"] < before + 5)
+
+
+@pytest.mark.anyio
+async def test_a_read_that_is_given_up_is_not_cancelled_in_grpcio():
+    batch = asyncio.get_running_loop().create_future()
+    exchange = Exchange(SimpleNamespace(read=lambda: batch), is_remote=False)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(exchange.receive(), 0.01)
+    assert not batch.cancelled()
+
+
+def test_what_a_connection_kept_goes_back_to_the_kernel(own_daemon):
+    def mebibytes():
+        size = psutil.Process(own_daemon.pid).memory_info()
+        return (size.rss - size.shared) >> 20
+
+    def keep_long_results(host, count):
+        for _ in range(count):
+            host.call("run_shell", {"command": "printf %100000s"})
+
+    with Host(own_daemon) as staying:
+        with Host(own_daemon) as leaving:
+            keep_long_results(leaving, 100)
+            keep_long_results(staying, 10)  # so that the heap cannot shrink from its end
+            largest = mebibytes()
+        wait_until(lambda: mebibytes() < largest - 5)

@@ -43,7 +43,7 @@ class Rpc:
         self._headers = b""
 
     def call(self, method: str, requests: Iterable[bytes]) -> Iterator[bytes]:
-        """The responses. Stop at the one that ends the call: reading past it raises an error."""
+        """The responses. Raises SandboxdError unless the call ends well."""
         headers = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "localhost"}
         headers |= {"content-type": "application/grpc", "te": "trailers"}
         settings = struct.pack(">HIHI", _INITIAL_WINDOW_SIZE, _WINDOW, _MAX_FRAME_SIZE, _WINDOW)
@@ -64,7 +64,8 @@ class Rpc:
             if (taken := taken + len(data)) >= _WINDOW // 4:
                 self._send(_window_update(_CONNECTION, taken) + _window_update(_STREAM, taken))
                 taken = 0
-        raise _failure(hpack.decode(self._headers))
+        if (trailers := hpack.decode(self._headers)).get("grpc-status") != "0":
+            raise _failure(trailers)
 
     def _send(self, frames: bytes) -> None:
         with self._sending, suppress(OSError):  # the reader finds out how it ended
