@@ -101,7 +101,7 @@ class Connector:
                     wait: Any = channel.unary_unary("/sandboxd.v1.SandboxService/")
                     wait(b"", timeout=RECONNECT_SECONDS, wait_for_ready=True)
             self._was_used = True
-            # Without a pidfd (some builds of Python have none), each call probes the socket.
+            # Without a pidfd (some builds of Python have none), each call comes through here.
             with suppress(OSError, AttributeError):
                 self._pidfd = FileIO(os.pidfd_open(pid or 0))
 

@@ -48,6 +48,7 @@ class Exchange:
         """The next request, or None after the last."""
         # grpcio never frees a read that is cancelled, so one that we give up ends with the RPC.
         reading = asyncio.ensure_future(self._context.read())
+        # Its error is retrieved, or asyncio would log that of a read that was given up.
         reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())
         await asyncio.wait([reading])
         try:

@@ -1,4 +1,4 @@
-"""The daemon's memory grows neither with reloads nor with calls, however they end."""
+"""The daemon frees old configs, replies to cancelled calls, and what a connection kept."""
 
 import asyncio
 import json
