@@ -1,5 +1,8 @@
 """After a reply the clients read the RPC's status, since grpcio leaks one that is cancelled."""
 
+import subprocess
+import sys
+
 import grpc
 import pytest
 
@@ -36,3 +39,23 @@ async def test_the_status_is_read_and_its_loss_costs_no_reply(is_lost):
     assert first.events == second.events == ["status", "cancel"]
     assert one.is_complete
     assert other.is_complete
+
+
+# `sandboxd run`, which says when it has read a good status.
+TELLING = """
+import os, sys
+from sandboxd.cli import main
+from sandboxd.client.light.rpc import Rpc
+
+def call(*arguments, original=Rpc.call):
+    yield from original(*arguments)
+    os.write(1, b"status")
+
+Rpc.call, sys.argv[1:] = call, ["run", "echo", "ran"]
+main()
+"""
+
+
+def test_the_command_line_reads_the_status_too(own_daemon):
+    options = {"env": own_daemon.env, "cwd": own_daemon.project, "stdin": subprocess.DEVNULL}
+    assert subprocess.check_output([sys.executable, "-c", TELLING], **options) == b"ran\nstatus"

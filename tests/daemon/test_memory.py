@@ -1,6 +1,7 @@
 """The daemon frees old configs, replies to cancelled calls, and what a connection kept."""
 
 import asyncio
+import gc
 import json
 import signal
 import subprocess
@@ -85,6 +86,25 @@ async def test_a_read_that_is_given_up_is_not_cancelled_in_grpcio():
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(exchange.receive(), 0.01)
     assert not batch.cancelled()
+
+
+@pytest.mark.anyio
+async def test_the_error_of_a_read_that_was_given_up_is_not_logged():
+    async def read():
+        await ended.wait()
+        raise RuntimeError("RPC already finished")
+
+    ended, logged = asyncio.Event(), []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: logged.append(context))
+    receiving = asyncio.create_task(Exchange(SimpleNamespace(read=read), False).receive())
+    await asyncio.sleep(0.01)
+    receiving.cancel()
+    ended.set()
+    await asyncio.wait([receiving])
+    del receiving
+    await asyncio.sleep(0.01)
+    gc.collect()
+    assert not [one for one in logged if "RPC already finished" in str(one)]
 
 
 def test_what_a_connection_kept_goes_back_to_the_kernel(own_daemon):
