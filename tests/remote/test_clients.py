@@ -7,6 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import grpc
 import pytest
 
 import sandboxd
@@ -14,6 +15,7 @@ from sandboxd import InputFile, sandboxed
 from sandboxd.audit import reader
 from sandboxd.client import control
 from sandboxd.client.remote import call
+from sandboxd.client.remote.channels import Channels
 from tests.support import wait_until
 from tests.support.daemon import BIN
 from tests.support.mcp_host import LEGACY, MODERN, text
@@ -38,6 +40,27 @@ def recorded(site, result):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(call, "_FIRST_SECONDS", 0.05)
+
+
+def test_a_request_with_one_response_is_not_cancelled(site, monkeypatch):
+    """grpcio would leak its status in the daemon."""
+    started, start = [], Channels.start
+
+    def noted(*arguments):
+        started.append(rpc := start(*arguments))
+        return rpc
+
+    async def list_tools():
+        async with sandboxd.AsyncClient(**site.options) as client:
+            for _ in range(40):
+                await client.tools()
+
+    monkeypatch.setattr(Channels, "start", noted)
+    asyncio.run(list_tools())
+    with site.client() as client:
+        for _ in range(40):
+            client.tools()
+    assert [rpc.code() for rpc in started] == [grpc.StatusCode.OK] * 80
 
 
 def test_the_client_runs_calls_and_lists(site):

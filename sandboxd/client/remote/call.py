@@ -14,7 +14,7 @@ from typing import Any, Self
 import grpc
 
 from sandboxd.base.errors import UnavailableError
-from sandboxd.client.connector import NotRunError, converted_errors
+from sandboxd.client.connector import NotRunError, converted_errors, lost_status_ignored
 from sandboxd.client.remote import failures
 from sandboxd.client.remote.channels import Channels
 from sandboxd.rpc.convert import ACCEPTED, NOT_RUN
@@ -99,6 +99,8 @@ class RemoteCall:
         """The only response."""
         try:
             for response in self:
+                with lost_status_ignored():
+                    next(self, None)
                 return response
             raise UnavailableError("the daemon ended the call without a reply")
         finally:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, Self
 
+from sandboxd.client.connector import cancelled_on_exit, lost_status_ignored
 from sandboxd.client.remote.call import RemoteCall
 from sandboxd.client.remote.channels import Channels
 from sandboxd.client.remote.target import Target
@@ -132,10 +133,14 @@ class _AsyncCall:
             yield response
 
     def __await__(self) -> Generator[Any, None, Any]:
-        try:
-            return (yield from self.read().__await__())
-        finally:
-            self.cancel()
+        return self._only_response().__await__()
+
+    async def _only_response(self) -> Any:
+        with cancelled_on_exit(self):
+            response = await self.read()
+            with lost_status_ignored():
+                await self.read()
+            return response
 
     def _serve_reads(self) -> None:
         for wanted in iter(self._reads.get, None):
