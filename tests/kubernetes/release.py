@@ -68,22 +68,22 @@ class Release(ExitStack):
     def __init__(self, cluster):
         super().__init__()
         self.cluster, self.values = cluster, VALUES
-        self.options = {
-            "address": f"{SERVICE}:7443",
-            "token": secrets.token_hex(),
-            "ca": cluster.directory / "ca.crt",
-        }
+        self.options = {"address": f"{SERVICE}:7443", "ca": cluster.directory / "ca.crt"}
         routes = {"/v1/logs": lambda exchange: exchange.reply()}
         self._collector = self.enter_context(HttpMock(routes, address=HOST, port=4318))
 
     def install(self):
-        certificate, key = self.cluster.authority.issue(SERVICE)
+        certificate, key = self.cluster.authority.issue(SERVICE, f"*.{SERVICE}")
         self.cluster.apply(
             restricted_namespace(NAMESPACE),
             _secret("sandboxd-tls", {"tls.crt": certificate, "tls.key": key}),
-            _secret("sandboxd-tokens", {"app": self.options["token"].encode()}),
         )
+        self.replace_token()
         self.upgrade()
+
+    def replace_token(self):
+        self.options["token"] = secrets.token_hex()
+        self.cluster.apply(_secret("sandboxd-tokens", {"app": self.options["token"].encode()}))
 
     def upgrade(self, **changes):
         self.values = self.values | changes

@@ -1,15 +1,17 @@
 """The chart's pods under a real kubelet, called by the Service's name."""
 
+import json
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 
 import sandboxd
 from tests.kubernetes.cluster import API, OUTSIDE, OUTSIDE_NAME
-from tests.kubernetes.release import CONFIG, EXPORT, SERVICE
+from tests.kubernetes.release import CONFIG, EXPORT, NAMESPACE, SERVICE
 from tests.support.daemon import Daemon
 from tests.support.mcp_host import Host, text
 from tests.support.mocks import TcpMock
@@ -167,6 +169,55 @@ def test_a_tool_reads_neither_the_service_account_nor_the_secrets(release):
             said = client.run(command, profile=profile).check().stdout.decode()
             assert set(paths) & set(said.splitlines()) == readable
             assert "KUBERNETES" not in said
+
+
+def test_a_broken_config_stops_at_one_pod_and_the_other_cannot_be_evicted(release):
+    def evict():
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": "sandboxd-0"},
+        }
+        path = f"/api/v1/namespaces/{NAMESPACE}/pods/sandboxd-0/eviction?dryRun=All"
+        given = json.dumps(eviction)
+        return release.kubectl("create", "--raw", path, "--filename=-", input=given, check=False)
+
+    def names_the_key():
+        return "max_cals" in release.kubectl("logs", "sandboxd-1", check=False).stdout
+
+    wait_until, good = release.cluster.wait_until, release.values
+    survivor = release.pods()["sandboxd-0"]["metadata"]["uid"]
+    wait_until(lambda: evict().returncode == 0)
+    release.upgrade(daemon={"max_cals": 8})
+    wait_until(names_the_key)
+    with release.client() as client:
+        assert [hostname(client)[0] for _ in range(3)] == ["sandboxd-0"] * 3
+    assert "disruption budget" in evict().stderr
+
+    release.cluster.helm("rollback", "sandboxd", f"--namespace={NAMESPACE}")
+    release.values = good
+    release.wait_for_pods()
+    assert release.pods()["sandboxd-0"]["metadata"]["uid"] == survivor
+
+
+def test_a_changed_secret_needs_no_restart(release):
+    def accepts(token, pod):
+        options = {"token": token, "address": f"{pod}.{SERVICE}:7443"}
+        with suppress(sandboxd.DeniedError), sandboxd.Client(**release.options | options) as client:
+            return hostname(client)[0] == pod
+        return False
+
+    def containers():
+        return [
+            pod["status"]["containerStatuses"][0]["containerID"] for pod in release.pods().values()
+        ]
+
+    old, running = release.options["token"], containers()
+    release.replace_token()
+    for pod in BOTH:
+        release.cluster.wait_until(partial(accepts, release.options["token"], pod))
+        assert not accepts(old, pod)
+    assert containers() == running
 
 
 def test_a_killed_pod_fails_only_its_own_calls(release):
