@@ -33,7 +33,8 @@ _PASSING = {
     f"{_CLIENT_CERTIFICATE}. Or it has reached listen.max_connections",
     "Connection refused|ConnectEx": "nothing listens there; check the address, that the daemon "
     "runs, and that its config has [listen]",
-    "resolving|DNS|lookup": "its name is not found; check the address, and this machine's DNS",
+    "resolving|DNS|lookup": "its name is not found; check the address, and this machine's DNS. "
+    "On Kubernetes, the name exists only while a pod is ready",
     "": "it does not answer; check the address, and any firewall or network policy on the way",
 }
 
