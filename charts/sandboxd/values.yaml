@@ -32,7 +32,7 @@ resources:
   requests: { cpu: "1", memory: 1Gi }
   limits: { memory: 5Gi }
 
-# A pod that is to end serves on for as long as the cluster's DNS caches an answer, so that callers
+# One of several pods that is to end serves on while the cluster's DNS caches an answer, so that callers
 # can find the others. Then it waits this long for its calls: keep that above limits.time.
 dnsCacheSeconds: 30
 drainSeconds: 60

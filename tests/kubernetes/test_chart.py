@@ -90,6 +90,14 @@ def test_a_config_is_kept_as_its_user_saved_it(cluster):
     assert list(tomllib.loads(written)) == ["trust", "tools", "daemon", "listen"]
 
 
+@pytest.mark.parametrize(
+    ("pods", "hook"), [(1, None), (2, {"preStop": {"sleep": {"seconds": 30}}})]
+)
+def test_a_pod_delays_its_end_only_if_others_can_take_over(cluster, pods, hook):
+    group = rendered(cluster, {"replicas": {"min": 1, "max": pods}}, "statefulset")
+    assert group["spec"]["template"]["spec"]["containers"][0].get("lifecycle") == hook
+
+
 def test_each_secret_that_the_config_names_is_mounted(cluster):
     text = """
         # file = "/run/secrets/unused/key"

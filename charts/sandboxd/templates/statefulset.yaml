@@ -1,6 +1,8 @@
 {{- $secrets := include "sandboxd.secrets" . | fromJsonArray }}
 {{- $checksum := dict "checksum/config" (include "sandboxd.config" . | sha256sum) }}
 {{- $security := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") "fsGroupChangePolicy" "OnRootMismatch" }}
+{{- /* A single pod has no others to hand over to, and its successor waits until it has ended. */}}
+{{- $handover := ternary (int .Values.dnsCacheSeconds) 0 (gt (int .Values.replicas.max) 1) }}
 # A StatefulSet, so that each pod's record is on a volume that outlives it.
 apiVersion: apps/v1
 kind: StatefulSet
@@ -24,7 +26,7 @@ spec:
       # The pause container is then PID 1, and reaps what a killed process leaves.
       shareProcessNamespace: true
       # The rest is for the last replies and the last export.
-      terminationGracePeriodSeconds: {{ add .Values.dnsCacheSeconds .Values.drainSeconds 15 }}
+      terminationGracePeriodSeconds: {{ add $handover .Values.drainSeconds 15 }}
       securityContext: {{ merge $security (default dict .Values.podSecurityContext) | toJson }}
       {{- range list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
       {{- if get $.Values . }}
@@ -65,7 +67,7 @@ spec:
             httpGet: { port: probes, path: /livez }
             timeoutSeconds: 10
             failureThreshold: 6
-          {{- with int .Values.dnsCacheSeconds }}
+          {{- with $handover }}
           lifecycle:
             preStop: { sleep: { seconds: {{ . }} } }
           {{- end }}
