@@ -95,9 +95,8 @@ class Soak:
                     list(pool.map(partial(self._take_turns, turns, deadline), self._callers))
                 finally:
                     list(turns)  # or after Ctrl-C the pool would wait for the round's end
-            sizes = {f"MiB in the {role}": size >> 20 for role, size in checks.memory().items()}
             made = f"{self._made.total():,} calls, {len(self._wrong)} wrong"
-            print(f"round {number + 1}: {made}, {_listed(Counter(sizes))}", flush=True)
+            print(f"round {number + 1}: {made}, {_sizes()}", flush=True)
 
     def _take_turns(self, turns, deadline, caller):
         for _ in turns:
@@ -144,7 +143,9 @@ class Soak:
         mcp_host.Host(self._daemon).close()  # a new shared shim removes a killed one's socket
         self._faults.reconfigure()
         self._daemon.cli("tools")
-        return checks.held(self._daemon)
+        held = checks.held(self._daemon)
+        print(f"at rest: {_sizes()}", flush=True)
+        return held
 
     def _tracebacks(self):
         logs = self._daemon.dirs.state.glob("daemon.log*")
@@ -157,6 +158,11 @@ def _kill_what_is_left():
     for process in descendants(os.getpid()):
         with suppress(psutil.Error):
             process.kill()
+
+
+def _sizes():
+    sizes = checks.memory().items()
+    return ", ".join(f"{size / 2**20:.1f} MiB in the {role}" for role, size in sizes)
 
 
 def _lines(counts):
