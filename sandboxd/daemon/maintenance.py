@@ -1,6 +1,7 @@
 """Periodic background work, such as expiring old records."""
 
 import ctypes
+import gc
 import logging
 from contextlib import suppress
 from pathlib import Path
@@ -38,7 +39,7 @@ async def _watch(daemon: Daemon, exporter: Exporter) -> None:
     rotation = logs.Rotation(dirs.log)
     ours = _inode(dirs.socket), _inode(dirs.lock)
     installed = _inode(code := Path(PACKAGE, "__init__.py"))
-    trimmed_at = daemon.audit.head
+    trimmed_at = last_head = daemon.audit.head
     while not daemon.stopping.is_set():
         if _inode(code) != installed and not (daemon.slots.calls or daemon.connections.keep_any):
             log.info("sandboxd was upgraded or removed, and nothing is running")
@@ -53,9 +54,11 @@ async def _watch(daemon: Daemon, exporter: Exporter) -> None:
             if held.has_marks():
                 await anyio.to_thread.run_sync(held.notice_edits)
         rotation.check()
-        if not daemon.slots.calls and daemon.audit.head != trimmed_at:
-            trimmed_at = daemon.audit.head
+        if not daemon.slots.calls and daemon.audit.head == last_head != trimmed_at:
+            trimmed_at = last_head  # calls have run, and then none for a while
+            gc.collect()  # some leave cycles, and full collections are rare
             _malloc_trim(ctypes.c_size_t(0))
+        last_head = daemon.audit.head
         await anyio.sleep(_WATCH_SECONDS)
 
 
