@@ -1,9 +1,6 @@
 """The start of every RPC: the config in force, and who is calling."""
 
 import os
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any
 
 from sandboxd.base.errors import DeniedError, RequestError
 from sandboxd.call.cancellation import Cancellation
@@ -11,7 +8,7 @@ from sandboxd.call.request import CALL_TOOL, RUN, Call, Caller, ShellOptions
 from sandboxd.config.config import Config
 from sandboxd.daemon.call import refuse
 from sandboxd.daemon.daemon import Daemon
-from sandboxd.daemon.requests import Context, Exchange, NotRunError, understood
+from sandboxd.daemon.requests import Exchange, NotRunError, understood
 from sandboxd.gate import remote_callers
 from sandboxd.gate.access import Decision, check_known, decide, decide_remote_command
 from sandboxd.parsing.arguments import parse_object
@@ -20,19 +17,6 @@ from sandboxd.rpc.v1 import caller_pb2
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 
 _MAX_CALLER_BYTES = 128 * 1024
-
-
-def rpc(
-    handler: Callable[[Any, Any, Exchange], Awaitable[object]],
-) -> Callable[..., Any]:
-    """Makes a gRPC method of a method of any servicer that has a `daemon`."""
-
-    async def method(self: Any, request: Any, context: Context) -> object:
-        daemon: Daemon = self.daemon
-        return await daemon.requests.handle(context, partial(handler, self, request))
-
-    method.__wrapped__ = handler  # type: ignore[attr-defined]  # for the TCP listener
-    return method
 
 
 async def admit(

@@ -5,12 +5,11 @@ import sys
 from typing import Any
 
 from sandboxd.call.request import RUN, Call
-from sandboxd.daemon.admission import admit, rpc
+from sandboxd.daemon.admission import admit
 from sandboxd.daemon.call import perform
 from sandboxd.daemon.daemon import Daemon
-from sandboxd.daemon.requests import Exchange, understood
+from sandboxd.daemon.requests import Exchange
 from sandboxd.rpc.convert import report_to_wire, wire_text
-from sandboxd.rpc.v1 import function_pb2_grpc
 from sandboxd.rpc.v1.function_pb2 import CallFunctionRequest, CallFunctionResponse
 from sandboxd.rpc.v1.sandboxd_pb2 import File
 from sandboxd.tools.function import FunctionTool
@@ -18,13 +17,12 @@ from sandboxd.tools.function import FunctionTool
 _MAX_LOG_BYTES = 64 << 10
 
 
-class FunctionService(function_pb2_grpc.FunctionServiceServicer):
+class FunctionService:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
 
-    @rpc
     async def CallFunction(self, request: CallFunctionRequest, exchange: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller, RUN)
+        snapshot, caller = await admit(self.daemon, exchange, request.caller, RUN)
         if caller.is_remote:  # the daemon's own has pydantic, which a function may need
             request.interpreter = shutil.which("python3", path=caller.search_path) or sys.executable
         tool = FunctionTool(request, snapshot, self.daemon.sandboxes)

@@ -15,12 +15,9 @@ from sandboxd.base.events import event
 from sandboxd.base.paths import Dirs
 from sandboxd.daemon import logs, maintenance, systemd
 from sandboxd.daemon.daemon import VERSION, Daemon
-from sandboxd.daemon.functions import FunctionService
 from sandboxd.daemon.listener import Listener
-from sandboxd.daemon.service import Service
-from sandboxd.daemon.trust_service import TrustService
+from sandboxd.daemon.methods import LocalService
 from sandboxd.rpc.convert import MAX_MESSAGE_BYTES, SERVICES, TRANSPORT_OPTIONS
-from sandboxd.rpc.v1 import function_pb2_grpc, sandboxd_pb2_grpc, trust_pb2_grpc
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +62,7 @@ async def _live(dirs: Dirs) -> None:
 
 async def _listen(daemon: Daemon) -> grpc.aio.Server:
     server = grpc.aio.server(options=_OPTIONS)
-    sandboxd_pb2_grpc.add_SandboxServiceServicer_to_server(Service(daemon), server)
-    trust_pb2_grpc.add_TrustServiceServicer_to_server(TrustService(daemon), server)
-    function_pb2_grpc.add_FunctionServiceServicer_to_server(FunctionService(daemon), server)
+    server.add_generic_rpc_handlers([LocalService(daemon)])
     checks = health.aio.HealthServicer()
     for name in SERVICES:
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)

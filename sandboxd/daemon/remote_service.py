@@ -10,21 +10,13 @@ from urllib.parse import quote
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from sandboxd.base.errors import (
-    BusyError,
-    DeniedError,
-    RequestError,
-    SandboxdError,
-    UnknownToolError,
-)
+from sandboxd.base.errors import BusyError, DeniedError, SandboxdError, UnknownToolError
 from sandboxd.base.events import event
 from sandboxd.base.text import shorten
 from sandboxd.daemon.daemon import Daemon
-from sandboxd.daemon.functions import FunctionService
+from sandboxd.daemon.methods import Method, methods
 from sandboxd.daemon.requests import Context, Exchange, NotRunError
-from sandboxd.daemon.service import Service
 from sandboxd.rpc.convert import ACCEPTED, SERVICES
-from sandboxd.rpc.v1 import function_pb2, sandboxd_pb2
 
 # All others are for the daemon's own user.
 RPCS = {
@@ -40,8 +32,6 @@ Handler = Callable[[Context, Exchange], Awaitable[None]]
 
 
 class RemoteService(grpc.GenericRpcHandler):
-    """To gRPC every method here is a stream of requests, so that it reads none on its own."""
-
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._unidentified = self._health_checks = 0
@@ -52,17 +42,10 @@ class RemoteService(grpc.GenericRpcHandler):
             f"{_HEALTH}/Check": self._method(self._check_health, HealthCheckRequest),
             f"{_HEALTH}/Watch": self._method(self._watch_health, HealthCheckRequest),
         }
-        for module, servicer in (
-            (sandboxd_pb2, Service(daemon)),
-            (function_pb2, FunctionService(daemon)),
-        ):
-            for service in module.DESCRIPTOR.services_by_name.values():
-                for method in map(service.methods_by_name.get, RPCS.get(service.name, ())):
-                    handler = partial(getattr(servicer, method.name).__wrapped__, servicer)
-                    self._methods[f"/{service.full_name}/{method.name}"] = self._method(
-                        partial(self._serve, handler, method.client_streaming),
-                        getattr(module, method.input_type.name),
-                    )
+        for method in methods(daemon):
+            if method.name in RPCS.get(method.service, ()):
+                serve = partial(self._serve, method)
+                self._methods[method.path] = self._method(serve, method.request)
 
     def service(self, details: grpc.HandlerCallDetails) -> Any:
         return self._methods.get(details.method, self._refusal)
@@ -75,16 +58,11 @@ class RemoteService(grpc.GenericRpcHandler):
             method, request and request.FromString, lambda response: response.SerializeToString()
         )
 
-    async def _serve(
-        self, handler: Any, is_stream: bool, context: Context, exchange: Exchange
-    ) -> None:
+    async def _serve(self, method: Method, context: Context, exchange: Exchange) -> None:
         await self._identify(context, exchange)
         # A caller that holds its request back until now knows that nothing ran earlier.
         await context.send_initial_metadata(self._accepted)
-        request = None if is_stream else await exchange.receive()
-        if request is None and not is_stream:
-            raise RequestError("the request is missing")
-        if (response := await handler(request, exchange)) is not None:
+        if (response := await method.serve(exchange)) is not None:
             await exchange.send(response)
 
     async def _refuse(self, context: Context, exchange: Exchange) -> None:

@@ -10,7 +10,7 @@ from sandboxd.call.connection import Json
 from sandboxd.call.lost_sandboxes import kept_for
 from sandboxd.call.request import CALL_TOOL, RUN, Call
 from sandboxd.daemon import on_demand
-from sandboxd.daemon.admission import admit, identify, rpc
+from sandboxd.daemon.admission import admit, identify
 from sandboxd.daemon.call import perform, refuse
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.replies import encode, notification, reply
@@ -21,7 +21,6 @@ from sandboxd.daemon.structured_notes import allowing_notes
 from sandboxd.parsing.arguments import ArgumentError, as_object, parse_object
 from sandboxd.rpc.convert import report_to_wire, wire_text
 from sandboxd.rpc.v1 import sandboxd_pb2 as wire
-from sandboxd.rpc.v1 import sandboxd_pb2_grpc
 from sandboxd.servers.listing import LIST_TOOLS
 from sandboxd.tools.catalog import LISTS
 
@@ -35,13 +34,12 @@ _FORWARDED = {
 }
 
 
-class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
+class Service:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
 
-    @rpc
     async def ListTools(self, request: wire.ListToolsRequest, exchange: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller)
+        snapshot, caller = await admit(self.daemon, exchange, request.caller)
         listing = await self.daemon.gate.offered(snapshot, caller, LIST_TOOLS)
         if request.caller.on_demand:
             listing = on_demand.stand_ins(self.daemon.gate, listing)
@@ -53,11 +51,8 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
             capabilities_json=encode(listing.capabilities) if listing.capabilities else b"",
         )
 
-    @rpc
     async def CallTool(self, request: wire.CallToolRequest, exchange: Exchange) -> None:
-        snapshot, caller = await admit(
-            self.daemon, exchange, understood(request).caller, request.name
-        )
+        snapshot, caller = await admit(self.daemon, exchange, request.caller, request.name)
         meta, unreadable = parse_object(request.meta_json, "_meta"), None
         try:
             arguments = parse_object(request.arguments_json)
@@ -83,10 +78,9 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
         await _add_history(self.daemon, call, answer)
         await exchange.send(wire.CallToolResponse(reply=answer))
 
-    @rpc
     async def Forward(self, request: wire.ForwardRequest, exchange: Exchange) -> None:
         wanted = None if request.method in LISTS else request.method
-        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller, wanted)
+        snapshot, caller = await admit(self.daemon, exchange, request.caller, wanted)
         method, params = request.method, parse_object(request.params_json, "params")
         if method in LISTS:
             listing = await self.daemon.gate.offered(snapshot, caller, method)
@@ -109,8 +103,7 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
             await _add_history(self.daemon, call, answer)
         await exchange.send(wire.ForwardResponse(reply=answer))
 
-    @rpc
-    async def Run(self, _: object, exchange: Exchange) -> None:
+    async def Run(self, exchange: Exchange) -> None:
         command = understood(await _first(exchange, "command"))
         snapshot, caller = await admit(self.daemon, exchange, command.caller, RUN)
         tool = AdHocCommand(command, exchange, snapshot.config, self.daemon.sandboxes)
@@ -131,21 +124,17 @@ class Service(sandboxd_pb2_grpc.SandboxServiceServicer):
             raise RequestError(report.reason)
         await exchange.send(wire.RunResponse(report=report_to_wire(report)))
 
-    @rpc
-    async def Connect(self, _: object, exchange: Exchange) -> None:
+    async def Connect(self, exchange: Exchange) -> None:
         # It needs no config: a host that stays connected hears when a broken one is mended.
         described = await _first(exchange, "caller")
         caller = await identify(self.daemon, exchange, self.daemon.live_config.snapshot, described)
         await self.daemon.connections.hold(caller, exchange)
 
-    @rpc
     async def GetStatus(self, request: wire.GetStatusRequest, _: Exchange) -> Any:
         await self.daemon.live_config.refresh()
         return wire.GetStatusResponse(status=status(self.daemon))
 
-    @rpc
     async def Stop(self, request: wire.StopRequest, _: Exchange) -> Any:
-        understood(request)
         self.daemon.stopping.set()
         return wire.StopResponse()
 

@@ -12,11 +12,11 @@ from sandboxd.base.text import shorten
 from sandboxd.call.request import Caller
 from sandboxd.config.config import Config
 from sandboxd.config.sections.clients import DEFAULT
-from sandboxd.daemon.admission import admit, rpc
+from sandboxd.daemon.admission import admit
 from sandboxd.daemon.config_check import review
 from sandboxd.daemon.daemon import Daemon
 from sandboxd.daemon.replies import encode
-from sandboxd.daemon.requests import Exchange, understood
+from sandboxd.daemon.requests import Exchange
 from sandboxd.gate import access
 from sandboxd.gate.approval.question import Answer
 from sandboxd.gate.identity import oauth
@@ -24,18 +24,16 @@ from sandboxd.gate.pins.pin_changes import Change
 from sandboxd.parsing.suggestions import suggest
 from sandboxd.rpc.convert import wire_text
 from sandboxd.rpc.v1 import trust_pb2 as wire
-from sandboxd.rpc.v1 import trust_pb2_grpc
 from sandboxd.sandbox.config_snapshot import ConfigSnapshot
 from sandboxd.servers.launch import is_offered
 
 
-class TrustService(trust_pb2_grpc.TrustServiceServicer):
+class TrustService:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
         self._gate = daemon.gate
         self._tokens = daemon.gate.identities.tokens
 
-    @rpc
     async def Authenticate(self, request: wire.AuthenticateRequest, _: Exchange) -> Any:
         config = await self._config()
         try:
@@ -46,7 +44,6 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
             raise
         return wire.AuthenticateResponse(client=client, principal=principal)
 
-    @rpc
     async def GetResourceMetadata(self, request: object, _: Exchange) -> Any:
         if not (settings := (await self._config()).settings.trust.oauth):
             return wire.GetResourceMetadataResponse()
@@ -55,9 +52,8 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
             metadata_json=encode(metadata), metadata_url=url, scope=settings.scope
         )
 
-    @rpc
     async def CreateToken(self, request: wire.CreateTokenRequest, _: Exchange) -> Any:
-        client = understood(request).client or DEFAULT
+        client = request.client or DEFAULT
         clients = (await self._config()).settings.clients
         if client not in clients and (clients or client != DEFAULT):
             hint = suggest(client, clients) or "; add that table first"
@@ -69,20 +65,17 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
         event("token_created", token_id=token.id, client=client)
         return wire.CreateTokenResponse(token=wire.Token(**token._asdict()), secret=secret)
 
-    @rpc
     async def ListTokens(self, request: object, _: Exchange) -> Any:
         return wire.ListTokensResponse(
             tokens=[wire.Token(**t._asdict()) for t in await run_sync(self._tokens.all)]
         )
 
-    @rpc
     async def RevokeToken(self, request: wire.RevokeTokenRequest, _: Exchange) -> Any:
-        if not await run_sync(self._tokens.revoke, understood(request).id):
+        if not await run_sync(self._tokens.revoke, request.id):
             raise RequestError("no token has that id; `sandboxd tokens` lists them")
         event("token_revoked", token_id=request.id)
         return wire.RevokeTokenResponse()
 
-    @rpc
     async def ListApprovals(self, request: object, _: Exchange) -> Any:
         return wire.ListApprovalsResponse(
             approvals=[
@@ -102,9 +95,8 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
             ]
         )
 
-    @rpc
     async def AnswerApproval(self, request: wire.AnswerApprovalRequest, _: Exchange) -> Any:
-        yes = Answer.CONNECTION if understood(request).remember else Answer.ONCE
+        yes = Answer.CONNECTION if request.remember else Answer.ONCE
         yes = Answer.ALWAYS if request.always else yes
         lifetime = self.daemon.live_config.snapshot.config.settings.trust.approval_expires
         await self._gate.approvals.answer(
@@ -112,9 +104,8 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
         )
         return wire.AnswerApprovalResponse()
 
-    @rpc
     async def ListPins(self, request: wire.ListPinsRequest, exchange: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller)
+        snapshot, caller = await admit(self.daemon, exchange, request.caller)
         settings = snapshot.config.settings
         names = [
             name
@@ -137,9 +128,8 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
             server.pinned_tools = len(await self._gate.pins.tools(name))
         return response
 
-    @rpc
     async def AcceptPins(self, request: wire.AcceptPinsRequest, exchange: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller)
+        snapshot, caller = await admit(self.daemon, exchange, request.caller)
         accepted = []
         for server, shown in groupby(request.changes, lambda change: change.server):
             current = [
@@ -155,9 +145,8 @@ class TrustService(trust_pb2_grpc.TrustServiceServicer):
         self.daemon.connections.announce_new_lists()
         return wire.AcceptPinsResponse()
 
-    @rpc
     async def Review(self, request: wire.ReviewRequest, exchange: Exchange) -> Any:
-        snapshot, caller = await admit(self.daemon, exchange, understood(request).caller)
+        snapshot, caller = await admit(self.daemon, exchange, request.caller)
         findings, tools, tokens = await review(self.daemon, snapshot, caller)
         on_wire = [wire.Finding(**{k: wire_text(v) for k, v in vars(f).items()}) for f in findings]
         return wire.ReviewResponse(findings=on_wire, tools=tools, tokens=tokens)

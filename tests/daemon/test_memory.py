@@ -13,20 +13,28 @@ import psutil
 import pytest
 
 from sandboxd.daemon.requests import Exchange
+from sandboxd.rpc.v1.sandboxd_pb2 import GetStatusRequest
 from tests.daemon.wire import Wire
 from tests.servers.fixtures import server, value
 from tests.support import wait_until
 from tests.support.mcp_host import Host
 
-# The daemon, which on a signal prints how many objects of each type it holds.
+# The daemon, which on a signal prints how many objects of each type it holds, and its heap's size.
 COUNTING = """
-import collections, gc, json, signal, sys
+import collections, ctypes, gc, json, os, signal, sys
 from sandboxd.cli import main
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [("figures", ctypes.c_size_t * 10)]
+
+mallinfo = ctypes.CDLL(None).mallinfo2
+mallinfo.restype = Mallinfo
 
 def count(*_):
     gc.collect()
     kinds = collections.Counter(type(one).__name__ for one in gc.get_objects())
-    print(json.dumps(kinds), flush=True)
+    kinds["bytes in use"] = mallinfo().figures[7]
+    os.write(1, f"{json.dumps(kinds)}\\n".encode())  # `print` is not reentrant
 
 signal.signal(signal.SIGUSR1, count)
 sys.argv[1:] = ["serve"]
@@ -77,6 +85,23 @@ def test_a_call_whose_deadline_passes_leaves_nothing_in_grpcio(own_daemon, objec
         wait_until(lambda: not wire.status().calls)
     assert before
     wait_until(lambda: objects()["CallbackWrapper"] < before + 5)
+
+
+@pytest.mark.slow
+def test_a_call_that_is_cancelled_before_the_daemon_reads_it_leaks_nothing(own_daemon, objects):
+    def cancel_in_bursts(count):
+        for _ in range(count // 50):
+            # Not a tool call: its record would fill the cache of SQLite.
+            calls = [wire.stub.GetStatus.future(GetStatusRequest()) for _ in range(50)]
+            for call in calls:
+                call.cancel()
+            wire.status()
+
+    with Wire(own_daemon) as wire:
+        cancel_in_bursts(500)
+        before = objects()["bytes in use"]
+        cancel_in_bursts(4000)
+        wait_until(lambda: objects()["bytes in use"] < before + 4000 * 48)  # a leaked read is 96
 
 
 @pytest.mark.anyio

@@ -115,6 +115,19 @@ def test_a_field_from_a_newer_client_is_refused_rather_than_ignored(wire):
         list(wire.stub.Run(iter([pb.RunRequest(command=command)])))
 
 
+@pytest.mark.parametrize("method", ["SandboxService/ListTools", "TrustService/ListTokens"])
+@pytest.mark.parametrize(
+    ("requests", "cause"),
+    [([], "is missing"), ([b"\xff\xff"], "cannot be read"), ([b"\xf8\x07\x01"], "sandboxd stop")],
+    ids=["missing", "not protobuf", "newer"],
+)
+def test_a_single_request_is_checked_like_one_of_a_stream(wire, method, requests, cause):
+    raw = wire.channel.stream_unary(f"/sandboxd.v1.{method}")
+    assert raw.with_call(iter([b""]))[1].code().name == "OK"
+    with refused("INVALID_ARGUMENT", cause):
+        raw(iter(requests))
+
+
 @pytest.mark.parametrize(
     ("field", "value", "cause"),
     [
