@@ -98,6 +98,7 @@ static void mount_overlay(const struct bind *bind) {
     snprintf(tree, sizeof tree, "/proc/self/fd/%d", fd); /* a name that needs no escaping */
     snprintf(options, sizeof options, "%s%s", bind->overlay, tree);
     if (mount_new("overlay", tree, INERT, options)) {
+        if (errno == ENOENT) fail(ESTALE, bind->source, "removed while the sandbox was built");
         snprintf(
             cause, sizeof cause,
             "cannot be overlaid; sandboxd's state must be on a local file system with xattrs (%s)",

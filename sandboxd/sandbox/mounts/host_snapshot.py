@@ -35,7 +35,6 @@ class _MachineMounts:
         self.types: dict[str, bytes] = {}
 
     def current(self) -> list[tuple[str, bytes]]:
-        """Each mount's place and id. It is the same object for as long as nothing changes."""
         with self._lock:
             if self._changes.poll(0) or not self._mounts:
                 with open("/proc/self/mountinfo", "rb") as table:
@@ -62,15 +61,20 @@ def _on_device(path: str, sources: dict[str, tuple[bytes, str]]) -> tuple[bytes,
     return None
 
 
+def machine_mounts() -> list[tuple[str, bytes]]:
+    """Each mount's place and id. It is the same object for as long as nothing changes."""
+    return _machine_mounts().current()
+
+
 def machine_devices() -> set[bytes]:
     """MAJOR:MINOR of each file system that the daemon has mounted."""
-    _machine_mounts().current()
+    machine_mounts()
     return {device for device, _ in _machine_mounts().sources.values()}
 
 
 def file_system_of(path: str) -> bytes:
     """Its type, for a path with no link in it. statfs would give that of a 9p server's disk."""
-    _machine_mounts().current()
+    machine_mounts()
     types = _machine_mounts().types
     return next((types[place] for place in (path, *ancestors(path), "/") if place in types), b"")
 
@@ -83,7 +87,7 @@ class HostSnapshot:
         self._stamped: set[str] = set()
         self._listings: dict[tuple[str, int | None], dict[str, bool]] = {}
         self._trees: set[str] = set()
-        self._mounts = _machine_mounts().current()
+        self._mounts = machine_mounts()
         self.closed: set[str] = set()  # directories whose mode kept something from being seen
 
     def lstat(self, path: str) -> os.stat_result | None:
@@ -179,7 +183,7 @@ class HostSnapshot:
                         yield alias
 
     def is_current(self) -> bool:
-        if (mounts := _machine_mounts().current()) is not self._mounts:
+        if (mounts := machine_mounts()) is not self._mounts:
             moved = {place for place, _ in set(mounts) ^ set(self._mounts)}
             if any(is_within(place, tree) for place in moved for tree in self._trees):
                 return False

@@ -31,6 +31,7 @@ from sandboxd.changes.store import ChangeStore, remove
 from sandboxd.launcher import linux
 from sandboxd.launcher.spec import LAYERS, LaunchSpec
 from sandboxd.sandbox.backend import Interrupted, SandboxHandles
+from sandboxd.sandbox.mounts.host_snapshot import machine_mounts
 from sandboxd.sandbox.mounts.table import Entry
 from sandboxd.sandbox.mounts.user_setup import LayeredCache
 from sandboxd.sandbox.native import launch_spec
@@ -75,7 +76,8 @@ class LayeredCaches:
         self._ended: set[_Draft] = set()
         self._spare: list[_Draft] = []
         self._next_check: LRUCache[tuple[str, ...], float] = LRUCache(256)
-        self._unusable: set[str] = set()
+        self._unusable: set[str] = set()  # for as long as the machine has `_mounts`
+        self._mounts = machine_mounts()
         self._moving = anyio.CapacityLimiter(1)
 
     async def settle(self, caches: Sequence[LayeredCache]) -> None:
@@ -93,9 +95,19 @@ class LayeredCaches:
 
     @asynccontextmanager
     async def build(
-        self, build: Build, launch: LaunchSpec, caches: Sequence[LayeredCache], store: ChangeStore
+        self,
+        build: Build,
+        launch: LaunchSpec,
+        caches: Sequence[LayeredCache],
+        store: ChangeStore,
+        failed_once: frozenset[str] = frozenset(),
     ) -> AsyncIterator[SandboxHandles]:
-        """Where the machine cannot overlay one of them, the tool has only its private cache."""
+        """Where the machine cannot overlay one of them, the tool has only its private cache.
+
+        That takes two failures in a row, since a change during the mount can cause one.
+        """
+        if self._mounts is not (mounts := machine_mounts()):
+            self._mounts, self._unusable = mounts, set()
         usable = [cache for cache in caches if cache.target not in self._unusable]
         draft = self._draft(usable, store)
         if not draft.payload or draft.launch is not launch or len(usable) < len(caches):
@@ -109,10 +121,11 @@ class LayeredCaches:
                     failed = {c.target for c in usable if c.target in str(error)}
                     if not failed or isinstance(error, Interrupted):
                         raise
-                    self._unusable |= failed
-                    _log.warning("sandboxes will do without the user's cache: %s", error)
+                    if failed <= failed_once:
+                        self._unusable |= failed
+                        _log.warning("sandboxes will do without the user's cache: %s", error)
                     handles = await stack.enter_async_context(
-                        self.build(build, launch, caches, store)
+                        self.build(build, launch, caches, store, failed_once | failed)
                     )
                     yield handles
                 else:
