@@ -51,7 +51,7 @@ class Sandboxes:
         self._templates = Templates(self._plain_plan, self._supervisors, tasks)
         self._ssh_agents = SshAgents()
         self._container: ContainerBackend | None = None  # made on first use: its SDK is heavy
-        self._newest: ConfigSnapshot | None = snapshot  # the only one that gets spares
+        self._newest: ConfigSnapshot | None = snapshot  # only it gets spares and templates
         if any(snapshot.dirs.state.glob("containers/*")):
             tasks.start_soon(_remove_leftover_containers, snapshot.dirs)
 
@@ -123,7 +123,8 @@ class Sandboxes:
             await trees.refresh(trees.of_secrets(spec.profile, home, state))
             await trees.refresh(trees.of_patterns(spec.profile))
             plan = await self._plain_plan(spec)
-            if spec.preload and not spec.explain:  # which must see the imports too
+            # `explain` must see the imports too.
+            if spec.preload and not spec.explain and spec.snapshot is self._newest:
                 plan = await self._templates.plan(spec, plan, self.can_observe(spec))
             plan = self._plans[spec] = replace(plan, key=(plan.key, spec.snapshot))
             if old and old.key != plan.key:

@@ -6,6 +6,10 @@ import random
 import pytest
 
 from sandboxd.client import control
+from sandboxd.config.config import parse
+from sandboxd.sandbox.config_snapshot import ConfigSnapshot
+from sandboxd.sandbox.manager import Sandboxes
+from sandboxd.sandbox.spec import Preload, Spec
 from tests.servers.fixtures import SCRIPT, parked, run
 from tests.support import wait_until
 
@@ -103,3 +107,18 @@ def test_it_can_be_turned_off_and_a_slow_server_gets_more_spares(daemon, serve):
     wait_until(lambda: parked(daemon) == 5)
     assert not look(daemon)[0]
     assert not control.status(daemon.dirs)["templates"]
+
+
+@pytest.mark.anyio
+async def test_a_call_that_began_before_a_reload_leaves_no_template(own_daemon):
+    own_daemon.dirs.create()
+    config = parse('[daemon]\ncgroups = "off"', "sandboxd.toml")
+    old, new = (ConfigSnapshot.of(own_daemon.dirs, config) for _ in range(2))
+    profile = config.profile("default", home="/nowhere", project=None)
+    preload = Preload("s", ("/usr/bin/python3", "-m", "json.tool"))
+    async with Sandboxes.open(old) as sandboxes:
+        sandboxes.retire_spares(new)
+        await sandboxes.plan(Spec(old, profile, "/usr/bin/python3", preload=preload))
+        assert sandboxes.templates == {}
+        await sandboxes.plan(Spec(new, profile, "/usr/bin/python3", preload=preload))
+        assert sandboxes.templates == {"s": ""}
