@@ -77,6 +77,7 @@ class SandboxHandles:
     entrance: Entrance | None = None
     disks: list[Disk] = field(default_factory=list)  # the machine's, that it can write to
     draft: UpperLayers | None = None  # where writes under `overlay` go
+    missing_caches: Mapping[str, str] = field(default_factory=dict)  # the user's; why, and a fix
     loopback: str = "127.0.0.1"  # where its TCP listeners are
     backend: str | None = None  # if not the one that the profile names
     lost: str = "the sandbox was lost"  # said if its PID 1 goes away

@@ -141,7 +141,7 @@ class Sandbox:
     async def diagnose(self, failed: Failure) -> tuple[Denial, ...]:
         """The refusals that explain a failure."""
         writes = await self._supervisor.missed_writes() if self._supervisor else []
-        judge = Judge(self.plan, self.handles.scratch)
+        judge = Judge(self.plan, self.handles)
         return Diagnosis(judge, self.plan.workdir, failed, self.sockets).denials(writes)
 
     async def has_current_secrets(self) -> bool:

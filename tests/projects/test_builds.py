@@ -157,6 +157,16 @@ def test_a_build_is_the_same_inside(user, name, tmp_path):
     assert inside[1] == outside[1]
 
 
+@pytest.mark.parametrize("name", ["uv", "npm", "pnpm", "cargo", "go", "maven"])
+def test_an_offline_build_names_the_cache_that_its_back_end_cannot_show(user, name):
+    with registries.Registry() as registry:
+        prepare(user, BUILDS[name], registry)
+    user.daemon.configure('[profiles.bare]\nextends = "project"\nbackend = "landlock"')
+    script = BUILDS[name].script.replace(" --silent", "")
+    assert "the landlock back end has no overlays" in user.attempt(script, profile="bare").stderr
+    assert "hello" in user.inside(f"exec 2>&1; {script}")
+
+
 @pytest.mark.parametrize("first", ["outside", "inside"])
 def test_pnpm_goes_on_where_the_other_side_stopped(user, first):
     with registries.Registry() as registry:

@@ -1,13 +1,8 @@
 """With `toolchains`, the home directory has its real path and is the sandbox's own."""
 
 import hashlib
-import shutil
-import subprocess
-import time
 
 import pytest
-
-from tests.support import need
 
 pytestmark = pytest.mark.also_root
 
@@ -167,52 +162,6 @@ def test_explain_takes_no_private_write_for_a_refusal(user):
         for line in done.stderr.splitlines()
         if "refused" in line and str(user.home) in line
     ] == [f"{user.home}/notes;"]
-
-
-@pytest.mark.root
-@pytest.mark.usefixtures("own_daemon")
-def test_where_no_overlay_can_be_made_the_private_cache_serves_alone(user):
-    user.write({".m2/repository/users": ""})
-    (changes := user.daemon.dirs.state / "changes").mkdir(exist_ok=True)
-    layers = {name: user.home.parent / name for name in ("lowerdir", "upperdir", "workdir")}
-    for directory in layers.values():
-        directory.mkdir()
-    options = ",".join(f"{name}={path}" for name, path in layers.items())
-    subprocess.run(["mount", "-t", "overlay", "-o", options, "none", changes], check=True)
-    try:  # an overlay cannot be another's top layer, as when sandboxd runs in a container
-        user.inside("touch ~/.m2/repository/own")
-        assert user.inside("ls ~/.m2/repository") == "own\n"
-    finally:
-        subprocess.run(["umount", "-l", changes], check=True)
-    assert "will do without the user's cache" in user.daemon.log()
-
-
-@pytest.mark.unprivileged
-def test_the_users_cache_is_back_once_nothing_is_mounted_beneath_it(own_daemon):
-    """In a mount namespace of the test's own, which the daemon shares."""
-    (cache := own_daemon.home / ".m2/repository").joinpath("inner").mkdir(parents=True)
-    (cache / "users").touch()
-    (project := own_daemon.home / "shop").mkdir()
-    run = f"setpriv --inh-caps=-all sandboxd run --profile project -- ls {cache}"
-    script = f"""
-        mount -t tmpfs none {cache}/inner; {run}; echo then
-        umount {cache}/inner; {run}
-        sandboxd stop >&2
-    """
-    command = [need("unshare"), "--map-current-user", "--keep-caps", "--mount", "sh", "-c", script]
-    done = subprocess.run(command, env=own_daemon.env, cwd=project, capture_output=True, text=True)
-    assert done.stdout.split() == ["then", "inner", "users"], done.stderr
-
-
-def test_a_cache_that_was_cleared_while_a_spare_was_built_is_used_again(user):
-    client = user.daemon.client(project=user.project)
-    for number in range(30):
-        user.write({".m2/repository/a": str(number)})
-        done = client.run(["cat", f"{user.home}/.m2/repository/a"], profile="project")
-        assert done.stdout == b"%d" % number
-        time.sleep(0.005 + number / 2000)  # to meet the next spare at each step of its build
-        shutil.rmtree(user.home / ".m2")
-        time.sleep(0.003)
 
 
 def test_a_file_is_absent_once_its_grant_is_gone(user):

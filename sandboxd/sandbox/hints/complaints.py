@@ -25,6 +25,8 @@ WRITES = _any(
     r"(?<![\w/.-])(creat(e|ing)|writ(e|ing|able)|sav(e|ing)|touch|mkdir|tee|lock|output file)"
     r"(?![a-z]|[./]\w)|\.(write_|save|to_csv|mkdir|makedirs)|writeFile|OutputStream"
 )
+# What package managers say when they may not fetch what their cache lacks.
+OFFLINE = _any(r"offline|\bENOTCACHED\b|GOPROXY=off|--frozen was|in (the )?cache")
 _OPENS_TO_WRITE = re.compile(r"""open\(.{0,200}['"][wax][bt+]{0,2}['"]""")
 _REMOVES = _any(r"\b(remove|unlink|rename|move|delete|rmdir)\b|busy")
 _MAKES_DIRECTORY = _any(r"mkdir|makedirs|creat\w+ (leading )?director")

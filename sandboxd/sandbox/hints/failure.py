@@ -66,7 +66,12 @@ class Diagnosis:
                 self._hints.update(filter(None, [self._judge.program(name)]))
             for complaint in islice(complaints.paths(lines, self._request), 4 * _MAX_JUDGED):
                 self._follow(complaint, writes)
-        if not (self._hints or self._failure.is_partial):
+        if self._failure.is_partial:
+            return
+        if any(complaints.OFFLINE.search(line) for lines in self._texts for line in lines):
+            told, missing = set(self._hints.values()), self._judge.missing_caches()
+            self._hints |= {paths: hint for paths, hint in missing.items() if hint not in told}
+        if not self._hints:
             self._guess(writes)
 
     def _follow(self, complaint: complaints.Complaint, writes: list[tuple[str, Use]]) -> None:

@@ -14,14 +14,13 @@ from sandboxd.policy.advice import TOOLCHAINS, set_list
 from sandboxd.policy.auto_run import is_auto_run
 from sandboxd.policy.deny_patterns import matcher
 from sandboxd.policy.sensitive_paths import credential_store, private_entry
-from sandboxd.sandbox.backend import Plan
+from sandboxd.sandbox.backend import Plan, SandboxHandles
 from sandboxd.sandbox.mounts.grants import RESERVED, SYSTEM, grant
 from sandboxd.sandbox.mounts.guards import guard
 from sandboxd.sandbox.mounts.host_snapshot import HostSnapshot
 from sandboxd.sandbox.mounts.table import MountTable
 from sandboxd.sandbox.mounts.user_setup import own_paths
 from sandboxd.sandbox.mounts.writable import Writable
-from sandboxd.sandbox.scratch import Scratch
 from sandboxd.sandbox.secrets.hiding import PATTERN
 from sandboxd.sandbox.secrets.trees import pattern_lines
 
@@ -38,14 +37,19 @@ class _Inside(NamedTuple):
     is_writable: bool
 
 
+def _without_cache(why: str) -> str:
+    return f"your cache is not in the sandbox, so the tool must download its own: {why}"
+
+
 class Judge:
     """Each method returns a hint, or None if the machine would have answered the same.
 
     Unless `exact`, no answer depends on what a private or hidden directory holds.
     """
 
-    def __init__(self, plan: Plan, scratch: Scratch, *, exact: bool = False) -> None:
-        self._plan, self._scratch, self._exact = plan, scratch, exact
+    def __init__(self, plan: Plan, handles: SandboxHandles, *, exact: bool = False) -> None:
+        self._plan, self._scratch, self._exact = plan, handles.scratch, exact
+        self._missing_caches = handles.missing_caches
         self._profile, self._table = plan.spec.profile, plan.mount_plan.table
         self._protected = plan.spec.snapshot.protected
         self.home = self._protected.home
@@ -61,6 +65,10 @@ class Judge:
             return None
         if why := self._sealed(real):
             return f"it is {why}, and no grant changes that"
+        if entry and entry.target in self._missing_caches:
+            needed = real if use == "look" else os.path.dirname(real)
+            is_missed = os.path.exists(needed) and not self._inside(needed)
+            return _without_cache(self._missing_caches[entry.target]) if is_missed else None
         if use not in ("look", "connect"):
             return self._write(path, real, use, is_masked)
         if self._is_images(real):
@@ -95,6 +103,13 @@ class Judge:
         if not self._profile.toolchains and (is_installed or private_entry(real, self.home)):
             hint = f"{_ABSENT}; to allow it, {TOOLCHAINS}"
         return found, hint
+
+    def missing_caches(self) -> dict[str, str]:
+        """One hint for all of the user's caches that are missing for the same reason."""
+        paths: dict[str, list[str]] = {}
+        for path, why in self._missing_caches.items():
+            paths.setdefault(why, []).append(path)
+        return {", ".join(some): _without_cache(why) for why, some in paths.items()}
 
     def is_there(self, path: str) -> bool:
         return self._inside(path) is not None

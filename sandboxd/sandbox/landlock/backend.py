@@ -17,6 +17,7 @@ from typing import Any
 import anyio
 
 from sandboxd.base.errors import HostError, RequestError, SandboxdError
+from sandboxd.base.pathnames import is_within
 from sandboxd.base.paths import Dirs
 from sandboxd.changes.store import remove
 from sandboxd.config.sections.daemon import DaemonSettings
@@ -61,10 +62,11 @@ class _Request:
     settings: dict[str, Any]  # for supervisor/broker/start.py
     limits: Limits
     cgroups: Cgroups | None
-    mount_plan: MountPlan
+    shown: MountTable
     view: View
     # A rule belongs to an inode, and 9p makes a new one unless the path is held open.
     held_open: list[str]
+    missing_caches: Mapping[str, str]
 
 
 class LandlockBackend:
@@ -128,9 +130,13 @@ class LandlockBackend:
             },
             profile.limits,
             self._process.cgroups(settings),
-            mount_plan,
+            _shown(mount_plan),
             view,
             [path for path, _ in rules if path[0] == "/" and file_system_of(path) == b"9p"],
+            dict.fromkeys(
+                (cache.target for cache in mount_plan.caches),
+                f"the landlock back end has no overlays; {_how_to_get_namespaces()}",
+            ),
         )
         return Plan(
             spec,
@@ -204,9 +210,7 @@ def _handles(
     machine, proc, own = (_open(path, stack) for path in ("/", f"{root}/proc", f"{root}/scratch"))
     written = [path for path, one in request.view.access.items() if one in ("write", "supervised")]
     spaces = [path for path in written if not path.startswith("/")] + [redirects.DIRECTORY]
-    private = {entry.target: entry for entry in request.mount_plan.private.entries}
-    shown = MountTable(private | request.mount_plan.table.entries)
-    scratch = DirectoryScratch(own, root, spaces, request.limits.scratch, shown)
+    scratch = DirectoryScratch(own, root, spaces, request.limits.scratch, request.shown)
     meter = meter or ProcMeter(proc, (), request.limits, scratch)
     ask = partial(protocol.send_payload, supervisor)
     return SandboxHandles(
@@ -222,6 +226,7 @@ def _handles(
         proc=proc,
         entrance=Entrance(machine, None, os.geteuid(), os.getegid(), ask=ask),
         disks=_disks(root, written, stack),
+        missing_caches=request.missing_caches,
         backend="landlock",
     )
 
@@ -233,9 +238,13 @@ def _remove_if_left(root: Path) -> None:
 
 
 def _refusal(what: str, kind: type[SandboxdError] = RequestError) -> SandboxdError:
-    cause = diagnosis.likely_cause()
-    fix = f"allow namespaces: {cause.fix}" if cause else 'use backend = "process" with namespaces'
+    fix = _how_to_get_namespaces()
     return kind(f"the landlock back end, which has no namespaces, {what}; do without, or {fix}")
+
+
+def _how_to_get_namespaces() -> str:
+    cause = diagnosis.likely_cause()
+    return f"allow namespaces: {cause.fix}" if cause else 'use backend = "process" with namespaces'
 
 
 def _as_ourselves(spec: Spec, mount_plan: MountPlan) -> MountPlan:
@@ -246,6 +255,17 @@ def _as_ourselves(spec: Spec, mount_plan: MountPlan) -> MountPlan:
     accounts["/etc/hosts"] += os.fsencode(f"127.0.0.1 {socket.gethostname()}\n")
     supervision = mount_plan.supervision._replace(enclosing=())
     return replace(mount_plan, files={**mount_plan.files, **accounts}, supervision=supervision)
+
+
+def _shown(mount_plan: MountPlan) -> MountTable:
+    """What the tool finds at each path: its private cache is where the table has the user's."""
+    entries = {entry.target: entry for entry in mount_plan.private.entries}
+    entries |= mount_plan.table.entries
+    for cache in mount_plan.caches:
+        entries = {path: one for path, one in entries.items() if not is_within(path, cache.target)}
+        if cache.kept:
+            entries[cache.target] = replace(cache.kept, access="write")
+    return MountTable(entries)
 
 
 def _launch_spec(spec: Spec, mount_plan: MountPlan, abi: int) -> LaunchSpec:

@@ -76,7 +76,7 @@ class LayeredCaches:
         self._ended: set[_Draft] = set()
         self._spare: list[_Draft] = []
         self._next_check: LRUCache[tuple[str, ...], float] = LRUCache(256)
-        self._unusable: set[str] = set()  # for as long as the machine has `_mounts`
+        self._unusable: dict[str, str] = {}  # and why, for as long as the machine has `_mounts`
         self._mounts = machine_mounts()
         self._moving = anyio.CapacityLimiter(1)
 
@@ -107,10 +107,11 @@ class LayeredCaches:
         That takes two failures in a row, since a change during the mount can cause one.
         """
         if self._mounts is not (mounts := machine_mounts()):
-            self._mounts, self._unusable = mounts, set()
+            self._mounts, self._unusable = mounts, {}
         usable = [cache for cache in caches if cache.target not in self._unusable]
+        missing = {c.target: self._unusable[c.target] for c in caches if c not in usable}
         draft = self._draft(usable, store)
-        if not draft.payload or draft.launch is not launch or len(usable) < len(caches):
+        if not draft.payload or draft.launch is not launch or missing:
             bare = without_caches(launch, [cache for cache in caches if cache not in usable])
             draft.launch, draft.payload = launch, build.encode(_layered(bare, draft, store))
         try:
@@ -122,14 +123,16 @@ class LayeredCaches:
                     if not failed or isinstance(error, Interrupted):
                         raise
                     if failed <= failed_once:
-                        self._unusable |= failed
+                        self._unusable |= {target: _obstacle(target, error) for target in failed}
                         _log.warning("sandboxes will do without the user's cache: %s", error)
                     handles = await stack.enter_async_context(
                         self.build(build, launch, caches, store, failed_once | failed)
                     )
                     yield handles
                 else:
-                    yield replace(handles, released=lambda: self._note_end(draft))
+                    yield replace(
+                        handles, missing_caches=missing, released=lambda: self._note_end(draft)
+                    )
         finally:
             with anyio.CancelScope(shield=True):
                 reuse = bool(_kept(usable)) and len(self._spare) < _MAX_SPARE
@@ -154,6 +157,19 @@ class LayeredCaches:
     def _note_end(self, draft: _Draft) -> None:
         if not draft.done.is_set():
             self._ended.add(draft)
+
+
+def _obstacle(target: str, error: HostError) -> str:
+    """The kernel gives the same error for a mount beneath the cache as for an unfit top layer."""
+    for place, _ in machine_mounts():
+        if place != target and is_within(place, target):
+            return f"it cannot be overlaid with {place} mounted beneath it; unmount that"
+    if "idmapped" in str(error):
+        return "a root daemon cannot overlay files without idmapped mounts; run it as their owner"
+    return (
+        "the state directory cannot hold an overlay; move it to a local file system with xattrs, "
+        "and point XDG_STATE_HOME or SANDBOXD_HOME there"
+    )
 
 
 def _kept(caches: Sequence[LayeredCache]) -> tuple[str, ...]:

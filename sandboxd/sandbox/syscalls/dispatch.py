@@ -66,7 +66,7 @@ class Dispatcher:
             if attempt.name in sockets.SYSCALLS:
                 self._sockets.observe(attempt)
             elif self.plan.spec.explain:
-                judge = Judge(self.plan, self._handles.scratch, exact=True)
+                judge = Judge(self.plan, self._handles, exact=True)
                 explain.observe(attempt, judge, self._denials)
         return bool(self.observer and self.observer(attempt))
 
