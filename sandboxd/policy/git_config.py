@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 # The syntax is that of git-config(1). Whatever git might read differently is an error here.
 _TOKEN = re.compile(
-    r"""[ \t\n]+ | [#;][^\n]*
-    | \[ (?P<section>[A-Za-z0-9.-]+) (?: [ \t]+ " (?P<subsection>(?:[^"\\\n]|\\[^\n])*) " )? \]
+    r"""[ \t\r\n]+ | [#;][^\n]*
+    | \[ (?P<section>[A-Za-z0-9.-]+) (?: [ \t\r]+ " (?P<subsection>(?:[^"\\\n]|\\[^\n])*) " )? \]
     | (?P<key>[A-Za-z][A-Za-z0-9-]*) [ \t]*
-      (?: = (?P<value>(?: [^"\\\n#;] | \\. | "(?:[^"\\\n]|\\.)*" )*) (?=[\n#;]) | (?=\n) )""",
+      (?: = (?P<value>(?: [^"\\\n#;] | \\. | "(?:[^"\\\n]|\\.)*" )*)
+            (?P<unclosed> "(?:[^"\\\n]|\\.)* )?  # matched, so that its lines are read only once
+      | (?=\n) )""",
     re.VERBOSE | re.DOTALL,
 )
 _PIECE = re.compile(r'([ \t\r]+)|("(?:[^"\\]|\\.)*"|\\.|[^ \t\r"\\]+)', re.DOTALL)
@@ -95,15 +97,16 @@ class Setting(NamedTuple):
 
 def parse(text: str, *, strict: bool = True) -> list[Setting]:
     """Raises ValueError. Unless `strict`, a line that cannot be read is skipped."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n") + "\n"
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n") + "\n\n"  # a backslash may take one
     if strict and ("\0" in text or "\r" in text):
         raise ValueError("a control character")
     settings, position, section, subsection = [], 0, "", ""
     while position < len(text):
-        if not (token := _TOKEN.match(text, position)):
+        token = _TOKEN.match(text, position)
+        if not token or token["unclosed"]:
             if strict:
                 raise ValueError("bad syntax")
-            position = text.index("\n", position) + 1
+            position = text.index("\n", token.end() if token else position) + 1
             continue
         position = token.end()
         if token["section"]:

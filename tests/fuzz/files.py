@@ -47,8 +47,8 @@ def git_configs(data):
         listed = [one.partition("\n") for one in fsdecode(git.stdout).split("\0")[:-1]]
         assert len(listed) == len(verdicts)
         for (name, has_value, value), ours in zip(listed, settings, strict=True):
-            # Git before 2.45 turns a tab between words into a space.
-            assert ours.value.replace("\t", " ") == (
+            # Git before 2.45 turns a tab between words into a space. Quotes can split a character.
+            assert os.fsencode(ours.value.replace("\t", " ")) == os.fsencode(
                 value.replace("\t", " ") if has_value else "true"
             )
             assert list(filter(None, ours.name.split("."))) == list(filter(None, name.split(".")))

@@ -35,6 +35,13 @@ def test_what_git_might_read_otherwise_is_an_error(text):
 
 
 @pytest.mark.parametrize(
+    "text", ["[core]\n\rhooksPath = x", "[core]hooksPath = x\\", '[core]a = "\nhooksPath = x']
+)
+def test_a_setting_is_found_in_an_odd_config_unless_strict(text):
+    assert [(one.name, one.value) for one in parse(text, strict=False)] == [("core.hookspath", "x")]
+
+
+@pytest.mark.parametrize(
     ("setting", "harmless"),
     [
         ("[user]name=A B", True),
