@@ -37,7 +37,9 @@ def dns_relay(data):
                 server.send(answer)
                 relay.relay()
             answers = [list(_waiting(end)) for end in (one, other)]
-        relay.relay()
+        for _ in range(2):  # A socket closes late if another process is reading our /proc/PID/fd.
+            if relay._ends and relay.events.poll(5):
+                relay.relay()
     yield
     assert len({query[:2] for query in asked}) == len(asked)
     assert answers == [list(filter(None, queries[turn::2]))[::-1] for turn in (0, 1)]
