@@ -119,7 +119,7 @@ class LayeredCaches:
                 try:
                     handles = await stack.enter_async_context(build.start(draft.payload))
                 except HostError as error:
-                    failed = {c.target for c in usable if c.target in str(error)}
+                    failed = _blamed(error, usable, store)
                     if not failed or isinstance(error, Interrupted):
                         raise
                     if failed <= failed_once:
@@ -159,12 +159,18 @@ class LayeredCaches:
             self._ended.add(draft)
 
 
+def _blamed(error: HostError, caches: Sequence[LayeredCache], store: ChangeStore) -> set[str]:
+    """All of them, if the directory of their top layers cannot be mounted."""
+    is_all = f"{os.path.realpath(store.directory)}: " in str(error)
+    return {cache.target for cache in caches if is_all or cache.target in str(error)}
+
+
 def _obstacle(target: str, error: HostError) -> str:
     """The kernel gives the same error for a mount beneath the cache as for an unfit top layer."""
     for place, _ in machine_mounts():
         if place != target and is_within(place, target):
             return f"it cannot be overlaid with {place} mounted beneath it; unmount that"
-    if "idmapped" in str(error):
+    if "idmapped" in str(error) and target in str(error):
         return "a root daemon cannot overlay files without idmapped mounts; run it as their owner"
     return (
         "the state directory cannot hold an overlay; move it to a local file system with xattrs, "
@@ -187,7 +193,7 @@ def without_caches(launch: LaunchSpec, caches: Sequence[LayeredCache]) -> Launch
 
 def _layered(launch: LaunchSpec, draft: _Draft, store: ChangeStore) -> LaunchSpec:
     user, binds, directories = launch["user"], list(launch["binds"]), launch["directories"]
-    if LAYERS not in directories:
+    if draft.caches and LAYERS not in directories:
         source = os.path.realpath(store.directory)
         layers = Entry(LAYERS, "write", "kept by sandboxd", os.stat(source), source, as_owner=True)
         binds.insert(0, launch_spec.bind(layers, user))
