@@ -184,3 +184,16 @@ def test_a_root_daemon_writes_as_the_grants_owner(box):
     box.configure(write=[box.host])
     box.sh(f"touch {box.host}/made").check()
     assert (box.host / "made").stat().st_uid == 4321
+
+
+@pytest.mark.root
+def test_a_root_daemon_names_the_fix_for_a_grant_without_idmapped_mounts(process):
+    (ram := process.host / "ram").mkdir()
+    subprocess.run(["mount", "-t", "ramfs", "none", ram], check=True)
+    try:
+        process.configure(write=[ram])
+        assert "ext4, XFS or btrfs" in process.sh(f"touch {ram}/a").report.reason
+        assert not (ram / "a").exists()
+    finally:
+        subprocess.run(["umount", "-l", ram], check=True)
+    process.sh(f"touch {ram}/a").check()

@@ -65,7 +65,8 @@ void copy_host_trees(struct spec *spec) {
         /* Unmapped, the tool reads what anyone may. Its writes would belong to the wrong user. */
         if (*bind->overlay || !(bind->attributes & MOUNT_ATTR_RDONLY))
             fail(EOPNOTSUPP, bind->source,
-                 "a root daemon needs idmapped mounts to grant writes, and these files have none");
+                 "a root daemon needs idmapped mounts to grant writes, and these files have none; "
+                 "move them to ext4, XFS or btrfs, or run the daemon as a plain user");
     }
 }
 

@@ -141,7 +141,10 @@ def _map_owners(
     )
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
-        raise HostError(f"a root daemon needs idmapped mounts to grant writes: {cause}")
+        raise HostError(
+            f"a root daemon needs idmapped mounts to grant writes: {cause}; "
+            "move it to ext4, XFS or btrfs, or run the daemon as a plain user"
+        )
 
 
 def _open_listeners(helper: Container, ports: Sequence[int], stack: ExitStack) -> Listeners:
