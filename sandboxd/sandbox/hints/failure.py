@@ -18,7 +18,7 @@ from sandboxd.sandbox.syscalls.explain import NOISE
 
 # These also bound what one call can learn of which paths exist, and the daemon's time.
 _MAX_HINTS, _MAX_JUDGED, _MAX_REQUEST = 5, 64, 16384
-_CHANGES_DIRECTORY = re.compile(r"""(?:\bcd|\s-C|Entering directory) ['"]?([^\s'";&|)]+)""")
+_CHANGES_DIRECTORY = re.compile(r"""(?:\bcd|(?<!\S)-C|Entering directory) ['"]?([^\s'";&|)]+)""")
 _DESKTOP = re.compile(r"dbus|/bus$|\.X11-unix|wayland|pulse|pipewire|/sss/|avahi")
 
 
