@@ -24,6 +24,7 @@ from sandboxd.client import fields
 from sandboxd.client.attached import AttachedCommand
 from sandboxd.client.light import protobuf
 from sandboxd.client.remote.target import Target
+from sandboxd.client.terminal import is_the_same_file
 
 # As with env, timeout and docker run, so that it is not taken for the command's own status.
 OWN_FAILURE = 125
@@ -101,6 +102,7 @@ def _command(options: Options, target: Target | None) -> fields.Fields:
         "argv": [*map(os.fsencode, options.command)],
         "timeout_seconds": None if timeout is None else float(timeout),
         "explain": options.explain,
+        "merge_stderr": not options.json and is_the_same_file(1, 2),
     }
 
 

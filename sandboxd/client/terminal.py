@@ -30,7 +30,7 @@ class CallersTerminal:
     @classmethod
     def find(cls) -> Self | None:
         """None in a pipeline or in the background, where other programs have a use for the keys."""
-        if not (_CAN_PASS_KEYS and os.isatty(0) and _is_the_same(1)):
+        if not (_CAN_PASS_KEYS and os.isatty(0) and is_the_same_file(0, 1)):
             return None
         with suppress(OSError):  # it is not this process's controlling terminal
             if os.tcgetpgrp(0) != os.getpgrp():
@@ -47,7 +47,7 @@ class CallersTerminal:
                 termios.tcsetattr(0, termios.TCSANOW, self._settings)
 
     def ask_for_one(self, command: Fields) -> None:
-        command["terminal"] = self.size() | {"takes_stderr": _is_the_same(2)}
+        command["terminal"] = self.size()
         for name in _VARIABLES:
             if (value := os.environ.get(name, "\0")).isprintable():
                 command["env"].setdefault(name, value)
@@ -80,5 +80,6 @@ class CallersTerminal:
             yield chunk
 
 
-def _is_the_same(fd: int) -> bool:
-    return os.isatty(fd) and os.fstat(fd).st_rdev == os.fstat(0).st_rdev
+def is_the_same_file(fd: int, other: int) -> bool:
+    """On Windows a pipe or console has no inode number, so all would compare equal."""
+    return os.fstat(fd).st_ino != 0 and os.path.sameopenfile(fd, other)

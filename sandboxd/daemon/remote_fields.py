@@ -15,9 +15,10 @@ ALLOWED = {
         "CallToolRequest": "caller name arguments_json meta_json tag",
         "ForwardRequest": "caller method params_json tag",
         "RunRequest": "command stdin close_stdin signal close_output resize",
-        "Command": "caller argv profile env files timeout_seconds return_files no_input terminal",
+        "Command": "caller argv profile env files timeout_seconds return_files no_input terminal "
+        "merge_stderr",
         "File": "path content",
-        "Terminal": "rows columns takes_stderr",
+        "Terminal": "rows columns",
         "ConnectRequest": "caller answer",
         "Answer": "question_id result_json error_json",
         "CallFunctionRequest": "caller name script arguments_json sensitive profile preload files",

@@ -48,6 +48,7 @@ class AdHocCommand(Tool):
         self.requests = ReadAhead(exchange)
         self._config = config
         self._sandboxes = sandboxes
+        self._streams: Streams | None = None
         self._terminal: Terminal | None = None
         grants = {key: getattr(command, key) for key in ("read", "write", "network", "publish")}
         self._grants = {key: list(values) for key, values in grants.items() if values}
@@ -90,7 +91,9 @@ class AdHocCommand(Tool):
             files=[(file.path, file.content) for file in asked.files],
             env=asked.env,
             seconds=min(asked.timeout_seconds or limits.time, limits.time),
-            streams=self._open_terminal if asked.HasField("terminal") else None,
+            streams=self._open_streams
+            if asked.merge_stderr or asked.HasField("terminal")
+            else None,
         )
         result, files = await execute(self._sandboxes, call, permit, command)
         for path, content in files:
@@ -98,33 +101,39 @@ class AdHocCommand(Tool):
             await self._exchange.send(wire.RunResponse(file=returned))
         return result
 
-    def _open_terminal(self, sandbox: Sandbox, stack: ExitStack) -> list[int]:
-        asked = self._command.terminal
+    def _open_streams(self, sandbox: Sandbox, stack: ExitStack) -> list[int]:
+        """In place of the three pipes that the sandbox was parked with."""
+        asked = self._command
+        streams, pipes = Streams.open(stack, sandbox.handles.scratch.owner)
+        streams.stdout.redactor = sandbox.stdout.redactor
+        streams.stderr.redactor = sandbox.stderr.redactor
+        stdin, stdout, stderr = pipes
+        stdio: list[int] = []
         try:
-            pipes, (*unused, stderr) = Streams.open(stack, sandbox.handles.scratch.owner)
-            with ExitStack() as to_close:
-                for fd in (*unused, *[stderr] * asked.takes_stderr):
-                    to_close.callback(os.close, fd)
-                self._terminal = terminal = Terminal(sandbox, stack, asked.rows, asked.columns)
-        except OSError as error:
-            raise HostError(f"cannot make a terminal: {error}; pass --no-terminal") from None
-        pipes.stderr.redactor = sandbox.stderr.redactor
-        sandbox.stdin, sandbox.stdout, sandbox.stderr = (
-            terminal.input,
-            terminal.output,
-            pipes.stderr,
-        )
-        return [terminal.slave, terminal.slave, terminal.slave if asked.takes_stderr else stderr]
+            if asked.HasField("terminal"):
+                self._terminal = terminal = _open_terminal(sandbox, stack, asked.terminal)
+                streams = streams._replace(stdin=terminal.input, stdout=terminal.output)
+                stdin = stdout = terminal.slave
+            stdio = [stdin, stdout, stdout if asked.merge_stderr else stderr]
+        finally:
+            for fd in set(pipes).difference(stdio):
+                os.close(fd)
+        sandbox.stdin, sandbox.stdout, sandbox.stderr = self._streams = streams
+        return stdio
 
     async def _relay(self, field: str, stream: ByteReceiveStream) -> None:
-        screen = self._terminal.output if self._terminal and field == "stdout" else None
-        if screen:
+        if self._terminal and field == "stdout":
             await self._exchange.send(wire.RunResponse(terminal_ready=True))
         with suppress(*PIPE_CLOSED):
             async for chunk in stream:
                 await self._exchange.send(wire.RunResponse(**{field: chunk}))  # type: ignore[arg-type]
-        if screen:
-            screen.tail = plain(screen.tail)  # where the cause of a failure is looked for
+        if self._streams and field == "stdout":
+            # The tails are where the cause of a failure is looked for.
+            _, stdout, stderr = self._streams
+            if self._terminal:
+                stdout.tail = plain(stdout.tail)
+            if self._command.merge_stderr:
+                stderr.tail = stdout.tail
 
     async def _serve_requests(self, sandbox: Sandbox) -> None:
         async with anyio.create_task_group() as tasks:
@@ -181,3 +190,10 @@ class AdHocCommand(Tool):
             with suppress(*PIPE_CLOSED):
                 await sandbox.stdin.send(END_OF_FILE)
         await sandbox.stdin.aclose()
+
+
+def _open_terminal(sandbox: Sandbox, stack: ExitStack, size: wire.Terminal) -> Terminal:
+    try:
+        return Terminal(sandbox, stack, size.rows, size.columns)
+    except OSError as error:
+        raise HostError(f"cannot make a terminal: {error}; pass --no-terminal") from None

@@ -43,6 +43,18 @@ def test_a_closed_pipe_ends_the_command_quietly(daemon):
     assert (done.stdout, done.stderr) == ("y\n141\n", "")
 
 
+def test_a_closed_pipe_ends_a_command_that_writes_its_stderr_there(daemon):
+    done = shell(daemon, "sandboxd run -- sh -c 'yes >&2' 2>&1 | head -1; echo ${PIPESTATUS[0]}")
+    assert done.stdout == "y\n141\n"
+
+
+def test_json_keeps_the_streams_apart_wherever_it_is_printed(daemon):
+    printed = json.loads(
+        shell(daemon, "sandboxd run --json sh -c 'echo a; echo b >&2' 2>&1").stdout
+    )
+    assert (printed["stdout"], printed["stderr"]) == ("a\n", "b\n")
+
+
 def test_closed_streams_are_empty(daemon):
     assert shell(daemon, "sandboxd run -- sh -c 'cat; echo; exit 4' <&- >&- 2>&-").returncode == 4
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -155,6 +156,9 @@ def test_a_secret_with_no_hosts_is_passed_and_redacted_from_output(daemon, profi
     result = daemon.sh('echo "$TOKEN" >&2; echo "$TOKEN" | rev; echo "$TOKEN"')
     assert succeeded(result).split() == [VALUE[::-1], "*" * len(VALUE)]
     assert result.stderr.decode().strip() == "*" * len(VALUE)
+    split = 'printf %s "${TOKEN%???}"; printf %s "${TOKEN: -3}" >&2'
+    merged = ["sh", "-c", 'sandboxd run bash -c "$0" 2>&1', split]
+    assert subprocess.check_output(merged, env=daemon.env, input=b"") == b"*" * len(VALUE)
     checked = daemon.cli("check")
     assert "TOKEN" in checked.stdout + checked.stderr
 

@@ -30,9 +30,9 @@ HARMLESS = {
     "CallToolRequest": "name arguments_json meta_json tag",
     "ForwardRequest": "method params_json tag",
     "RunRequest": "stdin close_stdin signal close_output",
-    "Command": "argv profile env timeout_seconds return_files no_input",
+    "Command": "argv profile env timeout_seconds return_files no_input merge_stderr",
     "File": "path content",
-    "Terminal": "rows columns takes_stderr",
+    "Terminal": "rows columns",
     "Answer": "question_id result_json error_json",
     "CallFunctionRequest": "name script arguments_json sensitive profile preload",
 }

@@ -134,7 +134,7 @@ def test_mounts_beneath_a_grant_are_current_and_read_only(own_daemon, host):
         sandboxd run --read {host} -- true
         mount -t tmpfs none {host}/sub; echo mounted >{host}/sub/a
         before=$(cat /proc/self/mountinfo)
-        sandboxd run --read {host} -- sh -c 'cd {host}/sub; cat a >&2; touch b' 2>&1
+        sandboxd run --read {host} -- sh -c 'cd {host}/sub; cat a; touch b' 2>&1
         sandboxd run --write {host} -- touch {host}/sub/b && ls {host}/sub
         test "$before" = "$(cat /proc/self/mountinfo)" && echo nothing spread
         sandboxd stop >&2

@@ -154,6 +154,10 @@ def test_git_that_half_succeeds_is_explained(process, files):
     assert hints(process.sh(f"cd {work}; git status")) == {}
     result = process.sh(f"cd {work}; git switch two").check()
     assert advice.parse(hints(result)[f"{work}/docs/page"]) == ("write", f"{work}/docs")
+    subprocess.run(["git", "-C", work, "switch", "-qf", "one"], check=True)
+    merged = ["sh", "-c", f"sandboxd run git -C {work} switch two 2>&1"]
+    said = subprocess.check_output(merged, env=process.daemon.env, input="", text=True)
+    assert f"--write {work}/docs" in said
 
 
 def test_the_grant_advised_for_a_commit_is_enough_and_keeps_the_hooks_guarded(process, files):

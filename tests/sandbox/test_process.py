@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 
 import psutil
@@ -9,6 +10,7 @@ import pytest
 
 from tests.sandbox.conftest import with_namespaces
 from tests.support import wait_until
+from tests.support.daemon import BIN
 
 pytestmark = pytest.mark.also_root
 
@@ -31,6 +33,18 @@ def test_streams_and_exit_code_pass_through(box):
     assert {"namespaces" if box.has_namespaces else "landlock", "seccomp"} <= set(
         result.report.enforced.layers
     )
+
+
+def test_stdout_and_stderr_that_go_to_one_place_keep_their_order(box):
+    script = "cat; for n in $(seq 500); do echo out $n; echo err $n >/dev/stderr; done; exit 7"
+
+    def through(*prefix):
+        command = [*prefix, "sh", "-c", script]
+        streams = {"input": b"in\n", "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        done = subprocess.run(command, env=box.daemon.env, cwd=box.daemon.project, **streams)
+        return done.stdout, done.returncode
+
+    assert through(BIN / "sandboxd", "run") == through()
 
 
 def test_nothing_is_left_for_the_next_call(box):

@@ -12,7 +12,7 @@ Schema = Mapping[str, Any]
 _VARINT, _DOUBLE, _BYTES, _FIXED32 = 0, 1, 2, 5
 _MAP_ENTRY = {"key": 1, "value": 2}
 _SHELL = {"profile": 1, "read": 2, "write": 3, "network": 4, "publish": 5, "env": 6, "keep": 7}
-_TERMINAL = {"rows": 1, "columns": 2, "takes_stderr": 3}
+_TERMINAL = {"rows": 1, "columns": 2}
 CALLER: Schema = {
     "client": 1,
     "project": 2,
@@ -37,6 +37,7 @@ _COMMAND: Schema = {
     "return_files": 11,
     "publish": 13,
     "terminal": (14, _TERMINAL),
+    "merge_stderr": 15,
 }
 RUN_REQUEST: Schema = {
     "command": (1, _COMMAND),

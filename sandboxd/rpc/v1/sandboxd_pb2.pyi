@@ -365,6 +365,7 @@ class Command(_message.Message):
     NO_INPUT_FIELD_NUMBER: _builtins.int
     PUBLISH_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
+    MERGE_STDERR_FIELD_NUMBER: _builtins.int
     profile: _builtins.str
     """Empty means "default"."""
     timeout_seconds: _builtins.float
@@ -375,6 +376,10 @@ class Command(_message.Message):
     """Send back what the command leaves in /scratch/out."""
     no_input: _builtins.bool
     """No further request is read, and standard input is empty. Quicker than closing the stream."""
+    merge_stderr: _builtins.bool
+    """As `2>&1`: standard error is the same pipe or terminal as standard output. Both arrive as
+    stdout, in the order in which they were written.
+    """
     @_builtins.property
     def caller(self) -> _caller_pb2.Caller: ...
     @_builtins.property
@@ -424,10 +429,11 @@ class Command(_message.Message):
         no_input: _builtins.bool = ...,
         publish: _abc.Iterable[_builtins.str] | None = ...,
         terminal: Global___Terminal | None = ...,
+        merge_stderr: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "caller", b"caller", "terminal", b"terminal", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "argv", b"argv", "caller", b"caller", "env", b"env", "explain", b"explain", "files", b"files", "network", b"network", "no_input", b"no_input", "profile", b"profile", "publish", b"publish", "read", b"read", "return_files", b"return_files", "terminal", b"terminal", "timeout_seconds", b"timeout_seconds", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "argv", b"argv", "caller", b"caller", "env", b"env", "explain", b"explain", "files", b"files", "merge_stderr", b"merge_stderr", "network", b"network", "no_input", b"no_input", "profile", b"profile", "publish", b"publish", "read", b"read", "return_files", b"return_files", "terminal", b"terminal", "timeout_seconds", b"timeout_seconds", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
@@ -441,21 +447,17 @@ class Terminal(_message.Message):
 
     ROWS_FIELD_NUMBER: _builtins.int
     COLUMNS_FIELD_NUMBER: _builtins.int
-    TAKES_STDERR_FIELD_NUMBER: _builtins.int
     rows: _builtins.int
     columns: _builtins.int
-    takes_stderr: _builtins.bool
-    """Standard error goes there too, and so arrives as stdout. It counts only in a Command."""
     def __init__(
         self,
         *,
         rows: _builtins.int = ...,
         columns: _builtins.int = ...,
-        takes_stderr: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows", "takes_stderr", b"takes_stderr"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
